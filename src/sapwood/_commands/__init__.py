@@ -1,0 +1,1 @@
+"""One function per command. Each takes a checked config and may import heavy libraries."""

@@ -1,0 +1,116 @@
+"""From a YAML file, a run folder, overrides and Python values to a checked config."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from sapwood._config.explain import explain, is_text
+from sapwood._config.schema import Config
+from sapwood._errors import Refused, first_line
+
+Argument = str | os.PathLike[str] | Mapping[str, Any]
+RUN_CONFIG = "config.yaml"
+_SOURCES = (("data", "train"), ("data", "eval"))
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        """Plain YAML lets the second of two equal keys win in silence."""
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def load(arguments: Iterable[Argument], settings: Mapping[str, Any] | None = None) -> Config:
+    """Later arguments win over earlier ones, and `settings` over all."""
+    tree: dict[str, Any] = {}
+    for index, argument in enumerate((*arguments, settings or {})):
+        for key, value in _entries(argument, first=index == 0):
+            _put(tree, tuple(str(key).split(".")), value)
+    try:
+        return Config.model_validate(tree)
+    except ValidationError as error:
+        raise Refused(explain(error)) from None
+
+
+def dump(config: Config) -> str:
+    return yaml.safe_dump(config.model_dump(mode="json", by_alias=True), sort_keys=False, allow_unicode=True)
+
+
+def run_folder(arguments: Iterable[Argument]) -> Path | None:
+    """The run that the first argument names, if it names one."""
+    first = next(iter(arguments), None)
+    if first is None or isinstance(first, Mapping) or not os.path.isfile(Path(first) / RUN_CONFIG):
+        return None
+    return Path(first)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        tree = yaml.load(path.read_bytes(), _Loader)
+    except OSError as error:
+        raise Refused(f"Can't read {path}: {error.strerror}.") from None
+    except yaml.MarkedYAMLError as error:
+        where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise Refused(f"{path}{where}: {error.problem}.") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise Refused(f"{path} isn't YAML saved as UTF-8: {first_line(error)}.") from None
+    if not isinstance(tree, dict | None):
+        raise Refused(f"{path} should hold settings, one `key: value` to a line.")
+    return tree or {}
+
+
+def _entries(argument: Argument, first: bool) -> Iterator[tuple[str, Any]]:
+    if isinstance(argument, Mapping):
+        yield from argument.items()
+        return
+    text = os.fspath(argument)
+    if "=" in text and not os.path.exists(text):
+        key, _, value = text.partition("=")
+        yield key.strip(), _parse(key.strip(), value)
+    elif not first:
+        raise Refused(f'"{text}" isn\'t a setting. Write key=value, in quotes if the value has spaces.')
+    elif run := run_folder([text]):
+        yield from read_yaml(run / RUN_CONFIG).items()
+        yield "output", text
+    elif os.path.isfile(text) or text.lower().endswith((".yaml", ".yml")):
+        yield from read_yaml(Path(text)).items()
+    else:
+        yield "model", text
+
+
+def _parse(key: str, text: str) -> Any:
+    """An override's value is YAML, except where the setting is text: `{question}` and `a: b` stay as typed."""
+    if is_text(key):
+        return None if text in ("null", "") else text
+    try:
+        return yaml.safe_load(text)
+    except (yaml.YAMLError, RecursionError):
+        return text
+
+
+def _put(tree: dict[str, Any], path: tuple[str, ...], value: Any) -> None:
+    """Sections merge key by key. A source is replaced whole, since half of another source means nothing."""
+    section = tree
+    for depth, name in enumerate(path[:-1], 1):
+        if path[:depth] in _SOURCES and section.get(name) and not isinstance(section[name], dict):
+            if not isinstance(section[name], str):
+                raise Refused(f"{'.'.join(path)} can't be set alone. Give all of {'.'.join(path[:depth])} again.")
+            section[name] = {"path": section[name]}
+        elif not isinstance(section.get(name), dict):
+            section[name] = {}
+        section = section[name]
+    if not isinstance(value, Mapping):
+        section[path[-1]] = os.fspath(value) if isinstance(value, os.PathLike) else value
+        return
+    if path in _SOURCES or not isinstance(section.get(path[-1]), dict):
+        section[path[-1]] = {}
+    for key, item in value.items():
+        _put(tree, (*path, str(key)), item)

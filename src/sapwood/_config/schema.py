@@ -1,0 +1,225 @@
+"""Every setting, with its type, default and meaning. A setting enters here only once it is honoured."""
+
+import os
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
+
+from sapwood._config.values import Amount, Auto, Count, Fraction, Positive, Section, Share, Text, Whole, listed
+
+
+class Columns(Section):
+    prompt: Text | None = None
+    """With `response`: a column name, or text with `{column}` fields."""
+    response: Text | None = None
+    """What the model should answer, in the same form."""
+    text: Text | None = None
+    """The same, for plain text."""
+    system: Text | None = None
+    """The system prompt for rows that have none."""
+
+    @model_validator(mode="after")
+    def _one_form(self) -> Self:
+        if (self.prompt is None) != (self.response is None):
+            raise ValueError("needs both prompt and response, or neither")
+        if self.text and self.prompt:
+            raise ValueError("takes either text, or prompt and response, not both")
+        return self
+
+
+class Source(Columns):
+    path: Text
+    """A file, folder, glob or hub data set."""
+    weight: Positive | None = None
+    """This source's share of the tokens, relative to the others'."""
+    limit: Count | None = None
+    """Read only this many rows."""
+    name: Text | None = None
+    """A hub data set's subset."""
+    split: Text | None = None
+    """A hub data set's split; `train` by default."""
+    revision: Text | None = None
+    """A hub data set's branch, tag or commit."""
+
+
+def _sources(value: Any) -> Any:
+    return [{"path": os.fspath(item)} if isinstance(item, str | os.PathLike) else item for item in listed(value)]
+
+
+def _evaluation_sets(value: Any) -> Any:
+    if value is None or isinstance(value, int | float) or (isinstance(value, dict) and "path" not in value):
+        return value
+    return {"eval": value}
+
+
+Sources = Annotated[tuple[Source, ...], Field(min_length=1), BeforeValidator(_sources)]
+Evaluation = Annotated[
+    Annotated[float, Field(gt=0, lt=1), Tag("[fraction]")] | Annotated[dict[str, Sources], Tag("[named]")],
+    Discriminator(lambda value: "[named]" if isinstance(value, dict) else "[fraction]"),
+    BeforeValidator(_evaluation_sets),
+]
+
+
+class Data(Columns):
+    train: Sources | None = None
+    """A source, or a list of them."""
+    eval: Evaluation | None = None
+    """The same, a mapping of named sources, or a fraction of `train` to hold out."""
+    chat_template: Text | None = None
+    """The model's by default; a Jinja file; `basic` for a base model; `none` for raw text."""
+    template_args: dict[str, Any] = {}
+    """Variables for the template, such as `enable_thinking`; used in training, `eval` and `chat` alike."""
+    special_tokens: Literal["text", "parse"] = "text"
+    """Whether text that spells a special token stays text or becomes that token."""
+    train_on: Literal["assistant", "last", "all"] = "assistant"
+    """Every assistant turn, the last one, or every token."""
+    max_length: Annotated[Count, Field(ge=2)] | Auto = "auto"
+    """Most tokens in a sequence. `auto`: the model's context length, and windows of at most 2,048 for text."""
+    long_rows: Literal["turns", "cut"] = "turns"
+    """Keep a long chat's whole turns that fit, or stop in the middle of a turn."""
+    shuffle: bool = True
+    """`false` keeps file order."""
+    bad_rows: Literal["stop", "skip"] = "stop"
+    """What to do when rows can't be trained on."""
+    cache: Text | None = None
+    """Where token stores live; the user's cache folder by default."""
+
+    @model_validator(mode="after")
+    def _weights(self) -> Self:
+        if len({source.weight is None for source in self.train or ()}) > 1:
+            raise ValueError("needs a weight for every source in train, or for none")
+        if isinstance(self.eval, dict) and any(source.weight for named in self.eval.values() for source in named):
+            raise ValueError("takes weights only in train: every example in eval counts once")
+        return self
+
+
+class Batch(Section):
+    examples: Count | None = None
+    """Examples in an optimizer step, over all devices; 16 by default."""
+    tokens: Count | None = None
+    """Tokens in a step instead, counted as if nothing were shared."""
+    micro_tokens: Count | Auto = "auto"
+    """Most tokens in one forward pass."""
+    share_prefixes: bool = True
+    """Compute a prefix that examples share only once."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_size(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        sizes = [key for key in ("examples", "tokens") if given.get(key) is not None]
+        if len(sizes) == 2:
+            raise ValueError("takes examples or tokens, not both: set one of them to null")
+        return given if sizes else given | {"examples": 16}
+
+
+class Optimizer(Section):
+    name: Literal["adamw"] = "adamw"
+    """The update rule."""
+    lr: Amount | Auto = "auto"
+    """The peak learning rate."""
+    weight_decay: Amount = 0.0
+    """Skips norms and biases."""
+    betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    """Decay rates of Adam's two averages."""
+    eps: Positive = 1e-8
+    """Added to Adam's denominator."""
+    clip: Positive | None = 1.0
+    """The largest gradient norm; `null` turns clipping off."""
+    dtype: Literal["fp32"] = "fp32"
+    """How trainable weights and optimizer state are stored."""
+
+
+class Schedule(Section):
+    name: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
+    """The shape after the warm-up; `wsd` holds the peak and then falls in a line."""
+    warmup: Whole | Fraction = 0.05
+    """A step count when whole, else a fraction of the run."""
+    decay: Whole | Fraction | None = None
+    """The length of `wsd`'s fall, in the same form; 0.2 by default."""
+    floor: Share = 0.0
+    """The last rate, as a fraction of the peak."""
+
+    @model_validator(mode="after")
+    def _all_used(self) -> Self:
+        if self.decay is not None and self.name != "wsd":
+            raise ValueError("takes decay only with name: wsd")
+        if self.floor and self.name == "constant":
+            raise ValueError("takes no floor with name: constant")
+        return self
+
+
+class Lora(Section):
+    rank: Count = 16
+    """The adapters' inner width."""
+    alpha: Positive | Auto = "auto"
+    """Adapters are scaled by alpha / rank. `auto`: twice the rank."""
+    dropout: Fraction = 0.0
+    """Dropout on the adapters' input."""
+    targets: Annotated[tuple[Text, ...], Field(min_length=1)] = ("all",)
+    """PEFT's module names; `all` is every linear layer but the head."""
+
+    @field_validator("targets", mode="before")
+    @classmethod
+    def _names(cls, given: Any) -> Any:
+        return given.replace("all-linear", "all").replace(",", " ").split() if isinstance(given, str) else given
+
+    @property
+    def effective_alpha(self) -> float:
+        return 2 * self.rank if self.alpha == "auto" else self.alpha
+
+    @property
+    def scale(self) -> float:
+        return self.effective_alpha / self.rank
+
+
+class Eval(Section):
+    every: Count | None = None
+    """Steps between evaluations, besides those before the first step and after the last."""
+    limit: Count | None = None
+    """Evaluate only this many examples of each set, spread evenly over it."""
+    max_new_tokens: Count | Auto = "auto"
+    """The longest reply. `auto`: a little over the longest expected one in `eval`, and 512 in `chat`."""
+
+
+class Export(Section):
+    merge: bool = True
+    """`false` leaves `model/` out of a LoRA run."""
+    dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """The number format of `model/`. `auto`: the base model's."""
+
+
+class Log(Section):
+    every: Count = 1
+    """Steps between entries in `metrics.jsonl`."""
+
+
+class Config(Section):
+    model: Text
+    """A hub name, a folder or an earlier run."""
+    tokenizer: Text | None = None
+    """The model's by default."""
+    init: Literal["pretrained", "random"] = "pretrained"
+    """`random` needs only a config."""
+    output: Text | None = None
+    """The run folder."""
+    seed: Whole = 0
+    """Decides the data order, new weights and dropout."""
+    data: Data = Data()
+    epochs: Positive = 1
+    """Passes over the data."""
+    steps: Count | None = None
+    """The run's length in steps; wins over `epochs`."""
+    batch: Batch = Batch()
+    optimizer: Optimizer = Optimizer()
+    schedule: Schedule = Schedule()
+    lora: Lora | None = None
+    """Absent or `null`: all weights train."""
+    device: Literal["auto", "cpu", "cuda", "mps", "xpu"] = "auto"
+    """`auto`: an accelerator if there is one."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """The number format of the arithmetic."""
+    eval: Eval = Eval()
+    export: Export = Export()
+    log: Log = Log()

@@ -1,0 +1,73 @@
+"""Messages and progress, on standard error, from the first rank only."""
+
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+def _speaks() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def say(text: str) -> None:
+    if _speaks():
+        print(text, file=sys.stderr, flush=True)
+
+
+def warn(text: str) -> None:
+    say(f"Warning: {text}")
+
+
+def on_terminal() -> bool:
+    return sys.stderr.isatty()
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def size(number_of_bytes: float) -> str:
+    if number_of_bytes >= 2**30:
+        return f"{number_of_bytes / 2**30:,.1f} GiB"
+    return f"{number_of_bytes / 2**20:,.0f} MiB"
+
+
+def duration(seconds: float) -> str:
+    for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 1.5 * length:
+            return f"{seconds / length:,.1f} {unit}"
+    return f"{seconds:.0f} s"
+
+
+@contextmanager
+def progress(title: str, total: int, start: int = 0, *, every_update: bool = False) -> Iterator[Callable[..., None]]:
+    """Yields `update(done, note)`. A terminal gets a bar; a log gets a line for each update or every few seconds."""
+    began = spoke = time.monotonic()
+
+    def describe(done: int, note: str) -> str:
+        left = (time.monotonic() - began) / max(done - start, 1) * max(total - done, 0)
+        return f"{note}  {duration(left)} left".strip()
+
+    def write_line(done: int, note: str = "") -> None:
+        nonlocal spoke
+        if every_update:
+            say(describe(done, note))
+        elif time.monotonic() - spoke > _SECONDS_BETWEEN_LINES:
+            spoke = time.monotonic()
+            say(f"{title} {done / max(total, 1):.0%}  {describe(done, note)}")
+
+    if not (_speaks() and on_terminal()):
+        yield write_line
+        return
+
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn
+
+    columns = TextColumn(title, markup=False), BarColumn(20), TextColumn("{task.description}", markup=False)
+    with Progress(*columns, console=Console(stderr=True), transient=not every_update, redirect_stdout=False) as bar:
+        task = bar.add_task("", total=total, completed=start)
+        yield lambda done, note="": bar.update(task, completed=done, description=describe(done, note))

@@ -1,0 +1,1 @@
+"""Files to records to examples to steps to forests."""

@@ -1,0 +1,49 @@
+"""An example: one record as token sequences with their targets, packed as the token store keeps it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from sapwood._forest import Array
+
+# The high bits of a stored token.
+TARGET = np.uint32(1 << 31)
+STARTS_SEQUENCE = np.uint32(1 << 30)  # on every sequence but the example's first
+STARTS_REPLY = np.uint32(1 << 29)
+_TOKEN = STARTS_REPLY - np.uint32(1)
+
+
+@dataclass(frozen=True)
+class Example:
+    packed: Array  # [tokens] uint32
+    is_pair: bool = False  # its two sequences are the chosen and the rejected
+    file: str = ""
+    line: int = 0
+
+    def __len__(self) -> int:
+        return len(self.packed)
+
+    @property
+    def targets(self) -> int:
+        return int(np.count_nonzero(self.packed >= TARGET))
+
+    @property
+    def longest(self) -> int:
+        """The most of its tokens that must stand in one forest."""
+        return len(self) if self.is_pair else max(map(len, self._split()))
+
+    def sequences(self) -> list[tuple[Array, Array]]:
+        """Each sequence's tokens, and which of them are targets."""
+        return [(packed & _TOKEN, packed >= TARGET) for packed in self._split()]
+
+    def last_reply(self) -> tuple[list[int], list[int]] | None:
+        """The context and tokens of the last trained turn; of a pair, the chosen one's. Plain text has none."""
+        packed = self._split()[0 if self.is_pair else -1]
+        starts = np.flatnonzero(packed & STARTS_REPLY)
+        if not len(starts):
+            return None
+        return (packed[: starts[-1]] & _TOKEN).tolist(), (packed[starts[-1] :] & _TOKEN).tolist()
+
+    def _split(self) -> list[Array]:
+        starts = np.flatnonzero(self.packed & STARTS_SEQUENCE)
+        return np.split(self.packed, starts) if len(starts) else [self.packed]

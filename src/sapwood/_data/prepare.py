@@ -1,0 +1,124 @@
+"""From the `data` settings to checked pools of examples: the one path that every command takes."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from sapwood._config.schema import Columns, Data, Source
+from sapwood._console import count, progress, say, warn
+from sapwood._data.encode import Rules
+from sapwood._data.order import Stream
+from sapwood._data.pool import Pool, hold_out
+from sapwood._data.sources import parts_of
+from sapwood._data.store import Store, open_store
+from sapwood._data.template import Template
+from sapwood._errors import Refused
+
+_TEXT_WINDOW = 2048
+_CAUSES_SHOWN, _ROWS_SHOWN = 8, 3
+
+
+@dataclass(frozen=True)
+class Prepared:
+    train: list[tuple[Source, Pool]]
+    evals: dict[str, Pool]
+    shuffle: bool
+
+    @property
+    def whole(self) -> list[Pool]:
+        """The training sources as the stream takes them: apart when they have weights, else as one."""
+        pools = [pool for _, pool in self.train]
+        if self.train[0][0].weight:
+            return pools
+        return [Pool([store for pool in pools for store in pool.stores], self.shuffle, pools[0].digests)]
+
+    def stream(self, seed: int) -> Stream:
+        pools = self.whole
+        weights = [source.weight or 1 for source, _ in self.train[: len(pools)]]
+        return Stream(pools, weights, seed if self.shuffle else None)
+
+
+def rules_for(data: Data, context: int, vocabulary: int) -> Rules:
+    if data.max_length == "auto":
+        return Rules(context, min(context, _TEXT_WINDOW), vocabulary, data.train_on, data.long_rows)
+    return Rules(data.max_length, data.max_length, vocabulary, data.train_on, data.long_rows)
+
+
+def prepare(data: Data, template: Template, rules: Rules, eval_only: bool = False) -> Prepared:
+    training = () if eval_only and isinstance(data.eval, dict) else data.train or ()
+    named = data.eval if isinstance(data.eval, dict) else {}
+    train = [_stores(source, data, template, rules) for source in training]
+    evals = {
+        name: [store for source in sources for store in _stores(source, data, template, rules)]
+        for name, sources in named.items()
+    }
+    stores = list({store.folder: store for group in (*train, *evals.values()) for store in group}.values())
+    _report(stores, data.bad_rows == "skip", rules)
+
+    pools = [Pool(group, data.shuffle) for group in train]
+    held = {name: Pool(group) for name, group in evals.items()}
+    if isinstance(data.eval, float):
+        together = [store for group in train for store in group]
+        kept, held_out = hold_out(together, data.eval)
+        pools, held = [Pool(group, data.shuffle, kept) for group in train], {"eval": Pool(together, digests=held_out)}
+    names = [source.path for source in training] + [f"The evaluation set {name}" for name in held]
+    for name, pool in zip(names, [*pools, *held.values()], strict=True):
+        if not len(pool):
+            after = " once data.eval is held out" if isinstance(data.eval, float) else ""
+            raise Refused(f"{name} has no examples{after}.")
+    return Prepared(list(zip(training, pools, strict=True)), held, data.shuffle)
+
+
+def _stores(source: Source, data: Data, template: Template, rules: Rules) -> list[Store]:
+    form = source if source.prompt or source.text else data
+    columns = Columns(prompt=form.prompt, response=form.response, text=form.text, system=source.system or data.system)
+    cache = Path(data.cache or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "sapwood")).expanduser()
+    parts, stores, limit, done = parts_of(source), [], source.limit, 0
+    with progress(f"Tokenizing {source.path}", sum(part.size for part in parts)) as update:
+
+        def advance(within: int) -> None:
+            update(done + within)
+
+        for part in parts:
+            if limit == 0:
+                break
+            try:
+                stores.append(open_store(cache, part, template, columns, rules, limit, advance))
+            except OSError as error:
+                raise Refused(f"Can't store tokens in {cache}: {error.strerror}. Choose another data.cache.") from None
+            limit, done = limit and limit - stores[-1].findings.rows, done + part.size
+    return stores
+
+
+def _report(stores: Sequence[Store], skip: bool, rules: Rules) -> None:
+    if bad := [store for store in stores if store.findings.bad]:
+        listing = _list_bad_rows(bad)
+        if not any(store.examples for store in stores):
+            raise Refused(listing)
+        if not skip:
+            raise Refused(f"{listing}\nFix them, or leave them out with data.bad_rows=skip.")
+        warn(f"{listing}\nThey are left out.")
+    if truncated := sum(store.findings.truncated for store in stores):
+        warn(f"{count(truncated, 'row')} lost their end to data.max_length={rules.max_length}.")
+    for note, rows in sum((store.findings.notes for store in stores), Counter[str]()).items():
+        say(f"In {count(rows, 'chat')}, {note}.")
+
+
+def _list_bad_rows(stores: Sequence[Store]) -> str:
+    causes = sum((store.findings.bad for store in stores), Counter[str]())
+    several = len(stores) > 1
+    owner = f"{len(stores)} files have" if several else f"{stores[0].file} has"
+    lines = [f"{owner} {count(causes.total(), 'row')} that can't be trained on:"]
+    for cause, rows in causes.most_common(_CAUSES_SHOWN):
+        places = [
+            f"{store.file + ', ' if several else ''}line {line}{f' ({detail})' if detail else ''}"
+            for store in stores
+            for line, detail in store.findings.first_bad.get(cause, ())
+        ][:_ROWS_SHOWN]
+        more = f" and {rows - len(places):,} more" if rows > len(places) else ""
+        lines += [f"  {cause}", f"    {'; '.join(places)}{more}"]
+    if len(causes) > _CAUSES_SHOWN:
+        lines.append(f"  and {count(len(causes) - _CAUSES_SHOWN, 'other cause')}")
+    return "\n".join(lines)

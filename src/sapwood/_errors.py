@@ -1,0 +1,27 @@
+"""The errors that users see: each message says what happened, where, and what to do."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class SapwoodError(Exception):
+    """A failure while running."""
+
+    exit_status = 1
+
+
+class Refused(SapwoodError):
+    """The config, the data or the hardware was refused before any training."""
+
+    exit_status = 2
+
+
+def did_you_mean(word: object, choices: Iterable[str]) -> str:
+    """A clause that names the nearest choice, or nothing when none is near."""
+    nearest = difflib.get_close_matches(str(word).lower(), list(choices), n=1)
+    return f' (did you mean "{nearest[0]}"?)' if nearest else ""
+
+
+def first_line(error: BaseException) -> str:
+    """What a library's error says, without its pages of advice."""
+    return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)

@@ -1,0 +1,68 @@
+"""Writing files and folders so that a reader, even after a crash, finds them whole or not at all."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+
+def read_json(path: Path) -> Any:
+    return json.loads(path.read_text(encoding="utf-8-sig"))
+
+
+def write_json(path: Path, value: object) -> None:
+    write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+
+
+def write_text(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    draft.write_text(text, encoding="utf-8")
+    sync(draft)
+    draft.replace(path)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def draft_of(folder: Path) -> Path:
+    return folder.with_name(f".{folder.name}.partial")
+
+
+def remove(folder: Path) -> None:
+    """Renames first, so that no half-removed folder ever stands under the real name."""
+    aside = folder.with_name(f".{folder.name}.removed")
+    shutil.rmtree(aside, ignore_errors=True)
+    if folder.exists():
+        folder.rename(aside)
+        shutil.rmtree(aside)
+
+
+def publish(folder: Path) -> None:
+    """Moves the folder's draft into its place, once the draft is on disk."""
+    draft = draft_of(folder)
+    for path in (*draft.rglob("*"), draft):
+        sync(path)
+    remove(folder)
+    draft.rename(folder)
+    sync(folder.parent)
+
+
+@contextmanager
+def drafting(folder: Path) -> Iterator[Path]:
+    """Yields an empty draft, which becomes `folder` if the block ends well."""
+    draft = draft_of(folder)
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        publish(folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)

@@ -1,0 +1,49 @@
+"""Forest attention: query `q` sees key `k` exactly when `k <= q < subtree_end[k]`, and within the window."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sapwood._forest import Array, Forest
+from sapwood._kernels.tiled import tiled_attention
+
+
+class Scoring(NamedTuple):
+    """How a query and a key make a score."""
+
+    scale: float
+    cap: float = 0.0  # scores are softly held within plus and minus this; zero for none
+    slopes: Tensor | None = None  # [heads] ALiBi's penalty for each step of distance
+
+
+class Attend(Protocol):
+    """A kernel made ready for one forest."""
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+        """q and the result: [queries, heads, width]; k, v: [nodes, groups, width]."""
+
+
+@dataclass(frozen=True)
+class _Tiled:
+    tree: Tensor
+    queries: Tensor
+    window: int
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+        settings = scoring.slopes, self.window, scoring.scale, scoring.cap
+        return tiled_attention(q, k, v, self.tree, self.queries, *settings)[0]
+
+
+def prepare(kernel: str, forest: Forest, queries: Array, window: int | None, device: torch.device) -> Attend:
+    """`queries` are the nodes, ascending, whose output this device computes."""
+    tree = torch.from_numpy(np.stack([forest.subtree_end, forest.positions]))
+    return _Tiled(tree, torch.from_numpy(queries), window or 0)
+
+
+def to_device(array: Array, device: torch.device) -> Tensor:
+    """From pinned memory where that lets the copy go on behind the running computation."""
+    tensor = torch.from_numpy(np.ascontiguousarray(array))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

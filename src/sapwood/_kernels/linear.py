@@ -1,0 +1,70 @@
+"""A projection and its LoRA adapter as one autograd function, which adds in place and saves only its input."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sapwood._kernels.matmul import product
+
+
+class Adapter(NamedTuple):
+    down: Tensor  # [rank, inputs]; PEFT's A
+    up: Tensor  # [outputs, rank]; PEFT's B
+    scale: float
+    kept: Tensor | None = None  # [rows, inputs] what dropout leaves; `scale` then makes up for the rest
+    in_place: bool = True
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, adapter: Adapter | None = None) -> Tensor:
+    """x: [rows, inputs], weight: [outputs, inputs]. The arithmetic is in x's type, whatever the weights' is."""
+    y = _Linear.apply(x, weight, *(adapter or (None, None, 0.0, None, True)))
+    return y if bias is None else y + bias.to(x.dtype)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        down: Tensor | None,
+        up: Tensor | None,
+        scale: float,
+        kept: Tensor | None,
+        in_place: bool,
+    ) -> Tensor:
+        y, inner = product(x, weight.to(x.dtype)), None
+        if down is not None and up is not None:
+            inner = product(x if kept is None else x * kept, down.to(x.dtype)) * scale
+            y = y.addmm_(inner, up.to(x.dtype).T) if in_place else torch.addmm(y, inner, up.to(x.dtype).T)
+        ctx.save_for_backward(x if weight.requires_grad or down is not None else None, weight, down, up, inner, kept)
+        ctx.scale = scale
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, down, up, inner, kept = ctx.saved_tensors
+        grad_x = product(grad, weight.to(grad.dtype).T) if ctx.needs_input_grad[0] else None
+        grad_weight = grad.T @ x if ctx.needs_input_grad[1] else None
+        grad_down = grad_up = None
+        if down is not None:
+            grad_inner = (grad @ up.to(grad.dtype)).mul_(ctx.scale)
+            grad_up = grad.T @ inner
+            grad_down = grad_inner.T @ (x if kept is None else x * kept)
+            if grad_x is not None and kept is None:
+                grad_x.addmm_(grad_inner, down.to(grad.dtype))
+            elif grad_x is not None:
+                grad_x.addcmul_(grad_inner @ down.to(grad.dtype), kept.to(grad.dtype))
+        return grad_x, grad_weight, grad_down, grad_up, None, None, None
+
+
+def dropout_mask(noise: Tensor, features: Tensor, probability: float) -> Tensor:
+    """[rows, features] which inputs are kept: a hash of each row's noise and each feature's salt, both under 2**32.
+
+    No generator is involved, so the mask is the same in any forest, on any device, and when recomputed.
+    """
+    value = noise[:, None] ^ features
+    for _ in range(2):
+        value = (value ^ value >> 16) * 0x45D9F3B & 0xFFFFFFFF
+    return value >= round(probability * 2**32)

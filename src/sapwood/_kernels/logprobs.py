@@ -1,0 +1,134 @@
+"""The targets' log-probabilities, a chunk of rows at a time, so that the logits of a whole forest never exist."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sapwood._kernels.matmul import product
+
+
+class Targets(NamedTuple):
+    rows: Tensor  # [targets] the row of `hidden` that predicts each; rows may repeat
+    tokens: Tensor  # [targets]
+    weights: Tensor | None = None  # [targets]
+
+
+class Scores(NamedTuple):
+    log_probs: Tensor  # [targets]; carries the gradient when no weights were given
+    loss: Tensor  # minus the weighted sum of the log-probs; carries the gradient when weights were given
+
+
+def _alone(tensor: Tensor, operation: str) -> Tensor:
+    return tensor
+
+
+@dataclass(frozen=True)
+class Head:
+    """What the kernel needs to know besides tensors."""
+
+    chunk: int = 512  # rows at a time
+    cap: float = 0.0  # logits are softly held within plus and minus this; zero for none
+    first_token: int = 0  # where the vocabulary is sharded: of this device's rows of the weight
+    reduce: Callable[[Tensor, str], Tensor] = _alone  # takes the "max" or "sum" over the vocabulary's shards
+    compiled: Callable[..., Any] | None = None  # `score_chunk`, compiled
+
+
+def log_probs(hidden: Tensor, weight: Tensor, targets: Targets, head: Head) -> Scores:
+    """hidden: [rows, width]; weight: [vocabulary, width].
+
+    Given the targets' weights, the gradient is formed here, while each chunk's logits are at hand. Without them, the
+    logits are computed again in the backward pass.
+    """
+    if targets.weights is not None and torch.is_grad_enabled():
+        return Scores(*_Weighted.apply(hidden, weight, targets, head))
+    found = _Unweighted.apply(hidden, weight, targets, head)
+    return Scores(found, -(found.detach() * (1 if targets.weights is None else targets.weights)).sum())
+
+
+def score_chunk(
+    hidden: Tensor, weight: Tensor, rows: Tensor, tokens: Tensor, weights: Tensor | None, head: Head
+) -> tuple[Tensor, Tensor | None]:
+    """The log-probs of the targets in this chunk, zero for the others, and the loss's gradient in the logits.
+
+    `rows` count from the chunk's start. Masks stand in for selection, so that no shape depends on the data.
+    """
+    in_chunk = (rows >= 0) & (rows < len(hidden))
+    columns = tokens - head.first_token
+    here = in_chunk & (columns >= 0) & (columns < len(weight))
+    rows, columns = rows.clamp(0, len(hidden) - 1), columns.clamp(0, len(weight) - 1)
+    logits = product(hidden, weight).float()
+    slope = None
+    if head.cap:
+        slope = 1 - logits.div_(head.cap).tanh_().square()
+        logits.mul_(head.cap)
+    logits.sub_(head.reduce(logits.amax(1, keepdim=True), "max"))
+    picked = torch.where(here, logits[rows, columns], 0)
+    sums = head.reduce(torch.cat([logits.exp_().sum(1), picked]), "sum")
+    totals, picked = sums[: len(hidden)], sums[len(hidden) :]
+    found = torch.where(in_chunk, picked - totals.log()[rows], 0)
+    if weights is None:
+        return found, None
+    row_weights = torch.zeros_like(totals).index_add_(0, rows, weights * in_chunk)
+    grad = logits.mul_((row_weights / totals)[:, None])
+    grad.view(-1).index_add_(0, rows * len(weight) + columns, -weights * here)
+    return found, (grad if slope is None else grad.mul_(slope)).to(hidden.dtype)
+
+
+def _sweep(
+    hidden: Tensor, weight: Tensor, targets: Targets, head: Head, train_weight: bool
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The log-probs and, given weights, the loss's gradients. With no rows these are zeros, for other ranks' sake."""
+    found = hidden.new_zeros(len(targets.rows), dtype=torch.float32)
+    grad_hidden = None if targets.weights is None else torch.empty_like(hidden)
+    grad_weight = torch.zeros_like(weight, dtype=torch.float32) if train_weight else None
+    weight = weight.to(hidden.dtype)
+    chunks = max(-(-len(hidden) // head.chunk), 1)
+    size = max(-(-len(hidden) // chunks), 1)
+    for start in range(0, len(hidden), size):
+        chunk = hidden[start : start + size]
+        score = head.compiled or score_chunk
+        part, grad = score(chunk, weight, targets.rows - start, targets.tokens, targets.weights, head)
+        found += part
+        if grad is not None and grad_hidden is not None:
+            grad_hidden[start : start + size] = product(grad, weight.T)
+        if grad is not None and grad_weight is not None:
+            _add_product(grad_weight, grad.T, chunk)
+        del grad  # before the next chunk's logits are made
+    return found, grad_hidden, grad_weight
+
+
+def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    if total.dtype == a.dtype:
+        total.addmm_(a, b)
+    else:
+        total.add_(a @ b)
+
+
+class _Weighted(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Targets, head: Head) -> tuple[Tensor, Tensor]:
+        found, *ctx.gradients = _sweep(hidden, weight, targets, head, ctx.needs_input_grad[1])
+        ctx.mark_non_differentiable(found)
+        return found, -(found * targets.weights).sum()
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor, grad: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None
+        return *(None if gradient is None else gradient.mul_(grad) for gradient in gradients), None, None
+
+
+class _Unweighted(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Targets, head: Head) -> Tensor:
+        ctx.save_for_backward(hidden, weight)
+        ctx.targets, ctx.head = targets, head
+        return _sweep(hidden, weight, targets._replace(weights=None), head, train_weight=False)[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight = ctx.saved_tensors
+        _, *gradients = _sweep(hidden, weight, ctx.targets._replace(weights=-grad), ctx.head, ctx.needs_input_grad[1])
+        return *gradients, None, None

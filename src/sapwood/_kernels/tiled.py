@@ -1,0 +1,210 @@
+"""Forest attention by tiles of queries, each against only the keys that it can see.
+
+It runs on any device, in memory linear in the length: scores are recomputed in the backward pass, a tile at a time.
+"""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+TILE = 128
+_MOST_MASK_ENTRIES_KEPT = 2**22
+_aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class _Tile:
+    rows: slice  # of the queries
+    runs: list[slice]  # of the keys
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        return tensor[self.runs[0]] if len(self.runs) == 1 else torch.cat([tensor[run] for run in self.runs])
+
+    def add(self, total: Tensor, part: Tensor) -> None:
+        for run, piece in zip(self.runs, part.split([run.stop - run.start for run in self.runs]), strict=True):
+            total[run].add_(piece)
+
+
+class _Tiling:
+    """One forest's tiles, worked out once for all the layers."""
+
+    def __init__(self, tree: np.ndarray, queries: np.ndarray, window: int, device: torch.device) -> None:
+        self._window = window
+        self._tree = torch.tensor(np.stack([np.arange(tree.shape[1]), *tree], axis=1), device=device)
+        self._queries = self._tree[torch.tensor(queries, device=device)]
+        self.tiles = [self._tile(tree, queries, start) for start in range(0, len(queries), TILE)]
+        entries = TILE * sum(run.stop - run.start for tile in self.tiles for run in tile.runs)
+        self._masks: dict[object, Tensor] | None = {} if entries <= _MOST_MASK_ENTRIES_KEPT else None
+
+    def _tile(self, tree: np.ndarray, queries: np.ndarray, start: int) -> _Tile:
+        own = queries[start : start + TILE]
+        subtree_end, positions = tree[:, : own[-1] + 1]
+        # A key is seen if it is an ancestor of the first query at or after it.
+        next_query = np.repeat(own, np.diff(own, prepend=-1))
+        seen = next_query < subtree_end
+        if self._window:
+            seen &= positions > positions[own].min() - self._window
+        edges = np.flatnonzero(np.diff(seen, prepend=False, append=False)).reshape(-1, 2).tolist()
+        return _Tile(slice(start, start + len(own)), [slice(*edge) for edge in edges])
+
+    def mask(self, tile: _Tile, dtype: torch.dtype) -> Tensor:
+        """[queries, keys] zero where the query sees the key, and minus infinity elsewhere."""
+        if self._masks is not None and (tile.rows.start, dtype) in self._masks:
+            return self._masks[tile.rows.start, dtype]
+        key, subtree_end, _ = tile.gather(self._tree).T
+        query = self._queries[tile.rows, :1]
+        hidden = (key > query) | (query >= subtree_end)
+        if self._window:
+            hidden |= self.distances(tile) >= self._window
+        mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+        if self._masks is not None:
+            self._masks[tile.rows.start, dtype] = mask
+        return mask
+
+    def distances(self, tile: _Tile) -> Tensor:
+        return self._queries[tile.rows, 2:] - tile.gather(self._tree)[:, 2]
+
+
+@lru_cache(maxsize=2)  # by the tensors' identity; a model has at most two kinds of layer
+def _tiling(tree: Tensor, queries: Tensor, window: int, device: torch.device) -> _Tiling:
+    return _Tiling(tree.numpy(), queries.numpy(), window, device)
+
+
+def _by_head(tensor: Tensor) -> Tensor:
+    return tensor.transpose(0, 1)[None]
+
+
+def _grouped(tensor: Tensor, groups: int) -> Tensor:
+    """[queries, heads, width] to [groups, queries of all the group's heads, width]."""
+    return tensor.transpose(0, 1).reshape(groups, -1, tensor.shape[-1])
+
+
+def _ungrouped(tensor: Tensor, heads: int) -> Tensor:
+    return tensor.view(heads, -1, tensor.shape[-1]).transpose(0, 1)
+
+
+def _scores(
+    q: Tensor, k: Tensor, tiling: _Tiling, tile: _Tile, cap: float, slopes: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """[heads, queries, keys] in fp32, from scaled queries; and the slope of the soft cap at each score."""
+    scores = (_grouped(q, k.shape[1]) @ k.permute(1, 2, 0)).float().view(q.shape[1], len(q), len(k))
+    slope = None
+    if cap:
+        slope = 1 - scores.div_(cap).tanh_().square()
+        scores.mul_(cap)
+    if slopes is not None:
+        scores.addcmul_(slopes[:, None, None], tiling.distances(tile).float(), value=-1)
+    return scores.add_(tiling.mask(tile, scores.dtype)), slope
+
+
+def _is_fused(q: Tensor, cap: float, slopes: Tensor | None) -> bool:
+    return q.device.type == "cpu" and not cap and slopes is None
+
+
+@torch.library.custom_op("sapwood::tiled_attention", mutates_args=())
+def tiled_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tree: Tensor,
+    queries: Tensor,
+    slopes: Tensor | None,
+    window: int,
+    scale: float,
+    cap: float,
+) -> tuple[Tensor, Tensor]:
+    """The output and each query's log-sum-exp.
+
+    q: [queries, heads, width]; k, v: [nodes, groups, width]. On the host, tree: [2, nodes] holds `subtree_end` and
+    `positions`, and queries: [queries] the nodes that q is for, ascending. A `window` or `cap` of zero is none.
+    """
+    tiling = _tiling(tree, queries, window, q.device)
+    out, lse = _outputs(q)
+    for tile in tiling.tiles:
+        own, keys, values = q[tile.rows], tile.gather(k), tile.gather(v)
+        if _is_fused(q, cap, slopes):
+            part, part_lse = _aten._scaled_dot_product_flash_attention_for_cpu(
+                *map(_by_head, (own, keys, values)), attn_mask=tiling.mask(tile, q.dtype), scale=scale
+            )
+            out[tile.rows], lse[tile.rows] = part[0].transpose(0, 1), part_lse[0].T
+            continue
+        scores, _ = _scores(own * scale, keys, tiling, tile, cap, slopes)
+        top = scores.amax(-1, keepdim=True)
+        total = scores.sub_(top).exp_().sum(-1, keepdim=True)
+        weights = scores.div_(total).to(q.dtype).view(k.shape[1], -1, len(keys))
+        out[tile.rows] = _ungrouped(weights @ values.transpose(0, 1), q.shape[1])
+        lse[tile.rows] = (top + total.log())[..., 0].T
+    return out, lse
+
+
+@torch.library.custom_op("sapwood::tiled_attention_backward", mutates_args=())
+def _tiled_attention_backward(
+    grad: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tree: Tensor,
+    queries: Tensor,
+    slopes: Tensor | None,
+    window: int,
+    scale: float,
+    cap: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    tiling, groups = _tiling(tree, queries, window, q.device), k.shape[1]
+    grad_q = q.new_empty(q.shape)
+    grad_k, grad_v = (tensor.new_zeros(tensor.shape, dtype=torch.float32) for tensor in (k, v))
+    for tile in tiling.tiles:
+        rows, keys, values = tile.rows, tile.gather(k), tile.gather(v)
+        if _is_fused(q, cap, slopes):
+            inputs = map(_by_head, (grad[rows], q[rows], keys, values, out[rows], lse[rows]))
+            parts = _aten._scaled_dot_product_flash_attention_for_cpu_backward(
+                *inputs, 0.0, False, attn_mask=tiling.mask(tile, q.dtype), scale=scale
+            )
+            grad_q[rows], for_keys, for_values = (part[0].transpose(0, 1) for part in parts)
+        else:
+            scaled, incoming = q[rows] * scale, _grouped(grad[rows], groups)
+            scores, slope = _scores(scaled, keys, tiling, tile, cap, slopes)
+            weights = scores.sub_(lse[rows].T[..., None]).exp_()
+            for_values = (weights.to(q.dtype).view(groups, -1, len(keys)).mT @ incoming).transpose(0, 1)
+            for_scores = (incoming @ values.permute(1, 2, 0)).float().view_as(weights)
+            for_scores.sub_((grad[rows].float() * out[rows]).sum(-1).T[..., None]).mul_(weights)
+            if slope is not None:
+                for_scores.mul_(slope)
+            for_scores = for_scores.to(q.dtype).view(groups, -1, len(keys))
+            grad_q[rows] = _ungrouped(for_scores @ keys.transpose(0, 1), q.shape[1]) * scale
+            for_keys = (for_scores.mT @ _grouped(scaled, groups)).transpose(0, 1)
+        tile.add(grad_k, for_keys)
+        tile.add(grad_v, for_values)
+    return grad_q, grad_k.to(k.dtype), grad_v.to(v.dtype)
+
+
+@tiled_attention.register_fake
+def _outputs_only(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return _outputs(q)
+
+
+def _outputs(q: Tensor) -> tuple[Tensor, Tensor]:
+    return q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)
+
+
+@_tiled_attention_backward.register_fake
+def _gradients_only(grad: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Any:
+    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*output, *inputs[:6])
+    ctx.settings = inputs[6:]
+
+
+def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    return *_tiled_attention_backward(grad.contiguous(), *ctx.saved_tensors, *ctx.settings), *[None] * 6
+
+
+tiled_attention.register_autograd(_backward, setup_context=_save)

@@ -1,0 +1,32 @@
+"""A model as the config describes it, and the weights that it starts from."""
+
+import torch
+
+from sapwood._config.schema import Lora
+from sapwood._model.base import Base
+from sapwood._model.decoder import Decoder
+from sapwood._model.families import shape_of
+from sapwood._model.lora import add_adapters
+from sapwood._model.weights import Drawn, Layered, Weights, check_shapes, is_adapter, pretrained, shapes_of
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_SPARE = ("lm_head.weight", "rotary_emb.inv_freq")
+
+
+def outline(base: Base, lora: Lora | None, dtype: torch.dtype = torch.float32) -> Decoder:
+    """On the meta device. Frozen weights have the type of the arithmetic; those that train are fp32."""
+    model = Decoder(shape_of(base.config))
+    model.dtype = dtype
+    if lora:
+        add_adapters(model, lora, dtype)
+    return model
+
+
+def first_weights(model: Decoder, base: Base, init: str, seed: int) -> Weights:
+    shapes = shapes_of(model)
+    drawn = Drawn(shapes, seed, model.shape.init_std)
+    if init == "random":
+        return drawn
+    stored = pretrained(base)
+    check_shapes({name: shape for name, shape in shapes.items() if not is_adapter(name)}, stored, base.name, _SPARE)
+    return Layered(stored, drawn)

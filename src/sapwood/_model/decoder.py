@@ -1,0 +1,159 @@
+"""The decoder: a forest in, its targets' log-probs out. Modules and weights have Hugging Face's Llama names."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from sapwood._forest import Array, Forest, mix
+from sapwood._kernels import attention
+from sapwood._kernels.attention import Attend, Scoring, to_device
+from sapwood._kernels.logprobs import Scores, Targets
+from sapwood._kernels.pointwise import gate, rotate
+from sapwood._model.layers import Embedding, OutputHead, Projection, RMSNorm
+from sapwood._model.shape import Layer, Rope, Shape
+
+
+@dataclass(frozen=True)
+class Share:
+    """Which of a forest's nodes this device works on, each ascending. On one device, all of them."""
+
+    forest: Forest
+    nodes: Array  # embedded and scored
+    attention: Array
+    mlp: Array
+    targets: Array  # which of the forest's targets those nodes predict
+
+    @classmethod
+    def whole(cls, forest: Forest) -> "Share":
+        forest = forest.padded(1)
+        nodes = np.arange(len(forest))
+        return cls(forest, nodes, nodes, nodes, np.arange(len(forest.target_nodes)))
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What a block needs to know about the forest."""
+
+    attend: Attend
+    rotation: tuple[Tensor, Tensor] | None
+    attention_noise: Tensor | None  # [nodes] decides the dropout masks
+    mlp_noise: Tensor | None
+
+
+class Attention(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.head_width = shape.head_width
+        queries, keys = shape.heads * shape.head_width, shape.groups * shape.head_width
+        self.q_proj = Projection(shape.width, queries, shape.qkv_bias)
+        self.k_proj = Projection(shape.width, keys, shape.qkv_bias)
+        self.v_proj = Projection(shape.width, keys, shape.qkv_bias)
+        self.o_proj = Projection(queries, shape.width, shape.out_bias)
+        self.q_norm = RMSNorm(shape.head_width, shape.norm_eps) if shape.qk_norm else nn.Identity()
+        self.k_norm = RMSNorm(shape.head_width, shape.norm_eps) if shape.qk_norm else nn.Identity()
+        self.scale = shape.head_width**-0.5
+
+    def forward(self, hidden: Tensor, around: Surroundings, rows: Tensor | None) -> Tensor:
+        noise = around.attention_noise
+        q, k, v = (p(hidden, noise).unflatten(1, (-1, self.head_width)) for p in (self.q_proj, self.k_proj, self.v_proj))
+        q, k = self.q_norm(q), self.k_norm(k)
+        if around.rotation is not None:
+            q, k = rotate(q, *around.rotation), rotate(k, *around.rotation)
+        mixed = around.attend(q, k, v, Scoring(self.scale)).flatten(1)
+        return self.o_proj(_only(rows, mixed), _only(rows, noise))
+
+
+class MLP(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.gate_proj = Projection(shape.width, shape.mlp_width, shape.mlp_bias)
+        self.up_proj = Projection(shape.width, shape.mlp_width, shape.mlp_bias)
+        self.down_proj = Projection(shape.mlp_width, shape.width, shape.mlp_bias)
+        self.activation = shape.activation
+
+    def forward(self, hidden: Tensor, noise: Tensor | None) -> Tensor:
+        return self.down_proj(gate(self.gate_proj(hidden, noise), self.up_proj(hidden, noise), self.activation), noise)
+
+
+class Block(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(shape.width, shape.norm_eps)
+        self.self_attn = Attention(shape)
+        self.post_attention_layernorm = RMSNorm(shape.width, shape.norm_eps)
+        self.mlp = MLP(shape)
+
+    def forward(self, hidden: Tensor, around: Surroundings, rows: Tensor | None) -> Tensor:
+        """hidden: [nodes, width]. With `rows`, only those nodes go on after attention."""
+        hidden = _only(rows, hidden) + self.self_attn(self.input_layernorm(hidden), around, rows)
+        return hidden + self.mlp(self.post_attention_layernorm(hidden), _only(rows, around.mlp_noise))
+
+
+class Trunk(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.embed_tokens = Embedding(shape.vocabulary, shape.width)
+        self.layers = nn.ModuleList(Block(shape) for _ in shape.layers)
+        self.norm = RMSNorm(shape.width, shape.norm_eps)
+
+
+class Decoder(nn.Module):
+    """Built on the meta device. The attributes after the modules say how it runs, and never change what it gives."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.shape = shape
+        self.model = Trunk(shape)
+        self.lm_head = OutputHead(shape.vocabulary, shape.width)
+        if shape.tied:
+            self.lm_head.weight = self.model.embed_tokens.weight
+        self.dtype, self.device = torch.float32, torch.device("cpu")
+        self.prune = True  # the last block goes on after attention only with nodes that predict
+        self.share: Callable[[Forest], Share] = Share.whole
+        self.prepare_attention = lambda *arguments: attention.prepare("tiled", *arguments)
+
+    def forward(self, forest: Forest, scale: float | None = None, dropout_seed: int | None = None) -> Scores:
+        """Scores this device's share of the targets, with zeros for the rest.
+
+        With `scale`, the loss is the targets' weighted sum times it. Without, the gradient goes through the log-probs.
+        """
+        share = self.share(forest)
+        around = {layer: self._surroundings(layer, share, dropout_seed) for layer in dict.fromkeys(self.shape.layers)}
+        rows, targets = self._targets(share, scale)
+        hidden = self.model.embed_tokens(self._put(share.forest.tokens[share.nodes])).to(self.dtype)
+        for block, layer in zip(self.model.layers, self.shape.layers, strict=True):
+            hidden = block(hidden, around[layer], rows if self.prune and block is self.model.layers[-1] else None)
+        found, loss = self.lm_head(self.model.norm(hidden), None if self.prune else rows, targets)
+        log_probs = found.new_zeros(len(forest.target_nodes))
+        return Scores(log_probs.index_copy(0, self._put(share.targets), found), loss)
+
+    def _put(self, array: Array) -> Tensor:
+        return to_device(array, self.device)
+
+    def _targets(self, share: Share, scale: float | None) -> tuple[Tensor, Targets]:
+        forest, own = share.forest, share.targets
+        rows, of_target = np.unique(np.searchsorted(share.nodes, forest.target_nodes[own]), return_inverse=True)
+        weights = None if scale is None else self._put(forest.target_weights[own] * np.float32(scale))
+        return self._put(rows), Targets(self._put(of_target), self._put(forest.target_tokens[own]), weights)
+
+    def _surroundings(self, layer: Layer, share: Share, dropout_seed: int | None) -> Surroundings:
+        attend = self.prepare_attention(share.forest, share.attention, layer.window, self.device)
+        rotation = self._rotation(layer.rope, share.forest.positions[share.attention]) if layer.rope else None
+        if dropout_seed is None:
+            return Surroundings(attend, rotation, None, None)
+        noise = (mix(share.forest.prefix_hashes() ^ np.uint64(dropout_seed)) >> np.uint64(32)).astype(np.int64)
+        return Surroundings(attend, rotation, self._put(noise[share.attention]), self._put(noise[share.mlp]))
+
+    def _rotation(self, rope: Rope, positions: Array) -> tuple[Tensor, Tensor]:
+        angles = self._put(positions)[:, None, None].float() * self._put(np.array(rope.frequencies, np.float32))
+        cos, sin = angles.cos() * rope.scale, angles.sin() * rope.scale
+        still = cos.new_ones(len(cos), 1, self.shape.head_width - 2 * len(rope.frequencies))
+        return torch.cat([cos, cos, still], dim=-1).to(self.dtype), sin.to(self.dtype)
+
+
+def _only(rows: Tensor | None, tensor: Tensor | None) -> Any:
+    return tensor if rows is None or tensor is None else tensor[rows]

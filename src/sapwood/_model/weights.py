@@ -1,0 +1,144 @@
+"""Weights in: read or drawn tensor by tensor, and of each tensor only the part that this device holds."""
+
+import math
+from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from sapwood import _files
+from sapwood._errors import Refused, first_line
+from sapwood._hashing import seed_of
+from sapwood._kernels.matmul import local
+from sapwood._model.base import ADAPTER_CONFIG, Base
+
+Region = tuple[slice, ...]  # empty for the whole tensor
+PEFT_PREFIX = "base_model.model."
+_ROWS_DRAWN_TOGETHER = 256
+
+
+class Weights(Protocol):
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]: ...
+
+    def read(self, name: str, region: Region = ()) -> Tensor: ...
+
+
+class Stored:
+    """Safetensors files."""
+
+    def __init__(self, files: Iterable[Path]) -> None:
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._places: dict[str, tuple[Path, str]] = {}
+        for file in files:
+            try:
+                with safe_open(file, "pt") as tensors:
+                    for key in tensors.keys():  # noqa: SIM118
+                        name = key.removeprefix(PEFT_PREFIX)
+                        self.shapes[name], self._places[name] = tuple(tensors.get_slice(key).get_shape()), (file, key)
+            except (SafetensorError, OSError) as error:
+                raise Refused(f"{file} is damaged ({first_line(error)}). Fetch it again.") from None
+
+    def read(self, name: str, region: Region = ()) -> Tensor:
+        file, key = self._places[name]
+        with safe_open(file, "pt") as tensors:  # closed each time, or every page read would stay in the process
+            return tensors.get_tensor(key)[region]
+
+
+class Drawn:
+    """New weights, each from the seed and its name alone."""
+
+    def __init__(self, shapes: dict[str, tuple[int, ...]], seed: int, std: float) -> None:
+        self.shapes, self._seed, self._std = shapes, seed, std
+
+    def read(self, name: str, region: Region = ()) -> Tensor:
+        shape = self.shapes[name]
+        if name.endswith(("bias", "lora_B.weight")):
+            return torch.zeros(()).expand(shape)[region]
+        if len(shape) == 1:
+            return torch.ones(shape)[region]
+        rows = range(shape[0])[region[0] if region else slice(None)]
+        first = rows.start - rows.start % _ROWS_DRAWN_TOGETHER
+        starts = range(first, max(rows.stop, first + 1), _ROWS_DRAWN_TOGETHER)
+        drawn = torch.cat([self._draw(name, start)[(slice(None), *region[1:])] for start in starts])
+        return drawn[rows.start - first : rows.stop - first]
+
+    def _draw(self, name: str, start: int) -> Tensor:
+        generator = torch.Generator().manual_seed(seed_of(self._seed, name, start))
+        rows, *rest = self.shapes[name]
+        block = torch.empty(min(_ROWS_DRAWN_TOGETHER, max(rows - start, 0)), *rest)
+        if name.endswith("lora_A.weight"):  # as PEFT does
+            return block.uniform_(-1 / math.sqrt(rest[-1]), 1 / math.sqrt(rest[-1]), generator=generator)
+        return block.normal_(0, self._std, generator=generator)
+
+
+class Layered:
+    """Each tensor from the first of several sets that has it."""
+
+    def __init__(self, *sets: Weights) -> None:
+        self._owners = {name: weights for weights in reversed(sets) for name in weights.shapes}
+        self.shapes = {name: weights.shapes[name] for name, weights in self._owners.items()}
+
+    def read(self, name: str, region: Region = ()) -> Tensor:
+        return self._owners[name].read(name, region)
+
+
+class Merged:
+    """A base with its adapters added in, in fp32."""
+
+    def __init__(self, base: Weights, adapters: Weights, scale: float) -> None:
+        self.shapes, self._base, self._adapters, self._scale = base.shapes, base, adapters, scale
+
+    def read(self, name: str, region: Region = ()) -> Tensor:
+        weight = self._base.read(name, region)
+        down, up = (f"{name.removesuffix('.weight')}.lora_{side}.weight" for side in "AB")
+        if down not in self._adapters.shapes:
+            return weight
+        rows, columns = region or (slice(None), slice(None))
+        factors = self._adapters.read(up)[rows].float(), self._adapters.read(down)[:, columns].float()
+        return torch.addmm(weight.float(), *factors, alpha=self._scale)
+
+
+def pretrained(base: Base) -> Weights:
+    weights = Stored(base.weight_files())
+    if base.adapter is None:
+        return weights
+    peft = _files.read_json(base.adapter.folder / ADAPTER_CONFIG)
+    return Merged(weights, Stored(base.adapter.weight_files()), peft["lora_alpha"] / peft["r"])
+
+
+def shapes_of(model: nn.Module) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+
+
+def is_adapter(name: str) -> bool:
+    return ".lora_" in name
+
+
+def check_shapes(wanted: dict[str, tuple[int, ...]], weights: Weights, owner: str, spare: Collection[str]) -> None:
+    """`spare` are endings of names that the files may hold although the model has no use for them."""
+    for name, shape in wanted.items():
+        if name not in weights.shapes:
+            raise Refused(f"{owner}'s weights lack {name}, which its config.json calls for.")
+        if weights.shapes[name] != shape:
+            raise Refused(f"{owner}'s {name} is {list(weights.shapes[name])}, but its config.json says {list(shape)}.")
+    if unused := [name for name in weights.shapes if name not in wanted and not name.endswith(tuple(spare))]:
+        raise Refused(f"{owner}'s weights hold {unused[0]}, for which its config.json has no place.")
+
+
+def fill(model: nn.Module, weights: Weights, device: torch.device, region_of: Callable[[Tensor], Region]) -> None:
+    """Gives a model on the meta device its memory and its values."""
+    owners = list(model.named_parameters(remove_duplicate=False))
+    first_name = {id(parameter): name for name, parameter in reversed(owners)}
+    model.to_empty(device=device)
+    with torch.no_grad():
+        for name, parameter in owners:
+            if (original := first_name[id(parameter)]) != name:  # `to_empty` unties
+                module, _, attribute = name.rpartition(".")
+                setattr(model.get_submodule(module), attribute, model.get_parameter(original))
+            else:
+                placed = model.get_parameter(name)
+                local(placed).copy_(weights.read(name, region_of(placed)))

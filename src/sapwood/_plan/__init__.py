@@ -1,0 +1,1 @@
+"""Hardware facts, the FLOP and memory models, and every `auto` choice."""

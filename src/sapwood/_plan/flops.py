@@ -1,0 +1,62 @@
+"""Useful FLOPs, by arithmetic: no weight gradient for frozen weights, no recomputation, a shared node once."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from sapwood._forest import Forest
+from sapwood._model.decoder import Decoder
+from sapwood._model.layers import Projection
+
+
+@dataclass(frozen=True)
+class Flops:
+    """Forward and backward together."""
+
+    per_node: int
+    per_predicting_node: int  # the last block after attention, and the head
+    per_key: dict[int | None, int]  # for each key that a query sees, by the layers' window
+
+    @classmethod
+    def of(cls, model: Decoder) -> "Flops":
+        shape, trains_all = model.shape, model.lm_head.weight.requires_grad
+        per_node = per_predicting_node = 0
+        per_key = Counter[int | None]()
+        flows = trains_all  # whether anything before this point needs a gradient
+        for block, layer in zip(model.model.layers, shape.layers, strict=True):
+            attention, mlp = block.self_attn, block.mlp
+            stages = [attention.q_proj, attention.k_proj, attention.v_proj], [attention.o_proj]
+            for index, stage in enumerate((*stages, [mlp.gate_proj, mlp.up_proj], [mlp.down_proj])):
+                flops = sum(_projection(projection, flows) for projection in stage)
+                flows = flows or any(projection.rank for projection in stage)
+                if index and block is model.model.layers[-1]:
+                    per_predicting_node += flops
+                else:
+                    per_node += flops
+                if not index:
+                    per_key[layer.window] += (12 if flows else 4) * shape.heads * shape.head_width
+        head = 2 * shape.vocabulary * shape.width * (2 + trains_all)
+        return cls(per_node, per_predicting_node + head, dict(per_key))
+
+    def of_forest(self, forest: Forest) -> int:
+        depths = forest.positions[: forest.computed] + 1
+        attention = sum(cost * int(depths.clip(max=window).sum()) for window, cost in self.per_key.items())
+        predicting = len(np.unique(forest.target_nodes[forest.target_weights != 0]))
+        return forest.computed * self.per_node + predicting * self.per_predicting_node + attention
+
+    def per_token(self, length: int) -> float:
+        """In sequences of this length that share nothing and are trained throughout."""
+        depths = np.arange(1, length + 1)
+        attention = sum(cost * float(depths.clip(max=window).mean()) for window, cost in self.per_key.items())
+        return self.per_node + self.per_predicting_node + attention
+
+    @property
+    def key_cost(self) -> float:
+        """Of one more key for a query, relative to the rest of a node's work."""
+        return self.per_key.get(None, 0) / (self.per_node + self.per_predicting_node)
+
+
+def _projection(projection: Projection, flows: bool) -> int:
+    base = projection.inputs * projection.outputs * (1 + flows + projection.weight.requires_grad)
+    return 2 * (base + projection.rank * (projection.inputs * (2 + flows) + 3 * projection.outputs))

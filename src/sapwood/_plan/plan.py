@@ -1,0 +1,35 @@
+"""The plan: every `auto` resolved once. Nothing downstream probes hardware or guesses."""
+
+from dataclasses import dataclass
+
+from sapwood._config.schema import Config
+from sapwood._errors import Refused
+from sapwood._plan.hardware import Hardware
+
+
+@dataclass(frozen=True)
+class Plan:
+    hardware: Hardware
+    precision: str
+    micro_tokens: int
+
+
+def make_plan(config: Config, hardware: Hardware, longest: int) -> Plan:
+    precision = config.precision
+    if precision == "auto":
+        precision = "bf16" if "bf16" in hardware.formats else "fp32"
+    elif precision not in hardware.formats and hardware.kind != "cpu":
+        raise Refused(f"{hardware.name} has no {precision}. Use precision=fp32.")
+    micro_tokens = config.batch.micro_tokens
+    if micro_tokens == "auto":
+        micro_tokens = max(1024 if hardware.kind == "cpu" else 8192, longest)
+    return Plan(hardware, precision, micro_tokens)
+
+
+def learning_rate(config: Config, width: int) -> float:
+    """From the model and the kind of training alone, so that it is the same on any hardware."""
+    if config.optimizer.lr != "auto":
+        return config.optimizer.lr
+    if config.init == "random":
+        return min(0.6 / width, 3e-3)
+    return 2e-4 if config.lora else 2e-5

@@ -1,0 +1,131 @@
+"""Hugging Face and PEFT folders, written a few tensors at a time.
+
+The base's files are copied, and edited as JSON only where training changed something. Saved again by transformers,
+they would take on its newest layout, which older readers misread.
+"""
+
+import math
+import shutil
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from sapwood import _files
+from sapwood._config.schema import Lora
+from sapwood._data.template import Template
+from sapwood._errors import SapwoodError
+from sapwood._model.base import ADAPTER_CONFIG, TOKENIZER_FILES, Base
+from sapwood._model.build import DTYPES
+from sapwood._model.weights import PEFT_PREFIX, Weights, is_adapter
+
+_SHARD_BYTES = 2 * 10**9
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a result's files are made from, besides its weights."""
+
+    base: Base
+    template: Template
+    tokenizer_folder: Path
+
+
+def export_dtype(base: Base, choice: str) -> torch.dtype:
+    if choice != "auto":
+        return DTYPES[choice]
+    return base.config.dtype if base.config.dtype in DTYPES.values() else torch.float32
+
+
+def write_model(folder: Path, origin: Origin, weights: Weights, names: Iterable[str], dtype: torch.dtype) -> None:
+    settings = dict(origin.base.settings)
+    if dtype != (origin.base.config.dtype or torch.float32):
+        keys = [key for key in ("torch_dtype", "dtype") if key in settings] or ["torch_dtype"]
+        settings |= dict.fromkeys(keys, str(dtype).removeprefix("torch."))
+    _files.write_json(folder / "config.json", settings)
+    _write_text_files(folder, origin)
+    _write_shards(folder, weights, list(names), dtype)
+
+
+def write_adapter(folder: Path, origin: Origin, trained: Weights, lora: Lora) -> None:
+    adapted = [name.partition(".lora_")[0] for name in trained.shapes if is_adapter(name)]
+    kinds = sorted({name.rpartition(".")[2] for name in adapted}) if "all" in lora.targets else list(lora.targets)
+    peft = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": origin.base.name,
+        "revision": origin.base.revision,
+        "r": lora.rank,
+        "lora_alpha": int(lora.effective_alpha) if lora.effective_alpha % 1 == 0 else lora.effective_alpha,
+        "lora_dropout": lora.dropout,
+        "target_modules": kinds,
+        "bias": "none",
+        "inference_mode": True,
+    }
+    _files.write_json(folder / ADAPTER_CONFIG, peft)
+    _write_text_files(folder, origin)
+    tensors = {PEFT_PREFIX + name: trained.read(name).float().contiguous() for name in trained.shapes}
+    _save(tensors, folder / "adapter_model.safetensors")
+
+
+def stop_settings(base: Base, template: Template) -> dict[str, Any]:
+    """The base's generation settings, with whatever ends a trained turn among the stop tokens."""
+    path = (base.adapter or base).folder / "generation_config.json"
+    path = path if path.exists() else base.folder / path.name
+    ids = {key: base.settings[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if key in base.settings}
+    settings: dict[str, Any] = _files.read_json(path) if path.exists() else ids
+    known = settings.get("eos_token_id")
+    stops = known if isinstance(known, list) else [] if known is None else [known]
+    end = template.tokenizer.encode(template.end_of_turn, at_start=False)
+    if len(end) > 1:
+        settings["stop_strings"] = [template.end_of_turn]
+    needed = [template.tokenizer.end, *(end if len(end) == 1 else [])]
+    if added := [token for token in dict.fromkeys(needed) if token is not None and token not in stops]:
+        settings["eos_token_id"] = stops + added
+        settings.pop("_from_model_config", None)  # or transformers may take config.json's stop token again
+    return settings
+
+
+def _write_text_files(folder: Path, origin: Origin) -> None:
+    for pattern in TOKENIZER_FILES:
+        for file in origin.tokenizer_folder.glob(pattern):
+            copy = folder / file.relative_to(origin.tokenizer_folder)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, copy)
+    _files.write_json(folder / "generation_config.json", stop_settings(origin.base, origin.template))
+    source = origin.template.source
+    if isinstance(source, str) and source != origin.template.tokenizer.pretrained.chat_template:
+        shutil.rmtree(folder / "additional_chat_templates", ignore_errors=True)
+        _files.write_text(folder / "chat_template.jinja", source)
+        edit_json(folder / "tokenizer_config.json", chat_template=source)
+
+
+def edit_json(path: Path, **changes: Any) -> None:
+    _files.write_json(path, (_files.read_json(path) if path.exists() else {}) | changes)
+
+
+def _write_shards(folder: Path, weights: Weights, names: list[str], dtype: torch.dtype) -> None:
+    sizes = {name: math.prod(weights.shapes[name]) * dtype.itemsize for name in names}
+    shards: list[list[str]] = [[]]
+    for name in names:
+        if shards[-1] and sum(sizes[other] for other in shards[-1]) + sizes[name] > _SHARD_BYTES:
+            shards.append([])
+        shards[-1].append(name)
+    files = [f"model-{number:05d}-of-{len(shards):05d}.safetensors" for number in range(1, len(shards) + 1)]
+    for file, shard in zip(files if len(shards) > 1 else ["model.safetensors"], shards, strict=True):
+        _save({name: weights.read(name).to("cpu", dtype).contiguous() for name in shard}, folder / file)
+    if len(shards) > 1:
+        places = {name: file for file, shard in zip(files, shards, strict=True) for name in shard}
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
+        _files.write_json(folder / "model.safetensors.index.json", index)
+
+
+def _save(tensors: dict[str, torch.Tensor], file: Path) -> None:
+    for name, tensor in tensors.items():
+        if tensor.dtype == torch.float16 and not tensor.isfinite().all():
+            raise SapwoodError(f"{name} is too large for fp16. Export with export.dtype=bf16.")
+    save_file(tensors, file, {"format": "pt"})
+    shutil.copymode(file.with_name("generation_config.json"), file)  # safetensors makes its files private

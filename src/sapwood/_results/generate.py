@@ -1,0 +1,89 @@
+"""Greedy replies, by transformers' own generation."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from sapwood._data.template import Template
+from sapwood._forest import common_prefix
+from sapwood._model.base import Base
+from sapwood._model.weights import pretrained
+from sapwood._results.export import stop_settings
+
+_TOKENS_IN_A_BATCH = 2**14
+_MOST_IN_A_BATCH = 64
+
+
+class Generator:
+    def __init__(self, base: Base, template: Template, dtype: torch.dtype, device: torch.device) -> None:
+        from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig
+
+        weights = pretrained(base)
+        tensors = {name: weights.read(name).to(dtype) for name in weights.shapes}
+        family: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(base.config)]
+        self._model = family.from_pretrained(None, config=base.config, state_dict=tensors, dtype=dtype).to(device)
+        self._tokenizer, settings = template.tokenizer, stop_settings(base, template)
+        self._stops, self._stop_strings = np.atleast_1d(settings["eos_token_id"]).tolist(), settings.get("stop_strings")
+        self._model.generation_config = GenerationConfig(
+            do_sample=False, eos_token_id=self._stops, pad_token_id=self._stops[0], stop_strings=self._stop_strings
+        )
+
+    def replies(self, contexts: Sequence[list[int]], most_tokens: int) -> Iterator[tuple[int, str]]:
+        """Each context's number and reply. Contexts of like length go together."""
+        waiting = sorted(range(len(contexts)), key=lambda number: -len(contexts[number]))
+        while waiting:
+            size = min(max(_TOKENS_IN_A_BATCH // (len(contexts[waiting[0]]) + most_tokens), 1), _MOST_IN_A_BATCH)
+            batch, waiting = waiting[:size], waiting[size:]
+            yield from zip(batch, self._generate([contexts[number] for number in batch], most_tokens), strict=True)
+
+    def reply(self, context: list[int], most_tokens: int, show: Callable[[str], None] | None = None) -> str:
+        """`show` is given the text as it comes."""
+        return self._generate([context], most_tokens, self._streamer(show) if show else None)[0]
+
+    def text(self, tokens: list[int]) -> str:
+        """A reply without the mark that ends it."""
+        end = next((index for index, token in enumerate(tokens) if token in self._stops), len(tokens))
+        text = self._tokenizer.decode(tokens[:end])
+        return text.partition(self._stop_strings[0])[0] if self._stop_strings else text
+
+    @torch.no_grad()
+    def _generate(self, contexts: list[list[int]], most_tokens: int, streamer: Any = None) -> list[str]:
+        """A prefix that all the contexts share is computed once, so the padding goes after it."""
+        shared, cache = self._shared_prefix(contexts)
+        longest = max(map(len, contexts))
+        rows = [context[:shared] + [-1] * (longest - len(context)) + context[shared:] for context in contexts]
+        ids = torch.tensor(rows, device=self._model.device)
+        generated = self._model.generate(
+            input_ids=ids.clamp(min=0),
+            attention_mask=(ids >= 0).long(),
+            max_new_tokens=most_tokens,
+            streamer=streamer,
+            tokenizer=self._tokenizer.pretrained,
+            **cache,
+        )
+        return [self.text(tokens) for tokens in generated[:, longest:].tolist()]
+
+    def _shared_prefix(self, contexts: list[list[int]]) -> tuple[int, dict[str, Any]]:
+        from transformers import DynamicCache, DynamicLayer
+
+        first = np.array(contexts[0])
+        shared = min(common_prefix(first, np.array(context[:-1])) for context in contexts)
+        cache = DynamicCache(config=self._model.config)
+        # A window or a recurrent state would count the padding as distance.
+        if len(contexts) == 1 or not shared or any(type(layer) is not DynamicLayer for layer in cache.layers):
+            return 0, {}
+        prefix = torch.tensor([contexts[0][:shared]], device=self._model.device)
+        self._model.base_model(prefix, past_key_values=cache, use_cache=True)
+        cache.batch_repeat_interleave(len(contexts))
+        return shared, {"past_key_values": cache}
+
+    def _streamer(self, show: Callable[[str], None]) -> Any:
+        from transformers import TextStreamer
+
+        class Streamer(TextStreamer):
+            def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+                show(text)
+
+        return Streamer(self._tokenizer.pretrained, skip_prompt=True, skip_special_tokens=True)
