@@ -4,6 +4,8 @@ import os
 from functools import cached_property
 from pathlib import Path
 
+import torch
+
 from sapwood._config.load import load
 from sapwood._config.schema import Config, Source
 from sapwood._console import on_terminal, warn
@@ -13,6 +15,9 @@ from sapwood._data.template import Template
 from sapwood._data.tokenizer import Tokenizer
 from sapwood._errors import Refused
 from sapwood._model.base import Base, find_base, load_tokenizer
+from sapwood._model.build import DTYPES
+from sapwood._plan.hardware import present
+from sapwood._plan.plan import inference_precision
 from sapwood._results.export import Origin
 
 
@@ -58,7 +63,9 @@ class Job:
         tokenizer = Tokenizer(load_tokenizer(self.tokenizer_folder), data.special_tokens == "parse")
         template = Template(tokenizer, data.chat_template, data.template_args)
         if data.chat_template and len(tokenizer.encode(template.end_of_turn, at_start=False)) > 1:
-            warn(f"{template.end_of_turn} ends a turn but isn't one token, so the result will stop at that text instead.")
+            warn(
+                f"{template.end_of_turn} ends a turn but isn't one token, so the result will stop at that text instead."
+            )
         return template
 
     @property
@@ -68,7 +75,9 @@ class Job:
     @cached_property
     def data(self) -> Prepared:
         if not self.config.data.train:
-            raise Refused("data.train isn't set. Give a file, folder, glob or hub data set, as in data.train=chats.jsonl")
+            raise Refused(
+                "data.train isn't set. Give a file, folder, glob or hub data set, as in data.train=chats.jsonl"
+            )
         return self.prepare(eval_only=False)
 
     def prepare(self, eval_only: bool) -> Prepared:
@@ -76,6 +85,11 @@ class Job:
         if rules.max_length > self.base.context:
             warn(f"data.max_length is over the {self.base.context:,} positions that the model was made for.")
         return prepare(self.config.data, self.template, rules, eval_only)
+
+    def inference(self) -> tuple[torch.dtype, torch.device]:
+        hardware, _ = present(self.config.device)
+        weights = sum(file.stat().st_size for file in self.base.weight_files())
+        return DTYPES[inference_precision(self.config.precision, hardware, weights)], torch.device(hardware.kind)
 
     def steps(self, done: int = 0, position: int = 0) -> Steps:
         config, batch = self.config, self.config.batch
@@ -91,12 +105,16 @@ def anchored(config: Config) -> Config:
         return os.path.abspath(expanded) if name and (is_path or os.path.exists(expanded)) else name
 
     def sources(group: tuple[Source, ...]) -> tuple[Source, ...]:
-        return tuple(one.model_copy(update={"path": path(one.path, any(c in one.path for c in "*?["))}) for one in group)
+        return tuple(
+            one.model_copy(update={"path": path(one.path, any(c in one.path for c in "*?["))}) for one in group
+        )
 
     data = config.data
     changes = {
         "train": data.train and sources(data.train),
-        "eval": {name: sources(group) for name, group in data.eval.items()} if isinstance(data.eval, dict) else data.eval,
+        "eval": {name: sources(group) for name, group in data.eval.items()}
+        if isinstance(data.eval, dict)
+        else data.eval,
         "chat_template": data.chat_template if data.chat_template in ("none", "basic") else path(data.chat_template),
         "cache": path(data.cache, is_path=True),
     }

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from sapwood import _files
+from sapwood._commands.export import write_result
 from sapwood._commands.job import Job, anchored
 from sapwood._config.load import RUN_CONFIG, dump
 from sapwood._config.schema import Config
@@ -14,11 +15,10 @@ from sapwood._data import summary
 from sapwood._data.cut import Cutter
 from sapwood._errors import Refused
 from sapwood._model.build import DTYPES, first_weights, outline
-from sapwood._model.weights import Layered, Merged, Weights, fill, is_adapter
+from sapwood._model.weights import fill
 from sapwood._plan.flops import Flops
 from sapwood._plan.hardware import present
 from sapwood._plan.plan import learning_rate, make_plan
-from sapwood._results.export import export_dtype, write_adapter, write_model
 from sapwood._training import loop
 from sapwood._training.device import keep_freed_memory
 from sapwood._training.meters import Meter
@@ -36,9 +36,7 @@ class _Live:
 
 
 def train(config: Config) -> dict[str, Any]:
-    if not config.output:
-        raise Refused("output isn't set. Name a folder for the run, as in output=runs/first")
-    folder = Path(config.output)
+    folder = Path(config.output or "")
     if folder.exists() and any(folder.iterdir()):
         raise Refused(f"{folder} isn't empty. Choose another output.")
     job = Job(config)
@@ -60,14 +58,6 @@ def train(config: Config) -> dict[str, Any]:
     rates = Rates(config.schedule, learning_rate(config, model.shape.width), steps.total, warmup)
     meter = Meter(flops, plan, model.device)
     last = loop.run(config, trainer, optimizer, steps, rates, meter, job.data.evals, folder)
-    trained = _Live(optimizer.weights)
-    result: Weights = Merged(start, trained, config.lora.scale) if config.lora else Layered(trained, start)
-    if config.lora:
-        with _files.drafting(folder / "adapter") as draft:
-            write_adapter(draft, job.origin, trained, config.lora)
-    if config.export.merge or not config.lora:
-        with _files.drafting(folder / "model") as draft:
-            names = [name for name, _ in model.named_parameters() if not is_adapter(name)]
-            write_model(draft, job.origin, result, names, export_dtype(job.base, config.export.dtype))
+    write_result(job, _Live(optimizer.weights), folder)
     say(f"The result is in {folder}.")
     return last

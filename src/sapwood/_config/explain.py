@@ -88,7 +88,12 @@ def _nearest_key(key: str, known: dict[str, FieldInfo]) -> str:
     parent, _, name = key.lower().rpartition(".")
     siblings = {other.rpartition(".")[2]: other for other in known if other.rpartition(".")[0] == parent}
     anywhere = {other.rpartition(".")[2]: other for other in reversed(known)} | _ELSEWHERE
-    for names, cutoff in ((siblings, 0.75), (anywhere, 0.8), ({other: other for other in known}, 0.85), (siblings, 0.6)):
+    for names, cutoff in (
+        (siblings, 0.75),
+        (anywhere, 0.8),
+        ({other: other for other in known}, 0.85),
+        (siblings, 0.6),
+    ):
         for near in difflib.get_close_matches(name, names, n=1, cutoff=cutoff):
             return f' (did you mean "{names[near]}"?)'
     return f"; {parent or 'the top level'} takes {', '.join(siblings)}"

@@ -101,14 +101,14 @@ def _put(tree: dict[str, Any], path: tuple[str, ...], value: Any) -> None:
     section = tree
     for depth, name in enumerate(path[:-1], 1):
         if path[:depth] in _SOURCES and section.get(name) and not isinstance(section[name], dict):
-            if not isinstance(section[name], str):
+            if not isinstance(section[name], str | os.PathLike):
                 raise Refused(f"{'.'.join(path)} can't be set alone. Give all of {'.'.join(path[:depth])} again.")
             section[name] = {"path": section[name]}
         elif not isinstance(section.get(name), dict):
             section[name] = {}
         section = section[name]
     if not isinstance(value, Mapping):
-        section[path[-1]] = os.fspath(value) if isinstance(value, os.PathLike) else value
+        section[path[-1]] = value
         return
     if path in _SOURCES or not isinstance(section.get(path[-1]), dict):
         section[path[-1]] = {}

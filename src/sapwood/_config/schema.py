@@ -43,7 +43,7 @@ class Source(Columns):
 
 
 def _sources(value: Any) -> Any:
-    return [{"path": os.fspath(item)} if isinstance(item, str | os.PathLike) else item for item in listed(value)]
+    return [{"path": item} if isinstance(item, str | os.PathLike) else item for item in listed(value)]
 
 
 def _evaluation_sets(value: Any) -> Any:
@@ -223,3 +223,9 @@ class Config(Section):
     eval: Eval = Eval()
     export: Export = Export()
     log: Log = Log()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not self.export.merge and not self.lora:
+            raise ValueError("has export.merge=false without lora, which would leave no result")
+        return self

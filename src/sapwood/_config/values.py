@@ -1,5 +1,6 @@
 """The kinds of value that settings take."""
 
+import os
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
@@ -20,12 +21,16 @@ def _number(value: Any) -> Any:
     return value
 
 
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
 def listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
 Auto = Literal["auto"]
-Text = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
+Text = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True), BeforeValidator(_path_as_text)]
 Whole = Annotated[int, Field(ge=0), BeforeValidator(_number)]
 Count = Annotated[int, Field(gt=0), BeforeValidator(_number)]
 Amount = Annotated[float, Field(ge=0), BeforeValidator(_number)]

@@ -136,7 +136,9 @@ class Encoder:
         turns, notes = self.template.turns(chat, train_on, most)
         self.findings.notes.update(notes)
         split = self.tokenizer.split
-        return [_SplitTurn(turn, split(turn.context[:most]), split((turn.context + turn.reply)[:most])) for turn in turns]
+        return [
+            _SplitTurn(turn, split(turn.context[:most]), split((turn.context + turn.reply)[:most])) for turn in turns
+        ]
 
     def _text(self, part: Text, pieces: list[Piece], ids: Ids) -> list[Array]:
         tokens = joined(pieces, ids)

@@ -55,7 +55,9 @@ def _form(names: tuple[str, ...], columns: Columns) -> Form:
         return _text
     first, last = (names[0][:40], names[-1][:40]) if names else ("COLUMN", "COLUMN")
     exchange = f"data.prompt={first} data.response={last}, or " if len(names) > 1 else ""
-    raise BadRow(f"it's unclear what to train on in the columns {listing}; say which, as in {exchange}data.text={first}")
+    raise BadRow(
+        f"it's unclear what to train on in the columns {listing}; say which, as in {exchange}data.text={first}"
+    )
 
 
 def _among(candidates: Collection[str], names: Collection[str]) -> str | None:

@@ -67,7 +67,9 @@ class _Passes:
             place = bisect_right(examples, position) - 1
             rows, starts = self._stripe(number, place)
             inside = position - int(examples[place])
-            yield from zip(starts[inside:-1].tolist(), rows[inside:].tolist(), np.diff(starts)[inside:].tolist(), strict=True)
+            yield from zip(
+                starts[inside:-1].tolist(), rows[inside:].tolist(), np.diff(starts)[inside:].tolist(), strict=True
+            )
             position = int(examples[place + 1])
 
 

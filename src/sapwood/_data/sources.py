@@ -74,7 +74,9 @@ def _hub_parts(source: Source) -> list[Part]:
     try:
         import datasets
     except ImportError:
-        raise Refused(f"{source.path} isn't on disk. For a hub data set, install the extra: sapwood[datasets].") from None
+        raise Refused(
+            f"{source.path} isn't on disk. For a hub data set, install the extra: sapwood[datasets]."
+        ) from None
 
     def load(streaming: bool) -> Any:
         try:

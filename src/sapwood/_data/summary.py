@@ -22,7 +22,7 @@ _TOKENS_SAMPLED = 2**21
 
 def counts(data: Prepared, steps: Steps) -> dict[str, Any]:
     """What is known without reading any index."""
-    sources = [
+    sources: list[dict[str, Any]] = [
         {
             "path": source.path,
             "examples": len(pool),
@@ -93,7 +93,9 @@ def _passes(data: Prepared, steps: Steps) -> list[float]:
     pools = steps.stream.pools
     if len(pools) == 1:
         return [steps.end / len(pools[0])] * len(data.train)
-    return [tokens / pool.totals.tokens for tokens, pool in zip(steps.stream.tokens_by_pool(steps.end), pools, strict=True)]
+    return [
+        tokens / pool.totals.tokens for tokens, pool in zip(steps.stream.tokens_by_pool(steps.end), pools, strict=True)
+    ]
 
 
 def _digests(pools: Sequence[Pool], one_in: int) -> Array:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +43,7 @@ class Template:
         self.source = _source(choice, tokenizer.pretrained.chat_template)
         self.missing = self.source is None and choice is None
         self.arguments = arguments
-        self._variables = {**tokenizer.pretrained.special_tokens_map, "strftime_now": _TODAY.strftime, **arguments}
+        self._variables = {**tokenizer.pretrained.special_tokens_map, **arguments}
         self._dropped: dict[object, str | None] = {}
         texts = self.source.values() if isinstance(self.source, dict) else [self.source or ""]
         for name in arguments:
@@ -93,7 +93,11 @@ class Template:
             source = source["tool_use" if tools and "tool_use" in source else "default"]
         try:
             texts, _ = render_jinja_template(
-                [messages], tools, chat_template=source, add_generation_prompt=generation_prompt, **self._variables
+                [messages],
+                tools,
+                chat_template=_undated(source),
+                add_generation_prompt=generation_prompt,
+                **self._variables,
             )
         except Exception as error:  # a template is a program, and can raise anything
             raise BadRow(f"the chat template refuses it ({first_line(error)[:200]})") from None
@@ -209,6 +213,11 @@ def _with_markers(chat: Chat, trained: Collection[int]) -> tuple[Chat, dict[str,
     for tool in chat.tools or ():
         tool["function"]["name"] = marker("the tools' definitions")
     return chat, markers
+
+
+@lru_cache(maxsize=8)
+def _undated(source: str) -> str:
+    return re.sub(r"""strftime_now\((["'])(.*?)\1\)""", lambda call: repr(_TODAY.strftime(call[2])), source)
 
 
 def _source(choice: str | None, models_own: str | dict[str, str] | None) -> str | dict[str, str] | None:

@@ -110,6 +110,7 @@ def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
 class _Weighted(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Targets, head: Head) -> tuple[Tensor, Tensor]:
+        assert targets.weights is not None
         found, *ctx.gradients = _sweep(hidden, weight, targets, head, ctx.needs_input_grad[1])
         ctx.mark_non_differentiable(found)
         return found, -(found * targets.weights).sum()

@@ -3,8 +3,10 @@
 It runs on any device, in memory linear in the length: scores are recomputed in the backward pass, a tile at a time.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -36,12 +38,12 @@ class _Tiling:
         self._window = window
         self._tree = torch.tensor(np.stack([np.arange(tree.shape[1]), *tree], axis=1), device=device)
         self._queries = self._tree[torch.tensor(queries, device=device)]
-        self.tiles = [self._tile(tree, queries, start) for start in range(0, len(queries), TILE)]
+        self.tiles = [self._tile(tree, queries, rows) for rows in _cut(tree[1, queries])]
         entries = TILE * sum(run.stop - run.start for tile in self.tiles for run in tile.runs)
-        self._masks: dict[object, Tensor] | None = {} if entries <= _MOST_MASK_ENTRIES_KEPT else None
+        self._masks: dict[int, Tensor] | None = {} if entries <= _MOST_MASK_ENTRIES_KEPT else None
 
-    def _tile(self, tree: np.ndarray, queries: np.ndarray, start: int) -> _Tile:
-        own = queries[start : start + TILE]
+    def _tile(self, tree: np.ndarray, queries: np.ndarray, rows: slice) -> _Tile:
+        own = queries[rows]
         subtree_end, positions = tree[:, : own[-1] + 1]
         # A key is seen if it is an ancestor of the first query at or after it.
         next_query = np.repeat(own, np.diff(own, prepend=-1))
@@ -49,24 +51,32 @@ class _Tiling:
         if self._window:
             seen &= positions > positions[own].min() - self._window
         edges = np.flatnonzero(np.diff(seen, prepend=False, append=False)).reshape(-1, 2).tolist()
-        return _Tile(slice(start, start + len(own)), [slice(*edge) for edge in edges])
+        return _Tile(rows, [slice(*edge) for edge in edges])
 
-    def mask(self, tile: _Tile, dtype: torch.dtype) -> Tensor:
+    def mask(self, tile: _Tile) -> Tensor:
         """[queries, keys] zero where the query sees the key, and minus infinity elsewhere."""
-        if self._masks is not None and (tile.rows.start, dtype) in self._masks:
-            return self._masks[tile.rows.start, dtype]
+        if self._masks is not None and tile.rows.start in self._masks:
+            return self._masks[tile.rows.start]
         key, subtree_end, _ = tile.gather(self._tree).T
         query = self._queries[tile.rows, :1]
         hidden = (key > query) | (query >= subtree_end)
         if self._window:
             hidden |= self.distances(tile) >= self._window
-        mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+        mask = torch.zeros_like(hidden, dtype=torch.float32).masked_fill_(hidden, -torch.inf)
         if self._masks is not None:
-            self._masks[tile.rows.start, dtype] = mask
+            self._masks[tile.rows.start] = mask
         return mask
 
     def distances(self, tile: _Tile) -> Tensor:
         return self._queries[tile.rows, 2:] - tile.gather(self._tree)[:, 2]
+
+
+def _cut(positions: np.ndarray) -> Iterator[slice]:
+    """A tile that straddles two long branches would meet the keys of both, so such branches start a new one."""
+    branches = np.flatnonzero(np.diff(positions) <= -TILE // 2) + 1
+    for start, stop in pairwise([0, *branches.tolist(), len(positions)]):
+        edges = np.linspace(start, stop, -((start - stop) // TILE) + 1).round().astype(int).tolist()
+        yield from (slice(*edge) for edge in pairwise(edges))
 
 
 @lru_cache(maxsize=2)  # by the tensors' identity; a model has at most two kinds of layer
@@ -75,7 +85,8 @@ def _tiling(tree: Tensor, queries: Tensor, window: int, device: torch.device) ->
 
 
 def _by_head(tensor: Tensor) -> Tensor:
-    return tensor.transpose(0, 1)[None]
+    """For the CPU's fused kernel, which is slower in half precision than in fp32."""
+    return tensor.float().transpose(0, 1)[None]
 
 
 def _grouped(tensor: Tensor, groups: int) -> Tensor:
@@ -87,18 +98,25 @@ def _ungrouped(tensor: Tensor, heads: int) -> Tensor:
     return tensor.view(heads, -1, tensor.shape[-1]).transpose(0, 1)
 
 
+def _wide_product(a: Tensor, b: Tensor) -> Tensor:
+    """In fp32: some models' scores overflow fp16, and lose their differences in bf16."""
+    if a.is_cuda and a.dtype != torch.float32 and not torch.version.hip:
+        return torch.bmm(a, b, out_dtype=torch.float32)
+    return a.float() @ b.float()
+
+
 def _scores(
     q: Tensor, k: Tensor, tiling: _Tiling, tile: _Tile, cap: float, slopes: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
     """[heads, queries, keys] in fp32, from scaled queries; and the slope of the soft cap at each score."""
-    scores = (_grouped(q, k.shape[1]) @ k.permute(1, 2, 0)).float().view(q.shape[1], len(q), len(k))
+    scores = _wide_product(_grouped(q, k.shape[1]), k.permute(1, 2, 0)).view(q.shape[1], len(q), len(k))
     slope = None
     if cap:
         slope = 1 - scores.div_(cap).tanh_().square()
         scores.mul_(cap)
     if slopes is not None:
         scores.addcmul_(slopes[:, None, None], tiling.distances(tile).float(), value=-1)
-    return scores.add_(tiling.mask(tile, scores.dtype)), slope
+    return scores.add_(tiling.mask(tile)), slope
 
 
 def _is_fused(q: Tensor, cap: float, slopes: Tensor | None) -> bool:
@@ -128,7 +146,7 @@ def tiled_attention(
         own, keys, values = q[tile.rows], tile.gather(k), tile.gather(v)
         if _is_fused(q, cap, slopes):
             part, part_lse = _aten._scaled_dot_product_flash_attention_for_cpu(
-                *map(_by_head, (own, keys, values)), attn_mask=tiling.mask(tile, q.dtype), scale=scale
+                *map(_by_head, (own, keys, values)), attn_mask=tiling.mask(tile), scale=scale
             )
             out[tile.rows], lse[tile.rows] = part[0].transpose(0, 1), part_lse[0].T
             continue
@@ -164,7 +182,7 @@ def _tiled_attention_backward(
         if _is_fused(q, cap, slopes):
             inputs = map(_by_head, (grad[rows], q[rows], keys, values, out[rows], lse[rows]))
             parts = _aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                *inputs, 0.0, False, attn_mask=tiling.mask(tile, q.dtype), scale=scale
+                *inputs, 0.0, False, attn_mask=tiling.mask(tile), scale=scale
             )
             grad_q[rows], for_keys, for_values = (part[0].transpose(0, 1) for part in parts)
         else:
@@ -172,7 +190,7 @@ def _tiled_attention_backward(
             scores, slope = _scores(scaled, keys, tiling, tile, cap, slopes)
             weights = scores.sub_(lse[rows].T[..., None]).exp_()
             for_values = (weights.to(q.dtype).view(groups, -1, len(keys)).mT @ incoming).transpose(0, 1)
-            for_scores = (incoming @ values.permute(1, 2, 0)).float().view_as(weights)
+            for_scores = _wide_product(incoming, values.permute(1, 2, 0)).view_as(weights)
             for_scores.sub_((grad[rows].float() * out[rows]).sum(-1).T[..., None]).mul_(weights)
             if slope is not None:
                 for_scores.mul_(slope)

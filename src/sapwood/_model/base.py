@@ -65,7 +65,9 @@ class Base:
         if (self.folder / ADAPTER_CONFIG).exists():
             names = ["adapter_model.safetensors"]
         else:
-            names = sorted(set(_files.read_json(index)["weight_map"].values())) if index.exists() else ["model.safetensors"]
+            names = (
+                sorted(set(_files.read_json(index)["weight_map"].values())) if index.exists() else ["model.safetensors"]
+            )
         if self.revision and not all((self.folder / name).exists() for name in names):
             _download(self.name, self.revision, names)
         if missing := [name for name in names if not (self.folder / name).exists()]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -59,7 +59,9 @@ class Attention(nn.Module):
 
     def forward(self, hidden: Tensor, around: Surroundings, rows: Tensor | None) -> Tensor:
         noise = around.attention_noise
-        q, k, v = (p(hidden, noise).unflatten(1, (-1, self.head_width)) for p in (self.q_proj, self.k_proj, self.v_proj))
+        q, k, v = (
+            p(hidden, noise).unflatten(1, (-1, self.head_width)) for p in (self.q_proj, self.k_proj, self.v_proj)
+        )
         q, k = self.q_norm(q), self.k_norm(k)
         if around.rotation is not None:
             q, k = rotate(q, *around.rotation), rotate(k, *around.rotation)
@@ -115,6 +117,10 @@ class Decoder(nn.Module):
         self.prune = True  # the last block goes on after attention only with nodes that predict
         self.share: Callable[[Forest], Share] = Share.whole
         self.prepare_attention = lambda *arguments: attention.prepare("tiled", *arguments)
+
+    @property
+    def blocks(self) -> list[Block]:
+        return cast(list[Block], list(self.model.layers))
 
     def forward(self, forest: Forest, scale: float | None = None, dropout_seed: int | None = None) -> Scores:
         """Scores this device's share of the targets, with zeros for the rest.

@@ -20,6 +20,8 @@ def add_adapters(model: nn.Module, lora: Lora, frozen_dtype: torch.dtype) -> Non
         matches = [name for name in known if target == "all" or f".{name}".endswith(f".{target}")]
         if not matches:
             kinds = dict.fromkeys(name.rpartition(".")[2] for name in known)
-            raise Refused(f"lora.targets names {target}{did_you_mean(target, kinds)}; the model has {', '.join(kinds)}.")
+            raise Refused(
+                f"lora.targets names {target}{did_you_mean(target, kinds)}; the model has {', '.join(kinds)}."
+            )
         for name in matches:
             known[name].adapt(name, lora.rank, lora.scale, lora.dropout)

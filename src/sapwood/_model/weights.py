@@ -14,6 +14,7 @@ from sapwood._errors import Refused, first_line
 from sapwood._hashing import seed_of
 from sapwood._kernels.matmul import local
 from sapwood._model.base import ADAPTER_CONFIG, Base
+from sapwood._model.decoder import Decoder
 
 Region = tuple[slice, ...]  # empty for the whole tensor
 PEFT_PREFIX = "base_model.model."
@@ -129,11 +130,14 @@ def check_shapes(wanted: dict[str, tuple[int, ...]], weights: Weights, owner: st
         raise Refused(f"{owner}'s weights hold {unused[0]}, for which its config.json has no place.")
 
 
-def fill(model: nn.Module, weights: Weights, device: torch.device, region_of: Callable[[Tensor], Region]) -> None:
+def fill(
+    model: Decoder, weights: Weights, device: torch.device, region_of: Callable[[Tensor], Region] = lambda _: ()
+) -> None:
     """Gives a model on the meta device its memory and its values."""
     owners = list(model.named_parameters(remove_duplicate=False))
     first_name = {id(parameter): name for name, parameter in reversed(owners)}
     model.to_empty(device=device)
+    model.device = device
     with torch.no_grad():
         for name, parameter in owners:
             if (original := first_name[id(parameter)]) != name:  # `to_empty` unties

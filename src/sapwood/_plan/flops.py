@@ -1,5 +1,6 @@
 """Useful FLOPs, by arithmetic: no weight gradient for frozen weights, no recomputation, a shared node once."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 
@@ -16,15 +17,15 @@ class Flops:
 
     per_node: int
     per_predicting_node: int  # the last block after attention, and the head
-    per_key: dict[int | None, int]  # for each key that a query sees, by the layers' window
+    per_key: dict[float, int]  # for each key that a query sees, by the layers' window
 
     @classmethod
     def of(cls, model: Decoder) -> "Flops":
         shape, trains_all = model.shape, model.lm_head.weight.requires_grad
         per_node = per_predicting_node = 0
-        per_key = Counter[int | None]()
+        per_key = Counter[float]()
         flows = trains_all  # whether anything before this point needs a gradient
-        for block, layer in zip(model.model.layers, shape.layers, strict=True):
+        for block, layer in zip(model.blocks, shape.layers, strict=True):
             attention, mlp = block.self_attn, block.mlp
             stages = [attention.q_proj, attention.k_proj, attention.v_proj], [attention.o_proj]
             for index, stage in enumerate((*stages, [mlp.gate_proj, mlp.up_proj], [mlp.down_proj])):
@@ -35,7 +36,7 @@ class Flops:
                 else:
                     per_node += flops
                 if not index:
-                    per_key[layer.window] += (12 if flows else 4) * shape.heads * shape.head_width
+                    per_key[layer.window or math.inf] += (12 if flows else 4) * shape.heads * shape.head_width
         head = 2 * shape.vocabulary * shape.width * (2 + trains_all)
         return cls(per_node, per_predicting_node + head, dict(per_key))
 
@@ -54,7 +55,7 @@ class Flops:
     @property
     def key_cost(self) -> float:
         """Of one more key for a query, relative to the rest of a node's work."""
-        return self.per_key.get(None, 0) / (self.per_node + self.per_predicting_node)
+        return self.per_key.get(math.inf, 0) / (self.per_node + self.per_predicting_node)
 
 
 def _projection(projection: Projection, flows: bool) -> int:

@@ -26,6 +26,15 @@ def make_plan(config: Config, hardware: Hardware, longest: int) -> Plan:
     return Plan(hardware, precision, micro_tokens)
 
 
+def inference_precision(asked: str, hardware: Hardware, weight_bytes: int) -> str:
+    """On a CPU, fp32 while the model is small: a reply then doesn't depend on what it is batched with."""
+    if asked in ("fp32", "bf16", "fp16"):
+        return asked
+    if hardware.kind == "cpu":
+        return "fp32" if 8 * weight_bytes < hardware.memory else "bf16"
+    return "bf16" if "bf16" in hardware.formats else "fp16"
+
+
 def learning_rate(config: Config, width: int) -> float:
     """From the model and the kind of training alone, so that it is the same on any hardware."""
     if config.optimizer.lr != "auto":

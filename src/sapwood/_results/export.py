@@ -75,7 +75,9 @@ def stop_settings(base: Base, template: Template) -> dict[str, Any]:
     """The base's generation settings, with whatever ends a trained turn among the stop tokens."""
     path = (base.adapter or base).folder / "generation_config.json"
     path = path if path.exists() else base.folder / path.name
-    ids = {key: base.settings[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if key in base.settings}
+    ids: dict[str, Any] = {
+        key: base.settings[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if key in base.settings
+    }
     settings: dict[str, Any] = _files.read_json(path) if path.exists() else ids
     known = settings.get("eos_token_id")
     stops = known if isinstance(known, list) else [] if known is None else [known]

@@ -1,5 +1,6 @@
 """Greedy replies, by transformers' own generation."""
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -75,14 +76,16 @@ class Generator:
         if len(contexts) == 1 or not shared or any(type(layer) is not DynamicLayer for layer in cache.layers):
             return 0, {}
         prefix = torch.tensor([contexts[0][:shared]], device=self._model.device)
-        self._model.base_model(prefix, past_key_values=cache, use_cache=True)
+        # transformers is renaming this argument.
+        keyword = "cache" if "cache" in inspect.signature(self._model.forward).parameters else "past_key_values"
+        self._model.base_model(prefix, use_cache=True, **{keyword: cache})
         cache.batch_repeat_interleave(len(contexts))
-        return shared, {"past_key_values": cache}
+        return shared, {keyword: cache}
 
     def _streamer(self, show: Callable[[str], None]) -> Any:
         from transformers import TextStreamer
 
-        class Streamer(TextStreamer):
+        class Streamer(TextStreamer):  # type: ignore[misc]
             def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
                 show(text)
 

@@ -15,8 +15,14 @@ from sapwood._training.trainer import Trainer
 
 
 def run(
-    config: Config, trainer: Trainer, optimizer: Optimizer, steps: Steps, rates: Rates, meter: Meter,
-    evals: dict[str, Pool], folder: Path,
+    config: Config,
+    trainer: Trainer,
+    optimizer: Optimizer,
+    steps: Steps,
+    rates: Rates,
+    meter: Meter,
+    evals: dict[str, Pool],
+    folder: Path,
 ) -> dict[str, Any]:
     last: dict[str, Any] = {}
 
@@ -42,7 +48,10 @@ def run(
             entry = {"step": step.number, "loss": loss, "grad_norm": norm, "lr": rates.at(step.number)}
             if step.number % config.log.every == 0 or step.number == steps.total:
                 write(entry | meter.read(step, forests))
-                update(step.number, f"step {step.number}/{steps.total}  loss {loss:.4f}  {last['tokens_per_second_per_device']:,.0f} tokens/s")
+                update(
+                    step.number,
+                    f"step {step.number}/{steps.total}  loss {loss:.4f}",
+                )
             if step.number == steps.total or (config.eval.every and step.number % config.eval.every == 0):
                 evaluate(step.number)
     return last

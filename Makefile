@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+CPU_TORCH := torch==2.13.0
+
+.PHONY: quickstart test test-slow lint bench
+
+quickstart: .venv/.product
+	$(BIN)/python examples/quickstart.py
+
+test: .venv/.dev
+	$(BIN)/pytest -n 2 -m "not slow"
+
+test-slow: .venv/.dev
+	$(BIN)/pytest -m slow
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.dev
+	$(BIN)/python -m bench.speed $(ARGS)
+
+# Without a GPU, a bare `torch` would bring gigabytes of CUDA. PyTorch's own index has the CPU build, and so may a
+# local mirror, which is asked first.
+.venv/.torch:
+	$(PYTHON) -m venv .venv
+	if [ "$$(uname)" = Linux ] && ! nvidia-smi >/dev/null 2>&1 && ! rocm-smi >/dev/null 2>&1; then \
+		$(BIN)/pip install -q '$(CPU_TORCH)+cpu' 2>/dev/null || \
+		$(BIN)/pip install -q '$(CPU_TORCH)' --index-url https://download.pytorch.org/whl/cpu; \
+	fi
+	touch $@
+
+.venv/.product: .venv/.torch pyproject.toml
+	$(BIN)/pip install -q -e .
+	touch $@
+
+.venv/.dev: .venv/.torch pyproject.toml
+	$(BIN)/pip install -q -e '.[dev]'
+	touch $@

@@ -1,0 +1,121 @@
+"""The peers, each set up as its users would for speed. Run by `bench.speed` in a process of its own."""
+
+import json
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+
+from bench.workloads import MODEL, RANK, WORKLOADS, Workload, peak_memory
+
+
+def load(workload: Workload, precision: str):
+    """As in Sapwood, weights that train are fp32 and frozen ones have the type of the arithmetic."""
+    dtype = torch.bfloat16 if precision == "bf16" and workload.lora else torch.float32
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype, attn_implementation="sdpa")
+    model.config.use_cache = False
+    if workload.lora:
+        lora = LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear", task_type="CAUSAL_LM")
+        model = get_peft_model(model, lora)
+    return model.train()
+
+
+def tokenized(row: dict, tokenizer) -> tuple[list[int], list[int]]:
+    context = tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True)["input_ids"]
+    ids = tokenizer.apply_chat_template(row["prompt"] + row["completion"])["input_ids"][:-1]
+    return ids, [-100] * len(context) + ids[len(context) :]
+
+
+def padded(lists, filler: int) -> torch.Tensor:
+    return torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, lists)), batch_first=True, padding_value=filler)
+
+
+def plain(model, rows: list[dict], per_step: int, size: int, precision: str) -> list[float]:
+    """transformers and PEFT in a bare loop. A step's examples are sorted by length, so that little is padding."""
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    examples = [tokenized(row, tokenizer) for row in rows]
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer, seconds = torch.optim.AdamW(weights, lr=1e-5, fused=True), []
+    for first in range(0, len(examples), per_step):
+        began = time.perf_counter()
+        step = sorted(examples[first : first + per_step], key=lambda example: len(example[0]))
+        targets = sum(label != -100 for _, labels in step for label in labels)
+        for start in range(0, len(step), size):
+            ids, labels = zip(*step[start : start + size], strict=True)
+            with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bf16"):  # padded on the right: no mask
+                loss = model(input_ids=padded(ids, 0), labels=padded(labels, -100), num_items_in_batch=targets).loss
+            loss.backward()
+        torch.nn.utils.clip_grad_norm_(weights, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        seconds.append(time.perf_counter() - began)
+    return seconds
+
+
+def trl(model, rows: list[dict], per_step: int, size: int, precision: str) -> list[float]:
+    from datasets import Dataset
+    from trl import SFTConfig, SFTTrainer
+
+    seconds = []
+
+    class Clock(TrainerCallback):
+        def on_step_begin(self, *_, **__):
+            self.began = time.perf_counter()
+
+        def on_step_end(self, *_, **__):
+            seconds.append(time.perf_counter() - self.began)
+
+    with tempfile.TemporaryDirectory() as folder:
+        settings = SFTConfig(
+            folder,
+            use_cpu=True,
+            bf16=precision == "bf16",
+            per_device_train_batch_size=size,
+            gradient_accumulation_steps=per_step // size,
+            gradient_checkpointing=False,
+            train_sampling_strategy="sequential",
+            num_train_epochs=1,
+            learning_rate=1e-5,
+            max_length=None,
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+        )
+        tokenizer, data = AutoTokenizer.from_pretrained(MODEL), Dataset.from_list(rows)
+        SFTTrainer(model, settings, train_dataset=data, processing_class=tokenizer, callbacks=[Clock()]).train()
+    return seconds
+
+
+def best_size(peer, workload: Workload, precision: str) -> int:
+    """Doubles the microbatch until that is clearly slower, or the next would not fit in half the memory."""
+    rows, times = workload.rows(1)[:8], {}
+    peer(load(workload, precision), rows[:1], 1, 1, precision)
+    floor = peak_memory()
+    for size in (1, 2, 4, 8, 16):
+        if size > workload.examples or floor + 2 * (peak_memory() - floor) > psutil.virtual_memory().total / 2:
+            break
+        batch = rows * 2 if size > len(rows) else rows
+        times[size] = sum(peer(load(workload, precision), batch, len(batch), size, precision)) / len(batch)
+        if times[size] > 1.05 * min(times.values()):
+            break
+    return min(times, key=times.get)
+
+
+def main(peer: str, name: str, precision: str, size: str, steps: str, result: str) -> None:
+    function, workload = {"plain": plain, "trl": trl}[peer], WORKLOADS[name]
+    if size == "best":
+        found = {"size": best_size(function, workload, precision)}
+    else:
+        model = load(workload, precision)
+        seconds = function(model, workload.rows(int(steps)), workload.examples, int(size), precision)
+        found = {"seconds": seconds, "memory": peak_memory()}
+    Path(result).write_text(json.dumps(found))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,59 @@
+"""The commands as Python functions. Each checks its config before it imports anything heavy.
+
+Positional arguments are those of the command line: a YAML file, run folder or model, then `key=value` overrides.
+Mappings and keyword arguments are settings too, as in `train(model=..., lora={"rank": 8})`. Later ones win.
+"""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from sapwood._config.load import Argument, load, run_folder
+from sapwood._errors import Refused
+
+Pathish = str | os.PathLike[str]
+
+
+def train(*arguments: Argument, **settings: Any) -> dict[str, Any]:
+    """Checks, plans, trains and saves the result. Returns the last step's metrics and the result's folders."""
+    config = load(arguments, settings)
+    if not config.output:
+        raise Refused("output isn't set. Name a folder for the run, as in output=runs/first")
+    from sapwood._commands.train import train
+
+    return train(config)
+
+
+def data(*arguments: Argument, show: int = 0, **settings: Any) -> dict[str, Any]:
+    """Checks and tokenizes the data, and says what will be trained on. `show` adds that many examples as text."""
+    config = load(arguments, settings)
+    from sapwood._commands.data import data
+
+    return data(config, show)
+
+
+def eval(*arguments: Argument, **settings: Any) -> dict[str, Any]:
+    """Loss, perplexity and exact match of a run's result, or a model, on `data.eval`."""
+    config = load(arguments, settings)
+    from sapwood._commands.evaluate import evaluate
+
+    return evaluate(config, run_folder(arguments))
+
+
+def chat(*arguments: Argument, prompt: str | None = None, **settings: Any) -> str:
+    """The model's greedy reply to `prompt`. Without one, talks on the terminal and returns the last reply."""
+    config = load(arguments, settings)
+    from sapwood._commands.chat import chat
+
+    return chat(config, run_folder(arguments), prompt)
+
+
+def export(*arguments: Argument, to: Pathish, format: str = "hf", **settings: Any) -> Path:
+    """Writes a run's result for other software, as `hf` or `peft`."""
+    run = run_folder(arguments)
+    if run is None:
+        raise Refused("export takes a run's folder, the one that holds config.yaml, as its first argument.")
+    config = load(arguments, settings)
+    from sapwood._commands.export import export
+
+    return export(config, run, format, Path(to))

@@ -1,0 +1,97 @@
+"""The `sapwood` command."""
+
+import json
+import os
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from sapwood import _api
+from sapwood._cli import tables
+from sapwood._errors import SapwoodError
+
+app = typer.Typer(
+    help="Train language models: pretraining, fine-tuning and LoRA, with one config.\n\n"
+    "Commands take an optional YAML file and then dotted.key=value overrides:\n\n"
+    "sapwood train model=HuggingFaceTB/SmolLM2-135M-Instruct data.train=chats.jsonl lora.rank=16 output=runs/a",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _arguments(first: str, meaning: str) -> Any:
+    return typer.Argument(metavar=f"{first} [KEY=VALUE]...", help=f"{meaning}, then overrides.", show_default=False)
+
+
+Settings = Annotated[list[str] | None, _arguments("[CONFIG]", "A YAML file or a run's folder")]
+Target = Annotated[list[str], _arguments("RUN_OR_MODEL", "A run's folder, a model or a YAML file")]
+Run = Annotated[list[str], _arguments("RUN", "A run's folder")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on standard output.")]
+
+
+def _print(command: Callable[[], dict[str, Any]], as_json: bool, show: Callable[[dict[str, Any]], None]) -> Any:
+    with redirect_stdout(sys.stderr):  # whatever a library prints
+        result = command()
+    if os.environ.get("RANK", "0") == "0":
+        print(json.dumps(result)) if as_json else show(result)
+    return result
+
+
+@app.command()
+def train(settings: Settings = None) -> None:
+    """Check, plan, train and save the result."""
+    _api.train(*settings or ())
+
+
+@app.command()
+def data(
+    settings: Settings = None,
+    show: Annotated[int, typer.Option(metavar="N", help="Print the first N examples, with their targets marked.")] = 0,
+    as_json: Json = False,
+) -> None:
+    """Check and tokenize the data, and show what will be trained on."""
+    _print(lambda: _api.data(*settings or (), show=show), as_json, tables.data)
+
+
+@app.command("eval")
+def evaluate(settings: Target, as_json: Json = False) -> None:
+    """Measure loss, perplexity and exact match on data.eval."""
+    _print(lambda: _api.eval(*settings), as_json, tables.evaluation)
+
+
+@app.command()
+def chat(
+    settings: Target,
+    prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="Print one greedy reply and end.")] = None,
+) -> None:
+    """Talk to the model."""
+    reply = _api.chat(*settings, prompt=prompt)
+    if prompt is not None:
+        print(reply)
+
+
+@app.command()
+def export(
+    settings: Run,
+    to: Annotated[Path, typer.Option(help="Where to write; it must be new or an empty folder.")],
+    format: Annotated[str, typer.Option(metavar="hf|peft", help="A whole model, or a LoRA adapter.")] = "hf",
+) -> None:
+    """Write the result for other software."""
+    print(_api.export(*settings, to=to, format=format))
+
+
+def main() -> None:
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    try:
+        app(prog_name="sapwood")
+    except SapwoodError as error:
+        if str(error):
+            print(error, file=sys.stderr)
+        sys.exit(error.exit_status)

@@ -1,0 +1,71 @@
+"""Results as people read them."""
+
+import re
+from typing import Any
+
+from sapwood._console import count
+
+Result = dict[str, Any]
+_BAR = 30
+
+
+def _rows(*rows: tuple[str, object]) -> None:
+    width = max(len(name) for name, _ in rows)
+    for name, value in rows:
+        print(f"{name:{width}}  {value}".rstrip())
+
+
+def data(result: Result) -> None:
+    for example in result.get("shown", ()):
+        _example(example)
+    about = "about " if result["estimated"] else ""
+    held = ", ".join(f"{count(number, 'example')} in {name}" for name, number in result["eval_examples"].items())
+    _rows(
+        ("Examples", f"{result['examples']:,}"),
+        ("Tokens", f"{result['tokens']:,}; the longest sequence has {result['longest']:,}"),
+        ("Trained on", f"{result['target_tokens']:,} tokens, {result['target_tokens'] / result['tokens']:.0%}"),
+        ("Sharing saves", f"{result['sharing_saves']:.0%} of the tokens"),
+        ("Cut short", count(result["truncated"], "row")),
+        ("Left out", count(result["skipped"], "row")),
+        ("Duplicates", about + count(result["duplicates"], "example")),
+        *([("Evaluation", f"{held}; {about}{result['eval_overlap']:,} also in training")] if held else []),
+        ("Steps", f"{result['steps']:,}"),
+    )
+    print("\nPasses  Examples  Source")
+    for source in result["sources"]:
+        print(f"{source['passes']:6.2f} {source['examples']:9,}  {source['path']}")
+    print("\nLength up to")
+    most = max(row["examples"] for row in result["histogram"])
+    for row in result["histogram"]:
+        print(f"{row['up_to']:12,}  {'#' * -(-_BAR * row['examples'] // most):{_BAR}} {row['examples']:,}")
+
+
+def _example(example: Result) -> None:
+    """Targets are green on a terminal, and between double brackets elsewhere."""
+    from rich.console import Console
+    from rich.text import Text
+
+    console = Console(soft_wrap=True)
+    for number, runs in enumerate(example["runs"], 1):
+        which = f", sequence {number}" if len(example["runs"]) > 1 else ""
+        console.print(Text(f"--- {example['file']}, line {example['line']}{which}", "bold"))
+        text = Text()
+        for run in runs:
+            inert = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], run["text"])
+            marked = f"[[{inert}]]" if run["target"] and not console.color_system else inert
+            text.append(marked, "bold green" if run["target"] else "dim")
+        console.print(text, end="\n\n")
+
+
+def evaluation(result: Result) -> None:
+    sets = result["sets"] if len(result["sets"]) > 1 else {}
+    for name, found in (*sets.items(), ("all together", result)):
+        if sets:
+            print(f"\n{name}")
+        match = found["exact_match"]
+        _rows(
+            ("Examples", f"{found['examples']:,}"),
+            ("Loss", f"{found['loss']:.4f}"),
+            ("Perplexity", f"{found['perplexity']:,.3f}"),
+            ("Exact match", "none: plain text has no answers" if match is None else f"{match:.1%}"),
+        )

@@ -1,0 +1,70 @@
+import os
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    from huggingface_hub import constants
+
+    os.environ["HF_HOME"] = constants.HF_HOME  # models stay where they are
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        os.environ["OMP_NUM_THREADS"] = "1"
+        torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def samples():
+    if not os.environ.get("SAPWOOD_SAMPLES"):
+        pytest.skip("SAPWOOD_SAMPLES doesn't name the folder of sample data")
+    return Path(os.environ["SAPWOOD_SAMPLES"])
+
+
+def _from_hub(name):
+    from huggingface_hub import snapshot_download
+
+    try:
+        snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns=["*/*"])
+    except OSError as error:
+        pytest.skip(f"{name} can't be fetched: {error}")
+    return name
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    return _from_hub("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """`models("qwen3", tie_word_embeddings=True)` is the folder of a tiny model with a tokenizer."""
+    return tiny.Models(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(scope="session")
+def model(models):
+    return models("llama")
+
+
+@pytest.fixture(scope="session")
+def chats(tmp_path_factory):
+    return tiny.write_jsonl(tmp_path_factory.mktemp("data") / "chats.jsonl", tiny.chats(22))
+
+
+@pytest.fixture
+def job(model, chats, tmp_path):
+    """Settings for a short run."""
+    return {
+        "model": str(model),
+        "data.train": str(chats),
+        "batch.examples": 4,
+        "steps": 3,
+        "optimizer.lr": 1e-2,
+        "precision": "fp32",
+        "device": "cpu",
+        "output": str(tmp_path / "run"),
+    }

@@ -1,0 +1,95 @@
+"""The plain way to a gradient, with transformers and PEFT, and Sapwood's beside it."""
+
+import numpy as np
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
+
+from sapwood._data.cut import Cutter
+from sapwood._data.examples import TARGET, Example
+from sapwood._model.base import find_base
+from sapwood._model.build import first_weights, outline
+from sapwood._model.weights import fill
+
+
+def example(tokens, is_target=None):
+    flags = np.arange(len(tokens)) > 0 if is_target is None else np.array(is_target, bool)
+    return Example(np.array(tokens, np.uint32) | flags.astype(np.uint32) * TARGET)
+
+
+def random_examples(generator, count, vocabulary, longest=40):
+    """With shared prefixes, duplicates, sequences that are prefixes of others, and one-token sequences."""
+    sequences = [generator.integers(0, vocabulary, longest // 2).tolist()]
+    for _ in range(count - 1):
+        relative, fresh = sequences[generator.integers(len(sequences))], generator.integers(0, vocabulary, longest)
+        cut, more = generator.integers(1, len(relative) + 1), generator.integers(1, longest // 2)
+        kinds = [relative, relative[:cut], relative[:1], fresh[:more].tolist(), relative[:cut] + fresh[:more].tolist()]
+        sequences.append(kinds[min(generator.integers(8), 4)])
+    flags = [[index == 1 or (index and generator.random() < 0.6) for index in range(len(s))] for s in sequences]
+    return list(map(example, sequences, flags))
+
+
+def ours(folder, lora=None, dtype=torch.float32):
+    """With LoRA's B at random values: at zero, a broken backward pass would pass."""
+    base = find_base(str(folder))
+    model = outline(base, lora, dtype)
+    fill(model, first_weights(model, base, "pretrained", 0), torch.device("cpu"))
+    generator = torch.Generator().manual_seed(1)
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            if "lora_B" in name:
+                weight.normal_(0, 0.02, generator=generator)
+    return model
+
+
+def our_gradient(model, examples, budget=10**6, share=True, weighted=True, dropout_seed=None):
+    model.zero_grad()
+    scale, total = 1 / sum(example.targets for example in examples), 0.0
+    for forest in Cutter(budget, share).forests(examples):
+        scores = model(forest, scale if weighted else None, dropout_seed)
+        loss = scores.loss if weighted else -scores.log_probs.sum() * scale
+        loss.backward()
+        total += loss.item()
+    return total, {name: weight.grad.clone() for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+def plain_name(name):
+    return name.removeprefix("base_model.model.").replace(".default", "")
+
+
+def theirs(folder, like=None, lora=None):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
+    if lora:
+        targets = "all-linear" if lora.targets == ("all",) else list(lora.targets)
+        model = get_peft_model(model, LoraConfig(r=lora.rank, lora_alpha=lora.effective_alpha, target_modules=targets))
+        with torch.no_grad():
+            for name, weight in model.named_parameters():
+                if weight.requires_grad:
+                    weight.copy_(like.get_parameter(plain_name(name)))
+    return model
+
+
+def their_gradient(model, examples):
+    """One sequence at a time."""
+    model.zero_grad()
+    count, total = sum(example.targets for example in examples), 0.0
+    for tokens, is_target in (sequence for example in examples for sequence in example.sequences()):
+        ids, trained = torch.tensor(tokens.astype(np.int64)), torch.tensor(is_target[1:])
+        logits = model(input_ids=ids[None]).logits[0, :-1]
+        loss = torch.nn.functional.cross_entropy(logits[trained], ids[1:][trained], reduction="sum") / count
+        loss.backward()
+        total += loss.item()
+    return total, {plain_name(name): w.grad.clone() for name, w in model.named_parameters() if w.requires_grad}
+
+
+def errors(found, expected):
+    """Each tensor's error relative to its own norm, floored at a thousandth of the whole."""
+    assert found.keys() == expected.keys()
+    floor = 1e-3 * torch.stack([tensor.norm() for tensor in expected.values()]).norm()
+    return {name: float((found[name] - tensor).norm() / max(tensor.norm(), floor)) for name, tensor in expected.items()}
+
+
+def assert_same(found, expected, tolerance):
+    """Each is a loss and its gradients."""
+    assert abs(found[0] - expected[0]) <= tolerance * abs(expected[0])
+    assert {name: error for name, error in errors(found[1], expected[1]).items() if not error <= tolerance} == {}
