@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CPU_TORCH := torch==2.13.0
 
-.PHONY: quickstart test test-slow lint bench
+.PHONY: quickstart test test-slow lint bench bench-data bench-ranks
 
 quickstart: .venv/.product
 	$(BIN)/python examples/quickstart.py
@@ -21,6 +21,9 @@ lint: .venv/.dev
 
 bench: .venv/.dev
 	$(BIN)/python -m bench.speed $(ARGS)
+
+bench-data bench-ranks: bench-%: .venv/.dev
+	$(BIN)/python -m bench.$* $(ARGS)
 
 # Without a GPU, a bare `torch` would bring gigabytes of CUDA. PyTorch's own index has the CPU build, and so may a
 # local mirror, which is asked first.

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 import torch
+import torch.distributed as dist
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
@@ -35,6 +36,19 @@ def padded(lists, filler: int) -> torch.Tensor:
     return torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, lists)), batch_first=True, padding_value=filler)
 
 
+def spread(model, peer: str):
+    """Under torchrun: whole copies for `ddp`, and FSDP2 by block for `fsdp`."""
+    from torch.distributed.fsdp import fully_shard
+
+    dist.init_process_group("gloo")
+    if peer == "ddp":
+        return torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    for block in model.modules():
+        if type(block).__name__.endswith("DecoderLayer"):
+            fully_shard(block)
+    return fully_shard(model)
+
+
 def plain(model, rows: list[dict], per_step: int, size: int, precision: str) -> list[float]:
     """transformers and PEFT in a bare loop. A step's examples are sorted by length, so that little is padding."""
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
@@ -45,7 +59,9 @@ def plain(model, rows: list[dict], per_step: int, size: int, precision: str) -> 
         began = time.perf_counter()
         step = sorted(examples[first : first + per_step], key=lambda example: len(example[0]))
         targets = sum(label != -100 for _, labels in step for label in labels)
+        step = step[dist.get_rank() :: dist.get_world_size()] if dist.is_initialized() else step
         for start in range(0, len(step), size):
+            model.require_backward_grad_sync = start + size >= len(step)  # what DDP's no_sync sets
             ids, labels = zip(*step[start : start + size], strict=True)
             with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bf16"):  # padded on the right: no mask
                 loss = model(input_ids=padded(ids, 0), labels=padded(labels, -100), num_items_in_batch=targets).loss
@@ -107,11 +123,11 @@ def best_size(peer, workload: Workload, precision: str) -> int:
 
 
 def main(peer: str, name: str, precision: str, size: str, steps: str, result: str) -> None:
-    function, workload = {"plain": plain, "trl": trl}[peer], WORKLOADS[name]
+    function, workload = trl if peer == "trl" else plain, WORKLOADS[name]
     if size == "best":
         found = {"size": best_size(function, workload, precision)}
     else:
-        model = load(workload, precision)
+        model = spread(load(workload, precision), peer) if peer in ("ddp", "fsdp") else load(workload, precision)
         seconds = function(model, workload.rows(int(steps)), workload.examples, int(size), precision)
         found = {"seconds": seconds, "memory": peak_memory()}
     Path(result).write_text(json.dumps(found))

@@ -14,10 +14,11 @@ from bench.workloads import MODEL, RANK, WORKLOADS
 SIZES = Path("build/bench/microbatch-sizes.json")
 
 
-def run(*arguments: object) -> None:
+def run(*arguments: object) -> str:
     done = subprocess.run([sys.executable, "-m", *map(str, arguments)], capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr[-3000:])
+    return done.stdout
 
 
 def peer_run(peer: str, name: str, precision: str, size: object, steps: int) -> dict:

@@ -64,7 +64,7 @@ def theirs(folder, like=None, lora=None):
         model = get_peft_model(model, LoraConfig(r=lora.rank, lora_alpha=lora.effective_alpha, target_modules=targets))
         with torch.no_grad():
             for name, weight in model.named_parameters():
-                if weight.requires_grad:
+                if weight.requires_grad and like:
                     weight.copy_(like.get_parameter(plain_name(name)))
     return model
 

@@ -15,7 +15,7 @@ Pathish = str | os.PathLike[str]
 
 
 def train(*arguments: Argument, **settings: Any) -> dict[str, Any]:
-    """Checks, plans, trains and saves the result. Returns the last step's metrics and the result's folders."""
+    """Checks, plans, trains and saves the result; called again, resumes. Returns the last metrics and the folders."""
     config = load(arguments, settings)
     if not config.output:
         raise Refused("output isn't set. Name a folder for the run, as in output=runs/first")
@@ -30,6 +30,14 @@ def data(*arguments: Argument, show: int = 0, **settings: Any) -> dict[str, Any]
     from sapwood._commands.data import data
 
     return data(config, show)
+
+
+def verify(*arguments: Argument, **settings: Any) -> dict[str, Any]:
+    """Compares this config's loss and gradients with a plain reference. `ok` says whether they agree."""
+    config = load(arguments, settings)
+    from sapwood._commands.verify import verify
+
+    return verify(config)
 
 
 def eval(*arguments: Argument, **settings: Any) -> dict[str, Any]:
@@ -48,12 +56,12 @@ def chat(*arguments: Argument, prompt: str | None = None, **settings: Any) -> st
     return chat(config, run_folder(arguments), prompt)
 
 
-def export(*arguments: Argument, to: Pathish, format: str = "hf", **settings: Any) -> Path:
-    """Writes a run's result for other software, as `hf` or `peft`."""
+def export(*arguments: Argument, to: Pathish, format: str = "hf", step: int | None = None, **settings: Any) -> Path:
+    """Writes a run's result, or the checkpoint of `step`, for other software, as `hf` or `peft`."""
     run = run_folder(arguments)
     if run is None:
         raise Refused("export takes a run's folder, the one that holds config.yaml, as its first argument.")
     config = load(arguments, settings)
     from sapwood._commands.export import export
 
-    return export(config, run, format, Path(to))
+    return export(config, run, format, Path(to), step)

@@ -16,6 +16,17 @@ class Refused(SapwoodError):
     exit_status = 2
 
 
+class Stopped(SapwoodError):
+    """A signal asked the run to stop, and it has."""
+
+    def __init__(self, message: str, signal: int) -> None:
+        super().__init__(message, int(signal))
+        self.exit_status = 128 + signal
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
 def did_you_mean(word: object, choices: Iterable[str]) -> str:
     """A clause that names the nearest choice, or nothing when none is near."""
     nearest = difflib.get_close_matches(str(word).lower(), list(choices), n=1)

@@ -46,7 +46,7 @@ def _print(command: Callable[[], dict[str, Any]], as_json: bool, show: Callable[
 
 @app.command()
 def train(settings: Settings = None) -> None:
-    """Check, plan, train and save the result."""
+    """Check, plan, train and save the result. Run again, it resumes."""
     _api.train(*settings or ())
 
 
@@ -58,6 +58,13 @@ def data(
 ) -> None:
     """Check and tokenize the data, and show what will be trained on."""
     _print(lambda: _api.data(*settings or (), show=show), as_json, tables.data)
+
+
+@app.command()
+def verify(settings: Settings = None, as_json: Json = False) -> None:
+    """Compare this config's loss and gradients with a plain reference."""
+    if not _print(lambda: _api.verify(*settings or ()), as_json, tables.verification)["ok"]:
+        raise typer.Exit(1)
 
 
 @app.command("eval")
@@ -82,9 +89,10 @@ def export(
     settings: Run,
     to: Annotated[Path, typer.Option(help="Where to write; it must be new or an empty folder.")],
     format: Annotated[str, typer.Option(metavar="hf|peft", help="A whole model, or a LoRA adapter.")] = "hf",
+    step: Annotated[int | None, typer.Option(metavar="N", help="A checkpoint, in place of the result.")] = None,
 ) -> None:
     """Write the result for other software."""
-    print(_api.export(*settings, to=to, format=format))
+    print(_api.export(*settings, to=to, format=format, step=step))
 
 
 def main() -> None:
@@ -92,6 +100,6 @@ def main() -> None:
     try:
         app(prog_name="sapwood")
     except SapwoodError as error:
-        if str(error):
+        if os.environ.get("RANK", "0") == "0":
             print(error, file=sys.stderr)
         sys.exit(error.exit_status)

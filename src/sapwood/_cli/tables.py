@@ -69,3 +69,13 @@ def evaluation(result: Result) -> None:
             ("Perplexity", f"{found['perplexity']:,.3f}"),
             ("Exact match", "none: plain text has no answers" if match is None else f"{match:.1%}"),
         )
+
+
+def verification(result: Result) -> None:
+    _rows(
+        ("Checked", f"{count(result['examples'], 'example')} on {result['layout']}, in {result['precision']}"),
+        ("Loss error", f"{result['loss_error']:.1e} (at most {result['loss_tolerance']:g})"),
+        ("Gradient error", f"{result['gradient_error']:.1e} (at most {result['gradient_tolerance']:g})"),
+        ("Worst tensor", f"{result['worst_tensor']}, of {result['tensors']:,}"),
+    )
+    print("This config gives the reference's gradient." if result["ok"] else "This config did NOT verify.")

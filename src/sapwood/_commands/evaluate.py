@@ -14,7 +14,6 @@ from sapwood._errors import Refused
 from sapwood._model.build import first_weights, outline
 from sapwood._model.weights import fill
 from sapwood._results.generate import Generator
-from sapwood._training.trainer import Trainer
 
 _MICRO_TOKENS = 2048
 _ANSWERED_TOGETHER = 1024
@@ -48,7 +47,14 @@ def _losses(job: Job, pools: dict[str, Pool]) -> dict[str, tuple[float, int]]:
     model = outline(job.base, None, dtype).requires_grad_(False).to(dtype)
     fill(model, first_weights(model, job.base, "pretrained", 0), device)
     cutter = Cutter(_MICRO_TOKENS if batch.micro_tokens == "auto" else batch.micro_tokens, batch.share_prefixes)
-    return {name: Trainer(model, cutter).evaluate(pool, job.config.eval.limit) for name, pool in pools.items()}
+    sums = {}
+    for name, pool in pools.items():
+        loss, targets = 0.0, 0
+        for examples in pool.in_order(_ANSWERED_TOGETHER, job.config.eval.limit):
+            loss += sum(float(model(forest).loss) for forest in cutter.forests(examples))
+            targets += sum(example.targets for example in examples)
+        sums[name] = loss, targets
+    return sums
 
 
 def _matches(generator: Generator | None, pool: Pool, settings: Eval) -> list[bool]:

@@ -4,26 +4,59 @@ from pathlib import Path
 
 from sapwood import _files
 from sapwood._commands.job import Job
+from sapwood._config.load import load
 from sapwood._config.schema import Config
-from sapwood._errors import Refused, did_you_mean
+from sapwood._console import say
+from sapwood._errors import Refused, SapwoodError, did_you_mean
 from sapwood._model.base import Base
 from sapwood._model.build import first_weights, outline
 from sapwood._model.weights import Merged, Stored, Weights, is_adapter, shapes_of
 from sapwood._results.export import export_dtype, write_adapter, write_model
+from sapwood._training.checkpoint import Checkpoint
+from sapwood._training.resume import checkpoints_at
+from sapwood._training.run import Run
 
 _FORMATS = ("hf", "peft")
 
 
-def export(config: Config, run: Path, format: str, to: Path) -> Path:
+def export(config: Config, folder: Path, format: str, to: Path, step: int | None) -> Path:
     if format not in _FORMATS:
         raise Refused(f'The format "{format}"{did_you_mean(format, _FORMATS)} isn\'t one of {", ".join(_FORMATS)}.')
     if format == "peft" and not config.lora:
-        raise Refused(f"{run} trained all weights, so it has no adapter. Use --format hf.")
+        raise Refused(f"{folder} trained all weights, so it has no adapter. Use --format hf.")
     if to.exists() and (to.is_file() or any(to.iterdir())):
         raise Refused(f"{to} already holds something. Name a new place with --to.")
-    result = run / ("adapter" if config.lora else "model")
-    write(Job(config), Stored(Base(str(result), result).weight_files()), format, to.absolute())
+    if config.lora != load([folder]).lora:
+        raise Refused("lora can't be changed once a run is trained.")
+    run = Run(folder)
+    job = Job(config, run.record().get("revisions"))
+    if (
+        config.lora
+        and format != "peft"
+        and job.base.fingerprint(config.init == "pretrained") != run.record()["identity"]["base"]
+    ):
+        raise Refused(f"{config.model} is no longer the model that {folder} was trained from, so they can't be merged.")
+    try:
+        write(job, _trained(run, step, "adapter" if config.lora else "model"), format, to.absolute())
+    except OSError as error:
+        raise SapwoodError(f"Can't write {to}: {error.strerror}.") from None
     return to
+
+
+def _trained(run: Run, step: int | None, result: str) -> Weights:
+    """From a checkpoint if there is one, since `model/` may have been rounded to a smaller type."""
+    record = run.record()
+    if step is None and record.get("finished"):
+        step = record["result_step"]
+        if not run.checkpoint(step).exists():
+            return Stored(Base(result, run.folder / result).weight_files())
+    elif step is None and run.checkpoints():
+        say(f"The run hasn't finished, so this is its newest checkpoint, {run.checkpoints()[0].name}.")
+    found = checkpoints_at(str(run.folder if step is None else run.checkpoint(step)))
+    checkpoint = Checkpoint(found[0])
+    if damage := checkpoint.damage():
+        raise Refused(f"{found[0]} is damaged: {damage}. Choose another with --step.")
+    return checkpoint.weights
 
 
 def write(job: Job, trained: Weights, format: str, folder: Path) -> None:
@@ -44,3 +77,5 @@ def write_result(job: Job, trained: Weights, run: Path) -> None:
         write(job, trained, "peft", run / "adapter")
     if job.config.export.merge:
         write(job, trained, "hf", run / "model")
+    else:
+        _files.remove(run / "model")  # from when the run was shorter

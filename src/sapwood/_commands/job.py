@@ -1,11 +1,13 @@
 """What the commands have in common: a config's model files, tokenizer, template and data, each fetched on first use."""
 
+import logging
 import os
 from functools import cached_property
 from pathlib import Path
 
 import torch
 
+from sapwood._config.layout import Layout
 from sapwood._config.load import load
 from sapwood._config.schema import Config, Source
 from sapwood._console import on_terminal, warn
@@ -15,20 +17,23 @@ from sapwood._data.template import Template
 from sapwood._data.tokenizer import Tokenizer
 from sapwood._errors import Refused
 from sapwood._model.base import Base, find_base, load_tokenizer
-from sapwood._model.build import DTYPES
-from sapwood._plan.hardware import present
-from sapwood._plan.plan import inference_precision
+from sapwood._model.build import DTYPES, outline
+from sapwood._model.decoder import Decoder
+from sapwood._plan.hardware import Hardware, present
+from sapwood._plan.plan import Plan, inference_precision, make_plan
 from sapwood._results.export import Origin
 
 
 class Job:
-    def __init__(self, config: Config, revision: str | None = None) -> None:
+    def __init__(self, config: Config, revisions: dict[str, str] | None = None) -> None:
+        """`revisions` pins hub models by name, and gains those that are found."""
         import huggingface_hub.utils
         import transformers
 
-        self.config, self._revision = config, revision
+        self.config, self.revisions = config, dict(revisions or {})
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
+        logging.getLogger("torch.utils._pytree").setLevel(logging.ERROR)  # torchao draws a warning on import
         if on_terminal():
             huggingface_hub.utils.enable_progress_bars()
 
@@ -49,13 +54,19 @@ class Job:
                 changes["data"] = config.data.model_copy(update={"chat_template": None})
         return cls(config.model_copy(update=changes))
 
+    def _find(self, name: str) -> Base:
+        found = find_base(name, self.revisions.get(name))
+        if revision := (found.adapter or found).revision:
+            self.revisions[name] = revision
+        return found
+
     @cached_property
     def base(self) -> Base:
-        return find_base(self.config.model, self._revision)
+        return self._find(self.config.model)
 
     @cached_property
     def tokenizer_folder(self) -> Path:
-        return (find_base(self.config.tokenizer) if self.config.tokenizer else self.base).tokenizer_folder
+        return (self._find(self.config.tokenizer) if self.config.tokenizer else self.base).tokenizer_folder
 
     @cached_property
     def template(self) -> Template:
@@ -85,6 +96,15 @@ class Job:
         if rules.max_length > self.base.context:
             warn(f"data.max_length is over the {self.base.context:,} positions that the model was made for.")
         return prepare(self.config.data, self.template, rules, eval_only)
+
+    def plan(self, hardware: Hardware, layout: Layout, must_fit: bool = True) -> tuple[Plan, Decoder]:
+        """And the model that it is for, on the meta device."""
+        longest = rules_for(self.config.data, self.base.context, 0).max_length
+        if self.config.data.train:
+            longest = max(pool.totals.longest for pool in (*self.data.whole, *self.data.evals.values()))
+        parameters = sum(weight.numel() for weight in outline(self.base, self.config.lora).parameters())
+        plan = make_plan(self.config, hardware, layout, parameters, longest)
+        return plan, outline(self.base, self.config.lora, DTYPES[plan.precision])
 
     def inference(self) -> tuple[torch.dtype, torch.device]:
         hardware, _ = present(self.config.device)
@@ -119,4 +139,5 @@ def anchored(config: Config) -> Config:
         "cache": path(data.cache, is_path=True),
     }
     paths = {"model": path(config.model), "tokenizer": path(config.tokenizer), "output": path(config.output, True)}
+    paths["resume_from"] = path(config.resume_from)
     return config.model_copy(update={**paths, "data": data.model_copy(update=changes)})

@@ -1,63 +1,164 @@
-"""`sapwood train`."""
+"""`sapwood train`: check, plan, train, save the result. Run again, it resumes."""
 
+import math
+import os
+import signal
+from contextlib import ExitStack
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from sapwood import _files
 from sapwood._commands.export import write_result
 from sapwood._commands.job import Job, anchored
+from sapwood._commands.ranks import Result, on_every_device
+from sapwood._commands.start import Start, find_start
+from sapwood._config.layout import Layout
 from sapwood._config.load import RUN_CONFIG, dump
 from sapwood._config.schema import Config
-from sapwood._console import say
+from sapwood._console import count, progress, say
 from sapwood._data import summary
-from sapwood._data.cut import Cutter
-from sapwood._errors import Refused
-from sapwood._model.build import DTYPES, first_weights, outline
-from sapwood._model.weights import fill
-from sapwood._plan.flops import Flops
-from sapwood._plan.hardware import present
-from sapwood._plan.plan import learning_rate, make_plan
-from sapwood._training import loop
-from sapwood._training.device import keep_freed_memory
+from sapwood._data.steps import Step
+from sapwood._errors import Refused, Stopped
+from sapwood._model.build import first_weights
+from sapwood._model.decoder import Decoder
+from sapwood._model.weights import Layered, Weights, shapes_of
+from sapwood._parallel.mesh import Mesh
+from sapwood._parallel.stop import StopRequest
+from sapwood._parallel.watch import watched
+from sapwood._parallel.world import World
+from sapwood._plan.hardware import Hardware
+from sapwood._plan.plan import Plan
+from sapwood._results.export import export_dtype
+from sapwood._training.checkpoint import Checkpoint
+from sapwood._training.evaluation import Evaluator
+from sapwood._training.log import Log
+from sapwood._training.loop import Loop
 from sapwood._training.meters import Meter
-from sapwood._training.optimizer import Optimizer
-from sapwood._training.schedule import Rates, in_steps
-from sapwood._training.trainer import Trainer
+from sapwood._training.run import Run, step_of
+from sapwood._training.saving import Saver
+from sapwood._training.schedule import Rates
+from sapwood._training.trainer import LossScale, Trainer
 
 
-class _Live:
-    def __init__(self, tensors: dict[str, torch.nn.Parameter]) -> None:
-        self._tensors, self.shapes = tensors, {name: tuple(tensor.shape) for name, tensor in tensors.items()}
-
-    def read(self, name: str, region: tuple[slice, ...] = ()) -> torch.Tensor:
-        return self._tensors[name].detach()[region].cpu()
+def train(config: Config) -> Result:
+    return on_every_device("train", config, partial(_train, config))
 
 
-def train(config: Config) -> dict[str, Any]:
-    folder = Path(config.output or "")
-    if folder.exists() and any(folder.iterdir()):
-        raise Refused(f"{folder} isn't empty. Choose another output.")
-    job = Job(config)
-    steps = job.steps()
-    summary.warn_of_repeats(summary.counts(job.data, steps), 0 if config.steps else config.epochs)
-    plan = make_plan(config, present(config.device)[0], max(pool.totals.longest for pool in steps.stream.pools))
-    model = outline(job.base, config.lora, DTYPES[plan.precision])
-    model.device = torch.device(plan.hardware.kind)
-    flops = Flops.of(model)
-    start = first_weights(model, job.base, config.init, config.seed)
-    keep_freed_memory()
-    fill(model, start, model.device, lambda _: ())
-    folder.mkdir(parents=True, exist_ok=True)
-    _files.write_text(folder / RUN_CONFIG, dump(anchored(config)))
-    cutter = Cutter(plan.micro_tokens, config.batch.share_prefixes, key_cost=flops.key_cost)
-    trainer = Trainer(model, cutter, config.seed if config.lora and config.lora.dropout else None)
-    optimizer = Optimizer(model, config.optimizer)
-    warmup = in_steps(config.schedule.warmup, steps.total)
-    rates = Rates(config.schedule, learning_rate(config, model.shape.width), steps.total, warmup)
-    meter = Meter(flops, plan, model.device)
-    last = loop.run(config, trainer, optimizer, steps, rates, meter, job.data.evals, folder)
-    write_result(job, _Live(optimizer.weights), folder)
-    say(f"The result is in {folder}.")
-    return last
+def _train(config: Config, world: World, hardware: Hardware, layout: Layout) -> Result:
+    run = Run(Path(config.output or "").expanduser())
+    with ExitStack() as stack:
+        world.on_first(lambda: stack.enter_context(run.claimed()))
+        record = world.on_first(run.record)
+        job = Job(config, record.get("revisions", {}))
+        world.first_then_rest(job.steps)
+        with world.together():
+            plan, model = job.plan(hardware, layout)
+        weights = world.first_then_rest(lambda: first_weights(model, job.base, config.init, config.seed))
+        start = find_start(job, run, record, world)
+        if start is None:
+            say(f"{run.folder} has already finished its {count(record['steps'], 'step')}. Nothing was changed.")
+            return world.on_first(lambda: _result(run))
+        if start.checkpoint:
+            weights = Layered(_matching(start.checkpoint, model), weights)
+        run.prove_saving(world, _room_needed(job, model, start))
+        world.on_first(lambda: _begin(job, run, plan, start))
+        with watched(world, run.folder):
+            trainer = Trainer(model, weights, config, plan, Mesh(world, layout))
+            with StopRequest() as stop:
+                if stopped := _run_loop(job, run, plan, start, trainer, stop):
+                    name, last = signal.Signals(stopped).name, run.checkpoints()[0]
+                    raise Stopped(f"Stopped by {name}, and saved {last}. Run the same command to go on.", stopped)
+                world.on_first(lambda: _finish(job, run))
+        return world.on_first(lambda: _result(run))
+
+
+def _run_loop(job: Job, run: Run, plan: Plan, start: Start, trainer: Trainer, stop: StopRequest) -> int:
+    config, world, steps = job.config, trainer.mesh.world, start.steps
+    if start.checkpoint:
+        saved = start.checkpoint.manifest
+        with world.together():
+            trainer.optimizer.restore(start.checkpoint, saved["updates"])
+        if trainer.loss_scale and saved["loss_scale"]:
+            trainer.loss_scale = LossScale(**saved["loss_scale"])
+
+    def facts(step: Step) -> dict[str, Any]:
+        return {
+            "step": step.number,
+            "position": step.end,
+            "updates": trainer.optimizer.updates,
+            "loss_scale": trainer.loss_scale and asdict(trainer.loss_scale),
+            "warmup": start.warmup,
+            "identity": start.identity,
+        }
+
+    saver = Saver(run, config.checkpoint, world)
+    with progress("Training", steps.total, steps.done, every_update=True) as show, saver:
+        rates = Rates(config.schedule, start.identity["optimizer.lr"], steps.total, start.warmup)
+        log = Log(run, world.rank == 0, config.log.every, steps.total, show)
+        evaluator = Evaluator(trainer, job.data.evals, config.eval)
+        return Loop(trainer, rates, Meter(trainer, plan), log, evaluator, saver, stop, config.skips, facts).run(steps)
+
+
+def _trainable(model: Decoder) -> dict[str, tuple[int, ...]]:
+    return {name: shape for name, shape in shapes_of(model).items() if model.get_parameter(name).requires_grad}
+
+
+def _matching(checkpoint: Checkpoint, model: Decoder) -> Weights:
+    saved, wanted = checkpoint.weights.shapes, _trainable(model)
+    if odd := [name for name in wanted | saved if saved.get(name) != wanted.get(name)]:
+        raise Refused(
+            f"{checkpoint.folder} trains other weights than this config does, such as {odd[0]}. "
+            "To start from its result alone, export it and name that as the model."
+        )
+    return checkpoint
+
+
+def _room_needed(job: Job, model: Decoder, start: Start) -> int:
+    """One checkpoint more than is kept exists while the newest is written."""
+    config, steps = job.config, start.steps
+    trained = sum(map(math.prod, _trainable(model).values()))
+    every, milestones = config.checkpoint.every, steps.total // (config.checkpoint.keep_every or math.inf)
+    saves = -(-steps.total // every) if isinstance(every, int) else steps.total
+    checkpoints = min(min(config.checkpoint.keep + 1, saves) + int(milestones), steps.total)
+    merged = sum(map(math.prod, shapes_of(model).values())) * export_dtype(job.base, config.export.dtype).itemsize
+    return 12 * trained * checkpoints + merged * config.export.merge + 4 * trained * bool(config.lora)
+
+
+def _begin(job: Job, run: Run, plan: Plan, start: Start) -> None:
+    config, steps = job.config, start.steps
+    counts = summary.counts(job.data, job.steps())
+    run.note(
+        identity=start.identity,
+        steps=steps.total,
+        unbroken_steps=counts["steps"],
+        finished=False,
+        revisions=job.revisions,
+        data=counts,
+        plan=asdict(plan),
+    )
+    _files.write_text(run.folder / RUN_CONFIG, dump(anchored(config)))
+    run.rewind(steps.done if start.is_own else 0)
+    summary.warn_of_repeats(counts, 0 if config.steps else config.epochs)
+    if restart := int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)):
+        say(f"Restart {restart}, after the failure described in {run.folder / 'failures'}.")
+    say(
+        f"{count(counts['examples'], 'example')}, {count(counts['tokens'], 'token')}; {count(steps.total, 'step')} at "
+        f"a peak rate of {start.identity['optimizer.lr']:g}."
+    )
+    if start.checkpoint:
+        say(f"Resuming from {start.checkpoint.folder}.")
+
+
+def _finish(job: Job, run: Run) -> None:
+    last = run.checkpoints()[0]
+    write_result(job, Checkpoint(last).weights, run.folder)
+    run.note(finished=True, result_step=step_of(last))
+    say(f"The result is in {run.folder}. Try it with: sapwood chat {run.folder}")
+
+
+def _result(run: Run) -> Result:
+    latest = {key: value for entry in run.metrics() for key, value in entry.items() if key not in ("skipped", "rows")}
+    folders = {name: str(run.folder / name) if (run.folder / name).exists() else None for name in ("model", "adapter")}
+    return latest | {"output": str(run.folder), **folders}

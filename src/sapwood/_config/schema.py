@@ -5,7 +5,22 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
 
-from sapwood._config.values import Amount, Auto, Count, Fraction, Positive, Section, Share, Text, Whole, listed
+from sapwood._config.values import (
+    Amount,
+    Auto,
+    Count,
+    Duration,
+    Fraction,
+    Positive,
+    Section,
+    Share,
+    StepRange,
+    Text,
+    Whole,
+    listed,
+    seconds,
+    step_range,
+)
 
 
 class Columns(Section):
@@ -174,6 +189,39 @@ class Lora(Section):
         return self.effective_alpha / self.rank
 
 
+class Memory(Section):
+    recompute: Literal["auto", "none", "selective", "full"] = "auto"
+    """What the backward pass computes again: `selective` keeps attention and the matrix products."""
+
+
+class Parallel(Section):
+    devices: Count | Auto = "auto"
+    """On all machines. What replicas, tensor and context leave over shards the model. `auto`: every GPU."""
+    replicas: Count = 1
+    """Whole copies of the sharded model."""
+    tensor: Count = 1
+    """Devices that split each layer's heads, columns and vocabulary."""
+    context: Count = 1
+    """Devices that split each forest's tokens."""
+    timeout: Duration = "10m"
+    """How long ranks wait for one that hasn't arrived. Tokenizing, loading and saving don't count."""
+    restarts: Whole = 0
+    """How often failed ranks are started again from the last checkpoint."""
+
+    @property
+    def timeout_seconds(self) -> float:
+        return seconds(self.timeout)
+
+
+class Checkpoint(Section):
+    every: Count | Duration = "15m"
+    """A duration or a step count. A run also saves when it ends or is asked to stop."""
+    keep: Count = 2
+    """How many of the newest are kept."""
+    keep_every: Count | None = None
+    """Steps between milestones, which are kept for good."""
+
+
 class Eval(Section):
     every: Count | None = None
     """Steps between evaluations, besides those before the first step and after the last."""
@@ -204,6 +252,8 @@ class Config(Section):
     """`random` needs only a config."""
     output: Text | None = None
     """The run folder."""
+    resume_from: Text | None = None
+    """Another run's checkpoint, to branch from with its optimizer and data position."""
     seed: Whole = 0
     """Decides the data order, new weights and dropout."""
     data: Data = Data()
@@ -211,6 +261,8 @@ class Config(Section):
     """Passes over the data."""
     steps: Count | None = None
     """The run's length in steps; wins over `epochs`."""
+    skip_steps: Annotated[tuple[StepRange, ...], BeforeValidator(listed)] = ()
+    """Steps whose examples are passed over, such as `120-130`, or a list of such ranges."""
     batch: Batch = Batch()
     optimizer: Optimizer = Optimizer()
     schedule: Schedule = Schedule()
@@ -218,11 +270,17 @@ class Config(Section):
     """Absent or `null`: all weights train."""
     device: Literal["auto", "cpu", "cuda", "mps", "xpu"] = "auto"
     """`auto`: an accelerator if there is one."""
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """The number format of the arithmetic."""
+    memory: Memory = Memory()
+    parallel: Parallel = Parallel()
+    checkpoint: Checkpoint = Checkpoint()
     eval: Eval = Eval()
     export: Export = Export()
     log: Log = Log()
+
+    def skips(self, step: int) -> bool:
+        return any(step in step_range(text) for text in self.skip_steps)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

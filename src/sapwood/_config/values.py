@@ -1,10 +1,12 @@
 """The kinds of value that settings take."""
 
 import os
+import re
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 
 class Section(BaseModel):
@@ -25,6 +27,25 @@ def _path_as_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
+def seconds(duration: str) -> float:
+    match = re.fullmatch(r"(\d+\.?\d*) ?(s|m|min|h|d)", duration.strip().lower())
+    if not match or not float(match[1]):
+        raise ValueError("should be a duration such as 30s, 15m or 2h")
+    return float(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[match[2][0]]
+
+
+def step_range(text: str) -> range:
+    match = re.fullmatch(r"(\d+)(?: ?- ?(\d+))?", text.strip())
+    if not match or not 0 < int(match[1]) <= int(match[2] or match[1]):
+        raise ValueError("should be a step or a range of steps such as 120-130")
+    return range(int(match[1]), int(match[2] or match[1]) + 1)
+
+
+def _text_for(parse: Callable[[str], object]) -> AfterValidator:
+    """The setting stays as it was typed, once it is known to parse."""
+    return AfterValidator(lambda text: (parse(text), text)[1])
+
+
 def listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
@@ -37,3 +58,5 @@ Amount = Annotated[float, Field(ge=0), BeforeValidator(_number)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_number)]
 Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_number)]
 Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
+Duration = Annotated[Text, _text_for(seconds)]
+StepRange = Annotated[Text, _text_for(step_range)]

@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from sapwood._config.schema import Columns, Data, Source
@@ -15,6 +16,7 @@ from sapwood._data.sources import parts_of
 from sapwood._data.store import Store, open_store
 from sapwood._data.template import Template
 from sapwood._errors import Refused
+from sapwood._hashing import digest
 
 _TEXT_WINDOW = 2048
 _CAUSES_SHOWN, _ROWS_SHOWN = 8, 3
@@ -27,6 +29,12 @@ class Prepared:
     shuffle: bool
 
     @property
+    def fingerprint(self) -> str:
+        """Of all that decides the stream but the seed."""
+        weights = [source.weight for source, _ in self.train if source.weight]
+        return digest([pool.fingerprint for pool in self.whole], weights, self.shuffle)
+
+    @cached_property
     def whole(self) -> list[Pool]:
         """The training sources as the stream takes them: apart when they have weights, else as one."""
         pools = [pool for _, pool in self.train]

@@ -49,7 +49,7 @@ class _Linear(torch.autograd.Function):
         grad_weight = grad.T @ x if ctx.needs_input_grad[1] else None
         grad_down = grad_up = None
         if down is not None:
-            grad_inner = (grad @ up.to(grad.dtype)).mul_(ctx.scale)
+            grad_inner = product(grad, up.to(grad.dtype).T).mul_(ctx.scale)
             grad_up = grad.T @ inner
             grad_down = grad_inner.T @ (x if kept is None else x * kept)
             if grad_x is not None and kept is None:
@@ -59,12 +59,12 @@ class _Linear(torch.autograd.Function):
         return grad_x, grad_weight, grad_down, grad_up, None, None, None
 
 
-def dropout_mask(noise: Tensor, features: Tensor, probability: float) -> Tensor:
-    """[rows, features] which inputs are kept: a hash of each row's noise and each feature's salt, both under 2**32.
+def dropout_mask(noise: Tensor, salt: int, features: int, probability: float) -> Tensor:
+    """[rows, features] which inputs are kept: a hash of each row's noise and each feature's number plus `salt`.
 
     No generator is involved, so the mask is the same in any forest, on any device, and when recomputed.
     """
-    value = noise[:, None] ^ features
+    value = noise[:, None] ^ (torch.arange(features, device=noise.device) + salt) * 0x2545F491 & 0xFFFFFFFF
     for _ in range(2):
         value = (value ^ value >> 16) * 0x45D9F3B & 0xFFFFFFFF
     return value >= round(probability * 2**32)

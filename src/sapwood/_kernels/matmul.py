@@ -7,7 +7,7 @@ from torch import Tensor
 
 # PyTorch sends fp32 products to MKL, which leaves AMD's widest instructions unused. oneDNN uses them on any x86.
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
-_LEAST_FOR_ONEDNN = 128
+_LEAST_ROWS_FOR_ONEDNN = 128
 
 
 def product(x: Tensor, weight: Tensor) -> Tensor:
@@ -17,7 +17,7 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
         and x.device.type == "cpu"
         and x.dtype == torch.float32
         and not torch.compiler.is_compiling()
-        and min(*x.shape, len(weight)) >= _LEAST_FOR_ONEDNN
+        and len(x) >= _LEAST_ROWS_FOR_ONEDNN
         and x.is_contiguous()
     ):
         return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")

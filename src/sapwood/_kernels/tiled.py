@@ -40,7 +40,7 @@ class _Tiling:
         self._queries = self._tree[torch.tensor(queries, device=device)]
         self.tiles = [self._tile(tree, queries, rows) for rows in _cut(tree[1, queries])]
         entries = TILE * sum(run.stop - run.start for tile in self.tiles for run in tile.runs)
-        self._masks: dict[int, Tensor] | None = {} if entries <= _MOST_MASK_ENTRIES_KEPT else None
+        self._masks: dict[tuple[int, int], Tensor] | None = {} if entries <= _MOST_MASK_ENTRIES_KEPT else None
 
     def _tile(self, tree: np.ndarray, queries: np.ndarray, rows: slice) -> _Tile:
         own = queries[rows]
@@ -53,18 +53,18 @@ class _Tiling:
         edges = np.flatnonzero(np.diff(seen, prepend=False, append=False)).reshape(-1, 2).tolist()
         return _Tile(rows, [slice(*edge) for edge in edges])
 
-    def mask(self, tile: _Tile) -> Tensor:
-        """[queries, keys] zero where the query sees the key, and minus infinity elsewhere."""
-        if self._masks is not None and tile.rows.start in self._masks:
-            return self._masks[tile.rows.start]
+    def mask(self, tile: _Tile, repeats: int = 1) -> Tensor:
+        """[repeats * queries, keys] zero where the query sees the key, and minus infinity elsewhere."""
+        if self._masks is not None and (tile.rows.start, repeats) in self._masks:
+            return self._masks[tile.rows.start, repeats]
         key, subtree_end, _ = tile.gather(self._tree).T
         query = self._queries[tile.rows, :1]
         hidden = (key > query) | (query >= subtree_end)
         if self._window:
             hidden |= self.distances(tile) >= self._window
-        mask = torch.zeros_like(hidden, dtype=torch.float32).masked_fill_(hidden, -torch.inf)
+        mask = torch.zeros_like(hidden, dtype=torch.float32).masked_fill_(hidden, -torch.inf).repeat(repeats, 1)
         if self._masks is not None:
-            self._masks[tile.rows.start] = mask
+            self._masks[tile.rows.start, repeats] = mask
         return mask
 
     def distances(self, tile: _Tile) -> Tensor:
@@ -84,9 +84,9 @@ def _tiling(tree: Tensor, queries: Tensor, window: int, device: torch.device) ->
     return _Tiling(tree.numpy(), queries.numpy(), window, device)
 
 
-def _by_head(tensor: Tensor) -> Tensor:
-    """For the CPU's fused kernel, which is slower in half precision than in fp32."""
-    return tensor.float().transpose(0, 1)[None]
+def _for_fused(groups: int, *tensors: Tensor) -> Iterator[Tensor]:
+    """The CPU's fused kernel is fastest in fp32, with a group's heads stacked as the rows of one."""
+    return (_grouped(tensor, groups).float()[None] for tensor in tensors)
 
 
 def _grouped(tensor: Tensor, groups: int) -> Tensor:
@@ -95,7 +95,7 @@ def _grouped(tensor: Tensor, groups: int) -> Tensor:
 
 
 def _ungrouped(tensor: Tensor, heads: int) -> Tensor:
-    return tensor.view(heads, -1, tensor.shape[-1]).transpose(0, 1)
+    return tensor.reshape(heads, -1, tensor.shape[-1]).transpose(0, 1)
 
 
 def _wide_product(a: Tensor, b: Tensor) -> Tensor:
@@ -140,21 +140,21 @@ def tiled_attention(
     q: [queries, heads, width]; k, v: [nodes, groups, width]. On the host, tree: [2, nodes] holds `subtree_end` and
     `positions`, and queries: [queries] the nodes that q is for, ascending. A `window` or `cap` of zero is none.
     """
-    tiling = _tiling(tree, queries, window, q.device)
+    tiling, heads, groups = _tiling(tree, queries, window, q.device), q.shape[1], k.shape[1]
     out, lse = _outputs(q)
     for tile in tiling.tiles:
         own, keys, values = q[tile.rows], tile.gather(k), tile.gather(v)
         if _is_fused(q, cap, slopes):
             part, part_lse = _aten._scaled_dot_product_flash_attention_for_cpu(
-                *map(_by_head, (own, keys, values)), attn_mask=tiling.mask(tile), scale=scale
+                *_for_fused(groups, own, keys, values), attn_mask=tiling.mask(tile, heads // groups), scale=scale
             )
-            out[tile.rows], lse[tile.rows] = part[0].transpose(0, 1), part_lse[0].T
+            out[tile.rows], lse[tile.rows] = _ungrouped(part, heads), part_lse.reshape(heads, -1).T
             continue
         scores, _ = _scores(own * scale, keys, tiling, tile, cap, slopes)
         top = scores.amax(-1, keepdim=True)
         total = scores.sub_(top).exp_().sum(-1, keepdim=True)
-        weights = scores.div_(total).to(q.dtype).view(k.shape[1], -1, len(keys))
-        out[tile.rows] = _ungrouped(weights @ values.transpose(0, 1), q.shape[1])
+        weights = scores.div_(total).to(q.dtype).view(groups, -1, len(keys))
+        out[tile.rows] = _ungrouped(weights @ values.transpose(0, 1), heads)
         lse[tile.rows] = (top + total.log())[..., 0].T
     return out, lse
 
@@ -174,17 +174,18 @@ def _tiled_attention_backward(
     scale: float,
     cap: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    tiling, groups = _tiling(tree, queries, window, q.device), k.shape[1]
+    tiling, heads, groups = _tiling(tree, queries, window, q.device), q.shape[1], k.shape[1]
     grad_q = q.new_empty(q.shape)
     grad_k, grad_v = (tensor.new_zeros(tensor.shape, dtype=torch.float32) for tensor in (k, v))
     for tile in tiling.tiles:
         rows, keys, values = tile.rows, tile.gather(k), tile.gather(v)
         if _is_fused(q, cap, slopes):
-            inputs = map(_by_head, (grad[rows], q[rows], keys, values, out[rows], lse[rows]))
+            *inputs, totals = _for_fused(groups, grad[rows], q[rows], keys, values, out[rows], lse[rows, :, None])
             parts = _aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                *inputs, 0.0, False, attn_mask=tiling.mask(tile), scale=scale
+                *inputs, totals[..., 0], 0.0, False, attn_mask=tiling.mask(tile, heads // groups), scale=scale
             )
-            grad_q[rows], for_keys, for_values = (part[0].transpose(0, 1) for part in parts)
+            grad_q[rows] = _ungrouped(parts[0], heads)
+            for_keys, for_values = (part[0].transpose(0, 1) for part in parts[1:])
         else:
             scaled, incoming = q[rows] * scale, _grouped(grad[rows], groups)
             scores, slope = _scores(scaled, keys, tiling, tile, cap, slopes)
@@ -195,7 +196,7 @@ def _tiled_attention_backward(
             if slope is not None:
                 for_scores.mul_(slope)
             for_scores = for_scores.to(q.dtype).view(groups, -1, len(keys))
-            grad_q[rows] = _ungrouped(for_scores @ keys.transpose(0, 1), q.shape[1]) * scale
+            grad_q[rows] = _ungrouped(for_scores @ keys.transpose(0, 1), heads) * scale
             for_keys = (for_scores.mT @ _grouped(scaled, groups)).transpose(0, 1)
         tile.add(grad_k, for_keys)
         tile.add(grad_v, for_values)

@@ -1,7 +1,10 @@
 """The base model's files: from a hub name, a folder, an adapter or an earlier run."""
 
+import copy
+import hashlib
+import json
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,6 +24,7 @@ TOKENIZER_FILES = (
     "additional_chat_templates/*.jinja",
 )
 ADAPTER_CONFIG = "adapter_config.json"
+_SAMPLES, _SAMPLE_BYTES = 4096, 2**14
 _SMALL_FILES = ("config.json", "generation_config.json", "model.safetensors.index.json", ADAPTER_CONFIG)
 
 
@@ -30,12 +34,29 @@ class Base:
     folder: Path
     revision: str | None = None  # the commit, for a hub model
     adapter: "Base | None" = None  # a PEFT folder that belongs on top
+    changes: dict[str, Any] = field(default_factory=dict)  # to config.json
+
+    def changed(self, changes: dict[str, Any]) -> "Base":
+        return replace(self, changes=self.changes | changes)
+
+    def fingerprint(self, with_weights: bool) -> str:
+        """Of its content, wherever it lies. A large file is sampled: reading it whole at every start is too slow."""
+        content = hashlib.sha256(json.dumps(self.settings, sort_keys=True).encode())
+        for file in (
+            [*self.weight_files(), *(self.adapter.weight_files() if self.adapter else ())] if with_weights else ()
+        ):
+            size = file.stat().st_size
+            with file.open("rb") as weights:
+                for start in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
+                    weights.seek(start)
+                    content.update(weights.read(_SAMPLE_BYTES))
+        return content.hexdigest()[:32]
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        """config.json as it is written."""
+        """config.json as it is written, with the changes."""
         try:
-            return dict(_files.read_json(self.folder / "config.json"))
+            return dict(_files.read_json(self.folder / "config.json")) | self.changes
         except FileNotFoundError:
             raise Refused(f"{self.name} has no config.json, so it isn't a Hugging Face model.") from None
         except (ValueError, TypeError) as error:
@@ -47,7 +68,7 @@ class Base:
         from transformers import AutoConfig
 
         try:
-            return AutoConfig.for_model(**self.settings)
+            return AutoConfig.for_model(**copy.deepcopy(self.settings))
         except Exception as error:  # each family validates in its own way
             raise Refused(f"{self.name}'s config.json can't be used: {first_line(error)[:200]}") from None
 

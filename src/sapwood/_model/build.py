@@ -1,5 +1,7 @@
 """A model as the config describes it, and the weights that it starts from."""
 
+from typing import Any
+
 import torch
 
 from sapwood._config.schema import Lora
@@ -30,3 +32,11 @@ def first_weights(model: Decoder, base: Base, init: str, seed: int) -> Weights:
     stored = pretrained(base)
     check_shapes({name: shape for name, shape in shapes.items() if not is_adapter(name)}, stored, base.name, _SPARE)
     return Layered(stored, drawn)
+
+
+def transformers_model(base: Base, tensors: dict[str, torch.Tensor], dtype: torch.dtype) -> Any:
+    """transformers' own class for the base, with these weights."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+    family = MODEL_FOR_CAUSAL_LM_MAPPING[type(base.config)]
+    return family.from_pretrained(None, config=base.config, state_dict=tensors, dtype=dtype)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -19,11 +20,11 @@ from sapwood._model.shape import Layer, Rope, Shape
 
 @dataclass(frozen=True)
 class Share:
-    """Which of a forest's nodes this device works on, each ascending. On one device, all of them."""
+    """Which of a forest's nodes this device works on. On one device, all of them."""
 
     forest: Forest
     nodes: Array  # embedded and scored
-    attention: Array
+    attention: Array  # ascending
     mlp: Array
     targets: Array  # which of the forest's targets those nodes predict
 
@@ -56,6 +57,7 @@ class Attention(nn.Module):
         self.q_norm = RMSNorm(shape.head_width, shape.norm_eps) if shape.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(shape.head_width, shape.norm_eps) if shape.qk_norm else nn.Identity()
         self.scale = shape.head_width**-0.5
+        self.widening, self.narrowing = (self.q_proj, self.k_proj, self.v_proj), (self.o_proj,)
 
     def forward(self, hidden: Tensor, around: Surroundings, rows: Tensor | None) -> Tensor:
         noise = around.attention_noise
@@ -76,6 +78,7 @@ class MLP(nn.Module):
         self.up_proj = Projection(shape.width, shape.mlp_width, shape.mlp_bias)
         self.down_proj = Projection(shape.mlp_width, shape.width, shape.mlp_bias)
         self.activation = shape.activation
+        self.widening, self.narrowing = (self.gate_proj, self.up_proj), (self.down_proj,)
 
     def forward(self, hidden: Tensor, noise: Tensor | None) -> Tensor:
         return self.down_proj(gate(self.gate_proj(hidden, noise), self.up_proj(hidden, noise), self.activation), noise)
@@ -116,7 +119,7 @@ class Decoder(nn.Module):
         self.dtype, self.device = torch.float32, torch.device("cpu")
         self.prune = True  # the last block goes on after attention only with nodes that predict
         self.share: Callable[[Forest], Share] = Share.whole
-        self.prepare_attention = lambda *arguments: attention.prepare("tiled", *arguments)
+        self.prepare_attention: Callable[..., Attend] = partial(attention.prepare, "tiled")
 
     @property
     def blocks(self) -> list[Block]:
@@ -142,7 +145,9 @@ class Decoder(nn.Module):
 
     def _targets(self, share: Share, scale: float | None) -> tuple[Tensor, Targets]:
         forest, own = share.forest, share.targets
-        rows, of_target = np.unique(np.searchsorted(share.nodes, forest.target_nodes[own]), return_inverse=True)
+        row_of = np.zeros(len(forest), np.int64)
+        row_of[share.nodes] = np.arange(len(share.nodes))
+        rows, of_target = np.unique(row_of[forest.target_nodes[own]], return_inverse=True)
         weights = None if scale is None else self._put(forest.target_weights[own] * np.float32(scale))
         return self._put(rows), Targets(self._put(of_target), self._put(forest.target_tokens[own]), weights)
 
@@ -151,7 +156,7 @@ class Decoder(nn.Module):
         rotation = self._rotation(layer.rope, share.forest.positions[share.attention]) if layer.rope else None
         if dropout_seed is None:
             return Surroundings(attend, rotation, None, None)
-        noise = (mix(share.forest.prefix_hashes() ^ np.uint64(dropout_seed)) >> np.uint64(32)).astype(np.int64)
+        noise = node_noise(share.forest, dropout_seed)
         return Surroundings(attend, rotation, self._put(noise[share.attention]), self._put(noise[share.mlp]))
 
     def _rotation(self, rope: Rope, positions: Array) -> tuple[Tensor, Tensor]:
@@ -159,6 +164,11 @@ class Decoder(nn.Module):
         cos, sin = angles.cos() * rope.scale, angles.sin() * rope.scale
         still = cos.new_ones(len(cos), 1, self.shape.head_width - 2 * len(rope.frequencies))
         return torch.cat([cos, cos, still], dim=-1).to(self.dtype), sin.to(self.dtype)
+
+
+def node_noise(forest: Forest, seed: int) -> Array:
+    """[nodes] 32 bits that depend on the seed and on the node's prefix alone."""
+    return (mix(forest.prefix_hashes() ^ np.uint64(seed)) >> np.uint64(32)).astype(np.int64)
 
 
 def _only(rows: Tensor | None, tensor: Tensor | None) -> Any:

@@ -15,6 +15,11 @@ def empty(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape, device="meta"))
 
 
+def salt_of(name: str) -> int:
+    """What makes one projection's dropout differ from another's."""
+    return seed_of(name) % 2**31
+
+
 class Matrix(nn.Module):
     """A weight under the name that PEFT gives it."""
 
@@ -24,6 +29,8 @@ class Matrix(nn.Module):
 
 
 class Projection(nn.Module):
+    output_dim, input_dim = -2, -1  # of the weight
+
     def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
         super().__init__()
         self.inputs, self.outputs = inputs, outputs
@@ -37,7 +44,7 @@ class Projection(nn.Module):
     def adapt(self, name: str, rank: int, scale: float, dropout: float) -> None:
         self.lora_A, self.lora_B = Matrix(rank, self.inputs), Matrix(self.outputs, rank)
         self.rank, self.scale, self.dropout = rank, scale, dropout
-        self.salt = seed_of(name) % 2**31
+        self.salt = salt_of(name)
 
     def forward(self, x: Tensor, noise: Tensor | None = None) -> Tensor:
         """x: [nodes, inputs]; noise: [nodes] while dropout is on."""
@@ -48,8 +55,7 @@ class Projection(nn.Module):
         adapter = Adapter(local(self.lora_A.weight), local(self.lora_B.weight), self.scale, None, self.in_place)
         if noise is None:
             return adapter
-        features = torch.arange(x.shape[1], device=x.device) + (self.first_input + self.salt)
-        kept = dropout_mask(noise, features * 0x2545F491 & 0xFFFFFFFF, self.dropout)
+        kept = dropout_mask(noise, self.salt + self.first_input, x.shape[1], self.dropout)
         return Adapter(adapter.down, adapter.up, self.scale / (1 - self.dropout), kept, self.in_place)
 
 

@@ -1,7 +1,7 @@
 """Weights in: read or drawn tensor by tensor, and of each tensor only the part that this device holds."""
 
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Protocol
 
@@ -47,6 +47,26 @@ class Stored:
         file, key = self._places[name]
         with safe_open(file, "pt") as tensors:  # closed each time, or every page read would stay in the process
             return tensors.get_tensor(key)[region]
+
+
+class Held:
+    """Tensors in memory."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self._tensors, self.shapes = tensors, {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+
+    def read(self, name: str, region: Region = ()) -> Tensor:
+        return self._tensors[name][region]
+
+
+class Only:
+    """Some of a set's tensors."""
+
+    def __init__(self, weights: Weights, names: Iterable[str]) -> None:
+        self._weights, self.shapes = weights, {name: weights.shapes[name] for name in names}
+
+    def read(self, name: str, region: Region = ()) -> Tensor:
+        return self._weights.read(name, region)
 
 
 class Drawn:

@@ -80,7 +80,7 @@ def present(device: str) -> tuple[Hardware, int]:
         raise Refused(f"device={device}, but PyTorch {torch.__version__} finds none here. Use device={found}.")
     if kind == "cpu":
         formats = ("fp32", "bf16") if _bf16_is_faster() else ("fp32",)
-        return Hardware("CPU", kind, _host_memory(), formats), 1
+        return Hardware("CPU", kind, host_memory(), formats), 1
     if kind == "mps":
         return Hardware("Apple GPU", kind, torch.mps.recommended_max_memory(), ("fp32", "fp16", "bf16")), 1
     facts = torch.get_device_module(kind).get_device_properties(0)
@@ -99,7 +99,7 @@ def _cuda(asked: Hardware, facts: "torch._C._CudaDeviceProperties") -> Hardware:
     return replace(asked, formats=formats, flash=modern, half_peak=listed.half_peak, fp8_peak=listed.fp8_peak)
 
 
-def _host_memory() -> int:
+def host_memory() -> int:
     """Within a container's limit, if there is one."""
     total = int(psutil.virtual_memory().total)
     try:

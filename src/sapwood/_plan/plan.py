@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from sapwood._config.layout import Layout
 from sapwood._config.schema import Config
 from sapwood._errors import Refused
 from sapwood._plan.hardware import Hardware
@@ -10,11 +11,14 @@ from sapwood._plan.hardware import Hardware
 @dataclass(frozen=True)
 class Plan:
     hardware: Hardware
+    layout: Layout
     precision: str
     micro_tokens: int
+    recompute: str = "none"
+    keep_gathered: bool = False  # a frozen model stays whole on each rank for all of a step's forests
 
 
-def make_plan(config: Config, hardware: Hardware, longest: int) -> Plan:
+def make_plan(config: Config, hardware: Hardware, layout: Layout, parameters: int, longest: int) -> Plan:
     precision = config.precision
     if precision == "auto":
         precision = "bf16" if "bf16" in hardware.formats else "fp32"
@@ -22,8 +26,10 @@ def make_plan(config: Config, hardware: Hardware, longest: int) -> Plan:
         raise Refused(f"{hardware.name} has no {precision}. Use precision=fp32.")
     micro_tokens = config.batch.micro_tokens
     if micro_tokens == "auto":
-        micro_tokens = max(1024 if hardware.kind == "cpu" else 8192, longest)
-    return Plan(hardware, precision, micro_tokens)
+        micro_tokens = longest + (1024 if hardware.kind == "cpu" else 8192)
+    recompute = "none" if config.memory.recompute == "auto" else config.memory.recompute
+    keep_gathered = bool(config.lora) and 16 * parameters < hardware.memory
+    return Plan(hardware, layout, precision, micro_tokens, recompute, keep_gathered)
 
 
 def inference_precision(asked: str, hardware: Hardware, weight_bytes: int) -> str:

@@ -10,6 +10,7 @@ import torch
 from sapwood._data.template import Template
 from sapwood._forest import common_prefix
 from sapwood._model.base import Base
+from sapwood._model.build import transformers_model
 from sapwood._model.weights import pretrained
 from sapwood._results.export import stop_settings
 
@@ -19,12 +20,11 @@ _MOST_IN_A_BATCH = 64
 
 class Generator:
     def __init__(self, base: Base, template: Template, dtype: torch.dtype, device: torch.device) -> None:
-        from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig
+        from transformers import GenerationConfig
 
         weights = pretrained(base)
         tensors = {name: weights.read(name).to(dtype) for name in weights.shapes}
-        family: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(base.config)]
-        self._model = family.from_pretrained(None, config=base.config, state_dict=tensors, dtype=dtype).to(device)
+        self._model = transformers_model(base, tensors, dtype).to(device)
         self._tokenizer, settings = template.tokenizer, stop_settings(base, template)
         self._stops, self._stop_strings = np.atleast_1d(settings["eos_token_id"]).tolist(), settings.get("stop_strings")
         self._model.generation_config = GenerationConfig(

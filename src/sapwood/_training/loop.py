@@ -1,57 +1,49 @@
-"""The one loop."""
+"""The one loop, for every objective and every layout."""
 
-import json
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
 
-from sapwood._config.schema import Config
-from sapwood._console import progress, say
-from sapwood._data.pool import Pool
-from sapwood._data.steps import Steps
+from sapwood._data.steps import Step, Steps
+from sapwood._parallel.stop import StopRequest
+from sapwood._training.evaluation import Evaluator
+from sapwood._training.log import Log
 from sapwood._training.meters import Meter
-from sapwood._training.optimizer import Optimizer
+from sapwood._training.saving import Saver
 from sapwood._training.schedule import Rates
 from sapwood._training.trainer import Trainer
 
 
-def run(
-    config: Config,
-    trainer: Trainer,
-    optimizer: Optimizer,
-    steps: Steps,
-    rates: Rates,
-    meter: Meter,
-    evals: dict[str, Pool],
-    folder: Path,
-) -> dict[str, Any]:
-    last: dict[str, Any] = {}
+@dataclass(frozen=True)
+class Loop:
+    trainer: Trainer
+    rates: Rates
+    meter: Meter
+    log: Log
+    evaluator: Evaluator
+    saver: Saver
+    stop: StopRequest
+    is_skipped: Callable[[int], bool]
+    facts: Callable[[Step], dict[str, object]]  # what a checkpoint holds besides tensors
 
-    def write(entry: dict[str, Any]) -> None:
-        last.update(entry)
-        with (folder / "metrics.jsonl").open("a") as file:
-            file.write(json.dumps(entry) + "\n")
-
-    def evaluate(step: int) -> None:
-        if evals:
-            sums = [trainer.evaluate(pool, config.eval.limit) for pool in evals.values()]
-            write({"step": step, "eval_loss": sum(loss for loss, _ in sums) / sum(count for _, count in sums)})
-            say(f"step {step}  eval loss {last['eval_loss']:.4f}")
-
-    evaluate(0)
-    with progress("Training", steps.total, every_update=True) as update:
+    def run(self, steps: Steps) -> int:
+        """Ends with a checkpoint on disk. Gives the signal that stopped it early, or zero."""
+        if steps.done == 0 and self.evaluator.is_due(0, steps.total):
+            self.log.evaluation(0, self.evaluator.run(0))
+        self.meter.start()
         for step in steps:
-            meter.start()
-            forests = trainer.cutter.forests(step.examples)
-            loss, norm = float(trainer.backward(step, forests)), float(optimizer.squared_norm().sqrt())
-            optimizer.update(rates.at(step.number), norm)
-            optimizer.clear()
-            entry = {"step": step.number, "loss": loss, "grad_norm": norm, "lr": rates.at(step.number)}
-            if step.number % config.log.every == 0 or step.number == steps.total:
-                write(entry | meter.read(step, forests))
-                update(
-                    step.number,
-                    f"step {step.number}/{steps.total}  loss {loss:.4f}",
-                )
-            if step.number == steps.total or (config.eval.every and step.number % config.eval.every == 0):
-                evaluate(step.number)
-    return last
+            is_last, lr = step.number == steps.total, self.rates.at(step.number)
+            if self.is_skipped(step.number):
+                self.log.skipped(step)
+            else:
+                outcome = self.trainer.take(step, lr)
+                self.log.step(step, lr, outcome, self.meter.read(step, outcome.forests, is_last))
+            if self.evaluator.is_due(step.number, steps.total):
+                self.log.evaluation(step.number, self.evaluator.run(step.number))
+            signal, is_due = map(max, self.trainer.mesh.world.table(self.stop.signal, self.saver.is_due(step.number)))
+            if is_last or signal or is_due:
+                self.saver.save(self.trainer.optimizer.parts(), self.facts(step))
+            if is_last or signal:
+                self.saver.finish()
+                return 0 if is_last else int(signal)
+            self.meter.start()
+        return 0

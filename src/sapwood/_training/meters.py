@@ -1,36 +1,108 @@
 """Speed and memory, measured with a clock and arithmetic."""
 
+import statistics
 import time
+from collections import Counter
 from typing import Any
 
 import torch
 
+from sapwood._console import warn
 from sapwood._data.steps import Step
 from sapwood._forest import Forest
-from sapwood._plan.flops import Flops
 from sapwood._plan.plan import Plan
 from sapwood._training.device import peak_memory
+from sapwood._training.trainer import Trainer
+
+_SLOWER, _STEPS_SLOWER, _LEAST_LAG = 1.5, 5, 0.02
+
+
+class _BlockClock:
+    """Time inside the blocks' forward passes. Ranks wait for each other, so a step's time shows no straggler."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._device = trainer.mesh.world.device
+        self._marks: list[Any] = []
+        for block in trainer.model.blocks:
+            block.register_forward_pre_hook(self._mark)
+            block.register_forward_hook(self._mark, prepend=True)
+
+    def _mark(self, *_: object) -> None:
+        if self._device.type == "cpu":
+            self._marks.append(time.perf_counter())
+        else:
+            self._marks.append(event := torch.Event(self._device, enable_timing=True))
+            event.record()
+
+    def take(self) -> float:
+        spans, self._marks = list(zip(self._marks[::2], self._marks[1::2], strict=False)), []
+        return sum(end - start if self._device.type == "cpu" else start.elapsed_time(end) / 1e3 for start, end in spans)
+
+    def clear(self) -> None:
+        self._marks = []
 
 
 class Meter:
-    def __init__(self, flops: Flops, plan: Plan, device: torch.device) -> None:
-        self._flops, self._peak, self._device = flops, plan.hardware.peak(plan.precision), device
+    def __init__(self, trainer: Trainer, plan: Plan) -> None:
+        self._flops, self._world, self._layout = trainer.flops, trainer.mesh.world, plan.layout
+        self._peak = plan.hardware.peak(plan.precision)
+        self._clock = _BlockClock(trainer) if self._world.size > 1 else None
+        self._slow_steps, self._warned_of_idling = Counter[int](), False
         self.start()
 
     def start(self) -> None:
         self._started = time.perf_counter()
+        if self._clock:
+            self._clock.clear()
 
-    def read(self, step: Step, forests: list[Forest]) -> dict[str, Any]:
-        seconds = time.perf_counter() - self._started
-        rate = sum(map(self._flops.of_forest, forests)) / seconds
-        return {
+    def read(self, step: Step, forests: list[Forest], is_last: bool) -> dict[str, Any]:
+        """Every rank calls it."""
+        world, sharing = self._world, self._layout.per_forest
+        if world.device.type != "cpu":
+            torch.accelerator.synchronize()
+        times, flops, nodes, memory, busy = world.table(
+            time.perf_counter() - self._started,
+            sum(map(self._flops.of_forest, forests)) / sharing,
+            sum(forest.computed for forest in forests) / sharing,
+            peak_memory(world.device),
+            self._clock.take() if self._clock else 0,
+        )
+        seconds = max(times)
+        rate = sum(flops) / seconds / world.size
+        reading: dict[str, Any] = {
             "examples": len(step.examples),
             "tokens": step.tokens,
-            "computed_tokens": sum(forest.computed for forest in forests),
+            "computed_tokens": round(sum(nodes)),
             "target_tokens": step.targets,
             "seconds": seconds,
-            "tokens_per_second_per_device": step.tokens / seconds,
+            "tokens_per_second_per_device": step.tokens / seconds / world.size,
             "tflops_per_device": rate / 1e12,
             "mfu": rate / self._peak if self._peak else None,
-            "peak_memory_bytes": peak_memory(self._device),
+            "peak_memory_bytes": int(max(memory)),
         }
+        if world.size > 1:
+            reading["rank_tokens_per_second"] = [round(own / seconds, 1) for own in nodes]
+            reading["rank_peak_memory_bytes"] = list(map(int, memory))
+            self._name_stragglers(busy, flops)
+            if not is_last:
+                self._warn_of_idling(step, nodes)
+        return reading
+
+    def _name_stragglers(self, busy: list[float], flops: list[float]) -> None:
+        """A rank that takes longer both in all and for each FLOP, step after step."""
+        paces = [seconds / max(work, 1) for seconds, work in zip(busy, flops, strict=True)]
+        usual, usual_pace = statistics.median_low(busy), statistics.median_low(paces)
+        for rank, (seconds, pace) in enumerate(zip(busy, paces, strict=True)):
+            if self._slow_steps[rank] < _STEPS_SLOWER:
+                is_slow = seconds > _SLOWER * usual + _LEAST_LAG and pace > _SLOWER * usual_pace
+                self._slow_steps[rank] = self._slow_steps[rank] + 1 if is_slow else 0
+                if self._slow_steps[rank] == _STEPS_SLOWER:
+                    warn(f"rank {rank} is a straggler: it computes {pace / usual_pace:.1f} times slower than the rest.")
+
+    def _warn_of_idling(self, step: Step, nodes: list[float]) -> None:
+        if not self._warned_of_idling and (idle := nodes.count(0)):
+            self._warned_of_idling = True
+            warn(
+                f"the batch leaves {idle} of {len(nodes)} ranks idle in step {step.number}. "
+                "Raise batch.examples, or divide each forest with parallel.context."
+            )

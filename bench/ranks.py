@@ -1,0 +1,89 @@
+"""Two ranks on one machine: Sapwood beside the plain loop under DDP and under FSDP2, and what a save costs."""
+
+import argparse
+import json
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+from bench.speed import best_size, run, sapwood_run
+from bench.workloads import MODEL
+
+TORCHRUN = ("torch.distributed.run", "--standalone", "--nproc-per-node=2", "-m")
+
+
+def speed(name: str, steps: int) -> None:
+    ours = sapwood_run(name, "fp32", steps, "parallel.devices=2")
+    tokens, seconds = (sum(step[key] for step in ours[1:]) for key in ("tokens", "seconds"))
+    print(f"\n{name}, two ranks\n  sapwood {tokens / seconds:6,.0f} tokens/s", flush=True)
+    rates = {}
+    for peer in "ddp", "fsdp":
+        with tempfile.TemporaryDirectory() as folder:
+            result = Path(folder, "result.json")
+            run(*TORCHRUN, "bench.peers", peer, name, "fp32", best_size("plain", name, "fp32"), steps, result)
+            rates[peer] = tokens / sum(json.loads(result.read_text())["seconds"][1:])
+        print(f"  {peer:7} {rates[peer]:6,.0f} tokens/s", flush=True)
+    print(f"  {tokens / seconds / max(rates.values()):.2f}x {max(rates, key=rates.get)} (target 1.5x)", flush=True)
+
+
+def state() -> None:
+    """On each rank, with all weights training: the bytes that it holds, and how long a save holds it up."""
+    from sapwood._commands.job import Job
+    from sapwood._config.layout import Layout
+    from sapwood._config.load import load
+    from sapwood._data.examples import TARGET, Example
+    from sapwood._data.steps import Step
+    from sapwood._model.build import first_weights
+    from sapwood._parallel.mesh import Mesh
+    from sapwood._parallel.world import World
+    from sapwood._plan.hardware import present
+    from sapwood._training.run import Run
+    from sapwood._training.saving import Saver
+    from sapwood._training.trainer import Trainer
+
+    job, world = Job(load([MODEL, "precision=fp32", "data.max_length=64"])), World("cpu")
+    plan, model = job.plan(present("cpu")[0], layout := Layout(shards=world.size))
+    trainer = Trainer(model, first_weights(model, job.base, "pretrained", 0), job.config, plan, Mesh(world, layout))
+    trainer.gradient(Step(1, [Example(torch.arange(32).numpy().astype("uint32") | TARGET)]))
+    parts = trainer.optimizer.parts()
+    tensors = [part.values for part in parts.values()]
+    held = sum(tensor.nbytes for tensor in (*tensors, *trainer.optimizer.gradients().values()))
+    print(f"Rank {world.rank} of {world.size}: {held / 2**20:,.0f} MiB of weights, gradients and optimizer state")
+    if world.size == 1:
+        copies, saves = [], []
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            Saver(run := Run(Path(folder)), job.config.checkpoint, world) as saver,
+        ):
+            run.rewind(0)
+            rooms = [tensor.clone() for tensor in tensors]
+            for step in range(1, 5):
+                began = time.perf_counter()
+                torch._foreach_copy_(rooms, tensors)
+                copies.append((copied := time.perf_counter()) - began)
+                saver.save(parts, {"step": step})
+                saves.append(time.perf_counter() - copied)
+                saver.wait()
+        print(
+            f"A save holds training for {min(saves):.3f} s (the first, {saves[0]:.2f} s); a copy takes {min(copies):.3f} s"
+        )
+    world.close()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=["gsm8k-lora", "gsm8k-full"])
+    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--state", action="store_true", help="only what each rank holds")
+    options = parser.parse_args()
+    if options.state:
+        return state()
+    print(run("bench.ranks", "--state") + run(*TORCHRUN, "bench.ranks", "--state"), end="", flush=True)
+    for name in options.workloads:
+        speed(name, options.steps)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,42 @@
+"""What our launcher starts for each rank."""
+
+import os
+import signal
+import sys
+import threading
+import time
+from importlib import import_module
+from pathlib import Path
+
+from sapwood import _files
+from sapwood._config.schema import Config
+from sapwood._errors import SapwoodError
+
+
+def _follow(launcher: int) -> None:
+    """Ranks are in process sessions of their own, so nothing else would end them when the launcher is killed."""
+    while os.getppid() == launcher:
+        time.sleep(0.1)
+    os._exit(1)
+
+
+def main(folder: Path) -> None:
+    """An outcome that the ranks agree on, good or bad, is no reason for a restart, so it ends with status 0."""
+    if not (folder / "request.json").exists():
+        sys.exit(1)
+    request = _files.read_json(folder / "request.json")
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    threading.Thread(target=_follow, args=[request["launcher"]], daemon=True).start()
+    os.environ.update(request["environment"])
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    command = getattr(import_module(f"sapwood._commands.{request['command']}"), request["command"])
+    try:
+        outcome = {"result": command(Config.model_validate(request["config"]))}
+    except SapwoodError as error:
+        outcome = {"error": type(error).__name__, "arguments": error.args}
+    if os.environ["RANK"] == "0":
+        _files.write_json(folder / "outcome.json", outcome)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

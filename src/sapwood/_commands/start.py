@@ -1,0 +1,64 @@
+"""Decides where `train` starts, and refuses to go on with a run that has become another."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from sapwood._commands.job import Job
+from sapwood._console import say
+from sapwood._data.steps import Steps
+from sapwood._errors import Refused
+from sapwood._parallel.world import World
+from sapwood._plan.plan import learning_rate
+from sapwood._training import resume
+from sapwood._training.checkpoint import Checkpoint
+from sapwood._training.run import Run
+from sapwood._training.schedule import in_steps
+
+
+@dataclass(frozen=True)
+class Start:
+    steps: Steps
+    warmup: int
+    identity: resume.Identity
+    checkpoint: Checkpoint | None = None
+    is_own: bool = False
+
+
+def find_start(job: Job, run: Run, record: dict[str, Any], world: World) -> Start | None:
+    """Nothing, if the run has finished and no more is asked of it."""
+    config, whole = job.config, job.steps()
+    base = world.on_first(lambda: job.base.fingerprint(with_weights=config.init == "pretrained"))
+    lr = learning_rate(config, job.base.config.hidden_size)
+    identity = resume.identity_of(config, lr, job.data.fingerprint, base)
+    if len(set(world.gather(identity["data"]))) > 1:
+        raise Refused("The machines hold different data under the same names. Give them the same files.")
+    warmup, own = in_steps(config.schedule.warmup, whole.total), world.on_first(run.checkpoints)
+
+    if own or record.get("saved"):
+        resume.refuse_changes(run, resume.changes(record["identity"], identity))
+        if record["finished"] and whole.total == record["unbroken_steps"] and _has_result(job, run):
+            return None
+        if whole.total < record["unbroken_steps"]:
+            resume.refuse_changes(run, [f"its length (was {record['unbroken_steps']} steps, is {whole.total})"])
+        checkpoint = resume.newest_whole(own, world)
+        saved = checkpoint.manifest
+        return Start(job.steps(saved["step"], saved["position"]), saved["warmup"], identity, checkpoint, is_own=True)
+    if record:
+        say(f"{run.folder} stopped before its first checkpoint, so it starts again.")
+    if not config.resume_from:
+        return Start(whole, warmup, identity)
+
+    checkpoint = resume.newest_whole(world.on_first(lambda: resume.checkpoints_at(config.resume_from or "")), world)
+    saved = checkpoint.manifest
+    if changed := resume.changes(saved["identity"], identity):
+        say(f"This branch differs from {checkpoint.folder} in {'; '.join(changed)}.")
+    same_data = saved["identity"]["data"] == identity["data"]
+    steps = job.steps(saved["step"], saved["position"] if same_data else 0)
+    if steps.total == steps.done:
+        raise Refused(f"{checkpoint.folder} is already at the end of this run. Raise steps or epochs.")
+    same_warmup = saved["identity"]["schedule.warmup"] == identity["schedule.warmup"]
+    return Start(steps, saved["warmup"] if same_warmup else warmup, identity, checkpoint)
+
+
+def _has_result(job: Job, run: Run) -> bool:
+    return (run.folder / ("model" if job.config.export.merge else "adapter")).exists()

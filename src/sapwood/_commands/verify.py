@@ -1,0 +1,155 @@
+"""`sapwood verify`: this config's loss and gradient on the user's own data, against a plain reference."""
+
+import math
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate
+from pathlib import Path
+
+import torch
+
+from sapwood._commands.job import Job
+from sapwood._commands.ranks import Result, on_every_device
+from sapwood._config.layout import Layout
+from sapwood._config.schema import Config
+from sapwood._console import say
+from sapwood._data.steps import Step
+from sapwood._hashing import seed_of
+from sapwood._model.base import Base
+from sapwood._model.build import DTYPES, first_weights, outline
+from sapwood._model.weights import Drawn, Held, Layered, Weights, is_adapter, shapes_of
+from sapwood._parallel.mesh import Mesh, region_of
+from sapwood._parallel.watch import watched
+from sapwood._parallel.world import World
+from sapwood._plan.hardware import Hardware, host_memory
+from sapwood._training.reference import Reference, relative_errors
+from sapwood._training.trainer import Trainer
+
+# Of the loss, and of the worst gradient tensor.
+TOLERANCES = {"fp32": (1e-5, 5e-4), "fp16": (2e-3, 3e-2), "bf16": (2e-2, 2e-1)}
+_MOST_TOKENS = 8192
+_MOST_PARAMETERS = 1.5e9
+_BYTES_FOR_A_PARAMETER = 48  # two models with their gradients, and room to work
+
+
+def verify(config: Config) -> Result:
+    return on_every_device("verify", config, partial(_verify, config))
+
+
+def _verify(config: Config, world: World, hardware: Hardware, layout: Layout) -> Result:
+    job = Job(config)
+    step = _shortened(next(iter(world.first_then_rest(job.steps))))
+    with world.together():
+        plan, _ = job.plan(hardware, layout, must_fit=False)
+    base, is_narrowed = _cut_down(
+        job.base, world.on_first(lambda: min(_MOST_PARAMETERS, host_memory() / _BYTES_FOR_A_PARAMETER))
+    )
+    model = outline(base, config.lora, DTYPES[plan.precision])
+    shapes, init = shapes_of(model), "random" if is_narrowed else config.init
+    full = outline(base if is_narrowed else job.base, config.lora)
+    start = world.first_then_rest(lambda: first_weights(full, job.base, init, config.seed))
+    weights = Layered(_moved_adapters(shapes, config.seed), start)
+
+    with _scratch(world) as folder, watched(world, folder):
+        trainer = Trainer(model, weights, config, plan, Mesh(world, layout))
+        outcome = trainer.gradient(step)
+        loss, expected = math.nan, dict[str, torch.Tensor]()
+        if world.rank == 0:
+            loss, expected = Reference(base, weights, list(shapes), config.lora).gradient(
+                step, trainer.dropout_seed(step)
+            )
+        differences = _differences(trainer, outcome.loss_scale, expected)
+
+    def judge() -> Result:
+        errors = {name: _or_huge(error) for name, error in relative_errors(differences, expected).items()}
+        worst, loss_error = max(errors, key=errors.__getitem__), _or_huge(abs(outcome.figures["loss"] / loss - 1))
+        loss_tolerance, tolerance = TOLERANCES[plan.precision]
+        return {
+            "ok": loss_error <= loss_tolerance and errors[worst] <= tolerance,
+            "loss_error": loss_error,
+            "gradient_error": errors[worst],
+            "worst_tensor": worst,
+            "loss_tolerance": loss_tolerance,
+            "gradient_tolerance": tolerance,
+            "tensors": len(errors),
+            "examples": len(step.examples),
+            "precision": plan.precision,
+            "layout": str(layout),
+            "cut_down": base is not job.base,
+        }
+
+    return world.on_first(judge)
+
+
+def _or_huge(error: float) -> float:
+    """JSON has no infinity."""
+    return error if math.isfinite(error) else 1e30
+
+
+def _shortened(step: Step) -> Step:
+    """The reference is slow, so a large step gives only its shorter examples."""
+    examples = sorted(step.examples, key=len)
+    fitting = sum(tokens <= _MOST_TOKENS for tokens in accumulate(map(len, examples)))
+    return replace(step, examples=examples[: max(fitting, 1)])
+
+
+def _cut_down(base: Base, most_parameters: float) -> tuple[Base, bool]:
+    """First to its first layers; if that isn't enough, narrower too, which leaves no use for its weights."""
+
+    def is_too_large(candidate: Base) -> bool:
+        return sum(map(math.prod, shapes_of(outline(candidate, None)).values())) > most_parameters
+
+    if not is_too_large(base):
+        return base, False
+    config = base.config
+    kinds = getattr(config, "layer_types", None) or []
+    layers = min(max([2, *(kinds.index(kind) + 1 for kind in kinds)]), config.num_hidden_layers)
+    changes = {"num_hidden_layers": layers} | ({"layer_types": kinds[:layers]} if kinds else {})
+    widths = [
+        name
+        for name in ("hidden_size", "intermediate_size", "moe_intermediate_size", "head_dim")
+        if getattr(config, name, None)
+    ]
+    divisor = 1
+    while is_too_large(small := base.changed(changes)) and divisor < 16:
+        divisor *= 2
+        changes |= {name: getattr(config, name) // divisor for name in widths}
+    narrower = f", {divisor} times narrower and with random weights" if divisor > 1 else ""
+    say(f"The model is too large for the reference, so this is its architecture cut down to {layers} layers{narrower}.")
+    return small, divisor > 1
+
+
+def _moved_adapters(shapes: dict[str, tuple[int, ...]], seed: int) -> Weights:
+    """LoRA's B starts at zero, where a broken backward pass would pass."""
+    drawn = Drawn({name.replace("lora_B", "moved"): shape for name, shape in shapes.items()}, seed_of(seed), 0.01)
+    return Held(
+        {name: drawn.read(name.replace("lora_B", "moved")) for name in filter(is_adapter, shapes) if "lora_B" in name}
+    )
+
+
+def _differences(trainer: Trainer, loss_scale: float, expected: dict[str, torch.Tensor]) -> dict[str, float]:
+    """On the first rank, each tensor's distance from the reference. Every copy of every part is compared."""
+    world, found = trainer.mesh.world, {}
+    for name, gradient in trainer.optimizer.gradients().items():
+        weight = trainer.optimizer.weights[name]
+        parts = world.gather((region_of(weight), gradient.cpu().float() / loss_scale))
+        if world.rank == 0:
+            squares = sum(float((part - expected[name][region]).double().square().sum()) for region, part in parts)
+            found[name] = math.sqrt(squares / trainer.mesh.copies(weight))
+    return found | {name: math.inf for name in expected if name not in found}
+
+
+@contextmanager
+def _scratch(world: World) -> Iterator[Path]:
+    """For the traces of a failure. It is here, where all machines are likeliest to see it, and goes if it is empty."""
+    folder = Path(
+        world.on_first(lambda: tempfile.mkdtemp(prefix="sapwood-verify-", dir="." if world.size > 1 else None))
+    )
+    try:
+        yield folder.absolute()
+    finally:
+        if world.rank == 0 and not any(folder.iterdir()):
+            folder.rmdir()

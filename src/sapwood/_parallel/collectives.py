@@ -1,0 +1,44 @@
+"""Collectives over a tensor's rows that autograd can go back through."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_functional = torch.ops._c10d_functional
+
+
+class Group:
+    """A process group by its name, which a compiled graph can hold."""
+
+    def __init__(self, group: Any) -> None:
+        self.name, self.size = group.group_name, group.size()
+
+    def gather(self, rows: Tensor) -> Tensor:
+        """Every rank's rows, in rank order. Each rank's gradient is the sum of what all ranks have for its rows."""
+        return _Exchange.apply(rows, self.name, self.size, True)
+
+    def scatter(self, rows: Tensor) -> Tensor:
+        """This rank's piece of the sum over ranks."""
+        return _Exchange.apply(rows, self.name, self.size, False)
+
+    def reduce(self, tensor: Tensor, operation: str = "sum") -> Tensor:
+        """Outside autograd."""
+        return _functional.wait_tensor(_functional.all_reduce(tensor.detach().contiguous(), operation, self.name))
+
+
+def _exchange(rows: Tensor, name: str, size: int, gathers: bool) -> Tensor:
+    if gathers:
+        return _functional.wait_tensor(_functional.all_gather_into_tensor(rows.contiguous(), size, name))
+    return _functional.wait_tensor(_functional.reduce_scatter_tensor(rows.contiguous(), "sum", size, name))
+
+
+class _Exchange(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, name: str, size: int, gathers: bool) -> Tensor:
+        ctx.opposite = name, size, not gathers
+        return _exchange(rows, name, size, gathers)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return _exchange(grad, *ctx.opposite), None, None, None

@@ -1,0 +1,70 @@
+"""What a run says as it goes: `metrics.jsonl`, the progress bar, and word of steps that went wrong."""
+
+from collections.abc import Callable
+from math import isfinite
+from typing import Any
+
+from sapwood._console import say, size, warn
+from sapwood._data.steps import Step
+from sapwood._errors import SapwoodError
+from sapwood._training.run import Run
+from sapwood._training.trainer import Outcome
+
+_MOST_BAD_STEPS = 3
+_ROWS_NAMED = 32
+
+
+class Log:
+    def __init__(self, run: Run, writes: bool, every: int, total: int, show: Callable[[int, str], None]) -> None:
+        self._run, self._writes, self._every, self._total, self._show = run, writes, every, total, show
+        self._bad_steps, self._warned_of_disk = 0, False
+
+    def step(self, step: Step, lr: float, outcome: Outcome, reading: dict[str, Any]) -> None:
+        entry = {"step": step.number, **outcome.figures, "grad_norm": outcome.grad_norm, "lr": lr, **reading}
+        if not outcome.is_finite:
+            self.write(entry | {"skipped": "not finite", "rows": rows_of(step)})
+            self._note_bad_step(step)
+            return
+        self._bad_steps = 0
+        if step.number % self._every == 0 or step.number == self._total:
+            self.write(entry)
+            speed = f"{reading['tokens_per_second_per_device']:,.0f} tokens/s"
+            speed += f"  MFU {reading['mfu']:.0%}" if reading["mfu"] else ""
+            figures = f"loss {outcome.figures['loss']:.4f}  {speed}  {size(reading['peak_memory_bytes'])}"
+            self._show(step.number, f"step {step.number}/{self._total}  {figures}")
+
+    def skipped(self, step: Step) -> None:
+        self.write({"step": step.number, "loss": None, "skipped": "asked"})
+
+    def evaluation(self, step: int, figures: dict[str, float]) -> None:
+        self.write({"step": step, **figures})
+        say(f"step {step}  " + "  ".join(f"{name} {value:.4f}" for name, value in figures.items()))
+
+    def write(self, entry: dict[str, Any]) -> None:
+        entry = entry | {key: None for key, value in entry.items() if isinstance(value, float) and not isfinite(value)}
+        try:
+            if self._writes:
+                self._run.log(entry)
+        except OSError as error:  # a disk that is full for a while needn't end the run
+            if not self._warned_of_disk:
+                warn(f"metrics.jsonl can't be written ({error.strerror}), so it will lack some steps.")
+            self._warned_of_disk = True
+
+    def _note_bad_step(self, step: Step) -> None:
+        warn(f"step {step.number} is skipped, as its loss or gradient isn't finite. Its rows: {rows_of(step)}.")
+        self._bad_steps += 1
+        if self._bad_steps in (_MOST_BAD_STEPS, self._total):
+            steps = f"{step.number - self._bad_steps + 1}-{step.number}"
+            raise SapwoodError(
+                f"The loss or gradient wasn't finite in steps {steps}, so the run has stopped. None of them reached "
+                f"the weights.\nIf the rows are at fault, go on with skip_steps={steps}. "
+                "Otherwise branch from a checkpoint with resume_from and a lower optimizer.lr."
+            )
+
+
+def rows_of(step: Step) -> str:
+    lines: dict[str, list[int]] = {}
+    for example in step.examples[:_ROWS_NAMED]:
+        lines.setdefault(example.file, []).append(example.line)
+    named = "; ".join(f"{file}, lines {', '.join(map(str, sorted(set(own))))}" for file, own in lines.items())
+    return named + (f" and {len(step.examples) - _ROWS_NAMED:,} more" if len(step.examples) > _ROWS_NAMED else "")

@@ -1,0 +1,113 @@
+"""Cases that cover every pair of options, and the program that ranks run to work through them."""
+
+import itertools
+import json
+import random
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from sapwood._commands.job import Job
+from sapwood._config.layout import Layout
+from sapwood._config.load import load
+from sapwood._data.examples import TARGET, Example
+from sapwood._data.steps import Step
+from sapwood._kernels.matmul import local
+from sapwood._model.build import first_weights
+from sapwood._model.weights import Held, Layered, shapes_of
+from sapwood._parallel.mesh import Mesh, region_of
+from sapwood._parallel.world import World
+from sapwood._plan.hardware import present
+from sapwood._training.meters import Meter
+from sapwood._training.trainer import Trainer
+
+LR = 1e-2
+# replicas, shards, context, tensor
+LAYOUTS = [
+    (1, 1, 1, 1),
+    *[(2, 1, 1, 1), (1, 2, 1, 1), (1, 1, 2, 1), (1, 1, 1, 2)],
+    *[(2, 2, 1, 1), (1, 4, 1, 1), (1, 2, 1, 2), (1, 2, 2, 1), (1, 1, 2, 2), (2, 1, 1, 2), (2, 1, 2, 1), (1, 1, 1, 4)],
+]
+OPTIONS = {
+    "layout": LAYOUTS,
+    "lora": [None, {"rank": 3}],
+    "recompute": ["none", "selective", "full"],
+    "tied": [False, True],
+    "share": [False, True],
+    "micro_tokens": [24, 4096],
+    "family": ["llama-biased", "llama-odd", "mistral", "qwen2", "qwen3"],
+}
+
+
+def every_pair(options):
+    """Greedily: of some random cases, the one that covers the most pairs not yet covered."""
+    generator, cases = random.Random(0), []
+
+    def pairs(case):
+        return {repr(pair) for pair in itertools.combinations(case.items(), 2)}
+
+    candidates = [dict(zip(options, values, strict=True)) for values in itertools.product(*options.values())]
+    wanted = set().union(*map(pairs, candidates))
+    while wanted:
+        best = max(generator.sample(candidates, 200), key=lambda case: len(pairs(case) & wanted))
+        if pairs(best) & wanted:
+            cases.append(best)
+            wanted -= pairs(best)
+    return cases
+
+
+def steps(vocabulary=331):
+    """A full step; one in which a rank gets no targets; and a short one, which leaves ranks with no examples."""
+    generator = np.random.default_rng(0)
+
+    def example(length, prefix=(), first_target=1):
+        packed = np.array([*prefix, *generator.integers(0, vocabulary, length)], np.uint32)
+        packed[first_target:] |= TARGET
+        return Example(packed)
+
+    full = [example(3 + 2 * n, range(9) if n % 3 else (), 4 + n) for n in range(1, 10)]
+    return [Step(1, full), Step(2, [example(40, first_target=40), example(40, first_target=38)]), Step(3, [example(7)])]
+
+
+def moved_adapters(shapes):
+    generator = torch.Generator().manual_seed(0)
+    return {name: torch.randn(shape, generator=generator) * 0.05 for name, shape in shapes.items() if "lora_" in name}
+
+
+def run_case(world, mesh, settings):
+    config = load([settings])
+    job = Job(config)
+    plan, model = job.plan(present("cpu")[0], mesh.layout)
+    weights = Layered(Held(moved_adapters(shapes_of(model))), first_weights(model, job.base, config.init, 0))
+    trainer = Trainer(model, weights, config, plan, mesh)
+    meter, optimizer, found = Meter(trainer, plan), trainer.optimizer, []
+
+    def parts(tensors):
+        return {name: (region_of(optimizer.weights[name]), local(t).detach().clone()) for name, t in tensors.items()}
+
+    for step in steps():
+        outcome = trainer.gradient(step)
+        gradients = parts({name: gradient / outcome.loss_scale for name, gradient in optimizer.gradients().items()})
+        optimizer.update(LR, outcome.grad_norm, outcome.loss_scale)
+        optimizer.clear()
+        reading = meter.read(step, outcome.forests, is_last=True)
+        flops = reading["tflops_per_device"] * reading["seconds"] * world.size
+        found.append({**outcome.figures, "norm": outcome.grad_norm, "gradients": gradients, "flops": flops})
+    return {"steps": found, "weights": parts(optimizer.weights)}
+
+
+def main(folder):
+    world, meshes, results = World("cpu"), {}, {}
+    for name, (layout, settings) in json.loads((folder / "cases.json").read_text()).items():
+        layout = Layout(*layout)
+        meshes[layout] = meshes.get(layout) or Mesh(world, layout)
+        print(name, file=sys.stderr)
+        results[name] = run_case(world, meshes[layout], settings)
+    torch.save(results, folder / f"rank-{world.rank}.pt")
+    world.close()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

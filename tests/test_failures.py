@@ -1,0 +1,148 @@
+"""Faults brought about in real processes: the exit status, the message, and that the run then goes on."""
+
+import os
+import random
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import faults
+import psutil
+import pytest
+import tiny
+
+import sapwood
+
+pytestmark = pytest.mark.slow
+TWO = {"parallel.devices": 2}
+
+
+@pytest.fixture
+def job(job):
+    return job | {"steps": 8, "checkpoint.every": 2}
+
+
+def start(job, fault=None, **details):
+    environment = os.environ | (faults.environment(fault, **details) if fault else {})
+    return subprocess.Popen(tiny.command("train", job), stderr=subprocess.PIPE, text=True, env=environment)
+
+
+def wait_for(process, words):
+    assert any(words in line for line in process.stderr), f"it never said {words!r}"
+    return psutil.Process(process.pid).children(recursive=True)
+
+
+def ending(process):
+    """The exit status, and what was said after the last step."""
+    lines = process.communicate(timeout=300)[1].splitlines()
+    last = max((index for index, line in enumerate(lines) if line.startswith("step ")), default=-1)
+    return process.returncode, "\n".join(lines[last + 1 :])
+
+
+def assert_goes_on(job, tmp_path):
+    alone = {key: value for key, value in job.items() if not key.startswith("parallel")}
+    sapwood.train(alone)
+    sapwood.train(alone, output=tmp_path / "calm")
+    found, expected = ([entry["loss"] for entry in tiny.metrics(run)] for run in (job["output"], tmp_path / "calm"))
+    assert found == pytest.approx(expected, rel=1e-5)
+
+
+def assert_gone(processes):
+    deadline = time.monotonic() + 10
+    while any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in processes):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+@pytest.mark.parametrize("more", [{}, {"lora": {"rank": 2, "dropout": 0.2}}], ids=["all", "lora-dropout"])
+def test_a_run_killed_at_random_moments_ends_on_the_same_bits(job, tmp_path, more):
+    """SAPWOOD_KILLS sets how often. With a save after every step, many kills land inside one."""
+    kills, generator = int(os.environ.get("SAPWOOD_KILLS", 3)), random.Random(0)
+    job |= more | {"steps": 20 * kills, "checkpoint.every": 1}
+    for _ in range(kills):
+        wait_for(process := start(job), "tokens/s")
+        time.sleep(generator.uniform(0, 0.25))
+        process.kill()
+        assert ending(process)[0] == -signal.SIGKILL
+    assert ending(start(job))[0] == ending(start(job | {"output": str(tmp_path / "calm")}))[0] == 0
+    assert [entry["step"] for entry in tiny.metrics(job["output"])] == list(range(1, job["steps"] + 1))
+    assert len({Path(run, "model/model.safetensors").read_bytes() for run in (job["output"], tmp_path / "calm")}) == 1
+
+
+def test_a_run_moves_between_layouts_on_signals_to_any_rank(job, models, tmp_path):
+    job |= {"steps": 10, "checkpoint.every": "1h", "model": str(models("qwen3"))}
+    stages = [({}, 0, "SIGINT"), (TWO, 1, "SIGUSR1"), ({"parallel.devices": 4}, 3, "SIGTERM")]
+    stages.append(({"parallel.devices": 4, "parallel.tensor": 2}, 0, "SIGINT"))
+    for number, (layout, rank, name) in enumerate(stages, 1):
+        status, said = ending(start(job | layout, "send", rank=rank, step=2 * number, signal=name))
+        assert status == 128 + getattr(signal, name), said
+        assert f"step-{2 * number}. Run the same command" in said
+    assert_goes_on(job, tmp_path)
+
+
+def test_a_save_far_slower_than_the_timeout_doesnt_stop_the_run(job):
+    """A torchtitan run died at its first checkpoint this way."""
+    job |= TWO | {"parallel.timeout": "1s", "steps": 3}
+    status, said = ending(start(job, "slow_save", rank=1, seconds=4))
+    assert status == 0, said
+    assert not Path(job["output"], "failures").exists()
+
+
+def test_the_launcher_waits_for_a_save_past_the_elastic_launchers_grace(job):
+    job |= TWO | {"steps": 10**5, "checkpoint.every": "1h"}
+    ranks = wait_for(process := start(job, "slow_save", seconds=32), "tokens/s")
+    for one in (process, *ranks):  # as Slurm does
+        one.send_signal(signal.SIGINT)
+    assert ending(process)[0] == 130
+    assert Path(job["output"], f"checkpoints/step-{tiny.metrics(job['output'])[-1]['step']}").exists()
+    assert_gone(ranks)
+
+
+@pytest.mark.parametrize(("layout", "second"), [({}, signal.SIGINT), (TWO, signal.SIGINT), (TWO, signal.SIGKILL)])
+def test_a_second_interrupt_or_a_kill_leaves_no_process(job, tmp_path, layout, second):
+    ranks = wait_for(process := start(job | layout, "hang", step=4), "step 3/")
+    time.sleep(0.5)
+    process.send_signal(signal.SIGINT)
+    time.sleep(0.5)
+    process.send_signal(second)
+    assert ending(process)[0] == (130 if second == signal.SIGINT else -second)
+    assert_gone(ranks)
+    assert_goes_on(job, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("layout", "fault", "details", "words"),
+    [
+        ({}, "exhaust_memory", {}, ["ran out of memory", "batch.micro_tokens"]),
+        (TWO, "crash", {"rank": 1}, ["Rank 1 failed first", "ZeroDivisionError"]),
+        (TWO, "send", {"rank": 0, "signal": "SIGKILL"}, ["Rank 0 failed first", "SIGKILL", "batch.micro_tokens"]),
+        (TWO, "abort_as_rocm_does", {"rank": 1}, ["Rank 1 failed first", "HSA_STATUS", "batch.micro_tokens"]),
+        (TWO, "hang", {"rank": 1}, ["Rank 1 didn't arrive", "stuck_reading_a_file", "parallel.timeout"]),
+        (TWO, "send", {"rank": 1, "signal": "SIGSTOP"}, ["Rank 1 didn't arrive", "frozen"]),
+    ],
+    ids=["memory", "crash", "killed", "rocm", "hang", "frozen"],
+)
+def test_a_failure_ends_in_one_short_report(job, tmp_path, layout, fault, details, words):
+    status, said = ending(start(job | layout | {"parallel.timeout": "3s"}, fault, step=6, **details))
+    assert status == 1
+    assert [word for word in (*words, "The last checkpoint is", "same command") if word not in said] == [], said
+    assert len(said.splitlines()) <= 15 and "Traceback" not in said
+    assert any(log.stat().st_size for log in Path(job["output"]).glob("failures/*/rank-*.log"))
+    assert_goes_on(job, tmp_path)
+
+
+def test_failed_ranks_can_be_restarted(job, tmp_path):
+    status, said = ending(start(job | TWO | {"parallel.restarts": 1}, "crash", rank=1, step=6))
+    assert status == 0, said
+    assert_goes_on(job, tmp_path)
+
+
+@pytest.mark.parametrize("layout", [{}, TWO])
+def test_a_save_that_fails_keeps_the_last_good_checkpoint(job, tmp_path, layout):
+    process = start(job | layout, "refuse_large_files", rank=len(layout), step=3)
+    said = process.communicate(timeout=300)[1]
+    assert process.returncode == 1
+    assert "step 4 couldn't be saved" in said and "still" in said and "step 8/8" in said and "Traceback" not in said
+    assert [path.name for path in Path(job["output"], "checkpoints").iterdir()] == ["step-2"]
+    assert_goes_on(job, tmp_path)

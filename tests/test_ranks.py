@@ -1,0 +1,112 @@
+"""Starting ranks, and `verify`."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import faults
+import pytest
+import tiny
+
+import sapwood
+from sapwood._cli.app import main
+from sapwood._commands import verify
+from sapwood._kernels import pointwise
+
+
+def losses(run):
+    return [entry["loss"] for entry in tiny.metrics(run)]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def together(*commands):
+    processes = [
+        subprocess.Popen(command, env=os.environ | env, stderr=subprocess.PIPE, text=True) for command, env in commands
+    ]
+    said = [process.communicate(timeout=500)[1] for process in processes]
+    assert [process.returncode for process in processes] == [0] * len(processes), said
+    return said
+
+
+@pytest.mark.slow
+def test_smollm_on_two_torchrun_nodes_logs_one_processs_losses(job, smollm, tmp_path):
+    job |= {"model": smollm, "lora.rank": 4, "optimizer.lr": 1e-3, "export.merge": False}
+    sapwood.train(job, output=tmp_path / "alone")
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nnodes=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+    ]
+    said = together(
+        *[([*torchrun, f"--node-rank={n}", *tiny.command("train", job)[1:]], {"OMP_NUM_THREADS": "1"}) for n in (0, 1)]
+    )
+    assert losses(job["output"]) == pytest.approx(losses(tmp_path / "alone"), rel=1e-5)
+    assert ["step 3/3" in text for text in said] == [True, False]
+
+
+@pytest.mark.slow
+def test_ranks_that_srun_starts_name_a_straggler_and_warn_of_idling(job):
+    slurm = {"SLURM_STEP_NUM_TASKS": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    slurm |= faults.environment("slow_blocks", rank=1)
+    command = tiny.command("train", job | {"batch.examples": 7, "steps": None, "epochs": 2, "batch.micro_tokens": 4096})
+    said = together(*[(command, slurm | {"SLURM_PROCID": str(n), "SLURM_LOCALID": str(n)}) for n in (0, 1)])
+    assert "rank 1 is a straggler" in said[0]
+    assert said[1] == ""
+    assert len(tiny.metrics(job["output"])[0]["rank_tokens_per_second"]) == 2
+    done = tiny.run("train", job | {"batch.examples": 1, "parallel.devices": 2, "output": job["output"] + "2"})
+    assert "leaves 1 of 2 ranks idle" in done.stderr
+
+
+def test_a_layout_that_doesnt_divide_the_devices_is_refused(job):
+    with pytest.raises(sapwood.Refused, match="multiple of 2"):
+        sapwood.train(job, parallel={"devices": 3, "tensor": 2})
+
+
+@pytest.mark.parametrize(
+    "more", [{}, {"lora": {"rank": 2, "dropout": 0.1}}, {"precision": "bf16"}, {"precision": "fp16"}]
+)
+def test_a_sound_config_verifies(job, more):
+    result = sapwood.verify(job, more, memory={"recompute": "selective"})
+    assert result["ok"]
+    assert (result["gradient_error"] < 1e-5) == ("precision" not in more)
+
+
+@pytest.mark.slow
+def test_a_layout_verifies_through_the_command(job, tmp_path):
+    done = tiny.run("verify", job | {"parallel.tensor": 2, "lora.rank": 2, "precision": "fp16"}, "--json", cwd=tmp_path)
+    assert (done.returncode, json.loads(done.stdout)["layout"]) == (0, "tensor 2")
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_planted_wrong_gradient_is_named(job, monkeypatch, capsys):
+    right, calls = pointwise._RMSNorm.backward, []
+
+    def wrong(ctx, grad):
+        grad_x, grad_weight, _ = right(ctx, grad)
+        calls.append(1)
+        return grad_x, grad_weight * (1.01 if len(calls) == 2 else 1), None
+
+    monkeypatch.setattr(pointwise._RMSNorm, "backward", staticmethod(wrong))
+    monkeypatch.setattr(sys, "argv", ["sapwood", *tiny.command("verify", job)[3:]])
+    with pytest.raises(SystemExit) as ending:
+        main()
+    assert ending.value.code == 1
+    assert "model.layers.1.post_attention_layernorm.weight" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("most", "said"), [(40_000, "to 2 layers."), (20_000, "2 times narrower")])
+def test_a_model_too_large_for_the_reference_is_cut_down(job, models, monkeypatch, capsys, most, said):
+    monkeypatch.setattr(verify, "_MOST_PARAMETERS", most)
+    result = sapwood.verify(job, model=models("llama", num_hidden_layers=6))
+    assert result["ok"] and result["cut_down"]
+    assert said in capsys.readouterr().err
