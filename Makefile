@@ -2,16 +2,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 CPU_TORCH := torch==2.13.0
 
-.PHONY: quickstart test test-slow lint bench bench-data bench-ranks
+.PHONY: quickstart test test-slow lint bench bench-data bench-ranks bench-memory bench-gpu test-gpu
 
 quickstart: .venv/.product
 	$(BIN)/python examples/quickstart.py
 
 test: .venv/.dev
-	$(BIN)/pytest -n 2 -m "not slow"
+	$(BIN)/pytest -n 2 -m "not slow and not gpu"
 
 test-slow: .venv/.dev
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -n 2 --dist loadfile -m "slow and not gpu"
+
+test-gpu: .venv/.dev
+	$(BIN)/pytest -m gpu
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -22,7 +25,7 @@ lint: .venv/.dev
 bench: .venv/.dev
 	$(BIN)/python -m bench.speed $(ARGS)
 
-bench-data bench-ranks: bench-%: .venv/.dev
+bench-data bench-ranks bench-memory bench-gpu: bench-%: .venv/.dev
 	$(BIN)/python -m bench.$* $(ARGS)
 
 # Without a GPU, a bare `torch` would bring gigabytes of CUDA. PyTorch's own index has the CPU build, and so may a

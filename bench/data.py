@@ -96,10 +96,8 @@ def main() -> None:
                 f"second start {second['seconds']:.2f} s; to step one million {second['seek']:.2f} s",
                 flush=True,
             )
-        alone = measure("tokenizer", text)["seconds"]
-        print(
-            f"The tokenizer alone: {alone:.0f} s; Sapwood has {alone / first['seconds']:.0%} of its rate (target 80%)"
-        )
+        alone = 10 * measure("tokenizer", Path(folder, f"text-{megabytes // 10}.jsonl"))["seconds"]
+        print(f"Sapwood has {alone / first['seconds']:.0%} of the tokenizer's own rate (target 80%)")
 
 
 if __name__ == "__main__":

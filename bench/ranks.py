@@ -33,18 +33,18 @@ def state() -> None:
     from sapwood._commands.job import Job
     from sapwood._config.layout import Layout
     from sapwood._config.load import load
+    from sapwood._config.plan import Plan
     from sapwood._data.examples import TARGET, Example
     from sapwood._data.steps import Step
     from sapwood._model.build import first_weights
     from sapwood._parallel.mesh import Mesh
     from sapwood._parallel.world import World
-    from sapwood._plan.hardware import present
     from sapwood._training.run import Run
     from sapwood._training.saving import Saver
     from sapwood._training.trainer import Trainer
 
-    job, world = Job(load([MODEL, "precision=fp32", "data.max_length=64"])), World("cpu")
-    plan, model = job.plan(present("cpu")[0], layout := Layout(shards=world.size))
+    job, world = Job(load([MODEL])), World("cpu")
+    model = job.outline(plan := Plan(layout := Layout(shards=world.size), "fp32", 64))
     trainer = Trainer(model, first_weights(model, job.base, "pretrained", 0), job.config, plan, Mesh(world, layout))
     trainer.gradient(Step(1, [Example(torch.arange(32).numpy().astype("uint32") | TARGET)]))
     parts = trainer.optimizer.parts()
@@ -66,9 +66,7 @@ def state() -> None:
                 saver.save(parts, {"step": step})
                 saves.append(time.perf_counter() - copied)
                 saver.wait()
-        print(
-            f"A save holds training for {min(saves):.3f} s (the first, {saves[0]:.2f} s); a copy takes {min(copies):.3f} s"
-        )
+        print(f"A save holds training for {min(saves):.3f} s ({saves[0]:.2f} s at first); a copy, {min(copies):.3f} s")
     world.close()
 
 

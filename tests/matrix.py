@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from sapwood._commands.job import Job
+from sapwood._commands.plan import Planning
 from sapwood._config.layout import Layout
 from sapwood._config.load import load
 from sapwood._data.examples import TARGET, Example
@@ -79,7 +80,8 @@ def moved_adapters(shapes):
 def run_case(world, mesh, settings):
     config = load([settings])
     job = Job(config)
-    plan, model = job.plan(present("cpu")[0], mesh.layout)
+    plan = Planning(job, present("cpu"), mesh.layout).assessment.plan
+    model = job.outline(plan)
     weights = Layered(Held(moved_adapters(shapes_of(model))), first_weights(model, job.base, config.init, 0))
     trainer = Trainer(model, weights, config, plan, mesh)
     meter, optimizer, found = Meter(trainer, plan), trainer.optimizer, []

@@ -19,7 +19,7 @@ def example(tokens, is_target=None):
 
 def random_examples(generator, count, vocabulary, longest=40):
     """With shared prefixes, duplicates, sequences that are prefixes of others, and one-token sequences."""
-    sequences = [generator.integers(0, vocabulary, longest // 2).tolist()]
+    sequences = [[2, *generator.integers(0, vocabulary, longest // 2).tolist()]]  # a padding token, in some models
     for _ in range(count - 1):
         relative, fresh = sequences[generator.integers(len(sequences))], generator.integers(0, vocabulary, longest)
         cut, more = generator.integers(1, len(relative) + 1), generator.integers(1, longest // 2)
@@ -46,7 +46,7 @@ def our_gradient(model, examples, budget=10**6, share=True, weighted=True, dropo
     model.zero_grad()
     scale, total = 1 / sum(example.targets for example in examples), 0.0
     for forest in Cutter(budget, share).forests(examples):
-        scores = model(forest, scale if weighted else None, dropout_seed)
+        scores = model(model.stage(forest, dropout_seed), scale if weighted else None)
         loss = scores.loss if weighted else -scores.log_probs.sum() * scale
         loss.backward()
         total += loss.item()

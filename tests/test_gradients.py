@@ -24,7 +24,8 @@ def test_logits_match_transformers(models, family):
     (forest,) = Cutter(10**6).forests(examples)
     with torch.no_grad():
         expected = theirs(models(family))(torch.tensor([context])).logits[0, -1].log_softmax(0)
-        found = ours(models(family))(forest).log_probs
+        decoder = ours(models(family))
+        found = decoder(decoder.stage(forest)).log_probs
     torch.testing.assert_close(found, expected[forest.target_tokens], atol=1e-5, rtol=1e-5)
 
 
@@ -50,7 +51,7 @@ def test_random_forests_give_the_plain_gradient(models, monkeypatch, seed):
 def test_a_forest_with_no_targets_or_no_nodes_gives_every_weight_a_zero_gradient(model):
     for examples in [], [example([1, 2, 3], [0, 0, 0])]:
         decoder = ours(model)
-        decoder(Cutter(8).forests(examples)[0], 1.0).loss.backward()
+        decoder(decoder.stage(Cutter(8).forests(examples)[0]), 1.0).loss.backward()
         assert all(weight.grad is not None and not weight.grad.any() for weight in decoder.parameters())
 
 
@@ -89,7 +90,7 @@ def test_flops_are_what_pytorch_counts_plus_attention(models, lora):
     (forest,) = Cutter(99).forests(examples)
     in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
     with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
-        decoder(forest, 1.0).loss.backward()
+        decoder(decoder.stage(forest), 1.0).loss.backward()
     keys = (1 + 2 + 3 + 4 + 5 + 5 + 5) + (4 + 5)  # the window is five
     products = 2 + 6 if lora and lora.targets == ("down_proj",) else 6 + 6  # two forward, four backward, each layer
     assert Flops.of(decoder).of_forest(forest) == counter.get_total_flops() + keys * products * 2 * 32

@@ -31,6 +31,13 @@ RELATIVE = {
     "dropout": ({"lora": {"rank": 3, "dropout": 0.2}}, 1e-5, [(1, 2, 1, 2), (1, 1, 1, 4), (1, 2, 2, 1)]),
     "bf16": ({"precision": "bf16"}, 5e-2, [(1, 2, 1, 2), (2, 1, 2, 1)]),
     "bf16-lora": ({"precision": "bf16", "lora": {"rank": 3}}, 5e-2, [(1, 2, 1, 2)]),
+    "qlora": ({"lora": {"rank": 3, "quantize": "nf4"}}, 1e-5, [(1, 2, 1, 2), (1, 1, 2, 1)]),
+    "offload-chunks": ({"memory": {"offload": "all", "recompute": "full", "mlp_chunk": 8}}, 1e-5, [(1, 2, 1, 2)]),
+    "8-bit": ({"optimizer.name": "adamw8bit"}, 1e-3, [(1, 2, 1, 2)]),
+    "bf16-state": ({"optimizer.dtype": "bf16", "precision": "bf16"}, 1e-1, [(2, 1, 1, 2)]),
+    # Scales follow the cut, so FP8 differs from itself by nearly as much as from fp32.
+    "fp8": ({"precision": "fp8"}, 0.5, [(1, 1, 2, 2)]),
+    "fp8-lora": ({"precision": "fp8_rowwise", "lora": {"rank": 3}}, 0.5, [(1, 2, 1, 2)]),
     "fp16": ({"precision": "fp16"}, 1e-2, [(2, 2, 1, 1), (1, 1, 2, 2)]),
 }
 ALONE = (1, 1, 1, 1)
@@ -38,6 +45,10 @@ EVERYTHING = CASES | {
     f"{name}{layout}": USUAL | {"layout": layout, "more": more}
     for name, (more, _, layouts) in RELATIVE.items()
     for layout in (ALONE, *layouts)
+}
+EVERYTHING |= {
+    f"fp8-{mode}": USUAL | {"layout": (1, 2, 1, 1), "recompute": mode, "more": {"precision": "fp8"}}
+    for mode in ("none", "selective", "full")
 }
 
 
@@ -119,6 +130,14 @@ def test_a_layout_gives_one_processs_gradient(results, name, layout):
         assert_close(
             [rank["steps"][index]["gradients"] for rank in ranks], whole([step["gradients"]]), RELATIVE[name][1]
         )
+
+
+def test_sharded_fp8_gives_the_same_gradient_under_any_recomputation(results):
+    found = [
+        whole([rank["steps"][0]["gradients"] for rank in results(f"fp8-{mode}")])
+        for mode in ("none", "selective", "full")
+    ]
+    torch.testing.assert_close(found[1:], found[:1] * 2, atol=0, rtol=0)
 
 
 def test_without_sharing_every_layout_counts_the_same_flops(results):

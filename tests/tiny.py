@@ -34,7 +34,10 @@ LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "hi
 FAMILIES = {
     "llama": ("llama", {}),
     "llama3": ("llama", {"rope_parameters": LLAMA3_ROPE | {"original_max_position_embeddings": 16, "rope_theta": 5e2}}),
-    "llama-biased": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+    "llama-biased": (
+        "llama",
+        {"attention_bias": True, "mlp_bias": True, "pad_token_id": 2, "tie_word_embeddings": True},
+    ),
     "llama-odd": (
         "llama",
         {"hidden_size": 36, "num_attention_heads": 9, "num_key_value_heads": 3, "intermediate_size": 51},

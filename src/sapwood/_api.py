@@ -32,6 +32,14 @@ def data(*arguments: Argument, show: int = 0, **settings: Any) -> dict[str, Any]
     return data(config, show)
 
 
+def plan(*arguments: Argument, gpu: str | None = None, **settings: Any) -> dict[str, Any]:
+    """Says whether the run fits here, or on `gpu` such as "4xT4", with which choices, and how long it takes."""
+    config = load(arguments, settings)
+    from sapwood._commands.plan import plan
+
+    return plan(config, gpu)
+
+
 def verify(*arguments: Argument, **settings: Any) -> dict[str, Any]:
     """Compares this config's loss and gradients with a plain reference. `ok` says whether they agree."""
     config = load(arguments, settings)

@@ -61,6 +61,17 @@ def data(
 
 
 @app.command()
+def plan(
+    settings: Settings = None,
+    gpu: Annotated[str | None, typer.Option(metavar="4xT4", help="Plan for these GPUs, not for this machine.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Say whether the run fits, with which choices, and how long it takes. Loads no weights."""
+    if not _print(lambda: _api.plan(*settings or (), gpu=gpu), as_json, tables.plan)["fits"]:
+        raise typer.Exit(2)
+
+
+@app.command()
 def verify(settings: Settings = None, as_json: Json = False) -> None:
     """Compare this config's loss and gradients with a plain reference."""
     if not _print(lambda: _api.verify(*settings or ()), as_json, tables.verification)["ok"]:

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from sapwood._console import count
+from sapwood._console import count, duration, size
 
 Result = dict[str, Any]
 _BAR = 30
@@ -79,3 +79,26 @@ def verification(result: Result) -> None:
         ("Worst tensor", f"{result['worst_tensor']}, of {result['tensors']:,}"),
     )
     print("This config gives the reference's gradient." if result["ok"] else "This config did NOT verify.")
+
+
+def plan(result: Result) -> None:
+    seconds, limit = result["seconds"], result["memory_limit_bytes"]
+    _rows(
+        ("Devices", f"{result['devices']} x {result['device']} ({result['layout']})"),
+        ("Parameters", f"{result['parameters']:,}, of which {result['trainable_parameters']:,} train"),
+        ("Longest sequence", count(result["longest"], "token")),
+        ("Time", f"{' to '.join(map(duration, seconds)) if seconds else 'unknown'}: {result['time_assumption']}"),
+    )
+    print()
+    _rows(*((key, f"{str(one['value']).lower():9} {one['reason']}") for key, one in result["choices"].items()))
+    print()
+    _rows(
+        *((part, f"{size(value):>11}") for part, value in result["memory_bytes"].items() if value),
+        ("each device", f"{size(result['peak_memory_bytes']):>11}" + (f" of {size(limit)}" if limit else "")),
+        ("host, each rank", f"{size(result['host_memory_bytes']):>11} for saves and what is offloaded"),
+    )
+    print("\nIt fits." if result["fits"] else "\nIt doesn't fit.")
+    if result["suggestions"]:
+        print("It does with any one of these:")
+    for overrides, changes in zip(result["suggestions"], result["suggestion_changes_result"], strict=True):
+        print(f"  {' '.join(overrides)}  ({'changes' if changes else 'keeps'} the result)")

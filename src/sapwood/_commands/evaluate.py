@@ -51,7 +51,7 @@ def _losses(job: Job, pools: dict[str, Pool]) -> dict[str, tuple[float, int]]:
     for name, pool in pools.items():
         loss, targets = 0.0, 0
         for examples in pool.in_order(_ANSWERED_TOGETHER, job.config.eval.limit):
-            loss += sum(float(model(forest).loss) for forest in cutter.forests(examples))
+            loss += sum(float(model(model.stage(forest)).loss) for forest in cutter.forests(examples))
             targets += sum(example.targets for example in examples)
         sums[name] = loss, targets
     return sums

@@ -10,6 +10,7 @@ from sapwood._console import say
 from sapwood._errors import Refused, SapwoodError, did_you_mean
 from sapwood._model.base import Base
 from sapwood._model.build import first_weights, outline
+from sapwood._model.formats import as_rounded_by_nf4
 from sapwood._model.weights import Merged, Stored, Weights, is_adapter, shapes_of
 from sapwood._results.export import export_dtype, write_adapter, write_model
 from sapwood._training.checkpoint import Checkpoint
@@ -67,7 +68,10 @@ def write(job: Job, trained: Weights, format: str, folder: Path) -> None:
             return
         model = outline(job.base, config.lora)
         if config.lora:
-            trained = Merged(first_weights(model, job.base, config.init, config.seed), trained, config.lora.scale)
+            base = first_weights(model, job.base, config.init, config.seed)
+            trained = Merged(
+                as_rounded_by_nf4(model, base) if config.is_quantized else base, trained, config.lora.scale
+            )
         names = [name for name in shapes_of(model) if not is_adapter(name)]
         write_model(draft, job.origin, trained, names, export_dtype(job.base, config.export.dtype))
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 
-from sapwood._config.layout import Layout
 from sapwood._config.load import load
+from sapwood._config.plan import Plan
 from sapwood._config.schema import Config, Source
 from sapwood._console import on_terminal, warn
 from sapwood._data.prepare import Prepared, prepare, rules_for
@@ -19,8 +19,8 @@ from sapwood._errors import Refused
 from sapwood._model.base import Base, find_base, load_tokenizer
 from sapwood._model.build import DTYPES, outline
 from sapwood._model.decoder import Decoder
-from sapwood._plan.hardware import Hardware, present
-from sapwood._plan.plan import Plan, inference_precision, make_plan
+from sapwood._plan.hardware import present
+from sapwood._plan.planner import inference_precision
 from sapwood._results.export import Origin
 
 
@@ -33,7 +33,8 @@ class Job:
         self.config, self.revisions = config, dict(revisions or {})
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        logging.getLogger("torch.utils._pytree").setLevel(logging.ERROR)  # torchao draws a warning on import
+        for name in "torch.utils._pytree", "torchao":  # importing torchao warns of kernels that aren't used here
+            logging.getLogger(name).setLevel(logging.ERROR)
         if on_terminal():
             huggingface_hub.utils.enable_progress_bars()
 
@@ -97,17 +98,12 @@ class Job:
             warn(f"data.max_length is over the {self.base.context:,} positions that the model was made for.")
         return prepare(self.config.data, self.template, rules, eval_only)
 
-    def plan(self, hardware: Hardware, layout: Layout, must_fit: bool = True) -> tuple[Plan, Decoder]:
-        """And the model that it is for, on the meta device."""
-        longest = rules_for(self.config.data, self.base.context, 0).max_length
-        if self.config.data.train:
-            longest = max(pool.totals.longest for pool in (*self.data.whole, *self.data.evals.values()))
-        parameters = sum(weight.numel() for weight in outline(self.base, self.config.lora).parameters())
-        plan = make_plan(self.config, hardware, layout, parameters, longest)
-        return plan, outline(self.base, self.config.lora, DTYPES[plan.precision])
+    def outline(self, plan: Plan) -> Decoder:
+        config = self.config
+        return outline(self.base, config.lora, DTYPES[plan.arithmetic], DTYPES[config.optimizer.dtype])
 
     def inference(self) -> tuple[torch.dtype, torch.device]:
-        hardware, _ = present(self.config.device)
+        hardware = present(self.config.device)
         weights = sum(file.stat().st_size for file in self.base.weight_files())
         return DTYPES[inference_precision(self.config.precision, hardware, weights)], torch.device(hardware.kind)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from sapwood._commands.plan import layout_for
 from sapwood._config.layout import Layout
 from sapwood._config.schema import Config
 from sapwood._errors import Refused, SapwoodError
@@ -13,24 +14,18 @@ from sapwood._plan.hardware import Hardware, present
 Result = dict[str, Any]
 
 
-def devices_for(config: Config, hardware: Hardware, available: int) -> int:
-    """A CPU counts as many devices as the layout needs."""
-    parallel = config.parallel
-    if parallel.devices != "auto":
-        return parallel.devices
-    return parallel.replicas * parallel.context * parallel.tensor if hardware.kind == "cpu" else available
-
-
 def on_every_device(command: str, config: Config, work: Callable[[World, Hardware, Layout], Result]) -> Result:
-    started, (hardware, available) = size_from_environment(), present(config.device)
-    devices, restarts = started or devices_for(config, hardware, available), config.parallel.restarts
+    started, hardware = size_from_environment(), present(config.device)
+    layout = layout_for(config, hardware, started)
+    devices, restarts = layout.devices, config.parallel.restarts
     if config.parallel.devices not in ("auto", devices):
         raise Refused(f"parallel.devices is {config.parallel.devices}, but {devices} ranks were started.")
     if started and restarts and not launcher_folder():
         raise Refused("parallel.restarts is for ranks that Sapwood starts. Give torchrun --max-restarts instead.")
-    layout = Layout.of(config.parallel, devices)
-    if not started and hardware.kind != "cpu" and devices > available:
-        raise Refused(f"parallel.devices is {devices}, and this machine has {available}. Use torchrun for several.")
+    if not started and hardware.kind != "cpu" and devices > hardware.count:
+        raise Refused(
+            f"parallel.devices is {devices}, and this machine has {hardware.count}. Use torchrun for several."
+        )
     if not started and (devices > 1 or restarts):
         request = {"command": command, "config": config.model_dump(mode="json", by_alias=True)}
         return launch("sapwood._commands.rank", request, devices, restarts)

@@ -8,7 +8,7 @@ from sapwood._console import say
 from sapwood._data.steps import Steps
 from sapwood._errors import Refused
 from sapwood._parallel.world import World
-from sapwood._plan.plan import learning_rate
+from sapwood._plan.planner import learning_rate
 from sapwood._training import resume
 from sapwood._training.checkpoint import Checkpoint
 from sapwood._training.run import Run

@@ -12,16 +12,19 @@ from typing import Any
 from sapwood import _files
 from sapwood._commands.export import write_result
 from sapwood._commands.job import Job, anchored
+from sapwood._commands.plan import Planning
 from sapwood._commands.ranks import Result, on_every_device
 from sapwood._commands.start import Start, find_start
 from sapwood._config.layout import Layout
 from sapwood._config.load import RUN_CONFIG, dump
+from sapwood._config.plan import Plan
 from sapwood._config.schema import Config
-from sapwood._console import count, progress, say
+from sapwood._config.values import step_range
+from sapwood._console import count, progress, say, size, warn
 from sapwood._data import summary
 from sapwood._data.steps import Step
 from sapwood._errors import Refused, Stopped
-from sapwood._model.build import first_weights
+from sapwood._model.build import DTYPES, first_weights
 from sapwood._model.decoder import Decoder
 from sapwood._model.weights import Layered, Weights, shapes_of
 from sapwood._parallel.mesh import Mesh
@@ -29,13 +32,13 @@ from sapwood._parallel.stop import StopRequest
 from sapwood._parallel.watch import watched
 from sapwood._parallel.world import World
 from sapwood._plan.hardware import Hardware
-from sapwood._plan.plan import Plan
 from sapwood._results.export import export_dtype
 from sapwood._training.checkpoint import Checkpoint
 from sapwood._training.evaluation import Evaluator
 from sapwood._training.log import Log
 from sapwood._training.loop import Loop
 from sapwood._training.meters import Meter
+from sapwood._training.profiling import Profiler
 from sapwood._training.run import Run, step_of
 from sapwood._training.saving import Saver
 from sapwood._training.schedule import Rates
@@ -53,8 +56,11 @@ def _train(config: Config, world: World, hardware: Hardware, layout: Layout) -> 
         record = world.on_first(run.record)
         job = Job(config, record.get("revisions", {}))
         world.first_then_rest(job.steps)
-        with world.together():
-            plan, model = job.plan(hardware, layout)
+        planning = Planning(job, hardware, layout)
+        if not record.get("finished") or job.steps().total != record["unbroken_steps"]:
+            world.on_first(planning.refuse_unless_it_fits)
+        plan = world.on_first(lambda: planning.assessment.plan)
+        model = job.outline(plan)
         weights = world.first_then_rest(lambda: first_weights(model, job.base, config.init, config.seed))
         start = find_start(job, run, record, world)
         if start is None:
@@ -63,7 +69,7 @@ def _train(config: Config, world: World, hardware: Hardware, layout: Layout) -> 
         if start.checkpoint:
             weights = Layered(_matching(start.checkpoint, model), weights)
         run.prove_saving(world, _room_needed(job, model, start))
-        world.on_first(lambda: _begin(job, run, plan, start))
+        world.on_first(lambda: _begin(job, run, planning.summary(), start))
         with watched(world, run.folder):
             trainer = Trainer(model, weights, config, plan, Mesh(world, layout))
             with StopRequest() as stop:
@@ -98,7 +104,9 @@ def _run_loop(job: Job, run: Run, plan: Plan, start: Start, trainer: Trainer, st
         rates = Rates(config.schedule, start.identity["optimizer.lr"], steps.total, start.warmup)
         log = Log(run, world.rank == 0, config.log.every, steps.total, show)
         evaluator = Evaluator(trainer, job.data.evals, config.eval)
-        return Loop(trainer, rates, Meter(trainer, plan), log, evaluator, saver, stop, config.skips, facts).run(steps)
+        profiler = Profiler(step_range(config.log.profile) if config.log.profile else range(0), run.folder, world)
+        meter = Meter(trainer, plan)
+        return Loop(trainer, rates, meter, profiler, log, evaluator, saver, stop, config.skips, facts).run(steps)
 
 
 def _trainable(model: Decoder) -> dict[str, tuple[int, ...]]:
@@ -123,10 +131,11 @@ def _room_needed(job: Job, model: Decoder, start: Start) -> int:
     saves = -(-steps.total // every) if isinstance(every, int) else steps.total
     checkpoints = min(min(config.checkpoint.keep + 1, saves) + int(milestones), steps.total)
     merged = sum(map(math.prod, shapes_of(model).values())) * export_dtype(job.base, config.export.dtype).itemsize
-    return 12 * trained * checkpoints + merged * config.export.merge + 4 * trained * bool(config.lora)
+    each = DTYPES[config.optimizer.dtype].itemsize * (1.6 if config.optimizer.name == "adamw8bit" else 3)
+    return int(each * trained) * checkpoints + merged * config.export.merge + 4 * trained * bool(config.lora)
 
 
-def _begin(job: Job, run: Run, plan: Plan, start: Start) -> None:
+def _begin(job: Job, run: Run, plan: dict[str, Any], start: Start) -> None:
     config, steps = job.config, start.steps
     counts = summary.counts(job.data, job.steps())
     run.note(
@@ -136,7 +145,7 @@ def _begin(job: Job, run: Run, plan: Plan, start: Start) -> None:
         finished=False,
         revisions=job.revisions,
         data=counts,
-        plan=asdict(plan),
+        plan=plan,
     )
     _files.write_text(run.folder / RUN_CONFIG, dump(anchored(config)))
     run.rewind(steps.done if start.is_own else 0)
@@ -147,6 +156,12 @@ def _begin(job: Job, run: Run, plan: Plan, start: Start) -> None:
         f"{count(counts['examples'], 'example')}, {count(counts['tokens'], 'token')}; {count(steps.total, 'step')} at "
         f"a peak rate of {start.identity['optimizer.lr']:g}."
     )
+    choices = ", ".join(
+        f"{key}={one['value']}" for key, one in plan["choices"].items() if one["value"] not in ("none", False)
+    )
+    say(f"On {plan['device']} ({plan['layout']}), in about {size(plan['peak_memory_bytes'])}: {choices}.")
+    if plan["precision"].startswith("fp8") and plan["device"] == "CPU":
+        warn("a CPU only emulates fp8, which is slow and meant for tests.")
     if start.checkpoint:
         say(f"Resuming from {start.checkpoint.folder}.")
 

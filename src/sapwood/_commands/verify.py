@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from sapwood._commands.job import Job
+from sapwood._commands.plan import Planning
 from sapwood._commands.ranks import Result, on_every_device
 from sapwood._config.layout import Layout
 from sapwood._config.schema import Config
@@ -20,6 +21,7 @@ from sapwood._data.steps import Step
 from sapwood._hashing import seed_of
 from sapwood._model.base import Base
 from sapwood._model.build import DTYPES, first_weights, outline
+from sapwood._model.formats import as_rounded_by_nf4
 from sapwood._model.weights import Drawn, Held, Layered, Weights, is_adapter, shapes_of
 from sapwood._parallel.mesh import Mesh, region_of
 from sapwood._parallel.watch import watched
@@ -29,7 +31,7 @@ from sapwood._training.reference import Reference, relative_errors
 from sapwood._training.trainer import Trainer
 
 # Of the loss, and of the worst gradient tensor.
-TOLERANCES = {"fp32": (1e-5, 5e-4), "fp16": (2e-3, 3e-2), "bf16": (2e-2, 2e-1)}
+TOLERANCES = {"fp32": (1e-5, 5e-4), "fp16": (2e-3, 3e-2), "bf16": (2e-2, 2e-1), "fp8": (1e-1, 6e-1)}
 _MOST_TOKENS = 8192
 _MOST_PARAMETERS = 1.5e9
 _BYTES_FOR_A_PARAMETER = 48  # two models with their gradients, and room to work
@@ -42,23 +44,23 @@ def verify(config: Config) -> Result:
 def _verify(config: Config, world: World, hardware: Hardware, layout: Layout) -> Result:
     job = Job(config)
     step = _shortened(next(iter(world.first_then_rest(job.steps))))
-    with world.together():
-        plan, _ = job.plan(hardware, layout, must_fit=False)
+    plan = world.on_first(lambda: Planning(job, hardware, layout).assessment.plan)
     base, is_narrowed = _cut_down(
         job.base, world.on_first(lambda: min(_MOST_PARAMETERS, host_memory() / _BYTES_FOR_A_PARAMETER))
     )
-    model = outline(base, config.lora, DTYPES[plan.precision])
+    model = outline(base, config.lora, DTYPES[plan.arithmetic], DTYPES[config.optimizer.dtype])
     shapes, init = shapes_of(model), "random" if is_narrowed else config.init
     full = outline(base if is_narrowed else job.base, config.lora)
     start = world.first_then_rest(lambda: first_weights(full, job.base, init, config.seed))
     weights = Layered(_moved_adapters(shapes, config.seed), start)
+    plain = as_rounded_by_nf4(model, weights) if config.is_quantized else weights
 
     with _scratch(world) as folder, watched(world, folder):
         trainer = Trainer(model, weights, config, plan, Mesh(world, layout))
         outcome = trainer.gradient(step)
         loss, expected = math.nan, dict[str, torch.Tensor]()
         if world.rank == 0:
-            loss, expected = Reference(base, weights, list(shapes), config.lora).gradient(
+            loss, expected = Reference(base, plain, list(shapes), config.lora).gradient(
                 step, trainer.dropout_seed(step)
             )
         differences = _differences(trainer, outcome.loss_scale, expected)
@@ -66,7 +68,7 @@ def _verify(config: Config, world: World, hardware: Hardware, layout: Layout) ->
     def judge() -> Result:
         errors = {name: _or_huge(error) for name, error in relative_errors(differences, expected).items()}
         worst, loss_error = max(errors, key=errors.__getitem__), _or_huge(abs(outcome.figures["loss"] / loss - 1))
-        loss_tolerance, tolerance = TOLERANCES[plan.precision]
+        loss_tolerance, tolerance = TOLERANCES[plan.precision.removesuffix("_rowwise")]
         return {
             "ok": loss_error <= loss_tolerance and errors[worst] <= tolerance,
             "loss_error": loss_error,

@@ -14,6 +14,7 @@ from sapwood._config.values import (
     Positive,
     Section,
     Share,
+    Size,
     StepRange,
     Text,
     Whole,
@@ -130,8 +131,8 @@ class Batch(Section):
 
 
 class Optimizer(Section):
-    name: Literal["adamw"] = "adamw"
-    """The update rule."""
+    name: Literal["adamw", "adamw8bit"] = "adamw"
+    """`adamw8bit` keeps the averages in eight bits, which changes the result a little."""
     lr: Amount | Auto = "auto"
     """The peak learning rate."""
     weight_decay: Amount = 0.0
@@ -142,8 +143,8 @@ class Optimizer(Section):
     """Added to Adam's denominator."""
     clip: Positive | None = 1.0
     """The largest gradient norm; `null` turns clipping off."""
-    dtype: Literal["fp32"] = "fp32"
-    """How trainable weights and optimizer state are stored."""
+    dtype: Literal["fp32", "bf16"] = "fp32"
+    """Of trainable weights and optimizer state. `bf16` is rounded at random, and changes the result a little."""
 
 
 class Schedule(Section):
@@ -174,6 +175,8 @@ class Lora(Section):
     """Dropout on the adapters' input."""
     targets: Annotated[tuple[Text, ...], Field(min_length=1)] = ("all",)
     """PEFT's module names; `all` is every linear layer but the head."""
+    quantize: Literal["none", "nf4"] = "none"
+    """`nf4` keeps the frozen projections in four bits (QLoRA), which changes the result."""
 
     @field_validator("targets", mode="before")
     @classmethod
@@ -192,6 +195,12 @@ class Lora(Section):
 class Memory(Section):
     recompute: Literal["auto", "none", "selective", "full"] = "auto"
     """What the backward pass computes again: `selective` keeps attention and the matrix products."""
+    offload: Literal["auto", "none", "optimizer", "activations", "all"] = "auto"
+    """What waits in the machine's memory instead of the device's."""
+    mlp_chunk: Count | Literal["auto", "none"] = "auto"
+    """Most tokens that go through the MLP at once."""
+    limit: Size | Literal["auto", "none"] = "auto"
+    """What a device may use, such as `14GiB`. `none` lets a run start that the plan says doesn't fit."""
 
 
 class Parallel(Section):
@@ -241,6 +250,8 @@ class Export(Section):
 class Log(Section):
     every: Count = 1
     """Steps between entries in `metrics.jsonl`."""
+    profile: StepRange | None = None
+    """Steps to trace, such as `10-12`."""
 
 
 class Config(Section):
@@ -270,14 +281,22 @@ class Config(Section):
     """Absent or `null`: all weights train."""
     device: Literal["auto", "cpu", "cuda", "mps", "xpu"] = "auto"
     """`auto`: an accelerator if there is one."""
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """The number format of the arithmetic."""
+    precision: Literal["auto", "fp32", "bf16", "fp16", "fp8", "fp8_rowwise"] = "auto"
+    """The number format of the arithmetic. `auto` never picks `fp8`, which changes the result."""
+    attention: Literal["auto", "flash", "tiled"] = "auto"
+    """`flash` is PyTorch's fused GPU kernels; `tiled` runs anywhere."""
+    compile: bool | Auto = "auto"
+    """Whether `torch.compile` takes each block and the loss. `auto`: on a recent GPU, for 50 steps or more."""
     memory: Memory = Memory()
     parallel: Parallel = Parallel()
     checkpoint: Checkpoint = Checkpoint()
     eval: Eval = Eval()
     export: Export = Export()
     log: Log = Log()
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.lora is not None and self.lora.quantize != "none"
 
     def skips(self, step: int) -> bool:
         return any(step in step_range(text) for text in self.skip_steps)
@@ -286,4 +305,8 @@ class Config(Section):
     def _consistent(self) -> Self:
         if not self.export.merge and not self.lora:
             raise ValueError("has export.merge=false without lora, which would leave no result")
+        if self.optimizer.dtype == "bf16" and self.precision in ("fp32", "fp16"):
+            raise ValueError(f"has optimizer.dtype=bf16, which needs precision=bf16, not {self.precision}")
+        if self.is_quantized and self.precision.startswith("fp8"):
+            raise ValueError("has lora.quantize and fp8, two formats for the same weights: choose one")
         return self

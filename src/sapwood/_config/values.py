@@ -34,6 +34,13 @@ def seconds(duration: str) -> float:
     return float(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[match[2][0]]
 
 
+def size_in_bytes(text: str) -> int:
+    match = re.fullmatch(r"(\d+\.?\d*) ?([MGT])(I?)B", text.strip().upper())
+    if not match or not float(match[1]):
+        raise ValueError("should be a size such as 14GiB")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** ("MGT".index(match[2]) + 2))
+
+
 def step_range(text: str) -> range:
     match = re.fullmatch(r"(\d+)(?: ?- ?(\d+))?", text.strip())
     if not match or not 0 < int(match[1]) <= int(match[2] or match[1]):
@@ -60,3 +67,4 @@ Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_number)]
 Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
 Duration = Annotated[Text, _text_for(seconds)]
 StepRange = Annotated[Text, _text_for(step_range)]
+Size = Annotated[Text, _text_for(size_in_bytes)]

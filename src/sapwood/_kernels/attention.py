@@ -38,12 +38,15 @@ class _Tiled:
 
 
 def prepare(kernel: str, forest: Forest, queries: Array, window: int | None, device: torch.device) -> Attend:
-    """`queries` are the nodes, ascending, whose output this device computes."""
-    tree = torch.from_numpy(np.stack([forest.subtree_end, forest.positions]))
-    return _Tiled(tree, torch.from_numpy(queries), window or 0)
+    """`queries` are the nodes, ascending, whose output this device computes.
 
+    The kernel is `tiled`, `flex`, or `flash`: variable-length where the forest allows, which takes no score changes.
+    """
+    if kernel == "tiled":
+        tree = torch.from_numpy(np.stack([forest.subtree_end, forest.positions]))
+        return _Tiled(tree, torch.from_numpy(queries), window or 0)
+    from sapwood._kernels.flash import Flex, Varlen
 
-def to_device(array: Array, device: torch.device) -> Tensor:
-    """From pinned memory where that lets the copy go on behind the running computation."""
-    tensor = torch.from_numpy(np.ascontiguousarray(array))
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+    if kernel == "flash" and Varlen.fits(forest, queries):
+        return Varlen.of(forest, window, device)
+    return Flex.of(forest, queries, window, device)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sapwood._kernels.matmul import product
+from sapwood._kernels.matmul import Products, product
 
 
 class Adapter(NamedTuple):
@@ -16,9 +16,9 @@ class Adapter(NamedTuple):
     in_place: bool = True
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, adapter: Adapter | None = None) -> Tensor:
+def linear(x: Tensor, weight: Tensor, products: Products, bias: Tensor | None, adapter: Adapter | None) -> Tensor:
     """x: [rows, inputs], weight: [outputs, inputs]. The arithmetic is in x's type, whatever the weights' is."""
-    y = _Linear.apply(x, weight, *(adapter or (None, None, 0.0, None, True)))
+    y = _Linear.apply(x, weight, products, *(adapter or (None, None, 0.0, None, True)))
     return y if bias is None else y + bias.to(x.dtype)
 
 
@@ -28,25 +28,26 @@ class _Linear(torch.autograd.Function):
         ctx: Any,
         x: Tensor,
         weight: Tensor,
+        products: Products,
         down: Tensor | None,
         up: Tensor | None,
         scale: float,
         kept: Tensor | None,
         in_place: bool,
     ) -> Tensor:
-        y, inner = product(x, weight.to(x.dtype)), None
+        y, inner = products.forward(x, weight), None
         if down is not None and up is not None:
             inner = product(x if kept is None else x * kept, down.to(x.dtype)) * scale
             y = y.addmm_(inner, up.to(x.dtype).T) if in_place else torch.addmm(y, inner, up.to(x.dtype).T)
         ctx.save_for_backward(x if weight.requires_grad or down is not None else None, weight, down, up, inner, kept)
-        ctx.scale = scale
+        ctx.products, ctx.scale = products, scale
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, down, up, inner, kept = ctx.saved_tensors
-        grad_x = product(grad, weight.to(grad.dtype).T) if ctx.needs_input_grad[0] else None
-        grad_weight = grad.T @ x if ctx.needs_input_grad[1] else None
+        grad_x = ctx.products.grad_input(grad, weight) if ctx.needs_input_grad[0] else None
+        grad_weight = ctx.products.grad_weight(grad, x) if ctx.needs_input_grad[1] else None
         grad_down = grad_up = None
         if down is not None:
             grad_inner = product(grad, up.to(grad.dtype).T).mul_(ctx.scale)
@@ -56,10 +57,10 @@ class _Linear(torch.autograd.Function):
                 grad_x.addmm_(grad_inner, down.to(grad.dtype))
             elif grad_x is not None:
                 grad_x.addcmul_(grad_inner @ down.to(grad.dtype), kept.to(grad.dtype))
-        return grad_x, grad_weight, grad_down, grad_up, None, None, None
+        return grad_x, grad_weight, None, grad_down, grad_up, None, None, None
 
 
-def dropout_mask(noise: Tensor, salt: int, features: int, probability: float) -> Tensor:
+def dropout_mask(noise: Tensor, salt: Tensor, features: int, probability: float) -> Tensor:
     """[rows, features] which inputs are kept: a hash of each row's noise and each feature's number plus `salt`.
 
     No generator is involved, so the mask is the same in any forest, on any device, and when recomputed.

@@ -1,5 +1,6 @@
 """The matrix product that every projection uses."""
 
+import os
 import platform
 
 import torch
@@ -8,6 +9,9 @@ from torch import Tensor
 # PyTorch sends fp32 products to MKL, which leaves AMD's widest instructions unused. oneDNN uses them on any x86.
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
 _LEAST_ROWS_FOR_ONEDNN = 128
+# oneDNN keeps a kernel, with its buffers, for each of the last 1,024 shapes, and every forest brings new shapes.
+for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_cache, "64")
 
 
 def product(x: Tensor, weight: Tensor) -> Tensor:
@@ -22,6 +26,19 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
     ):
         return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
     return x @ weight.T
+
+
+class Products:
+    """A projection's three products, in the activations' type. Other number formats override them."""
+
+    def forward(self, x: Tensor, weight: Tensor) -> Tensor:
+        return product(x, weight.to(x.dtype))
+
+    def grad_input(self, grad: Tensor, weight: Tensor) -> Tensor:
+        return product(grad, weight.to(grad.dtype).T)
+
+    def grad_weight(self, grad: Tensor, x: Tensor) -> Tensor:
+        return grad.T @ x
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sapwood._kernels.transfer import to_device
+
 TILE = 128
 _MOST_MASK_ENTRIES_KEPT = 2**22
 _aten = torch.ops.aten
@@ -36,8 +38,8 @@ class _Tiling:
 
     def __init__(self, tree: np.ndarray, queries: np.ndarray, window: int, device: torch.device) -> None:
         self._window = window
-        self._tree = torch.tensor(np.stack([np.arange(tree.shape[1]), *tree], axis=1), device=device)
-        self._queries = self._tree[torch.tensor(queries, device=device)]
+        self._tree = to_device(np.stack([np.arange(tree.shape[1]), *tree], axis=1), device)
+        self._queries = self._tree[to_device(queries, device)]
         self.tiles = [self._tile(tree, queries, rows) for rows in _cut(tree[1, queries])]
         entries = TILE * sum(run.stop - run.start for tile in self.tiles for run in tile.runs)
         self._masks: dict[tuple[int, int], Tensor] | None = {} if entries <= _MOST_MASK_ENTRIES_KEPT else None

@@ -15,12 +15,16 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _SPARE = ("lm_head.weight", "rotary_emb.inv_freq")
 
 
-def outline(base: Base, lora: Lora | None, dtype: torch.dtype = torch.float32) -> Decoder:
-    """On the meta device. Frozen weights have the type of the arithmetic; those that train are fp32."""
+def outline(
+    base: Base, lora: Lora | None, dtype: torch.dtype = torch.float32, trained: torch.dtype = torch.float32
+) -> Decoder:
+    """On the meta device. Frozen weights have `dtype`, that of the arithmetic."""
     model = Decoder(shape_of(base.config))
     model.dtype = dtype
     if lora:
-        add_adapters(model, lora, dtype)
+        add_adapters(model, lora)
+    for weight in model.parameters():
+        weight.data = weight.data.to(trained if weight.requires_grad else dtype)
     return model
 
 

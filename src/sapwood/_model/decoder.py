@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -11,11 +11,13 @@ from torch import Tensor, nn
 
 from sapwood._forest import Array, Forest, mix
 from sapwood._kernels import attention
-from sapwood._kernels.attention import Attend, Scoring, to_device
+from sapwood._kernels.attention import Attend, Scoring
 from sapwood._kernels.logprobs import Scores, Targets
+from sapwood._kernels.nf4 import block_size
 from sapwood._kernels.pointwise import gate, rotate
+from sapwood._kernels.transfer import to_device
 from sapwood._model.layers import Embedding, OutputHead, Projection, RMSNorm
-from sapwood._model.shape import Layer, Rope, Shape
+from sapwood._model.shape import Rope, Shape
 
 
 @dataclass(frozen=True)
@@ -36,16 +38,31 @@ class Share:
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class Staged:
+    """A forest as one device needs it, already there."""
+
+    forest: Forest
+    tokens: Tensor
+    positions: Tensor  # of attention's nodes
+    attends: dict[int | None, Attend]  # by window
+    noises: tuple[Tensor, Tensor] | tuple[None, None]  # for attention's nodes and the MLP's; decides dropout
+    rows: Tensor  # which of `tokens` predict
+    targets: Targets
+    places: Tensor  # of this device's targets among the forest's
+
+
+class Surroundings(NamedTuple):
     """What a block needs to know about the forest."""
 
     attend: Attend
     rotation: tuple[Tensor, Tensor] | None
-    attention_noise: Tensor | None  # [nodes] decides the dropout masks
+    attention_noise: Tensor | None
     mlp_noise: Tensor | None
 
 
 class Attention(nn.Module):
+    copies = 1
+
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.head_width = shape.head_width
@@ -59,6 +76,9 @@ class Attention(nn.Module):
         self.scale = shape.head_width**-0.5
         self.widening, self.narrowing = (self.q_proj, self.k_proj, self.v_proj), (self.o_proj,)
 
+    def scoring(self, device: torch.device) -> Scoring:
+        return Scoring(self.scale)
+
     def forward(self, hidden: Tensor, around: Surroundings, rows: Tensor | None) -> Tensor:
         noise = around.attention_noise
         q, k, v = (
@@ -67,11 +87,13 @@ class Attention(nn.Module):
         q, k = self.q_norm(q), self.k_norm(k)
         if around.rotation is not None:
             q, k = rotate(q, *around.rotation), rotate(k, *around.rotation)
-        mixed = around.attend(q, k, v, Scoring(self.scale)).flatten(1)
+        mixed = around.attend(q, k, v, self.scoring(hidden.device)).flatten(1)
         return self.o_proj(_only(rows, mixed), _only(rows, noise))
 
 
 class MLP(nn.Module):
+    copies = 1  # how many times each node goes through it
+
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.gate_proj = Projection(shape.width, shape.mlp_width, shape.mlp_bias)
@@ -92,6 +114,10 @@ class Block(nn.Module):
         self.post_attention_layernorm = RMSNorm(shape.width, shape.norm_eps)
         self.mlp = MLP(shape)
 
+    @property
+    def sublayers(self) -> tuple[Any, Any]:
+        return self.self_attn, self.mlp
+
     def forward(self, hidden: Tensor, around: Surroundings, rows: Tensor | None) -> Tensor:
         """hidden: [nodes, width]. With `rows`, only those nodes go on after attention."""
         hidden = _only(rows, hidden) + self.self_attn(self.input_layernorm(hidden), around, rows)
@@ -101,7 +127,7 @@ class Block(nn.Module):
 class Trunk(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.embed_tokens = Embedding(shape.vocabulary, shape.width)
+        self.embed_tokens = Embedding(shape.vocabulary, shape.width, shape.padding)
         self.layers = nn.ModuleList(Block(shape) for _ in shape.layers)
         self.norm = RMSNorm(shape.width, shape.norm_eps)
 
@@ -118,6 +144,7 @@ class Decoder(nn.Module):
             self.lm_head.weight = self.model.embed_tokens.weight
         self.dtype, self.device = torch.float32, torch.device("cpu")
         self.prune = True  # the last block goes on after attention only with nodes that predict
+        self.row_multiple = 1  # that the number of those is rounded up to
         self.share: Callable[[Forest], Share] = Share.whole
         self.prepare_attention: Callable[..., Attend] = partial(attention.prepare, "tiled")
 
@@ -125,42 +152,67 @@ class Decoder(nn.Module):
     def blocks(self) -> list[Block]:
         return cast(list[Block], list(self.model.layers))
 
-    def forward(self, forest: Forest, scale: float | None = None, dropout_seed: int | None = None) -> Scores:
+    @property
+    def embeddings(self) -> list[Embedding]:
+        return [self.model.embed_tokens]
+
+    @property
+    def flash_kernel(self) -> str:
+        return "flash"
+
+    def splits(self, ranks: int, quantized: bool) -> tuple[bool, bool]:
+        """Whether tensor parallelism can divide the attention, and the MLP. No head or NF4 block may straddle ranks."""
+        attention, mlp = (
+            not quantized or sublayer.narrowing[0].inputs % (block_size(sublayer.narrowing[0].inputs) * ranks) == 0
+            for sublayer in self.blocks[0].sublayers
+        )
+        return ranks == 1 or (attention and self.shape.groups % ranks == 0), mlp and self.shape.mlp_width >= ranks**2
+
+    def stage(self, forest: Forest, dropout_seed: int | None = None) -> Staged:
+        share, put = self.share(forest), self._put
+        whole, own = share.forest, share.targets
+        row_of = np.zeros(len(whole), np.int64)
+        row_of[share.nodes] = np.arange(len(share.nodes))
+        rows, of_target = np.unique(row_of[whole.target_nodes[own]], return_inverse=True)
+        if self.row_multiple > 1:
+            rows = np.pad(rows, (0, -len(rows) % self.row_multiple if len(rows) else self.row_multiple))
+        noise = None if dropout_seed is None else node_noise(whole, dropout_seed)
+        windows = {layer.window for layer in self.shape.layers}
+        return Staged(
+            forest=forest,
+            tokens=put(whole.tokens[share.nodes]),
+            positions=put(whole.positions[share.attention]),
+            attends={window: self.prepare_attention(whole, share.attention, window, self.device) for window in windows},
+            noises=(None, None) if noise is None else (put(noise[share.attention]), put(noise[share.mlp])),
+            rows=put(rows),
+            targets=Targets(put(of_target), put(whole.target_tokens[own]), put(whole.target_weights[own])),
+            places=put(own),
+        )
+
+    def forward(self, staged: Staged, scale: float | None = None) -> Scores:
         """Scores this device's share of the targets, with zeros for the rest.
 
         With `scale`, the loss is the targets' weighted sum times it. Without, the gradient goes through the log-probs.
         """
-        share = self.share(forest)
-        around = {layer: self._surroundings(layer, share, dropout_seed) for layer in dict.fromkeys(self.shape.layers)}
-        rows, targets = self._targets(share, scale)
-        hidden = self.model.embed_tokens(self._put(share.forest.tokens[share.nodes])).to(self.dtype)
-        for block, layer in zip(self.model.layers, self.shape.layers, strict=True):
-            hidden = block(hidden, around[layer], rows if self.prune and block is self.model.layers[-1] else None)
+        rotations = {rope: self._rotation(rope, staged.positions) for rope in {one.rope for one in self.shape.layers}}
+        rows, targets, last = staged.rows, staged.targets, self.blocks[-1]
+        hidden = self.model.embed_tokens(staged.tokens).to(self.dtype)
+        for block, layer in zip(self.blocks, self.shape.layers, strict=True):
+            around = Surroundings(staged.attends[layer.window], rotations[layer.rope], *staged.noises)
+            hidden = block(hidden, around, rows if self.prune and block is last else None)
+        targets = targets._replace(
+            weights=None if scale is None or targets.weights is None else targets.weights * scale
+        )
         found, loss = self.lm_head(self.model.norm(hidden), None if self.prune else rows, targets)
-        log_probs = found.new_zeros(len(forest.target_nodes))
-        return Scores(log_probs.index_copy(0, self._put(share.targets), found), loss)
+        return Scores(found.new_zeros(len(staged.forest.target_nodes)).index_copy(0, staged.places, found), loss)
 
     def _put(self, array: Array) -> Tensor:
         return to_device(array, self.device)
 
-    def _targets(self, share: Share, scale: float | None) -> tuple[Tensor, Targets]:
-        forest, own = share.forest, share.targets
-        row_of = np.zeros(len(forest), np.int64)
-        row_of[share.nodes] = np.arange(len(share.nodes))
-        rows, of_target = np.unique(row_of[forest.target_nodes[own]], return_inverse=True)
-        weights = None if scale is None else self._put(forest.target_weights[own] * np.float32(scale))
-        return self._put(rows), Targets(self._put(of_target), self._put(forest.target_tokens[own]), weights)
-
-    def _surroundings(self, layer: Layer, share: Share, dropout_seed: int | None) -> Surroundings:
-        attend = self.prepare_attention(share.forest, share.attention, layer.window, self.device)
-        rotation = self._rotation(layer.rope, share.forest.positions[share.attention]) if layer.rope else None
-        if dropout_seed is None:
-            return Surroundings(attend, rotation, None, None)
-        noise = node_noise(share.forest, dropout_seed)
-        return Surroundings(attend, rotation, self._put(noise[share.attention]), self._put(noise[share.mlp]))
-
-    def _rotation(self, rope: Rope, positions: Array) -> tuple[Tensor, Tensor]:
-        angles = self._put(positions)[:, None, None].float() * self._put(np.array(rope.frequencies, np.float32))
+    def _rotation(self, rope: Rope | None, positions: Tensor) -> tuple[Tensor, Tensor] | None:
+        if rope is None:
+            return None
+        angles = positions[:, None, None].float() * self._put(np.array(rope.frequencies, np.float32))
         cos, sin = angles.cos() * rope.scale, angles.sin() * rope.scale
         still = cos.new_ones(len(cos), 1, self.shape.head_width - 2 * len(rope.frequencies))
         return torch.cat([cos, cos, still], dim=-1).to(self.dtype), sin.to(self.dtype)

@@ -56,6 +56,7 @@ def _common(config: Any, window: int | None = None) -> Shape:
         norm_eps=config.rms_norm_eps,
         init_std=config.initializer_range,
         activation=config.hidden_act,
+        padding=None if config.pad_token_id is None else config.pad_token_id % config.vocab_size,
     )
 
 

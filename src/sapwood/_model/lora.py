@@ -1,6 +1,5 @@
 """Which weights train, and in which number format each is kept."""
 
-import torch
 from torch import nn
 
 from sapwood._config.schema import Lora
@@ -12,9 +11,9 @@ def projections(model: nn.Module) -> dict[str, Projection]:
     return {name: module for name, module in model.named_modules() if isinstance(module, Projection)}
 
 
-def add_adapters(model: nn.Module, lora: Lora, frozen_dtype: torch.dtype) -> None:
+def add_adapters(model: nn.Module, lora: Lora) -> None:
     """Freezes the model, which is still on the meta device, and adapts the projections that `lora` names."""
-    model.requires_grad_(False).to(frozen_dtype)
+    model.requires_grad_(False)
     known = projections(model)
     for target in lora.targets:
         matches = [name for name in known if target == "all" or f".{name}".endswith(f".{target}")]

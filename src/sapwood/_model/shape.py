@@ -32,10 +32,4 @@ class Shape:
     out_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
-
-    def splits_attention(self, ranks: int) -> bool:
-        """Whether tensor parallelism can give each rank the same number of whole heads."""
-        return self.groups % ranks == 0
-
-    def splits_mlp(self, ranks: int) -> bool:
-        return self.mlp_width >= ranks * ranks  # pieces may be uneven, but none may be empty
+    padding: int | None = None  # as in transformers, looking this token up gives its embedding no gradient

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from sapwood._forest import Array, Forest
-from sapwood._kernels.attention import Attend, Scoring, to_device
+from sapwood._kernels.attention import Attend, Scoring
+from sapwood._kernels.transfer import to_device
 from sapwood._model.decoder import Decoder, Share
 from sapwood._parallel.collectives import Group
 from sapwood._parallel.mesh import Mesh
@@ -38,9 +39,9 @@ class _WithAllKeys:
         return self.attend(q, both[:, 0], both[:, 1], scoring)
 
 
-def divide_nodes(model: Decoder, mesh: Mesh) -> None:
+def divide_nodes(model: Decoder, mesh: Mesh, splits: tuple[bool, bool]) -> None:
     layout, alone = mesh.layout, model.prepare_attention
-    by_heads, by_columns = model.shape.splits_attention(layout.tensor), model.shape.splits_mlp(layout.tensor)
+    by_heads, by_columns = splits
     hands = layout.context if by_heads else layout.per_forest
     groups = [] if by_heads else [Group(mesh.tensor.get_group())]
     groups += [Group(mesh.context_group)] if layout.context > 1 else []

@@ -60,7 +60,7 @@ def report(folder: Path, ranks: int, signals: Mapping[int, str] | None = None) -
         return _finish(folder, lines, advice or _advice(first["cause"]))
     rank = silent[0] if silent else 0
     log, ending = folder / f"rank-{rank}.log", (signals or {}).get(rank)
-    words = log.read_text(errors="replace")[-4000:] if log.exists() else ""
+    words = log.read_text(errors="replace") if log.exists() else ""
     lines = [f"Rank {rank} failed first: it " + (f"was ended by {ending}." if ending else "ended without a word.")]
     if last := next((line for line in words.splitlines() if _advice(line)), None):
         return _finish(folder, [*lines, f"  {last[:300]}"], _advice(last))

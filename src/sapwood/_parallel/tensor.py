@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Shard
 
 from sapwood._model.decoder import Decoder
-from sapwood._model.layers import Embedding, Projection
+from sapwood._model.layers import Projection
 from sapwood._parallel.collectives import Group
 from sapwood._parallel.mesh import piece
 
 
-def split_tensors(model: Decoder, mesh: Any) -> None:
+def split_tensors(model: Decoder, mesh: Any, splits: tuple[bool, bool]) -> None:
     group = Group(mesh.get_group())
 
     def gather_input(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -28,9 +28,7 @@ def split_tensors(model: Decoder, mesh: Any) -> None:
         return group.scatter(output)
 
     for block in model.blocks:
-        sublayers: list[Any] = [block.self_attn, block.mlp]
-        splits = model.shape.splits_attention(mesh.size()), model.shape.splits_mlp(mesh.size())
-        for sublayer, can_split in zip(sublayers, splits, strict=True):
+        for sublayer, can_split in zip(block.sublayers, splits, strict=True):
             if can_split:
                 for projection in sublayer.widening:
                     _split_outputs(projection, mesh)
@@ -38,10 +36,9 @@ def split_tensors(model: Decoder, mesh: Any) -> None:
                     _split_inputs(projection, mesh)
                 sublayer.register_forward_pre_hook(gather_input)
                 sublayer.register_forward_hook(scatter_output)
-    for table in model.modules():
-        if isinstance(table, Embedding):
-            table.first_row = _split(table, "weight", 0, mesh)
-            table.register_forward_hook(scatter_output)
+    for table in model.embeddings:
+        table.first_row = _split(table, "weight", 0, mesh)
+        table.register_forward_hook(scatter_output)
     head, embedding = model.lm_head, model.model.embed_tokens
     if model.shape.tied:
         head.weight = embedding.weight
@@ -54,6 +51,7 @@ def split_tensors(model: Decoder, mesh: Any) -> None:
 
 def _split_outputs(projection: Projection, mesh: Any) -> None:
     _split(projection, "weight", projection.output_dim, mesh)
+    projection.own = piece(projection.outputs, mesh.get_local_rank(), mesh.size()), projection.own[1]
     if projection.bias is not None:
         _split(projection, "bias", 0, mesh)
     if projection.rank:
@@ -61,7 +59,8 @@ def _split_outputs(projection: Projection, mesh: Any) -> None:
 
 
 def _split_inputs(projection: Projection, mesh: Any) -> None:
-    projection.first_input = _split(projection, "weight", projection.input_dim, mesh)
+    _split(projection, "weight", projection.input_dim, mesh)
+    projection.own = projection.own[0], piece(projection.inputs, mesh.get_local_rank(), mesh.size())
     projection.bias_share = 1 / mesh.size()
     if projection.rank:
         _split(projection.lora_A, "weight", -1, mesh)

@@ -1,13 +1,16 @@
 """What is known about devices, and what a device that is present says about itself."""
 
+import math
 import re
 import time
 from dataclasses import dataclass, replace
+from functools import cache
 
 import psutil
 import torch
 
 from sapwood._errors import Refused
+from sapwood._model.build import DTYPES
 
 GIB = 2**30
 
@@ -21,6 +24,8 @@ class Hardware:
     half_peak: float | None = None  # dense TFLOP/s in bf16 or fp16; never another device's
     fp8_peak: float | None = None
     flash: bool = False  # whether FlexAttention and the variable-length flash kernel run on it
+    count: int = 1  # on one machine
+    host_memory: int | None = None  # of that machine, if it is at hand
 
     def peak(self, precision: str) -> float | None:
         """In FLOP/s. No fp32 rates are on record."""
@@ -71,8 +76,20 @@ def known_gpu(name: str) -> Hardware | None:
     return max((gpu for gpu in GPUS if words(gpu.name) <= words(name)), key=lambda gpu: len(gpu.name), default=None)
 
 
-def present(device: str) -> tuple[Hardware, int]:
-    """This machine's devices of the kind asked for, and how many it has."""
+def described(text: str) -> Hardware:
+    """From words such as `4xT4` or `A100-40GB`."""
+    count, name = re.fullmatch(r"(?:([1-9]\d*) ?[x*] ?)?(.*)", text.strip(), re.IGNORECASE | re.DOTALL).groups()  # type: ignore[union-attr]
+    gpu = known_gpu(re.sub(r"^(?:RTX)?(?=[34]090)", "RTX-", name, flags=re.IGNORECASE))
+    names = [gpu.name for gpu in GPUS]
+    if gpu is None:
+        raise Refused(f"{name} isn't a GPU on record. These are: {', '.join(names)}.")
+    if (label := re.search(r"(\d+) ?GB", name, re.IGNORECASE)) and not 0.85 < gpu.memory / GIB / int(label[1]) <= 1:
+        raise Refused(f"No {gpu.name} with {label[0]} is on record. Use the nearest, and set memory.limit.")
+    return replace(gpu, count=int(count or 1))
+
+
+def present(device: str) -> Hardware:
+    """This machine's devices of the kind asked for."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     found = accelerator.type if accelerator else "cpu"
     kind = found if device == "auto" else device
@@ -80,12 +97,13 @@ def present(device: str) -> tuple[Hardware, int]:
         raise Refused(f"device={device}, but PyTorch {torch.__version__} finds none here. Use device={found}.")
     if kind == "cpu":
         formats = ("fp32", "bf16") if _bf16_is_faster() else ("fp32",)
-        return Hardware("CPU", kind, host_memory(), formats), 1
+        return Hardware("CPU", kind, host_memory(), formats)
     if kind == "mps":
-        return Hardware("Apple GPU", kind, torch.mps.recommended_max_memory(), ("fp32", "fp16", "bf16")), 1
+        return Hardware("Apple GPU", kind, torch.mps.recommended_max_memory(), ("fp32", "fp16", "bf16"))
     facts = torch.get_device_module(kind).get_device_properties(0)
     asked = Hardware(facts.name, kind, facts.total_memory, ("fp32", "fp16", "bf16"))
-    return _cuda(asked, facts) if kind == "cuda" else asked, torch.accelerator.device_count()
+    asked = replace(asked, count=torch.accelerator.device_count(), host_memory=host_memory())
+    return _cuda(asked, facts) if kind == "cuda" else asked
 
 
 def _cuda(asked: Hardware, facts: "torch._C._CudaDeviceProperties") -> Hardware:
@@ -109,18 +127,21 @@ def host_memory() -> int:
         return total
 
 
+@cache
 def _bf16_is_faster() -> bool:
     """Without bf16 instructions it is many times slower, and with them not always faster, so it is timed."""
     features = torch.cpu.get_capabilities()
     if not any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16")):
         return False
+    return matmul_rate("bf16") > 1.25 * matmul_rate("fp32")
 
-    def seconds(dtype: torch.dtype) -> float:
-        x, times = torch.ones(768, 768, dtype=dtype), []
-        for _ in range(6):
-            start = time.perf_counter()
-            x @ x.T
-            times.append(time.perf_counter() - start)
-        return min(times)
 
-    return 1.25 * seconds(torch.bfloat16) < seconds(torch.float32)
+@cache
+def matmul_rate(precision: str) -> float:
+    """This process's FLOP/s on the CPU."""
+    x, times = torch.ones(640, 640, dtype=DTYPES[precision]), [math.inf]
+    while len(times) < 7 and sum(times[1:]) < 0.2:
+        start = time.perf_counter()
+        x @ x.T
+        times.append(time.perf_counter() - start)
+    return 2 * len(x) ** 3 / min(times)

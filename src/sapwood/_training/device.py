@@ -1,6 +1,7 @@
 """Setting a device up for training, and asking how much of its memory was used."""
 
 import ctypes
+import os
 import platform
 import re
 import resource
@@ -11,12 +12,19 @@ import torch
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
-def keep_freed_memory() -> None:
-    """glibc gives each large block back to the system, and the next forest then pays a fault for every page of it."""
-    if platform.libc_ver()[0] == "glibc":
+def set_up_allocator(device: torch.device) -> None:
+    """Forests differ in size, which both allocators take badly by default.
+
+    glibc gives each large block back to the system, and the next forest pays a fault for every page of it. CUDA's
+    caching allocator keeps blocks that no later forest fits.
+    """
+    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    is_set = any(name.endswith("ALLOC_CONF") for name in os.environ)
+    if device.type == "cuda" and not torch.version.hip and not is_set:
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
 
 
 def peak_memory(device: torch.device) -> int:

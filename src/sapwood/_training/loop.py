@@ -8,6 +8,7 @@ from sapwood._parallel.stop import StopRequest
 from sapwood._training.evaluation import Evaluator
 from sapwood._training.log import Log
 from sapwood._training.meters import Meter
+from sapwood._training.profiling import Profiler
 from sapwood._training.saving import Saver
 from sapwood._training.schedule import Rates
 from sapwood._training.trainer import Trainer
@@ -18,6 +19,7 @@ class Loop:
     trainer: Trainer
     rates: Rates
     meter: Meter
+    profiler: Profiler
     log: Log
     evaluator: Evaluator
     saver: Saver
@@ -30,13 +32,14 @@ class Loop:
         if steps.done == 0 and self.evaluator.is_due(0, steps.total):
             self.log.evaluation(0, self.evaluator.run(0))
         self.meter.start()
-        for step in steps:
+        for step in self.trainer.ahead(steps):
             is_last, lr = step.number == steps.total, self.rates.at(step.number)
             if self.is_skipped(step.number):
                 self.log.skipped(step)
             else:
-                outcome = self.trainer.take(step, lr)
-                self.log.step(step, lr, outcome, self.meter.read(step, outcome.forests, is_last))
+                with self.profiler.around(step.number, is_last):
+                    outcome = self.trainer.take(step, lr)
+                    self.log.step(step, lr, outcome, self.meter.read(step, outcome.forests, is_last))
             if self.evaluator.is_due(step.number, steps.total):
                 self.log.evaluation(step.number, self.evaluator.run(step.number))
             signal, is_due = map(max, self.trainer.mesh.world.table(self.stop.signal, self.saver.is_due(step.number)))

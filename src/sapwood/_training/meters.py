@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from sapwood._config.plan import Plan
 from sapwood._console import warn
 from sapwood._data.steps import Step
 from sapwood._forest import Forest
-from sapwood._plan.plan import Plan
 from sapwood._training.device import peak_memory
 from sapwood._training.trainer import Trainer
 
@@ -45,7 +45,7 @@ class _BlockClock:
 class Meter:
     def __init__(self, trainer: Trainer, plan: Plan) -> None:
         self._flops, self._world, self._layout = trainer.flops, trainer.mesh.world, plan.layout
-        self._peak = plan.hardware.peak(plan.precision)
+        self._peak = plan.peak_rate
         self._clock = _BlockClock(trainer) if self._world.size > 1 else None
         self._slow_steps, self._warned_of_idling = Counter[int](), False
         self.start()

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from sapwood._data.steps import Step
-from sapwood._forest import Forest
-from sapwood._model.decoder import Decoder
+from sapwood._model.decoder import Decoder, Staged
 
 
 class Objective(Protocol):
@@ -15,7 +14,7 @@ class Objective(Protocol):
 
     def weight(self, step: Step) -> int: ...
 
-    def loss(self, model: Decoder, forest: Forest, step: Step, scale: float, seed: int | None) -> tuple[Tensor, Tensor]:
+    def loss(self, model: Decoder, staged: Staged, step: Step, scale: float) -> tuple[Tensor, Tensor]:
         """What to go back from, and this rank's part of each figure's sum; both times `scale`."""
 
 
@@ -30,6 +29,6 @@ class NextToken:
     def weight(self, step: Step) -> int:
         return step.targets
 
-    def loss(self, model: Decoder, forest: Forest, step: Step, scale: float, seed: int | None) -> tuple[Tensor, Tensor]:
-        loss = model(forest, scale, seed).loss
+    def loss(self, model: Decoder, staged: Staged, step: Step, scale: float) -> tuple[Tensor, Tensor]:
+        loss = model(staged, scale).loss
         return loss, torch.stack([loss.detach() / self._copies])

@@ -29,6 +29,7 @@ def identity_of(config: Config, lr: float, data: str, base: str) -> Identity:
     settings = config.model_dump(mode="json", by_alias=True, include=_DECISIVE)  # type: ignore[arg-type]
     if config.lora:
         settings["lora"] |= {"alpha": config.lora.effective_alpha, "targets": sorted(config.lora.targets)}
+        settings["lora"]["quantize"] = config.lora.quantize if config.is_quantized else None
     return dict(flattened(settings)) | {"optimizer.lr": lr, "data": data, "base": base}
 
 

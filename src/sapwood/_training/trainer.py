@@ -1,26 +1,30 @@
 """A model made ready on its devices: one step's gradient, one update, one evaluation."""
 
+import gc
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 
+from sapwood._config.plan import Plan
 from sapwood._config.schema import Config
+from sapwood._console import warn
 from sapwood._data.cut import Cutter
 from sapwood._data.pool import Pool
 from sapwood._data.steps import Step
 from sapwood._forest import Forest
 from sapwood._hashing import seed_of
-from sapwood._model.decoder import Decoder
-from sapwood._model.weights import Weights, fill
-from sapwood._parallel.mesh import Mesh, region_of
-from sapwood._parallel.shard import parallelize
+from sapwood._model.decoder import Decoder, Staged
+from sapwood._model.weights import Weights
+from sapwood._parallel.failures import is_out_of_memory
+from sapwood._parallel.mesh import Mesh
 from sapwood._plan.flops import Flops
-from sapwood._plan.plan import Plan
-from sapwood._training.device import keep_freed_memory
 from sapwood._training.objectives import NextToken, Objective
 from sapwood._training.optimizer import Optimizer
+from sapwood._training.placement import place
 
 _EVALUATED_TOGETHER = 256
 
@@ -55,26 +59,44 @@ class Outcome:
 class Trainer:
     def __init__(self, model: Decoder, weights: Weights, config: Config, plan: Plan, mesh: Mesh) -> None:
         """Takes the model from the meta device to its devices."""
-        self.model, self.mesh, self.flops, self._config = model, mesh, Flops.of(model), config
+        self.model, self.mesh, self.plan, self.flops, self._config = model, mesh, plan, Flops.of(model), config
         self.objective: Objective = NextToken(plan.layout.tensor)
         self.loss_scale = LossScale() if plan.precision == "fp16" else None
         self.cutter = Cutter(
             plan.micro_tokens, config.batch.share_prefixes, mesh.stream, plan.layout.streams, self.flops.key_cost
         )
-        if mesh.world.device.type == "cpu":
-            keep_freed_memory()
-        self._sharding = parallelize(model, mesh, plan.recompute, plan.keep_gathered)
-        with mesh.world.together():
-            fill(model, weights, mesh.world.device, region_of)
+        self._sharding = place(model, weights, config, plan, mesh)
         self._weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        self._ahead: dict[int, list[Staged]] = {}
 
     @cached_property
     def optimizer(self) -> Optimizer:
-        return Optimizer(self._weights, self._config.optimizer, self.mesh)
+        return Optimizer(self._weights, self._config.optimizer, self.mesh, self.plan.offloads("optimizer"))
 
     def dropout_seed(self, step: Step) -> int | None:
         lora = self._config.lora
-        return seed_of(self._config.seed, step.number) if lora and lora.dropout else None
+        return seed_of(self._config.seed, step.number) if lora and lora.dropout and step.number else None
+
+    def stage(self, step: Step) -> list[Staged]:
+        """This rank's forests, on its device."""
+        forests, seed = self.cutter.forests(step.examples), self.dropout_seed(step)
+        return [self.model.stage(forest.padded(self.plan.rounded(len(forest))), seed) for forest in forests]
+
+    def ahead(self, steps: Iterable[Step]) -> Iterator[Step]:
+        """The steps, each read, cut and copied to the device while the one before it runs."""
+        remaining = iter(steps)
+
+        def fetch() -> tuple[Step, list[Staged]] | None:
+            if self.mesh.world.device.index is not None:  # each thread has its own current device
+                torch.accelerator.set_device_index(self.mesh.world.device.index)
+            step = next(remaining, None)
+            return None if step is None else (step, self.stage(step))
+
+        with ThreadPoolExecutor(1) as thread:
+            coming = thread.submit(fetch)
+            while fetched := coming.result():
+                coming, self._ahead = thread.submit(fetch), {fetched[0].number: fetched[1]}
+                yield fetched[0]
 
     def take(self, step: Step, lr: float) -> Outcome:
         """A gradient that isn't finite never reaches the weights."""
@@ -86,26 +108,44 @@ class Trainer:
 
     def gradient(self, step: Step) -> Outcome:
         """Leaves the step's gradient on the weights. After an fp16 overflow, the step is done again."""
-        forests = self.cutter.forests(step.examples)
-        outcome = self._backward(step, forests, self.loss_scale.value if self.loss_scale else 1.0)
+        outcome = self._within_memory(step, self.loss_scale.value if self.loss_scale else 1.0)
         while not outcome.is_finite and math.isfinite(outcome.figures["loss"]) and outcome.loss_scale > 1:
             self.optimizer.clear()
-            outcome = self._backward(step, forests, outcome.loss_scale / 2)
+            outcome = self._within_memory(step, outcome.loss_scale / 2)
         if self.loss_scale and outcome.is_finite:
             self.loss_scale.settle(outcome.loss_scale)
         return outcome
 
-    def _backward(self, step: Step, forests: list[Forest], loss_scale: float) -> Outcome:
-        scale, seed, sums = loss_scale / self.objective.weight(step), self.dropout_seed(step), []
-        for forest in forests:
-            self._sharding.before_forest(last=forest is forests[-1])
-            loss, figures = self.objective.loss(self.model, forest, step, scale, seed)
+    def _within_memory(self, step: Step, loss_scale: float) -> Outcome:
+        """Ranks can't agree in the middle of a step to start it again, so only a device on its own does."""
+        staged, optimizer = self._ahead.pop(step.number, None) or self.stage(step), self.optimizer
+        while True:
+            try:
+                return self._backward(step, staged, loss_scale)
+            except (RuntimeError, MemoryError) as error:
+                largest = max((one.forest.computed for one in staged if len(one.forest.sequence_ids) > 1), default=0)
+                if not is_out_of_memory(error) or self.mesh.world.size > 1 or not largest or self.cutter.budget == 1:
+                    raise
+            optimizer.clear()
+            gc.collect()
+            self.cutter = replace(self.cutter, budget=max(min(largest, self.cutter.budget) // 2, 1))
+            warn(
+                f"memory ran out in step {step.number}, which is done again with batch.micro_tokens="
+                f"{self.cutter.budget}, as later steps will be. The gradient is the same."
+            )
+            staged = self.stage(step)
+
+    def _backward(self, step: Step, staged: list[Staged], loss_scale: float) -> Outcome:
+        scale, sums = loss_scale / self.objective.weight(step), []
+        for one in staged:
+            self._sharding.before_forest(last=one is staged[-1])
+            loss, figures = self.objective.loss(self.model, one, step, scale)
             loss.backward()
             sums.append(figures)
         own = torch.cat([torch.stack(sums).sum(0), self.optimizer.complete_gradients()[None]])
         *totals, squared_norm = map(sum, self.mesh.world.table(*own.tolist()))  # the step's one wait for the device
         means = {name: total / loss_scale for name, total in zip(self.objective.names, totals, strict=True)}
-        return Outcome(means, math.sqrt(squared_norm) / loss_scale, forests, loss_scale)
+        return Outcome(means, math.sqrt(squared_norm) / loss_scale, [one.forest for one in staged], loss_scale)
 
     @torch.no_grad()
     def evaluate(self, pool: Pool, limit: int | None) -> tuple[dict[str, float], int]:
@@ -113,8 +153,11 @@ class Trainer:
         sums, weight = torch.zeros(len(self.objective.names), dtype=torch.float64), 0
         for examples in pool.in_order(_EVALUATED_TOGETHER * self.cutter.ranks, limit):
             step = Step(0, examples)
-            parts = [self.objective.loss(self.model, f, step, 1.0, None)[1] for f in self.cutter.forests(examples)]
-            sums += torch.stack(parts).sum(0).cpu()
+            sums += (
+                torch.stack([self.objective.loss(self.model, one, step, 1.0)[1] for one in self.stage(step)])
+                .sum(0)
+                .cpu()
+            )
             weight += self.objective.weight(step)
         self._sharding.release()
         totals = map(sum, self.mesh.world.table(*sums.tolist()))

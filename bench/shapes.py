@@ -1,0 +1,17 @@
+"""Model shapes, for benchmarks that need no weights."""
+
+
+def llama(width: int, mlp: int, layers: int, heads: int, groups: int, vocabulary: int, **more: object) -> dict:
+    sizes = {"hidden_size": width, "intermediate_size": mlp, "num_hidden_layers": layers, "vocab_size": vocabulary}
+    return {"model_type": "llama", "num_attention_heads": heads, "num_key_value_heads": groups, **sizes, **more}
+
+
+SHAPES = {
+    "small": llama(256, 768, 8, 4, 2, 4096),
+    "small-tied": llama(256, 768, 8, 4, 2, 16384, tie_word_embeddings=True),
+    "small-qwen3": llama(256, 768, 8, 4, 2, 4096, model_type="qwen3", head_dim=128),
+    "Llama-2.65B": llama(2560, 6912, 32, 20, 20, 50368, tie_word_embeddings=True),
+    "Mistral-7B": llama(4096, 14336, 32, 32, 8, 32768),
+    "Llama-8B": llama(4096, 14336, 32, 32, 8, 128256),
+    "Llama-70B": llama(8192, 28672, 80, 64, 8, 128256),
+}

@@ -1,0 +1,135 @@
+"""`sapwood plan`, and the same plan for the commands that train."""
+
+import os
+from dataclasses import asdict, replace
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
+
+from sapwood._commands.job import Job
+from sapwood._config.layout import Layout
+from sapwood._config.load import load
+from sapwood._config.schema import Config, Lora
+from sapwood._console import size
+from sapwood._data.cut import Cutter
+from sapwood._data.prepare import rules_for
+from sapwood._errors import Refused
+from sapwood._model.build import outline
+from sapwood._plan import advice
+from sapwood._plan.census import Census
+from sapwood._plan.hardware import Hardware, described, present
+from sapwood._plan.planner import Assessment, Work, assess
+
+
+def plan(config: Config, gpu: str | None) -> dict[str, Any]:
+    if gpu and config.device not in ("auto", "cuda"):
+        raise Refused(f"--gpu and device={config.device} contradict each other.")
+    hardware = described(gpu) if gpu else present(config.device)
+    return Planning(Job(config), hardware, layout_for(config, hardware)).summary()
+
+
+def layout_for(config: Config, hardware: Hardware, started: int | None = None) -> Layout:
+    """A CPU counts as many devices as the layout needs."""
+    parallel = config.parallel
+    own = parallel.replicas * parallel.context * parallel.tensor if hardware.kind == "cpu" else hardware.count
+    return Layout.of(parallel, started or (own if parallel.devices == "auto" else parallel.devices))
+
+
+class Planning:
+    def __init__(self, job: Job, hardware: Hardware, layout: Layout) -> None:
+        if hardware.kind == "cpu" and hardware.count == 1:  # ranks on one machine divide its memory
+            hardware = replace(hardware, count=int(os.environ.get("LOCAL_WORLD_SIZE", layout.devices)))
+        self._job, self._hardware, self._layout = job, hardware, layout
+        self._census = cache(self._count)
+
+    def _count(self, lora: Lora | None, tensor: int) -> Census:
+        return Census.of(outline(self._job.base, lora), tensor, bool(lora and lora.quantize != "none"))
+
+    @cached_property
+    def work(self) -> Work:
+        job, config = self._job, self._job.config
+        if not config.data.train:
+            length = rules_for(config.data, job.base.context, 0).window
+            tokens = config.batch.tokens or (config.batch.examples or 1) * length
+            return Work(length, tokens, length, config.steps, config.steps and config.steps * tokens)
+        steps, pools = job.steps(), job.data.whole
+        longest = max(pool.totals.longest for pool in (*pools, *job.data.evals.values()))
+        largest = max(pool.totals.largest for pool in pools)
+        most = config.batch.tokens + largest if config.batch.tokens else (config.batch.examples or 1) * largest
+        mean = sum(pool.totals.tokens for pool in pools) / sum(map(len, pools))
+        examples = next(iter(steps)).examples[:256]
+        (forest,) = Cutter(most, config.batch.share_prefixes).forests(examples)
+        computed = len(forest) / sum(map(len, examples))
+        predicting = min(2 * len(np.unique(forest.target_nodes)) / len(forest), 1)
+        return Work(longest, most, min(mean, longest), steps.total, round(steps.end * mean), computed, predicting)
+
+    def _assess(self, config: Config, layout: Layout) -> Assessment:
+        work = self.work
+        if config.data.max_length != self._job.config.data.max_length:
+            work = replace(work, longest=min(work.longest, int(config.data.max_length)))
+        return assess(config, self._hardware, layout, self._census(config.lora, layout.tensor), work)
+
+    @cached_property
+    def assessment(self) -> Assessment:
+        return self._assess(self._job.config, self._layout)
+
+    def suggestions(self) -> list[advice.Suggestion]:
+        config, devices = self._job.config, self._layout.devices
+
+        def fits(*overrides: str) -> bool:
+            changed = load([config.model_dump(mode="json", by_alias=True), {"parallel.devices": devices}, *overrides])
+            return self._assess(changed, layout_for(changed, self._hardware)).fits
+
+        return (
+            [] if self.assessment.fits else advice.suggestions(config, self._hardware, devices, self.work.longest, fits)
+        )
+
+    def refuse_unless_it_fits(self) -> None:
+        found = self.assessment
+        if found.fits:
+            return
+        if found.memory.total > (found.limit or 0):
+            lines = [
+                f"The run needs {size(found.memory.total)} on each device, and the limit is {size(found.limit or 0)}."
+            ]
+        else:
+            lines = [f"Each rank needs {size(found.host_memory)} on the host, and has {size(found.host_limit or 0)}."]
+        if suggestions := self.suggestions():
+            lines.append("It fits with any one of these:")
+            lines += [
+                f"  {' '.join(one.overrides)}  ({'changes' if one.changes_result else 'keeps'} the result)"
+                for one in suggestions
+            ]
+        raise Refused(
+            "\n".join([*lines, "To try all the same, set memory.limit=none. `sapwood plan` shows the parts."])
+        )
+
+    def summary(self) -> dict[str, Any]:
+        config, found, suggestions = self._job.config, self.assessment, self.suggestions()
+        census, plan = self._census(config.lora, self._layout.tensor), found.plan
+        seconds, assumption = advice.time_range(self._hardware, found, census, self.work)
+        reasons = advice.reasons(config, self._hardware, found)
+        return {
+            "fits": found.fits,
+            "device": self._hardware.name,
+            "devices": self._layout.devices,
+            "layout": str(self._layout),
+            "parameters": census.parameters,
+            "trainable_parameters": census.trainable,
+            **{key: getattr(plan, key) for key in ("precision", "attention", "compile", "recompute", "offload")},
+            "micro_tokens": plan.micro_tokens,
+            "mlp_chunk": plan.mlp_chunk,
+            "longest": self.work.longest,
+            "peak_memory_bytes": found.memory.total,
+            "memory_limit_bytes": found.limit,
+            "memory_bytes": {part: int(value) for part, value in asdict(found.memory).items()},
+            "host_memory_bytes": found.host_memory,
+            "flops_per_token": round(census.flops.per_token(round(self.work.mean_length))),
+            "steps": self.work.steps,
+            "seconds": seconds,
+            "time_assumption": assumption,
+            "choices": {key: {"value": value, "reason": why} for key, (value, why) in reasons.items()},
+            "suggestions": [list(one.overrides) for one in suggestions],
+            "suggestion_changes_result": [one.changes_result for one in suggestions],
+        }

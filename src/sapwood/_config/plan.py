@@ -1,0 +1,40 @@
+"""The plan: every speed and memory choice, resolved once. Nothing downstream probes hardware or guesses."""
+
+from dataclasses import dataclass
+
+from sapwood._config.layout import Layout
+
+
+@dataclass(frozen=True)
+class Plan:
+    layout: Layout
+    precision: str
+    micro_tokens: int
+    attention: str = "tiled"
+    compile: bool = False
+    recompute: str = "none"
+    offload: str = "none"
+    mlp_chunk: int | None = None
+    logit_chunk: int = 512
+    keep_gathered: bool = False  # a frozen model stays whole on each rank for all of a step's forests
+    peak_rate: float | None = None  # FLOP/s of one device in this precision, if it is known
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.precision.startswith("fp8")
+
+    @property
+    def arithmetic(self) -> str:
+        """The type of activations."""
+        return "bf16" if self.is_fp8 else self.precision
+
+    def offloads(self, what: str) -> bool:
+        return self.offload in (what, "all")
+
+    def rounded(self, nodes: int) -> int:
+        """Compiled kernels are given forests of only a few sizes."""
+        if not self.compile and self.attention == "tiled":
+            return nodes
+        blocks = 128 * self.layout.tensor * (2 * self.layout.context if self.layout.per_forest > 1 else 1)
+        unit = -(-max(self.micro_tokens, nodes) // (16 * blocks)) * blocks
+        return max(-(-nodes // unit), 1) * unit

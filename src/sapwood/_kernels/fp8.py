@@ -1,0 +1,92 @@
+"""Products in eight bits. Every scale comes from the tensor at hand, so recomputation has no state to disturb."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from sapwood._kernels.matmul import Products
+
+MULTIPLE = 16  # that the hardware needs of every dimension but a product's rows
+
+Cast = tuple[Tensor, Tensor]  # values: [rows, inner], and what to multiply them by: [] or [rows, 1]
+
+
+def formats(device: torch.device) -> tuple[torch.dtype, torch.dtype]:
+    """The more precise one, and the wider one."""
+    if device.type == "cuda" and torch.version.hip and "gfx94" in torch.cuda.get_device_properties(device).gcnArchName:
+        return torch.float8_e4m3fnuz, torch.float8_e5m2fnuz
+    return torch.float8_e4m3fn, torch.float8_e5m2
+
+
+def cast(tensor: Tensor, dtype: torch.dtype, rowwise: bool) -> Cast:
+    largest, tensor = torch.finfo(dtype).max, tensor.float()
+    peak = tensor.abs().amax(1, keepdim=True) if rowwise else tensor.abs().amax()
+    scale = peak.clamp(min=1e-12) / largest
+    return (tensor / scale).clamp(-largest, largest).to(dtype), scale
+
+
+def _padded(tensor: Tensor) -> Tensor:
+    """Also gives a tensor with no rows some, so that it has a peak."""
+    rows, columns = (-length % MULTIPLE if length else MULTIPLE for length in tensor.shape)
+    return functional.pad(tensor, (0, columns, 0, rows))
+
+
+def _scaled_product(a: Cast, b: Cast, dtype: torch.dtype) -> Tensor:
+    """`a @ b.T`."""
+    (left, left_scale), (right, right_scale) = a, b
+    left, right = left.contiguous(), right.contiguous().T
+    if left.device.type == "cpu" and left_scale.ndim:  # which has no rowwise kernel
+        one = left_scale.new_ones(())
+        return (torch._scaled_mm(left, right, one, one, out_dtype=dtype) * left_scale * right_scale.T).to(dtype)
+    scales = (left_scale, right_scale.view(1, -1)) if left_scale.ndim else (left_scale, right_scale)
+    return torch._scaled_mm(left, right, *scales, out_dtype=dtype)
+
+
+class FP8(Products):
+    def __init__(self, rowwise: bool, device: torch.device) -> None:
+        self._rowwise = rowwise
+        self._precise, wide = formats(device)
+        self._for_gradients = self._precise if rowwise else wide
+
+    def _cast(self, tensor: Tensor, is_gradient: bool = False) -> Cast:
+        return cast(_padded(tensor), self._for_gradients if is_gradient else self._precise, self._rowwise)
+
+    def forward(self, x: Tensor, weight: Tensor) -> Tensor:
+        y = _scaled_product(self._cast(x), self._cast(weight), x.dtype)
+        return y[: len(x), : len(weight)].clone()
+
+    def grad_input(self, grad: Tensor, weight: Tensor) -> Tensor:
+        return _scaled_product(self._cast(grad, True), self._cast(weight.T), grad.dtype)[: len(grad), : weight.shape[1]]
+
+    def grad_weight(self, grad: Tensor, x: Tensor) -> Tensor:
+        return _scaled_product(self._cast(grad.T, True), self._cast(x.T), grad.dtype)[: grad.shape[1], : x.shape[1]]
+
+
+def pack(weight: Tensor, dtype: torch.dtype, rowwise: bool) -> tuple[Tensor, list[Tensor]]:
+    """A frozen weight cast once: [outputs, inputs / 2, casts] of raw bytes in bf16, and each cast's scale.
+
+    Rowwise scales run along the dimension that isn't summed over, so each direction needs a cast of its own.
+    """
+    forward = cast(weight, dtype, rowwise)
+    casts = [forward]
+    if rowwise:
+        values, scale = cast(weight.T, dtype, rowwise)
+        casts.append((values.T, scale))
+    words = [values.contiguous().view(torch.int16) for values, _ in casts]
+    return torch.stack(words, dim=-1).view(torch.bfloat16), [scale for _, scale in casts]
+
+
+class FrozenFP8(FP8):
+    """For a weight that `pack` has cast. Its dimensions on this device must be multiples of sixteen."""
+
+    scales: list[Tensor]
+
+    def _stored(self, weight: Tensor, which: int) -> Tensor:
+        return weight.view(torch.int16)[..., which].contiguous().view(self._precise)
+
+    def forward(self, x: Tensor, weight: Tensor) -> Tensor:
+        return _scaled_product(self._cast(x), (self._stored(weight, 0), self.scales[0]), x.dtype)[: len(x)].clone()
+
+    def grad_input(self, grad: Tensor, weight: Tensor) -> Tensor:
+        stored = self._stored(weight, -1).T, self.scales[-1]
+        return _scaled_product(self._cast(grad, True), stored, grad.dtype)[: len(grad)]

@@ -1,0 +1,76 @@
+"""How the optimizer keeps its averages between steps. The update itself is always in fp32, on the device."""
+
+import math
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sapwood._errors import Refused
+
+
+@cache
+def torchao() -> Any:
+    try:
+        from torchao.optim import quant_utils
+    except ImportError:
+        raise Refused("This optimizer needs torchao. Install the extra: sapwood[torchao].") from None
+    return quant_utils
+
+
+def store(target: Tensor, values: Tensor) -> None:
+    """Rounds to bf16 at random, so that updates smaller than its spacing still add up."""
+    target.copy_(torchao()._fp32_to_bf16_sr(values) if target.dtype == torch.bfloat16 else values)
+
+
+def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, on_host: bool) -> Tensor:
+    return torch.zeros(
+        shape, dtype=dtype, device="cpu" if on_host else device, pin_memory=on_host and device.type == "cuda"
+    )
+
+
+class Average:
+    """In the weight's own type."""
+
+    def __init__(self, like: Tensor, on_host: bool) -> None:
+        self._device = like.device
+        self.tensors = {"": _zeros(like.shape, like.dtype, like.device, on_host)}
+
+    def read(self, rows: slice) -> Tensor:
+        return self.tensors[""][rows].to(self._device, non_blocking=True).float()
+
+    def write(self, rows: slice, values: Tensor) -> None:
+        store(self.tensors[""][rows], values)
+
+
+class EightBitAverage(Average):
+    """In torchao's dynamic format, with a scale for each block of a row."""
+
+    def __init__(self, like: Tensor, on_host: bool, block: int, signed: bool) -> None:
+        self._device, self._block = like.device, block
+        self._levels = _levels(signed, like.device)
+        self.tensors = {
+            "-codes": _zeros(like.shape, torch.uint8, like.device, on_host),
+            "-scales": _zeros((*like.shape[:-1], like.shape[-1] // block), torch.float32, like.device, on_host),
+        }
+
+    def read(self, rows: slice) -> Tensor:
+        codes, scales = (tensor[rows].to(self._device, non_blocking=True) for tensor in self.tensors.values())
+        return torchao().dequant_with_qmap(codes, self._levels, scales.flatten())
+
+    def write(self, rows: slice, values: Tensor) -> None:
+        scaled, scales = torchao().scale_tensor(values, self._block)
+        self.tensors["-codes"][rows] = torchao().quantize_8bit_with_qmap(scaled, self._levels)
+        self.tensors["-scales"][rows] = scales.view(*values.shape[:-1], -1)
+
+
+@cache
+def _levels(signed: bool, device: torch.device) -> Tensor:
+    return torch.tensor(torchao().create_dynamic_map(signed=signed), dtype=torch.float32, device=device)
+
+
+def eight_bit_block(shape: tuple[int, ...], column_pieces: int) -> int | None:
+    """Nothing, where the scales would cost more than they save or a block would straddle two devices."""
+    block = math.gcd(shape[-1], 64)
+    return block if len(shape) > 1 and block >= 16 and shape[-1] % (block * column_pieces) == 0 else None
