@@ -55,7 +55,10 @@ def _train(config: Config, world: World, hardware: Hardware, layout: Layout) -> 
         world.on_first(lambda: stack.enter_context(run.claimed()))
         record = world.on_first(run.record)
         job = Job(config, record.get("revisions", {}))
-        world.first_then_rest(job.steps)
+        if any(pool.totals.pairs for pool in world.first_then_rest(job.steps).stream.pools):
+            raise Refused(
+                "The data holds preference pairs, which can't be trained on yet. Name data.prompt and data.response."
+            )
         planning = Planning(job, hardware, layout)
         if not record.get("finished") or job.steps().total != record["unbroken_steps"]:
             world.on_first(planning.refuse_unless_it_fits)

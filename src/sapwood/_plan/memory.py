@@ -231,7 +231,9 @@ class MemoryModel:
         if self.plan.keep_gathered:
             kept = whole.total() + 4 * trained.total()
             return kept, kept + whole[last], max(kept, 2 * whole[ROOT] + whole[EMBEDDING])
-        block = 3 * whole[last] + trained[last] * (self.size + 4)
+        block = (
+            2 * whole[last] + 4 * trained[last]
+        )  # itself, the next one arriving, and the last one's gradient leaving
         root = trained[ROOT] * 4 + trained[EMBEDDING] * 4
         start = whole[ROOT] + 2 * whole[EMBEDDING] + (whole[ROOT] if self.shape.tied else whole[last])
         return (

@@ -71,11 +71,12 @@ class Saver:
 
     def _stage(self, parts: dict[str, Part]) -> None:
         device = self._world.device
-        for name, part in parts.items():
-            if name not in self._staged:
-                room = torch.empty_like(part.values, device="cpu", pin_memory=device.type == "cuda")
-                self._staged[name] = replace(part, values=room)
-            self._staged[name].values.copy_(part.values, non_blocking=device.type == "cuda")
+        self._staged = self._staged or {
+            name: replace(part, values=torch.empty_like(part.values, device="cpu", pin_memory=device.type == "cuda"))
+            for name, part in parts.items()
+        }
+        rooms, values = ([part.values for part in group.values()] for group in (self._staged, parts))
+        torch._foreach_copy_(rooms, values, non_blocking=device.type == "cuda")
         if device.type == "cuda":
             torch.cuda.synchronize(device)
 
