@@ -27,7 +27,7 @@ def page() -> str:
         if field.description and not key.startswith("data.eval."):
             default = "" if field.is_required() else f"`{json.dumps(field.default)}`".replace('"', "")
             choices = "" if section_of(field.annotation) else ", ".join(words(field.annotation))
-            rows.append(f"| `{key}` | {default} | {choices} | {field.description} |\n")
+            rows.append(f"| `{key}` | {default} | {choices} | {' '.join(field.description.split())} |\n")
     return HEAD + "".join(rows)
 
 

@@ -40,6 +40,11 @@ def smollm():
 
 
 @pytest.fixture(scope="session")
+def gpt2():
+    return _from_hub("openai-community/gpt2")
+
+
+@pytest.fixture(scope="session")
 def models(tmp_path_factory):
     """`models("qwen3", tie_word_embeddings=True)` is the folder of a tiny model with a tokenizer."""
     return tiny.Models(tmp_path_factory.mktemp("models"))

@@ -16,7 +16,6 @@ from sapwood._config.load import load
 from sapwood._data.examples import TARGET, Example
 from sapwood._data.steps import Step
 from sapwood._kernels.matmul import local
-from sapwood._model.build import first_weights
 from sapwood._model.weights import Held, Layered, shapes_of
 from sapwood._parallel.mesh import Mesh, region_of
 from sapwood._parallel.world import World
@@ -74,7 +73,11 @@ def steps(vocabulary=331):
 
 def moved_adapters(shapes):
     generator = torch.Generator().manual_seed(0)
-    return {name: torch.randn(shape, generator=generator) * 0.05 for name, shape in shapes.items() if "lora_" in name}
+    return {
+        name: torch.randn(shape, generator=generator) * 0.05
+        for name, shape in shapes.items()
+        if "lora_A" in name or "lora_B" in name
+    }
 
 
 def run_case(world, mesh, settings):
@@ -82,7 +85,7 @@ def run_case(world, mesh, settings):
     job = Job(config)
     plan = Planning(job, present("cpu"), mesh.layout).assessment.plan
     model = job.outline(plan)
-    weights = Layered(Held(moved_adapters(shapes_of(model))), first_weights(model, job.base, config.init, 0))
+    weights = Layered(Held(moved_adapters(shapes_of(model))), job.first_weights(model))
     trainer = Trainer(model, weights, config, plan, mesh)
     meter, optimizer, found = Meter(trainer, plan), trainer.optimizer, []
 

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
+from transformers.core_model_loading import revert_weight_conversion
 
 from sapwood._data.cut import Cutter
 from sapwood._data.examples import TARGET, Example
@@ -33,7 +34,7 @@ def ours(folder, lora=None, dtype=torch.float32):
     """With LoRA's B at random values: at zero, a broken backward pass would pass."""
     base = find_base(str(folder))
     model = outline(base, lora, dtype)
-    fill(model, first_weights(model, base, "pretrained", 0), torch.device("cpu"))
+    fill(model, first_weights(model, base, "pretrained", 0, lora), torch.device("cpu"))
     generator = torch.Generator().manual_seed(1)
     with torch.no_grad():
         for name, weight in model.named_parameters():
@@ -54,14 +55,27 @@ def our_gradient(model, examples, budget=10**6, share=True, weighted=True, dropo
 
 
 def plain_name(name):
-    return name.removeprefix("base_model.model.").replace(".default", "")
+    return (
+        name.removeprefix("base_model.model.")
+        .replace(".default", "")
+        .replace("magnitude_vector.weight", "magnitude_vector")
+    )
 
 
 def theirs(folder, like=None, lora=None):
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
     if lora:
         targets = "all-linear" if lora.targets == ("all",) else list(lora.targets)
-        model = get_peft_model(model, LoraConfig(r=lora.rank, lora_alpha=lora.effective_alpha, target_modules=targets))
+        model = get_peft_model(
+            model,
+            LoraConfig(
+                r=lora.rank,
+                lora_alpha=lora.effective_alpha,
+                target_modules=targets,
+                use_dora=lora.dora,
+                use_rslora=lora.rslora,
+            ),
+        )
         with torch.no_grad():
             for name, weight in model.named_parameters():
                 if weight.requires_grad and like:
@@ -79,7 +93,10 @@ def their_gradient(model, examples):
         loss = torch.nn.functional.cross_entropy(logits[trained], ids[1:][trained], reduction="sum") / count
         loss.backward()
         total += loss.item()
-    return total, {plain_name(name): w.grad.clone() for name, w in model.named_parameters() if w.requires_grad}
+    gradients = {plain_name(name): w.grad.clone() for name, w in model.named_parameters() if w.requires_grad}
+    return total, revert_weight_conversion(model, gradients) if "num_experts_per_tok" in vars(
+        model.config
+    ) else gradients
 
 
 def errors(found, expected):
@@ -92,4 +109,5 @@ def errors(found, expected):
 def assert_same(found, expected, tolerance):
     """Each is a loss and its gradients."""
     assert abs(found[0] - expected[0]) <= tolerance * abs(expected[0])
-    assert {name: error for name, error in errors(found[1], expected[1]).items() if not error <= tolerance} == {}
+    wrong = {name: error for name, error in errors(found[1], expected[1]).items() if not error <= tolerance}
+    assert not wrong, wrong

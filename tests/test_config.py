@@ -62,6 +62,11 @@ def test_a_broken_file_is_refused(tmp_path, text, message):
         load([tmp_path / "run.yaml"])
 
 
+def test_a_section_with_nothing_under_it_has_its_defaults(tmp_path):
+    (tmp_path / "run.yaml").write_text("model: m\nbatch:\n  # examples: 4\n")
+    assert load([tmp_path / "run.yaml"]) == load(["model=m"])
+
+
 def test_a_mistake_is_refused_before_torch_is_imported():
     command = [sys.executable, "-X", "importtime", "-m", "sapwood", "train", "model=m", "epoch=2"]
     done = subprocess.run(command, capture_output=True, text=True)

@@ -66,6 +66,7 @@ SAVED = {
     "a.parquet": as_parquet(ROWS),
     "a.csv": table(),
     "a.tsv": table("\t"),
+    "typed.csv": "prompt, response\n" + "".join(f"{table(header=[q], rows=[])[:-1]}, {a}\n" for q, a in PAIRS),
     "pipes.csv": table("|"),
     "EXCEL.CSV": "\ufeffsep=;\r\n" + table(";", (" Prompt", "RESPONSE ")).replace("\n", "\r\n") + ";\r\n;\r\n",
     "title.csv": table(above=[("Support rows, May", ""), ("Exported", "today"), ("", "")]),

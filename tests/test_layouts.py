@@ -8,6 +8,7 @@ from functools import cache
 
 import matrix
 import pytest
+import tiny
 import torch
 from reference import errors, plain_name, their_gradient, theirs
 
@@ -38,6 +39,9 @@ RELATIVE = {
     # Scales follow the cut, so FP8 differs from itself by nearly as much as from fp32.
     "fp8": ({"precision": "fp8"}, 0.5, [(1, 1, 2, 2)]),
     "fp8-lora": ({"precision": "fp8_rowwise", "lora": {"rank": 3}}, 0.5, [(1, 2, 1, 2)]),
+    "muon": ({"optimizer.name": "muon"}, 1e-4, [(1, 2, 1, 2)]),
+    "dora": ({"lora": {"rank": 3, "dora": True}}, 1e-5, [(1, 2, 1, 2)]),
+    "new-tokens": ({"lora": {"rank": 3}, "new_tokens": ["<a>", "<b>"]}, 1e-5, [(1, 2, 1, 2)]),
     "fp16": ({"precision": "fp16"}, 1e-2, [(2, 2, 1, 1), (1, 1, 2, 2)]),
 }
 ALONE = (1, 1, 1, 1)
@@ -45,6 +49,17 @@ EVERYTHING = CASES | {
     f"{name}{layout}": USUAL | {"layout": layout, "more": more}
     for name, (more, _, layouts) in RELATIVE.items()
     for layout in (ALONE, *layouts)
+}
+# Each family, with LoRA and without, is held against one process; `test_families` holds that against transformers.
+FAMILIES = [
+    (family, lora) for family in tiny.FAMILIES if family not in matrix.OPTIONS["family"] for lora in (None, {"rank": 3})
+]
+EVERYTHING |= {
+    f"{family}{lora}{layout}": USUAL
+    | {"layout": layout, "family": family, "lora": lora, "tied": family in ("gpt2", "mpt")}
+    | {"more": {"load_balance": 0.5} if family in ("mixtral", "qwen3-moe") else {}}
+    for family, lora in FAMILIES
+    for layout in (ALONE, (1, 2, 1, 2))
 }
 EVERYTHING |= {
     f"fp8-{mode}": USUAL | {"layout": (1, 2, 1, 1), "recompute": mode, "more": {"precision": "fp8"}}
@@ -130,6 +145,13 @@ def test_a_layout_gives_one_processs_gradient(results, name, layout):
         assert_close(
             [rank["steps"][index]["gradients"] for rank in ranks], whole([step["gradients"]]), RELATIVE[name][1]
         )
+
+
+@pytest.mark.parametrize(("family", "lora"), FAMILIES)
+def test_every_family_shards_and_splits(results, family, lora):
+    (alone,), ranks = results(f"{family}{lora}{ALONE}"), results(f"{family}{lora}{(1, 2, 1, 2)}")
+    for index, step in enumerate(alone["steps"]):
+        assert_close([rank["steps"][index]["gradients"] for rank in ranks], whole([step["gradients"]]), 1e-5)
 
 
 def test_sharded_fp8_gives_the_same_gradient_under_any_recomputation(results):

@@ -30,6 +30,8 @@ SIZES = {
     "pad_token_id": None,
 }
 LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+GEMMA = {"head_dim": 16, "query_pre_attn_scalar": 9, "sliding_window": 6}
+UNGROUPED = {"intermediate_size": ..., "num_key_value_heads": ...}
 # A name for each case, with its model type and what it changes.
 FAMILIES = {
     "llama": ("llama", {}),
@@ -45,6 +47,32 @@ FAMILIES = {
     "mistral": ("mistral", {"sliding_window": 5}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 16, "tie_word_embeddings": True}),
+    "llama-yarn": (
+        "llama",
+        {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}},
+    ),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2}),
+    "phi3": ("phi3", {"partial_rotary_factor": 0.5, "sliding_window": 9}),
+    "olmo2": ("olmo2", {}),
+    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0}),
+    "gemma3": ("gemma3_text", GEMMA | {"layer_types": ["sliding_attention", "full_attention"]}),
+    "mixtral": ("mixtral", {"num_local_experts": 4}),
+    "qwen3-moe": (
+        "qwen3_moe",
+        {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 16, "mlp_only_layers": [0]},
+    ),
+    "gpt2": ("gpt2", UNGROUPED),
+    "mpt": (
+        "mpt",
+        UNGROUPED
+        | {
+            "hidden_size": 48,
+            "num_attention_heads": 6,
+            "max_position_embeddings": ...,
+            "max_seq_len": 512,
+            "attn_config": {"clip_qkv": 1.0},
+        },
+    ),
 }
 
 
@@ -105,7 +133,7 @@ class Models:
         self._root, self._made = root, {}
 
     def __call__(self, family, template=CHATML, eos="<|im_end|>", shard="1GB", **changes):
-        key = json.dumps([family, template, eos, shard, changes])
+        key = repr([family, template, eos, shard, changes])
         if key not in self._made:
             kind, own = FAMILIES.get(family, (family, {}))
             settings = {key: value for key, value in (SIZES | own | changes).items() if value is not ...}

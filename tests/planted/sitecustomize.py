@@ -32,7 +32,7 @@ def slow_steps():
 
 
 def slow_blocks():
-    from sapwood._model.decoder import MLP
+    from sapwood._model.blocks import MLP
 
     before(MLP, "forward", lambda *_: time.sleep(0.1))
 

@@ -86,6 +86,9 @@ def plan(result: Result) -> None:
     _rows(
         ("Devices", f"{result['devices']} x {result['device']} ({result['layout']})"),
         ("Parameters", f"{result['parameters']:,}, of which {result['trainable_parameters']:,} train"),
+        *[("Active", f"{result['active_parameters']:,} for each token")]
+        * (result["active_parameters"] < result["parameters"]),
+        ("Path", result["path"]),
         ("Longest sequence", count(result["longest"], "token")),
         ("Time", f"{' to '.join(map(duration, seconds)) if seconds else 'unknown'}: {result['time_assumption']}"),
     )

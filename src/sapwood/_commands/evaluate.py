@@ -12,6 +12,7 @@ from sapwood._data.cut import Cutter
 from sapwood._data.pool import Pool
 from sapwood._errors import Refused
 from sapwood._model.build import first_weights, outline
+from sapwood._model.foreign import Foreign
 from sapwood._model.weights import fill
 from sapwood._results.generate import Generator
 
@@ -44,9 +45,11 @@ def evaluate(config: Config, run: Path | None) -> dict[str, Any]:
 
 def _losses(job: Job, pools: dict[str, Pool]) -> dict[str, tuple[float, int]]:
     (dtype, device), batch = job.inference(), job.config.batch
-    model = outline(job.base, None, dtype).requires_grad_(False).to(dtype)
+    model = outline(job.base, None, dtype, dtype).requires_grad_(False)
     fill(model, first_weights(model, job.base, "pretrained", 0), device)
     cutter = Cutter(_MICRO_TOKENS if batch.micro_tokens == "auto" else batch.micro_tokens, batch.share_prefixes)
+    if isinstance(model, Foreign):
+        cutter = Cutter(1, share=False)
     sums = {}
     for name, pool in pools.items():
         loss, targets = 0.0, 0

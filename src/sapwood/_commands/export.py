@@ -8,10 +8,12 @@ from sapwood._config.load import load
 from sapwood._config.schema import Config
 from sapwood._console import say
 from sapwood._errors import Refused, SapwoodError, did_you_mean
+from sapwood._model.adapters import Merged
 from sapwood._model.base import Base
-from sapwood._model.build import first_weights, outline
+from sapwood._model.build import as_stored, base_shapes, merging, outline, renames_weights
+from sapwood._model.foreign import Foreign
 from sapwood._model.formats import as_rounded_by_nf4
-from sapwood._model.weights import Merged, Stored, Weights, is_adapter, shapes_of
+from sapwood._model.weights import Held, Layered, Stored, Weights
 from sapwood._results.export import export_dtype, write_adapter, write_model
 from sapwood._training.checkpoint import Checkpoint
 from sapwood._training.resume import checkpoints_at
@@ -62,17 +64,21 @@ def _trained(run: Run, step: int | None, result: str) -> Weights:
 
 def write(job: Job, trained: Weights, format: str, folder: Path) -> None:
     config = job.config
+    model = outline(job.base, config.lora)
     with _files.drafting(folder) as draft:
         if config.lora and format == "peft":
-            write_adapter(draft, job.origin, trained, config.lora)
+            write_adapter(draft, job.origin, trained, config.lora, model)
             return
-        model = outline(job.base, config.lora)
+        names = list(base_shapes(model))
         if config.lora:
-            base = first_weights(model, job.base, config.init, config.seed)
-            trained = Merged(
-                as_rounded_by_nf4(model, base) if config.is_quantized else base, trained, config.lora.scale
-            )
-        names = [name for name in shapes_of(model) if not is_adapter(name)]
+            base = job.first_weights(model)
+            base = as_rounded_by_nf4(model, base) if config.is_quantized else base
+            trained = Merged(base, trained, merging(model, job.base, config.lora))
+        elif not trained.shapes.keys() >= set(names):  # a transformers class may save buffers too
+            trained = Layered(trained, job.first_weights(model))
+        if isinstance(model, Foreign) and renames_weights(model.inner):
+            trained = Held(as_stored(model.inner, {name: trained.read(name) for name in names}))
+            names = list(trained.shapes)
         write_model(draft, job.origin, trained, names, export_dtype(job.base, config.export.dtype))
 
 

@@ -1,24 +1,29 @@
 """What the commands have in common: a config's model files, tokenizer, template and data, each fetched on first use."""
 
 import logging
-import os
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from sapwood._config.load import load
 from sapwood._config.plan import Plan
-from sapwood._config.schema import Config, Source
+from sapwood._config.schema import Config, Lora
 from sapwood._console import on_terminal, warn
 from sapwood._data.prepare import Prepared, prepare, rules_for
 from sapwood._data.steps import Steps
-from sapwood._data.template import Template
+from sapwood._data.template import Template, template_source
 from sapwood._data.tokenizer import Tokenizer
 from sapwood._errors import Refused
-from sapwood._model.base import Base, find_base, load_tokenizer
-from sapwood._model.build import DTYPES, outline
-from sapwood._model.decoder import Decoder
+from sapwood._model.adapters import lora_of, trained_rows
+from sapwood._model.base import NOWHERE, Base, find_base
+from sapwood._model.build import DTYPES, first_weights, outline
+from sapwood._model.interface import Model
+from sapwood._model.overrides import overridden
+from sapwood._model.tokens import add_tokens, load_tokenizer
+from sapwood._model.weights import Stored, Weights
 from sapwood._plan.hardware import present
 from sapwood._plan.planner import inference_precision
 from sapwood._results.export import Origin
@@ -37,6 +42,8 @@ class Job:
             logging.getLogger(name).setLevel(logging.ERROR)
         if on_terminal():
             huggingface_hub.utils.enable_progress_bars()
+        if config.lora and config.init == "pretrained" and self._found.adapter:
+            self._continue_adapter(config.lora, self._found.adapter)
 
     @classmethod
     def of_result(cls, config: Config, run: Path | None) -> "Job":
@@ -48,7 +55,9 @@ class Job:
         as_run = load([run])
         changes: dict[str, object] = {"lora": None, "init": "pretrained"}
         if config.model == as_run.model:
-            changes["model"] = str(run)
+            changes |= {"model": str(run), "new_tokens": ()}
+            if (run / "model").exists() and config.overrides == as_run.overrides:
+                changes["overrides"] = {}
             if config.tokenizer == as_run.tokenizer:
                 changes["tokenizer"] = None
             if config.data.chat_template == as_run.data.chat_template != "none":
@@ -56,33 +65,94 @@ class Job:
         return cls(config.model_copy(update=changes))
 
     def _find(self, name: str) -> Base:
-        found = find_base(name, self.revisions.get(name))
+        found = find_base(name, self.revisions.get(name), self.config.trust_remote_code)
         if revision := (found.adapter or found).revision:
             self.revisions[name] = revision
         return found
 
     @cached_property
-    def base(self) -> Base:
-        return self._find(self.config.model)
+    def _found(self) -> Base:
+        """The model as it is stored, or a bare shape."""
+        from transformers import CONFIG_MAPPING
+
+        config = self.config
+        if (
+            config.init == "random"
+            and config.overrides
+            and config.model in CONFIG_MAPPING
+            and not Path(config.model).exists()
+        ):
+            return Base(config.model, NOWHERE, changes={"model_type": config.model})
+        return self._find(config.model)
+
+    def _continue_adapter(self, asked: Lora, adapter: Base) -> None:
+        """The adapter's own settings stand in for those that the user left out."""
+        own = lora_of(adapter, Stored(adapter.weight_files()))
+        given = asked.model_dump(include=asked.model_fields_set)
+        lora = own.model_copy(update={key: given[key] for key in given if key in ("dropout", "quantize")})
+        for key in given.keys() & {"rank", "alpha", "dora", "rslora"}:
+            if given[key] not in (getattr(own, key), "auto"):
+                raise Refused(f"lora.{key} is {given[key]}, but the adapter that is to go on has {getattr(own, key)}.")
+        targets = asked.targets if "targets" in given else own.targets
+        self.config = self.config.model_copy(update={"lora": lora.model_copy(update={"targets": targets})})
 
     @cached_property
-    def tokenizer_folder(self) -> Path:
-        return (self._find(self.config.tokenizer) if self.config.tokenizer else self.base).tokenizer_folder
+    def base(self) -> Base:
+        """With the config's changes, and room for every token."""
+        config, base = self.config, self._found
+        if base.folder == NOWHERE:
+            base = base.changed(self._settings_for_a_shape(base))
+        base = overridden(base, config.overrides)
+        base = replace(base, length=None if config.data.max_length == "auto" else config.data.max_length)
+        spellings = self._tokenizer[1] if config.new_tokens else {}
+        if base.adapter and (rows := trained_rows(base.adapter)):
+            if spellings:
+                raise Refused("The adapter already adds tokens. Merge it first, with `sapwood export`, to add more.")
+            spellings = {row: [0] for row in rows}  # the adapter has the values
+        if spellings and max(spellings) >= base.text_config.vocab_size:
+            base = base.changed({"vocab_size": max(spellings) + 1})
+        return replace(base, spellings=spellings)
+
+    def _settings_for_a_shape(self, base: Base) -> dict[str, Any]:
+        from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as classes
+
+        settings: dict[str, Any] = {"architectures": [classes.get(base.name)]}
+        if self.config.tokenizer:
+            tokenizer = self._tokenizer[0]
+            settings |= {f"{kind}_token_id": getattr(tokenizer, f"{kind}_token_id") for kind in ("bos", "eos")}
+            settings |= {"pad_token_id": None, "vocab_size": len(tokenizer)}
+        return settings
+
+    @cached_property
+    def _tokenizer_place(self) -> Path:
+        name = self.config.tokenizer
+        if name and Path(name).expanduser().is_file():
+            file = Path(name).expanduser().absolute()
+            return file.parent if file.suffix == ".json" else file
+        if not name and self._found.folder == NOWHERE:
+            raise Refused("A model that is only a shape has no tokenizer. Name one with tokenizer=...")
+        return (self._find(name) if name else self._found).tokenizer_folder
+
+    @cached_property
+    def _tokenizer(self) -> tuple[Any, dict[int, list[int]]]:
+        """transformers' tokenizer, and how each new token used to be spelled."""
+        config = self.config
+        tokenizer = load_tokenizer(self._tokenizer_place, config.trust_remote_code)
+        template = template_source(config.data.chat_template, tokenizer.chat_template)
+        return tokenizer, add_tokens(tokenizer, config.new_tokens, str(template))
 
     @cached_property
     def template(self) -> Template:
         data = self.config.data
-        tokenizer = Tokenizer(load_tokenizer(self.tokenizer_folder), data.special_tokens == "parse")
+        tokenizer = Tokenizer(self._tokenizer[0], data.special_tokens == "parse")
         template = Template(tokenizer, data.chat_template, data.template_args)
-        if data.chat_template and len(tokenizer.encode(template.end_of_turn, at_start=False)) > 1:
-            warn(
-                f"{template.end_of_turn} ends a turn but isn't one token, so the result will stop at that text instead."
-            )
+        if data.chat_template and len(tokenizer.encode(mark := template.end_of_turn, at_start=False)) > 1:
+            warn(f"{mark} ends a turn but isn't one token, so the result stops at that text. Add it to new_tokens.")
         return template
 
     @property
     def origin(self) -> Origin:
-        return Origin(self.base, self.template, self.tokenizer_folder)
+        return Origin(self.base, self.template, self._tokenizer_place, bool(self.config.new_tokens))
 
     @cached_property
     def data(self) -> Prepared:
@@ -93,14 +163,28 @@ class Job:
         return self.prepare(eval_only=False)
 
     def prepare(self, eval_only: bool) -> Prepared:
-        rules = rules_for(self.config.data, self.base.context, self.base.config.vocab_size)
+        rules = rules_for(self.config.data, self.base.context, self.base.text_config.vocab_size)
         if rules.max_length > self.base.context:
-            warn(f"data.max_length is over the {self.base.context:,} positions that the model was made for.")
+            made_for = f"data.max_length is over the {self.base.context:,} positions that the model was made for."
+            if self.base.config.model_type == "gpt2":
+                raise Refused(made_for)
+            warn(made_for)
         return prepare(self.config.data, self.template, rules, eval_only)
 
-    def outline(self, plan: Plan) -> Decoder:
-        config = self.config
-        return outline(self.base, config.lora, DTYPES[plan.arithmetic], DTYPES[config.optimizer.dtype])
+    def outline(self, plan: Plan, base: Base | None = None) -> Model:
+        config, base = self.config, base or self.base
+        model = outline(base, config.lora, DTYPES[plan.arithmetic], DTYPES[config.optimizer.dtype])
+        has_experts = any(layer.experts for layer in model.shape.layers)
+        if config.load_balance == "auto":
+            model.balance = base.config.router_aux_loss_coef if has_experts and config.init == "random" else 0.0
+        elif config.load_balance and not has_experts:
+            raise Refused("load_balance is for a mixture of experts on the tuned decoder, and this model isn't one.")
+        else:
+            model.balance = config.load_balance
+        return model
+
+    def first_weights(self, model: Model) -> Weights:
+        return first_weights(model, self.base, self.config.init, self.config.seed, self.config.lora)
 
     def inference(self) -> tuple[torch.dtype, torch.device]:
         hardware = present(self.config.device)
@@ -111,29 +195,3 @@ class Job:
         config, batch = self.config, self.config.batch
         stream = self.data.stream(config.seed)
         return Steps(stream, batch.examples, batch.tokens, config.epochs, config.steps, done, position)
-
-
-def anchored(config: Config) -> Config:
-    """The config with its paths absolute, so that it means the same from any folder."""
-
-    def path(name: str | None, is_path: bool = False) -> str | None:
-        expanded = os.path.expanduser(name or "")
-        return os.path.abspath(expanded) if name and (is_path or os.path.exists(expanded)) else name
-
-    def sources(group: tuple[Source, ...]) -> tuple[Source, ...]:
-        return tuple(
-            one.model_copy(update={"path": path(one.path, any(c in one.path for c in "*?["))}) for one in group
-        )
-
-    data = config.data
-    changes = {
-        "train": data.train and sources(data.train),
-        "eval": {name: sources(group) for name, group in data.eval.items()}
-        if isinstance(data.eval, dict)
-        else data.eval,
-        "chat_template": data.chat_template if data.chat_template in ("none", "basic") else path(data.chat_template),
-        "cache": path(data.cache, is_path=True),
-    }
-    paths = {"model": path(config.model), "tokenizer": path(config.tokenizer), "output": path(config.output, True)}
-    paths["resume_from"] = path(config.resume_from)
-    return config.model_copy(update={**paths, "data": data.model_copy(update=changes)})

@@ -16,6 +16,7 @@ from sapwood._data.cut import Cutter
 from sapwood._data.prepare import rules_for
 from sapwood._errors import Refused
 from sapwood._model.build import outline
+from sapwood._model.foreign import LACKS, Foreign
 from sapwood._plan import advice
 from sapwood._plan.census import Census
 from sapwood._plan.hardware import Hardware, described, present
@@ -64,11 +65,11 @@ class Planning:
         predicting = min(2 * len(np.unique(forest.target_nodes)) / len(forest), 1)
         return Work(longest, most, min(mean, longest), steps.total, round(steps.end * mean), computed, predicting)
 
-    def _assess(self, config: Config, layout: Layout) -> Assessment:
+    def _assess(self, config: Config, layout: Layout, frugal: bool = False) -> Assessment:
         work = self.work
         if config.data.max_length != self._job.config.data.max_length:
             work = replace(work, longest=min(work.longest, int(config.data.max_length)))
-        return assess(config, self._hardware, layout, self._census(config.lora, layout.tensor), work)
+        return assess(config, self._hardware, layout, self._census(config.lora, layout.tensor), work, frugal)
 
     @cached_property
     def assessment(self) -> Assessment:
@@ -79,7 +80,7 @@ class Planning:
 
         def fits(*overrides: str) -> bool:
             changed = load([config.model_dump(mode="json", by_alias=True), {"parallel.devices": devices}, *overrides])
-            return self._assess(changed, layout_for(changed, self._hardware)).fits
+            return self._assess(changed, layout_for(changed, self._hardware), frugal=True).fits
 
         return (
             [] if self.assessment.fits else advice.suggestions(config, self._hardware, devices, self.work.longest, fits)
@@ -115,7 +116,11 @@ class Planning:
             "device": self._hardware.name,
             "devices": self._layout.devices,
             "layout": str(self._layout),
+            "path": f"transformers, because of {census.model.reason}; it lacks {LACKS}"
+            if isinstance(census.model, Foreign)
+            else "tuned",
             "parameters": census.parameters,
+            "active_parameters": census.active,
             "trainable_parameters": census.trainable,
             **{key: getattr(plan, key) for key in ("precision", "attention", "compile", "recompute", "offload")},
             "micro_tokens": plan.micro_tokens,

@@ -28,7 +28,7 @@ def find_start(job: Job, run: Run, record: dict[str, Any], world: World) -> Star
     """Nothing, if the run has finished and no more is asked of it."""
     config, whole = job.config, job.steps()
     base = world.on_first(lambda: job.base.fingerprint(with_weights=config.init == "pretrained"))
-    lr = learning_rate(config, job.base.config.hidden_size)
+    lr = learning_rate(config, job.base.text_config.hidden_size)
     identity = resume.identity_of(config, lr, job.data.fingerprint, base)
     if len(set(world.gather(identity["data"]))) > 1:
         raise Refused("The machines hold different data under the same names. Give them the same files.")

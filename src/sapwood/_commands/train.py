@@ -11,12 +11,13 @@ from typing import Any
 
 from sapwood import _files
 from sapwood._commands.export import write_result
-from sapwood._commands.job import Job, anchored
+from sapwood._commands.job import Job
 from sapwood._commands.plan import Planning
 from sapwood._commands.ranks import Result, on_every_device
 from sapwood._commands.start import Start, find_start
 from sapwood._config.layout import Layout
 from sapwood._config.load import RUN_CONFIG, dump
+from sapwood._config.paths import anchored
 from sapwood._config.plan import Plan
 from sapwood._config.schema import Config
 from sapwood._config.values import step_range
@@ -24,8 +25,8 @@ from sapwood._console import count, progress, say, size, warn
 from sapwood._data import summary
 from sapwood._data.steps import Step
 from sapwood._errors import Refused, Stopped
-from sapwood._model.build import DTYPES, first_weights
-from sapwood._model.decoder import Decoder
+from sapwood._model.build import DTYPES
+from sapwood._model.interface import Model
 from sapwood._model.weights import Layered, Weights, shapes_of
 from sapwood._parallel.mesh import Mesh
 from sapwood._parallel.stop import StopRequest
@@ -64,7 +65,7 @@ def _train(config: Config, world: World, hardware: Hardware, layout: Layout) -> 
             world.on_first(planning.refuse_unless_it_fits)
         plan = world.on_first(lambda: planning.assessment.plan)
         model = job.outline(plan)
-        weights = world.first_then_rest(lambda: first_weights(model, job.base, config.init, config.seed))
+        weights = world.first_then_rest(lambda: job.first_weights(model))
         start = find_start(job, run, record, world)
         if start is None:
             say(f"{run.folder} has already finished its {count(record['steps'], 'step')}. Nothing was changed.")
@@ -74,7 +75,7 @@ def _train(config: Config, world: World, hardware: Hardware, layout: Layout) -> 
         run.prove_saving(world, _room_needed(job, model, start))
         world.on_first(lambda: _begin(job, run, planning.summary(), start))
         with watched(world, run.folder):
-            trainer = Trainer(model, weights, config, plan, Mesh(world, layout))
+            trainer = Trainer(model, weights, job.config, plan, Mesh(world, layout))
             with StopRequest() as stop:
                 if stopped := _run_loop(job, run, plan, start, trainer, stop):
                     name, last = signal.Signals(stopped).name, run.checkpoints()[0]
@@ -112,11 +113,11 @@ def _run_loop(job: Job, run: Run, plan: Plan, start: Start, trainer: Trainer, st
         return Loop(trainer, rates, meter, profiler, log, evaluator, saver, stop, config.skips, facts).run(steps)
 
 
-def _trainable(model: Decoder) -> dict[str, tuple[int, ...]]:
+def _trainable(model: Model) -> dict[str, tuple[int, ...]]:
     return {name: shape for name, shape in shapes_of(model).items() if model.get_parameter(name).requires_grad}
 
 
-def _matching(checkpoint: Checkpoint, model: Decoder) -> Weights:
+def _matching(checkpoint: Checkpoint, model: Model) -> Weights:
     saved, wanted = checkpoint.weights.shapes, _trainable(model)
     if odd := [name for name in wanted | saved if saved.get(name) != wanted.get(name)]:
         raise Refused(
@@ -126,7 +127,7 @@ def _matching(checkpoint: Checkpoint, model: Decoder) -> Weights:
     return checkpoint
 
 
-def _room_needed(job: Job, model: Decoder, start: Start) -> int:
+def _room_needed(job: Job, model: Model, start: Start) -> int:
     """One checkpoint more than is kept exists while the newest is written."""
     config, steps = job.config, start.steps
     trained = sum(map(math.prod, _trainable(model).values()))
@@ -163,6 +164,8 @@ def _begin(job: Job, run: Run, plan: dict[str, Any], start: Start) -> None:
         f"{key}={one['value']}" for key, one in plan["choices"].items() if one["value"] not in ("none", False)
     )
     say(f"On {plan['device']} ({plan['layout']}), in about {size(plan['peak_memory_bytes'])}: {choices}.")
+    if plan["path"] != "tuned":
+        say(f"The model trains through {plan['path']}.")
     if plan["precision"].startswith("fp8") and plan["device"] == "CPU":
         warn("a CPU only emulates fp8, which is slow and meant for tests.")
     if start.checkpoint:

@@ -20,9 +20,10 @@ from sapwood._console import say
 from sapwood._data.steps import Step
 from sapwood._hashing import seed_of
 from sapwood._model.base import Base
-from sapwood._model.build import DTYPES, first_weights, outline
+from sapwood._model.build import first_weights, outline
 from sapwood._model.formats import as_rounded_by_nf4
-from sapwood._model.weights import Drawn, Held, Layered, Weights, is_adapter, shapes_of
+from sapwood._model.overrides import overridden
+from sapwood._model.weights import Drawn, Held, Layered, Weights, shapes_of
 from sapwood._parallel.mesh import Mesh, region_of
 from sapwood._parallel.watch import watched
 from sapwood._parallel.world import World
@@ -48,10 +49,12 @@ def _verify(config: Config, world: World, hardware: Hardware, layout: Layout) ->
     base, is_narrowed = _cut_down(
         job.base, world.on_first(lambda: min(_MOST_PARAMETERS, host_memory() / _BYTES_FOR_A_PARAMETER))
     )
-    model = outline(base, config.lora, DTYPES[plan.arithmetic], DTYPES[config.optimizer.dtype])
-    shapes, init = shapes_of(model), "random" if is_narrowed else config.init
-    full = outline(base if is_narrowed else job.base, config.lora)
-    start = world.first_then_rest(lambda: first_weights(full, job.base, init, config.seed))
+    config, model = job.config, job.outline(plan, base)
+    shapes = shapes_of(model)
+    if is_narrowed:
+        start = first_weights(model, base, "random", config.seed, config.lora)
+    else:
+        start = world.first_then_rest(lambda: job.first_weights(job.outline(plan)))
     weights = Layered(_moved_adapters(shapes, config.seed), start)
     plain = as_rounded_by_nf4(model, weights) if config.is_quantized else weights
 
@@ -60,9 +63,8 @@ def _verify(config: Config, world: World, hardware: Hardware, layout: Layout) ->
         outcome = trainer.gradient(step)
         loss, expected = math.nan, dict[str, torch.Tensor]()
         if world.rank == 0:
-            loss, expected = Reference(base, plain, list(shapes), config.lora).gradient(
-                step, trainer.dropout_seed(step)
-            )
+            reference = Reference(base, plain, config.lora)
+            loss, expected = reference.gradient(step, trainer.dropout_seed(step), model.balance)
         differences = _differences(trainer, outcome.loss_scale, expected)
 
     def judge() -> Result:
@@ -106,17 +108,17 @@ def _cut_down(base: Base, most_parameters: float) -> tuple[Base, bool]:
 
     if not is_too_large(base):
         return base, False
-    config = base.config
+    config = base.text_config
     kinds = getattr(config, "layer_types", None) or []
     layers = min(max([2, *(kinds.index(kind) + 1 for kind in kinds)]), config.num_hidden_layers)
-    changes = {"num_hidden_layers": layers} | ({"layer_types": kinds[:layers]} if kinds else {})
+    changes = {"num_hidden_layers": layers}
     widths = [
         name
         for name in ("hidden_size", "intermediate_size", "moe_intermediate_size", "head_dim")
         if getattr(config, name, None)
     ]
     divisor = 1
-    while is_too_large(small := base.changed(changes)) and divisor < 16:
+    while is_too_large(small := overridden(base, changes)) and divisor < 16:
         divisor *= 2
         changes |= {name: getattr(config, name) // divisor for name in widths}
     narrower = f", {divisor} times narrower and with random weights" if divisor > 1 else ""
@@ -127,9 +129,7 @@ def _cut_down(base: Base, most_parameters: float) -> tuple[Base, bool]:
 def _moved_adapters(shapes: dict[str, tuple[int, ...]], seed: int) -> Weights:
     """LoRA's B starts at zero, where a broken backward pass would pass."""
     drawn = Drawn({name.replace("lora_B", "moved"): shape for name, shape in shapes.items()}, seed_of(seed), 0.01)
-    return Held(
-        {name: drawn.read(name.replace("lora_B", "moved")) for name in filter(is_adapter, shapes) if "lora_B" in name}
-    )
+    return Held({name: drawn.read(name.replace("lora_B", "moved")) for name in shapes if "lora_B" in name})
 
 
 def _differences(trainer: Trainer, loss_scale: float, expected: dict[str, torch.Tensor]) -> dict[str, float]:
@@ -139,7 +139,10 @@ def _differences(trainer: Trainer, loss_scale: float, expected: dict[str, torch.
         weight = trainer.optimizer.weights[name]
         parts = world.gather((region_of(weight), gradient.cpu().float() / loss_scale))
         if world.rank == 0:
-            squares = sum(float((part - expected[name][region]).double().square().sum()) for region, part in parts)
+            squares = sum(
+                float((part - (expected[name][region] if name in expected else 0)).double().square().sum())
+                for region, part in parts
+            )
             found[name] = math.sqrt(squares / trainer.mesh.copies(weight))
     return found | {name: math.inf for name in expected if name not in found}
 

@@ -16,7 +16,8 @@ class Plan:
     offload: str = "none"
     mlp_chunk: int | None = None
     logit_chunk: int = 512
-    keep_gathered: bool = False  # a frozen model stays whole on each rank for all of a step's forests
+    keep_gathered: bool = False  # a frozen model isn't sharded, and its adapters are gathered once a step
+    shares_prefixes: bool = True
     peak_rate: float | None = None  # FLOP/s of one device in this precision, if it is known
 
     @property
@@ -33,7 +34,7 @@ class Plan:
 
     def rounded(self, nodes: int) -> int:
         """Compiled kernels are given forests of only a few sizes."""
-        if not self.compile and self.attention == "tiled":
+        if not self.compile and self.attention != "flash":
             return nodes
         blocks = 128 * self.layout.tensor * (2 * self.layout.context if self.layout.per_forest > 1 else 1)
         unit = -(-max(self.micro_tokens, nodes) // (16 * blocks)) * blocks

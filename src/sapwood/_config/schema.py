@@ -131,8 +131,9 @@ class Batch(Section):
 
 
 class Optimizer(Section):
-    name: Literal["adamw", "adamw8bit"] = "adamw"
-    """`adamw8bit` keeps the averages in eight bits, which changes the result a little."""
+    name: Literal["adamw", "adamw8bit", "muon"] = "adamw"
+    """`muon` takes the blocks' matrices, with the first beta as its momentum, and AdamW the rest.
+    `adamw8bit` keeps the averages in eight bits, which changes the result a little."""
     lr: Amount | Auto = "auto"
     """The peak learning rate."""
     weight_decay: Amount = 0.0
@@ -177,6 +178,16 @@ class Lora(Section):
     """PEFT's module names; `all` is every linear layer but the head."""
     quantize: Literal["none", "nf4"] = "none"
     """`nf4` keeps the frozen projections in four bits (QLoRA), which changes the result."""
+    dora: bool = False
+    """Also trains each output's magnitude (DoRA)."""
+    rslora: bool = False
+    """Scales by alpha over the root of the rank (rank-stabilised LoRA)."""
+
+    @model_validator(mode="after")
+    def _dora_alone(self) -> Self:
+        if self.dora and (self.dropout or self.quantize != "none"):
+            raise ValueError("takes dora only without dropout and quantize")
+        return self
 
     @field_validator("targets", mode="before")
     @classmethod
@@ -189,7 +200,7 @@ class Lora(Section):
 
     @property
     def scale(self) -> float:
-        return self.effective_alpha / self.rank
+        return self.effective_alpha / (self.rank**0.5 if self.rslora else self.rank)
 
 
 class Memory(Section):
@@ -256,9 +267,15 @@ class Log(Section):
 
 class Config(Section):
     model: Text
-    """A hub name, a folder or an earlier run."""
+    """A hub name, a folder, a PEFT adapter or an earlier run; with `init: random`, also a family such as `llama`."""
+    overrides: dict[str, Any] = Field({}, alias="model_config")
+    """Changes to fields of config.json, such as the shape, RoPE or length. They are exported."""
+    trust_remote_code: bool = False
+    """Lets a model that transformers doesn't know run the code that comes with it."""
     tokenizer: Text | None = None
-    """The model's by default."""
+    """The model's by default; a hub name, a folder or a SentencePiece file."""
+    new_tokens: Annotated[tuple[Text, ...], BeforeValidator(listed)] = ()
+    """Tokens to add. Their rows train even under LoRA."""
     init: Literal["pretrained", "random"] = "pretrained"
     """`random` needs only a config."""
     output: Text | None = None
@@ -279,6 +296,8 @@ class Config(Section):
     schedule: Schedule = Schedule()
     lora: Lora | None = None
     """Absent or `null`: all weights train."""
+    load_balance: Amount | Auto = "auto"
+    """The weight of the experts' load-balancing term. `auto`: the model's own from random weights, else 0."""
     device: Literal["auto", "cpu", "cuda", "mps", "xpu"] = "auto"
     """`auto`: an accelerator if there is one."""
     precision: Literal["auto", "fp32", "bf16", "fp16", "fp8", "fp8_rowwise"] = "auto"
@@ -294,6 +313,16 @@ class Config(Section):
     export: Export = Export()
     log: Log = Log()
 
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in(cls, given: Any) -> Any:
+        """A section with nothing under it has its defaults, and a shape alone is a Llama's."""
+        sections = {name for name, field in cls.model_fields.items() if isinstance(field.default, Section)}
+        given = {key: value for key, value in given.items() if value is not None or key not in sections}
+        if given.get("init") == "random" and "model" not in given and isinstance(given.get("model_config"), dict):
+            return given | {"model": given["model_config"].get("model_type", "llama")}
+        return given
+
     @property
     def is_quantized(self) -> bool:
         return self.lora is not None and self.lora.quantize != "none"
@@ -307,6 +336,10 @@ class Config(Section):
             raise ValueError("has export.merge=false without lora, which would leave no result")
         if self.optimizer.dtype == "bf16" and self.precision in ("fp32", "fp16"):
             raise ValueError(f"has optimizer.dtype=bf16, which needs precision=bf16, not {self.precision}")
+        if self.optimizer.name == "muon" and self.optimizer.dtype != "fp32":
+            raise ValueError("has optimizer.name=muon, which keeps its state in fp32 only")
+        if self.lora and self.lora.dora and self.precision.startswith("fp8"):
+            raise ValueError("has lora.dora, which needs the weights that fp8 would replace")
         if self.is_quantized and self.precision.startswith("fp8"):
             raise ValueError("has lora.quantize and fp8, two formats for the same weights: choose one")
         return self

@@ -14,7 +14,7 @@ class Section(BaseModel):
 
 
 def _number(value: Any) -> Any:
-    """YAML reads `1e6` as text, and Python takes `true` for 1."""
+    """Python takes `true` for 1, and pydantic doesn't take the text `1e6` for a whole number."""
     if isinstance(value, bool):
         raise ValueError("should be a number")
     if isinstance(value, str):

@@ -137,7 +137,9 @@ def _table(path: Path, lines: Iterator[str], is_header: IsHeader) -> Iterator[Ro
     names = [name.strip().casefold() for name in header]
     if twice := [name for name in names if name and names.count(name) > 1]:
         raise Refused(f'{path}, line {above + 1}: two columns are named "{twice[0]}". Rename one.')
-    reader = csv.reader(itertools.chain(top[above + 1 :], lines), delimiter=separator, strict=True)
+    is_spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])  # typed as "a, b, c"
+    body = itertools.chain(top[above + 1 :], lines)
+    reader = csv.reader(body, delimiter=separator, skipinitialspace=is_spaced, strict=True)
     while True:
         number = above + 2 + reader.line_num
         try:
@@ -152,7 +154,7 @@ def _table(path: Path, lines: Iterator[str], is_header: IsHeader) -> Iterator[Ro
             yield number, BadRow(TOO_LARGE)
         elif any(cell.strip() for cell in cells[len(header) :]):
             yield number, BadRow(f"more cells than the header (put a cell that holds {separator!r} in quotes)")
-        elif cells != header and any(cell.strip() for cell in cells):
+        elif [cell.strip().casefold() for cell in cells] != names and any(cell.strip() for cell in cells):
             yield number, {name: cell for name, cell in itertools.zip_longest(names, cells, fillvalue="") if name}
 
 

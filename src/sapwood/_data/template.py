@@ -40,7 +40,7 @@ class Template:
     def __init__(self, tokenizer: Tokenizer, choice: str | None, arguments: dict[str, Any]) -> None:
         """`choice` is `data.chat_template`."""
         self.tokenizer = tokenizer
-        self.source = _source(choice, tokenizer.pretrained.chat_template)
+        self.source = template_source(choice, tokenizer.pretrained.chat_template)
         self.missing = self.source is None and choice is None
         self.arguments = arguments
         self._variables = {**tokenizer.pretrained.special_tokens_map, **arguments}
@@ -220,7 +220,7 @@ def _undated(source: str) -> str:
     return re.sub(r"""strftime_now\((["'])(.*?)\1\)""", lambda call: repr(_TODAY.strftime(call[2])), source)
 
 
-def _source(choice: str | None, models_own: str | dict[str, str] | None) -> str | dict[str, str] | None:
+def template_source(choice: str | None, models_own: str | dict[str, str] | None) -> str | dict[str, str] | None:
     if choice is None:
         return models_own or None
     if choice in ("none", "basic"):

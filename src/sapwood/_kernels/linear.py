@@ -16,10 +16,9 @@ class Adapter(NamedTuple):
     in_place: bool = True
 
 
-def linear(x: Tensor, weight: Tensor, products: Products, bias: Tensor | None, adapter: Adapter | None) -> Tensor:
+def linear(x: Tensor, weight: Tensor, products: Products, adapter: Adapter | None) -> Tensor:
     """x: [rows, inputs], weight: [outputs, inputs]. The arithmetic is in x's type, whatever the weights' is."""
-    y = _Linear.apply(x, weight, products, *(adapter or (None, None, 0.0, None, True)))
-    return y if bias is None else y + bias.to(x.dtype)
+    return _Linear.apply(x, weight, products, *(adapter or (None, None, 0.0, None, True)))
 
 
 class _Linear(torch.autograd.Function):

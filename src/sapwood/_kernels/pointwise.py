@@ -1,6 +1,7 @@
 """The norm, the rotation and the gate, with backward passes that save and touch less than autograd's would."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,11 @@ from torch.nn import functional
 # By transformers' name: the function, and its backward pass from the gradient and the input.
 ACTIVATIONS: dict[str, tuple[Callable[[Tensor], Tensor], Callable[[Tensor, Tensor], Tensor]]] = {
     "silu": (functional.silu, torch.ops.aten.silu_backward),
+    "gelu": (functional.gelu, torch.ops.aten.gelu_backward),
+    **dict.fromkeys(
+        ("gelu_new", "gelu_pytorch_tanh"),
+        (partial(functional.gelu, approximate="tanh"), partial(torch.ops.aten.gelu_backward, approximate="tanh")),
+    ),
 }
 
 

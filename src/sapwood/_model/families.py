@@ -1,5 +1,6 @@
 """Each family, as the way from its transformers config to a shape."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -8,42 +9,154 @@ import torch
 
 from sapwood._errors import Refused
 from sapwood._kernels.pointwise import ACTIVATIONS
-from sapwood._model.shape import Layer, Rope, Shape
+from sapwood._model.fields import Fields, Unsupported
+from sapwood._model.shape import Experts, Layer, Norm, Rope, Shape
+
+_NORMS_AFTER = {"attention_after": "post_attention_layernorm", "mlp_after": "post_feedforward_layernorm"}
+_GPT_TRUNK = {"trunk": "transformer", "embedding": "wte", "attention": "attn"}
 
 
-def _llama(config: Any) -> Shape:
-    bias = config.attention_bias
-    return replace(_common(config), qkv_bias=bias, out_bias=bias, mlp_bias=config.mlp_bias)
+def _llama(config: Fields) -> Shape:
+    return _common(config, biased=_biases(config) + ("mlp",) * config.mlp_bias)
 
 
-def _mistral(config: Any) -> Shape:
+def _mistral(config: Fields) -> Shape:
     return _common(config, config.sliding_window)
 
 
-def _qwen2(config: Any) -> Shape:
-    return replace(_common(config, config.sliding_window), qkv_bias=True)
+def _qwen2(config: Fields) -> Shape:
+    return _common(config, config.sliding_window, biased=("qkv",))
 
 
-def _qwen3(config: Any) -> Shape:
-    bias = config.attention_bias
-    return replace(_common(config, config.sliding_window), qkv_bias=bias, out_bias=bias, qk_norm=True)
+def _qwen3(config: Fields) -> Shape:
+    return _common(config, config.sliding_window, biased=_biases(config), qk_norm="head")
 
 
-FAMILIES: dict[str, Callable[[Any], Shape]] = {"llama": _llama, "mistral": _mistral, "qwen2": _qwen2, "qwen3": _qwen3}
+def _smollm3(config: Fields) -> Shape:
+    shape = _common(config, config.sliding_window, biased=_biases(config) + ("mlp",) * config.mlp_bias)
+    turning = zip(shape.layers, config.no_rope_layers, strict=False)
+    return replace(shape, layers=tuple(layer if turns else replace(layer, rope=None) for layer, turns in turning))
 
 
-def shape_of(config: Any) -> Shape:
+def _phi3(config: Fields) -> Shape:
+    return _common(config, config.sliding_window, partial_rope=True, qkv=("qkv",), mlp=("gate_up",))
+
+
+def _olmo2(config: Fields) -> Shape:
+    return _common(config, biased=_biases(config), qk_norm="all", norm_places=("after",), names=_NORMS_AFTER)
+
+
+def _gemma2(config: Fields) -> Shape:
+    return replace(
+        _common(config, config.sliding_window, activation=config.hidden_activation, biased=_biases(config)),
+        norm=Norm(config.rms_norm_eps, offset=1.0),
+        norm_places=("before", "after"),
+        score_scale=config.query_pre_attn_scalar**-0.5,
+        score_cap=config.attn_logit_softcapping or 0.0,
+        logit_cap=config.final_logit_softcapping or 0.0,
+        embedding_scale=config.hidden_size**0.5,
+        names=_NORMS_AFTER | {"mlp_norm": "pre_feedforward_layernorm"},
+    )
+
+
+def _gemma3(config: Fields) -> Shape:
+    if config.attn_logit_softcapping:
+        raise Unsupported("attn_logit_softcapping")
+    return replace(_gemma2(config), qk_norm="head")
+
+
+def _mixtral(config: Fields) -> Shape:
+    shape = _mistral(config)
+    experts = Experts(config.num_local_experts, config.num_experts_per_tok, shape.mlp_width, normalized=True)
+    names = {"mlp": "block_sparse_moe", "gate": "w1", "up": "w3", "down": "w2"}
+    return replace(shape, layers=tuple(replace(layer, experts=experts) for layer in shape.layers), names=names)
+
+
+def _qwen3_moe(config: Fields) -> Shape:
+    shape, dense, every = _qwen3(config), config.mlp_only_layers or (), config.decoder_sparse_step
+    experts = Experts(
+        config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size, config.norm_topk_prob
+    )
+    layers = (
+        one if n in dense or (n + 1) % every else replace(one, experts=experts) for n, one in enumerate(shape.layers)
+    )
+    return replace(shape, layers=tuple(layers))
+
+
+def _gpt2(config: Fields) -> Shape:
+    norms = {"attention_norm": "ln_1", "mlp_norm": "ln_2", "norm": "ln_f"}
+    projections = {"qkv": "c_attn", "o": "c_proj", "up": "c_fc", "down": "c_proj"}
+    return replace(
+        _ungated(config, config.n_inner, Norm(config.layer_norm_epsilon, centres=True, bias=True)),
+        activation=config.activation_function,
+        biased=("qkv", "o", "mlp"),
+        transposed=True,
+        positions=config.n_positions,
+        names=_GPT_TRUNK | norms | projections | {"blocks": "h", "positions": "wpe"},
+    )
+
+
+def _mpt(config: Fields) -> Shape:
+    attention, heads = config.attn_config, config.n_heads
+    usual = {"alibi": True, "alibi_bias_max": 8, "qk_ln": False, "prefix_lm": False, "attn_type": "multihead_attention"}
+    odd = [name for name, value in usual.items() if getattr(attention, name) != value]
+    usual = {"no_bias": True, "expansion_ratio": 4, "logit_scale": None, "embedding_fraction": 1.0}
+    if odd := odd + [name for name, value in usual.items() if getattr(config, name) != value]:
+        raise Refused(f"This MPT sets {odd[0]}, which neither Sapwood nor transformers implements.")
+    power = 2 ** math.ceil(math.log2(heads))
+    slopes = [2 ** (-8 * (head + 1) / power) for head in range(power)]
+    norms = {"attention_norm": "norm_1", "mlp_norm": "norm_2", "norm": "norm_f"}
+    return replace(
+        _ungated(config, None, Norm(config.layer_norm_epsilon, centres=True)),
+        activation="gelu",
+        qkv_limit=attention.clip_qkv,
+        score_scale=attention.softmax_scale,
+        slopes=tuple(slopes if power == heads else (slopes[1::2] + slopes[::2])[:heads]),
+        names=_GPT_TRUNK | norms | {"blocks": "blocks", "mlp": "ffn", "qkv": "Wqkv", "o": "out_proj"},
+    )
+
+
+FAMILIES: dict[str, Callable[[Fields], Shape]] = {
+    "llama": _llama,
+    "mistral": _mistral,
+    "qwen2": _qwen2,
+    "qwen3": _qwen3,
+    "smollm3": _smollm3,
+    "phi3": _phi3,
+    "olmo2": _olmo2,
+    "gemma2": _gemma2,
+    "gemma3_text": _gemma3,
+    "mixtral": _mixtral,
+    "qwen3_moe": _qwen3_moe,
+    "gpt2": _gpt2,
+    "mpt": _mpt,
+}
+
+
+def shape_of(config: Any, length: int) -> Shape:
+    """Raises `Unsupported` if the decoder wouldn't compute what transformers does. `length` is the run's longest."""
     if config.model_type not in FAMILIES:
-        raise Refused(f"Models of type {config.model_type} can't be trained. These can: {', '.join(FAMILIES)}.")
-    if config.hidden_act not in ACTIVATIONS:
-        raise Refused(f"The activation {config.hidden_act} isn't implemented.")
-    return FAMILIES[config.model_type](config)
+        raise Unsupported(f"the model type {config.model_type}")
+    fields = Fields(config, length)
+    shape = FAMILIES[config.model_type](fields)
+    if shape.activation not in ACTIVATIONS:
+        raise Unsupported(f"the activation {shape.activation}")
+    fields.refuse_unread()
+    if shape.heads % shape.groups:
+        raise Refused(f"The model's {shape.heads} heads can't be grouped under {shape.groups} key and value heads.")
+    return shape
 
 
-def _common(config: Any, window: int | None = None) -> Shape:
+def _biases(config: Fields) -> tuple[str, ...]:
+    return ("qkv", "o") if config.attention_bias else ()
+
+
+def _common(config: Fields, window: int | None = None, partial_rope: bool = False, **differences: Any) -> Shape:
     head_width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
-    rope = _rope(config, head_width)
+    if others := set(kinds) - {"sliding_attention", "full_attention"}:
+        raise Unsupported(f"layers of type {min(others)}")
+    ropes = {kind: _rope(config, kind, head_width, partial_rope) for kind in set(kinds)}
     return Shape(
         vocabulary=config.vocab_size,
         width=config.hidden_size,
@@ -51,23 +164,36 @@ def _common(config: Any, window: int | None = None) -> Shape:
         heads=config.num_attention_heads,
         groups=config.num_key_value_heads,
         head_width=head_width,
-        layers=tuple(Layer(rope, window if kind == "sliding_attention" else None) for kind in kinds),
+        layers=tuple(Layer(ropes[kind], window if kind == "sliding_attention" else None) for kind in kinds),
         tied=config.tie_word_embeddings,
-        norm_eps=config.rms_norm_eps,
+        norm=Norm(config.rms_norm_eps),
         init_std=config.initializer_range,
-        activation=config.hidden_act,
+        activation=differences.pop("activation", None) or config.hidden_act,
         padding=None if config.pad_token_id is None else config.pad_token_id % config.vocab_size,
+        **differences,
     )
 
 
-def _rope(config: Any, head_width: int) -> Rope:
+def _ungated(config: Fields, mlp_width: int | None, norm: Norm) -> Shape:
+    """The older kind of decoder: fused attention, a plain MLP, and no RoPE."""
+    width, heads, layers = config.hidden_size, config.num_attention_heads, (Layer(),) * config.num_hidden_layers
+    sizes = config.vocab_size, width, mlp_width or 4 * width, heads, heads, width // heads
+    return Shape(*sizes, layers, config.tie_word_embeddings, norm, config.initializer_range, qkv=("qkv",), mlp=("up",))
+
+
+def _rope(config: Fields, layer_kind: str, head_width: int, may_be_partial: bool) -> Rope:
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    kind = config.rope_parameters["rope_type"]
+    per_layer = {"layer_type": layer_kind} if layer_kind in config.rope_parameters else {}
+    settings = config.rope_parameters[layer_kind] if per_layer else config.rope_parameters
+    kind, share = settings["rope_type"], settings.get("partial_rotary_factor") or 1
+    if share != 1 and not may_be_partial:
+        raise Unsupported("partial_rotary_factor")
     if kind == "default":
-        exponents = torch.arange(0, head_width, 2, dtype=torch.float32) / head_width
-        return Rope(tuple((1.0 / config.rope_parameters["rope_theta"] ** exponents).tolist()))
-    if kind not in ("linear", "llama3", "yarn"):
-        raise Refused(f"RoPE scaling of type {kind} isn't implemented.")
-    frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, "cpu")
+        width = int(head_width * share)
+        exponents = torch.arange(0, width, 2, dtype=torch.float32) / width
+        return Rope(tuple((1.0 / settings["rope_theta"] ** exponents).tolist()))
+    if kind not in ("linear", "llama3", "yarn", "dynamic", "longrope"):
+        raise Unsupported(f"RoPE scaling of type {kind}")
+    frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config.config, "cpu", seq_len=config.length, **per_layer)
     return Rope(tuple(frequencies.tolist()), scale)

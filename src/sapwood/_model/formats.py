@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from sapwood._kernels import fp8, nf4
-from sapwood._model.decoder import Decoder
+from sapwood._model.interface import Model
 from sapwood._model.layers import Projection
 from sapwood._model.lora import projections
 from sapwood._model.weights import Region, Weights
@@ -22,27 +22,28 @@ class _Converted:
         return self._convert(name, region) if name in self._converted else self._source.read(name, region)
 
 
-def _frozen(model: Decoder) -> dict[str, Projection]:
+def _frozen(model: Model) -> dict[str, Projection]:
     return {f"{name}.weight": one for name, one in projections(model).items() if not one.weight.requires_grad}
 
 
-def quantizable(model: Decoder) -> dict[str, Projection]:
-    return {name: one for name, one in _frozen(model).items() if one.is_plain and nf4.block_size(one.inputs) >= 4}
+def quantizable(model: Model) -> dict[str, Projection]:
+    return {name: one for name, one in _frozen(model).items() if not one.transposed and nf4.block_size(one.inputs) >= 4}
 
 
-def cast_once(model: Decoder, tensor_ranks: int) -> dict[str, Projection]:
+def cast_once(model: Model, tensor_ranks: int) -> dict[str, Projection]:
     """Those whose pieces need no padding."""
     multiple = fp8.MULTIPLE * tensor_ranks
     frozen = _frozen(model).items()
-    return {name: one for name, one in frozen if one.is_plain and one.inputs % multiple == one.outputs % multiple == 0}
+    return {
+        name: one for name, one in frozen if not one.transposed and one.inputs % multiple == one.outputs % multiple == 0
+    }
 
 
 def _store_as(projection: Projection, shape: tuple[int, ...], dtype: torch.dtype) -> None:
     projection.weight = nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), requires_grad=False)
-    projection.output_dim, projection.input_dim = 0, 1
 
 
-def use_nf4(model: Decoder, weights: Weights, device: torch.device) -> Weights:
+def use_nf4(model: Model, weights: Weights, device: torch.device) -> Weights:
     """Changes the model, which is on the meta device, and gives the weights as it now keeps them."""
     chosen = quantizable(model)
     for projection in chosen.values():
@@ -58,7 +59,7 @@ def use_nf4(model: Decoder, weights: Weights, device: torch.device) -> Weights:
     return _Converted(weights, {name: tuple(one.weight.shape) for name, one in chosen.items()}, convert)
 
 
-def as_rounded_by_nf4(model: Decoder, weights: Weights) -> Weights:
+def as_rounded_by_nf4(model: Model, weights: Weights) -> Weights:
     """The base that a QLoRA adapter was trained on, and so belongs to."""
 
     def convert(name: str, region: Region) -> Tensor:
@@ -69,12 +70,11 @@ def as_rounded_by_nf4(model: Decoder, weights: Weights) -> Weights:
     return _Converted(weights, {name: weights.shapes[name] for name in quantizable(model)}, convert)
 
 
-def use_fp8(model: Decoder, weights: Weights, device: torch.device, rowwise: bool, tensor_ranks: int) -> Weights:
+def use_fp8(model: Model, weights: Weights, device: torch.device, rowwise: bool, tensor_ranks: int) -> Weights:
     """As `use_nf4`. Frozen weights are cast once, with scales from the whole weight."""
     chosen, products = cast_once(model, tensor_ranks), {}
     for projection in projections(model).values():
-        if projection.is_plain:
-            projection.products = fp8.FP8(rowwise, device)
+        projection.products = fp8.FP8(rowwise, device)
     for name, projection in chosen.items():
         _store_as(projection, (projection.outputs, projection.inputs // 2, 1 + rowwise), torch.bfloat16)
         projection.products = products[name] = fp8.FrozenFP8(rowwise, device)

@@ -1,5 +1,7 @@
 """The modules that own weights. Each does its work inside its own forward, where sharding's hooks see it."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -9,6 +11,7 @@ from sapwood._kernels.linear import Adapter, dropout_mask, linear
 from sapwood._kernels.logprobs import Head, Scores, Targets, log_probs
 from sapwood._kernels.matmul import Products, local
 from sapwood._kernels.pointwise import rms_norm
+from sapwood._model.shape import Experts, Norm
 
 
 def empty(*shape: int) -> nn.Parameter:
@@ -20,38 +23,44 @@ def salt_of(name: str) -> Tensor:
     return torch.tensor(seed_of(name) % 2**31)
 
 
-class Matrix(nn.Module):
-    """A weight under the name that PEFT gives it."""
+class Holder(nn.Module):
+    """Puts a weight under the name that PEFT gives it."""
 
-    def __init__(self, rows: int, columns: int) -> None:
+    def __init__(self, name: str, *shape: int) -> None:
         super().__init__()
-        self.weight = empty(rows, columns)
+        self.register_parameter(name, empty(*shape))
 
 
 class Projection(nn.Module):
-    output_dim, input_dim = -2, -1  # of the weight
-    is_plain = True  # one matrix as [outputs, inputs], which other number formats can take
-
-    def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
+    def __init__(self, inputs: int, outputs: int, bias: bool = False, transposed: bool = False) -> None:
         super().__init__()
-        self.inputs, self.outputs = inputs, outputs
-        self.weight = empty(outputs, inputs)
+        self.inputs, self.outputs, self.transposed = inputs, outputs, transposed
+        self.weight = empty(inputs, outputs) if transposed else empty(outputs, inputs)
+        self.output_dim, self.input_dim = (1, 0) if transposed else (0, 1)
         self.bias = empty(outputs) if bias else None
-        self.rank = 0
+        self.rank, self.is_dora = 0, False
         self.in_place = True  # selective recomputation refuses a product that is changed afterwards
         self.products = Products()
         self.own = range(outputs), range(inputs)  # where they are split over devices: this one's
         self.bias_share = 1.0  # how much of the bias it adds to a sum over devices
 
-    def adapt(self, name: str, rank: int, scale: float, dropout: float) -> None:
-        self.lora_A, self.lora_B = Matrix(rank, self.inputs), Matrix(self.outputs, rank)
-        self.rank, self.scale, self.dropout = rank, scale, dropout
-        self.salt = salt_of(name)
+    def adapt(self, name: str, rank: int, scale: float, dropout: float, dora: bool) -> None:
+        self.lora_A: Any = Holder("weight", rank, self.inputs)
+        self.lora_B: Any = Holder("weight", self.outputs, rank)
+        if dora:
+            self.lora_magnitude_vector = empty(self.outputs)
+        self.rank, self.scale, self.dropout, self.is_dora, self.salt = rank, scale, dropout, dora, salt_of(name)
 
     def forward(self, x: Tensor, noise: Tensor | None = None) -> Tensor:
         """x: [nodes, inputs]; noise: [nodes] while dropout is on."""
-        bias = None if self.bias is None else local(self.bias) * self.bias_share
-        return linear(x, local(self.weight), self.products, bias, self._adapter(x, noise) if self.rank else None)
+        weight = local(self.weight).T if self.transposed else local(self.weight)
+        adapter = self._adapter(x, noise) if self.rank else None
+        y = linear(x, weight, self.products, adapter)
+        if adapter is not None and self.is_dora:
+            with torch.no_grad():  # as in PEFT, no gradient goes through the norm
+                norms = (weight + adapter.scale * (adapter.up @ adapter.down)).float().norm(dim=1)
+            y = y * (self.lora_magnitude_vector / norms).to(y.dtype)
+        return y if self.bias is None else y + (local(self.bias) * self.bias_share).to(y.dtype)
 
     def _adapter(self, x: Tensor, noise: Tensor | None) -> Adapter:
         adapter = Adapter(local(self.lora_A.weight), local(self.lora_B.weight), self.scale, None, self.in_place)
@@ -61,24 +70,63 @@ class Projection(nn.Module):
         return Adapter(adapter.down, adapter.up, self.scale / (1 - self.dropout), kept, self.in_place)
 
 
-class RMSNorm(nn.Module):
-    def __init__(self, width: int, eps: float) -> None:
+class Normalization(nn.Module):
+    def __init__(self, width: int, norm: Norm) -> None:
         super().__init__()
-        self.weight, self.eps = empty(width), eps
+        self.weight, self.bias, self.norm = empty(width), empty(width) if norm.bias else None, norm
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, local(self.weight), self.eps)
+        if self.norm.centres:
+            bias = None if self.bias is None else self.bias.to(x.dtype)
+            return functional.layer_norm(x, x.shape[-1:], self.weight.to(x.dtype), bias, self.norm.eps)
+        return rms_norm(x, self.weight.float() + self.norm.offset if self.norm.offset else self.weight, self.norm.eps)
 
 
-class Embedding(nn.Module):
-    def __init__(self, rows: int, width: int, padding: int | None = None) -> None:
+class Router(nn.Module):
+    def __init__(self, width: int, experts: Experts) -> None:
         super().__init__()
-        self.weight, self.padding = empty(rows, width), padding
+        self.weight, self.experts = empty(experts.count, width), experts
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Every expert's probability; and the chosen experts' weights and numbers."""
+        probabilities = (x @ self.weight.to(x.dtype).T).float().softmax(1)
+        weights, chosen = probabilities.topk(self.experts.active)
+        return probabilities, weights / weights.sum(1, keepdim=True) if self.experts.normalized else weights, chosen
+
+
+class Table(nn.Module):
+    """A row for each token."""
+
+    def __init__(self, rows: int, width: int) -> None:
+        super().__init__()
+        self.weight, self.new_rows = empty(rows, width), range(0)
         self.first_row = 0  # where the rows are split over devices: the first that this one has
+
+    def train_rows(self, rows: range, shared: nn.Module | None = None) -> None:
+        """In a frozen table. As in PEFT, the trained rows stand in for the table's own."""
+        self.new_rows = rows
+        self.token_adapter: Any = shared or Holder("trainable_tokens_delta", len(rows), self.weight.shape[1])
+
+    def rows(self) -> Tensor:
+        weight = local(self.weight)
+        if not self.new_rows:
+            return weight
+        first, stop = (
+            min(max(row - self.first_row, 0), len(weight)) for row in (self.new_rows.start, self.new_rows.stop)
+        )
+        skipped = max(self.first_row - self.new_rows.start, 0)
+        trained = self.token_adapter.trainable_tokens_delta[skipped : skipped + stop - first]
+        return torch.cat([weight[:first], trained.to(weight.dtype), weight[stop:]])
+
+
+class Embedding(Table):
+    def __init__(self, rows: int, width: int, padding: int | None = None) -> None:
+        super().__init__(rows, width)
+        self.padding = padding
 
     def forward(self, ids: Tensor) -> Tensor:
         """[nodes, width], with zeros for rows that another device has."""
-        weight = local(self.weight)
+        weight = self.rows()
         is_here = self.padding is not None and 0 <= self.padding - self.first_row < len(weight)
         padding = (self.padding or 0) - self.first_row if is_here else None
         if len(weight) == len(self.weight):
@@ -88,12 +136,11 @@ class Embedding(nn.Module):
         return functional.embedding(own, weight, padding) * (own == rows)[:, None]
 
 
-class OutputHead(nn.Module):
-    def __init__(self, vocabulary: int, width: int) -> None:
-        super().__init__()
-        self.weight = empty(vocabulary, width)
-        self.settings = Head()
+class OutputHead(Table):
+    def __init__(self, vocabulary: int, width: int, cap: float) -> None:
+        super().__init__(vocabulary, width)
+        self.settings = Head(cap=cap)
 
     def forward(self, hidden: Tensor, rows: Tensor | None, targets: Targets) -> Scores:
         """hidden: [nodes, width]; rows: the nodes among them that predict, unless all do."""
-        return log_probs(hidden if rows is None else hidden[rows], local(self.weight), targets, self.settings)
+        return log_probs(hidden if rows is None else hidden[rows], self.rows(), targets, self.settings)

@@ -9,12 +9,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from sapwood import _files
 from sapwood._errors import Refused, first_line
 from sapwood._hashing import seed_of
 from sapwood._kernels.matmul import local
-from sapwood._model.base import ADAPTER_CONFIG, Base
-from sapwood._model.decoder import Decoder
+from sapwood._model.interface import Model
 
 Region = tuple[slice, ...]  # empty for the whole tensor
 PEFT_PREFIX = "base_model.model."
@@ -59,28 +57,32 @@ class Held:
         return self._tensors[name][region]
 
 
-class Only:
-    """Some of a set's tensors."""
+class Renamed:
+    """Some or all of a set's tensors, by new names."""
 
-    def __init__(self, weights: Weights, names: Iterable[str]) -> None:
-        self._weights, self.shapes = weights, {name: weights.shapes[name] for name in names}
+    def __init__(self, weights: Weights, old_names: dict[str, str]) -> None:
+        self._weights, self._old_names = weights, old_names
+        self.shapes = {name: weights.shapes[old] for name, old in old_names.items()}
 
     def read(self, name: str, region: Region = ()) -> Tensor:
-        return self._weights.read(name, region)
+        return self._weights.read(self._old_names[name], region)
 
 
 class Drawn:
     """New weights, each from the seed and its name alone."""
 
-    def __init__(self, shapes: dict[str, tuple[int, ...]], seed: int, std: float) -> None:
-        self.shapes, self._seed, self._std = shapes, seed, std
+    def __init__(
+        self, shapes: dict[str, tuple[int, ...]], seed: int, std: float, factors: Mapping[str, float] = {}
+    ) -> None:
+        """`factors` multiply the usual values of some."""
+        self.shapes, self._seed, self._std, self._factors = shapes, seed, std, factors
 
     def read(self, name: str, region: Region = ()) -> Tensor:
         shape = self.shapes[name]
         if name.endswith(("bias", "lora_B.weight")):
             return torch.zeros(()).expand(shape)[region]
         if len(shape) == 1:
-            return torch.ones(shape)[region]
+            return torch.full(shape, self._factors.get(name, 1.0))[region]
         rows = range(shape[0])[region[0] if region else slice(None)]
         first = rows.start - rows.start % _ROWS_DRAWN_TOGETHER
         starts = range(first, max(rows.stop, first + 1), _ROWS_DRAWN_TOGETHER)
@@ -93,7 +95,7 @@ class Drawn:
         block = torch.empty(min(_ROWS_DRAWN_TOGETHER, max(rows - start, 0)), *rest)
         if name.endswith("lora_A.weight"):  # as PEFT does
             return block.uniform_(-1 / math.sqrt(rest[-1]), 1 / math.sqrt(rest[-1]), generator=generator)
-        return block.normal_(0, self._std, generator=generator)
+        return block.normal_(0, self._std * self._factors.get(name, 1), generator=generator)
 
 
 class Layered:
@@ -107,36 +109,8 @@ class Layered:
         return self._owners[name].read(name, region)
 
 
-class Merged:
-    """A base with its adapters added in, in fp32."""
-
-    def __init__(self, base: Weights, adapters: Weights, scale: float) -> None:
-        self.shapes, self._base, self._adapters, self._scale = base.shapes, base, adapters, scale
-
-    def read(self, name: str, region: Region = ()) -> Tensor:
-        weight = self._base.read(name, region)
-        down, up = (f"{name.removesuffix('.weight')}.lora_{side}.weight" for side in "AB")
-        if down not in self._adapters.shapes:
-            return weight
-        rows, columns = region or (slice(None), slice(None))
-        factors = self._adapters.read(up)[rows].float(), self._adapters.read(down)[:, columns].float()
-        return torch.addmm(weight.float(), *factors, alpha=self._scale)
-
-
-def pretrained(base: Base) -> Weights:
-    weights = Stored(base.weight_files())
-    if base.adapter is None:
-        return weights
-    peft = _files.read_json(base.adapter.folder / ADAPTER_CONFIG)
-    return Merged(weights, Stored(base.adapter.weight_files()), peft["lora_alpha"] / peft["r"])
-
-
 def shapes_of(model: nn.Module) -> dict[str, tuple[int, ...]]:
     return {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
-
-
-def is_adapter(name: str) -> bool:
-    return ".lora_" in name
 
 
 def check_shapes(wanted: dict[str, tuple[int, ...]], weights: Weights, owner: str, spare: Collection[str]) -> None:
@@ -151,14 +125,17 @@ def check_shapes(wanted: dict[str, tuple[int, ...]], weights: Weights, owner: st
 
 
 def fill(
-    model: Decoder, weights: Weights, device: torch.device, region_of: Callable[[Tensor], Region] = lambda _: ()
+    model: Model, weights: Weights, device: torch.device, region_of: Callable[[Tensor], Region] = lambda _: ()
 ) -> None:
     """Gives a model on the meta device its memory and its values."""
     owners = list(model.named_parameters(remove_duplicate=False))
     first_name = {id(parameter): name for name, parameter in reversed(owners)}
+    buffers = dict(model.named_buffers(remove_duplicate=False))
     model.to_empty(device=device)
     model.device = device
     with torch.no_grad():
+        for name, values in buffers.items():
+            model.get_buffer(name).copy_(weights.read(name) if name in weights.shapes else values)
         for name, parameter in owners:
             if (original := first_name[id(parameter)]) != name:  # `to_empty` unties
                 module, _, attribute = name.rpartition(".")

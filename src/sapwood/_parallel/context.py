@@ -53,12 +53,19 @@ def divide_nodes(model: Decoder, mesh: Mesh, splits: tuple[bool, bool]) -> None:
         pieces = dealt(len(forest))
         own, part = pieces[mesh.context_rank, mesh.tensor_rank], pieces[mesh.context_rank].ravel()
         targets = np.flatnonzero(np.isin(forest.target_nodes, part))
-        return Share(forest.padded(pieces.size), part, part if by_heads else own, part if by_columns else own, targets)
+        return Share(
+            forest.padded(pieces.size), part, own, part if by_heads else own, part if by_columns else own, targets
+        )
 
     def prepare_attention(forest: Forest, queries: Array, window: int | None, device: torch.device) -> Attend:
         order = to_device(np.argsort(dealt(len(forest)).ravel()), device)
         return _WithAllKeys(alone(forest, queries, window, device), tuple(groups), order)
 
-    model.share = share
+    def sum_over_nodes(own: Tensor) -> Tensor:
+        for group in filter(None, (mesh.tensor and mesh.tensor.get_group(), mesh.context_group)):
+            own = Group(group).reduce(own)
+        return own
+
+    model.share, model.sum_over_nodes = share, sum_over_nodes
     if groups:
         model.prepare_attention = prepare_attention

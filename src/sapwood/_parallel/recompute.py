@@ -9,12 +9,14 @@ from torch import Tensor
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from sapwood._model.decoder import Decoder
+from sapwood._model.interface import Model
 from sapwood._model.lora import projections
 
-Forward = Callable[..., Tensor]
+Forward = Callable[..., Any]
 _KEPT = {
     "aten::mm",
     "aten::_scaled_mm",
+    "aten::_grouped_mm",
     "mkldnn::_linear_pointwise",
     "sapwood::tiled_attention",
     "torch_attn::_varlen_attn",
@@ -23,13 +25,13 @@ _KEPT = {
 _checkpoint = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
 
 
-def wrap_blocks(model: Decoder, wrap: Callable[[Forward], Forward]) -> None:
+def wrap_blocks(model: Model, wrap: Callable[[Forward], Forward]) -> None:
     """Inside the module's call, so that names stay as they are and FSDP's hooks stay outside."""
     for block in model.blocks:
-        block.forward = wrap(block.forward)  # type: ignore[method-assign]
+        block.forward = wrap(block.forward)
 
 
-def recompute_blocks(model: Decoder, selective: bool) -> None:
+def recompute_blocks(model: Model, selective: bool) -> None:
     options: dict[str, Any] = (
         {"context_fn": partial(create_selective_checkpoint_contexts, _keep_the_costly)} if selective else {}
     )
@@ -37,9 +39,11 @@ def recompute_blocks(model: Decoder, selective: bool) -> None:
         projection.in_place = not selective
 
     def wrap(forward: Forward) -> Forward:
-        return lambda *arguments: checkpoint(
-            forward, *arguments, use_reentrant=False, preserve_rng_state=False, **options
-        )
+        def recomputed(*arguments: Any, **keywords: Any) -> Any:
+            call = (lambda *given: forward(*given, **keywords)) if keywords else forward
+            return checkpoint(call, *arguments, use_reentrant=False, preserve_rng_state=False, **options)
+
+        return recomputed
 
     wrap_blocks(model, wrap)
 
@@ -60,7 +64,7 @@ def chunk_mlps(model: Decoder, rows: int) -> None:
         return chunked
 
     for block in model.blocks:
-        block.mlp.forward = wrap(block.mlp.forward)  # type: ignore[method-assign]
+        block.mlp.forward = wrap(block.mlp.forward)
 
 
 def to_host(tensor: Tensor) -> tuple[Tensor, torch.device]:
@@ -75,7 +79,7 @@ def from_host(saved: tuple[Tensor, torch.device]) -> Tensor:
 def offloading_input(forward: Forward) -> Forward:
     """For a block that is recomputed in full, whose input is all that it saves."""
 
-    def offloading(hidden: Tensor, *rest: Any) -> Tensor:
+    def offloading(hidden: Tensor, *rest: Any, **keywords: Any) -> Any:
         shape = hidden.shape  # a hook that held the tensor itself would keep it on the device
 
         def pack(tensor: Tensor) -> Any:
@@ -85,6 +89,6 @@ def offloading_input(forward: Forward) -> Forward:
             return from_host(saved) if isinstance(saved, tuple) else saved
 
         with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
-            return forward(hidden, *rest)
+            return forward(hidden, *rest, **keywords)
 
     return offloading

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from sapwood._model.decoder import Decoder
+from sapwood._model.interface import Model
 from sapwood._parallel.mesh import Mesh
 
 
 class Sharding:
     """Shards the model, and later tells FSDP what can wait until a step's last forest."""
 
-    def __init__(self, model: Decoder, mesh: Mesh, keep_gathered: bool) -> None:
+    def __init__(self, model: Model, mesh: Mesh, keep_gathered: bool) -> None:
         self._units: list[Any] = []
         self._keep_gathered = keep_gathered
         if mesh.weights is None:
@@ -21,7 +21,8 @@ class Sharding:
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
         policy = MixedPrecisionPolicy(model.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        shard = partial(fully_shard, mesh=mesh.weights, mp_policy=policy)
+        whole = {weight for weight in model.parameters() if keep_gathered and not weight.requires_grad}
+        shard = partial(fully_shard, mesh=mesh.weights, mp_policy=policy, ignored_params=whole)
         # Tied weights must be in one group, so they stay with the root. What runs last is needed again at once.
         early: list[nn.Module] = [*([] if model.shape.tied else model.embeddings[:1]), *model.blocks[:-1]]
         self._units = [shard(module, reshard_after_forward=not keep_gathered) for module in early]

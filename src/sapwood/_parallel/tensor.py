@@ -39,7 +39,7 @@ def split_tensors(model: Decoder, mesh: Any, splits: tuple[bool, bool]) -> None:
     for table in model.embeddings:
         table.first_row = _split(table, "weight", 0, mesh)
         table.register_forward_hook(scatter_output)
-    head, embedding = model.lm_head, model.model.embed_tokens
+    head, embedding = model.lm_head, model.embeddings[0]
     if model.shape.tied:
         head.weight = embedding.weight
     else:
@@ -55,7 +55,7 @@ def _split_outputs(projection: Projection, mesh: Any) -> None:
     if projection.bias is not None:
         _split(projection, "bias", 0, mesh)
     if projection.rank:
-        _split(projection.lora_B, "weight", -2, mesh)
+        _split(projection.lora_B, "weight", 0, mesh)
 
 
 def _split_inputs(projection: Projection, mesh: Any) -> None:
@@ -63,13 +63,12 @@ def _split_inputs(projection: Projection, mesh: Any) -> None:
     projection.own = projection.own[0], piece(projection.inputs, mesh.get_local_rank(), mesh.size())
     projection.bias_share = 1 / mesh.size()
     if projection.rank:
-        _split(projection.lora_A, "weight", -1, mesh)
+        _split(projection.lora_A, "weight", 1, mesh)
 
 
 def _split(module: nn.Module, name: str, dim: int, mesh: Any) -> int:
     """Makes a weight on the meta device a DTensor, and gives the first index of this rank's piece."""
     whole = getattr(module, name)
-    dim %= whole.ndim
     own = piece(whole.shape[dim], mesh.get_local_rank(), mesh.size())
     part = torch.empty_like(whole.narrow(dim, own.start, len(own)), memory_format=torch.contiguous_format)
     split = DTensor.from_local(part, mesh, [Shard(dim)], shape=whole.shape, stride=whole.stride())

@@ -32,7 +32,11 @@ def reasons(config: Config, hardware: Hardware, assessment: Assessment) -> dict[
     tiled = "tiles of queries against the keys they see, in memory linear in length"
     choices = {
         "precision": (config.precision, plan.precision, precision.get(plan.precision, "")),
-        "attention": (config.attention, plan.attention, flash if plan.attention == "flash" else tiled),
+        "attention": (
+            config.attention,
+            plan.attention,
+            {"flash": flash, "tiled": tiled}.get(plan.attention, "its own"),
+        ),
         "compile": (
             config.compile,
             plan.compile,
@@ -94,8 +98,8 @@ def suggestions(
                 continue
         return None
 
-    for count in 1, 2, 3:
-        if found := list(filter(None, itertools.starmap(first_fit, itertools.combinations(ladders, count)))):
+    for count, choices in (1, ladders), (2, ladders), (3, [ladder[-1:] for ladder in ladders]):
+        if found := list(filter(None, itertools.starmap(first_fit, itertools.combinations(choices, count)))):
             return sorted(found, key=lambda one: one.changes_result)[:_MOST_SUGGESTIONS]
     return []
 

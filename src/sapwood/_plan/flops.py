@@ -8,6 +8,7 @@ import numpy as np
 
 from sapwood._forest import Forest
 from sapwood._model.decoder import Decoder
+from sapwood._model.interface import Model
 from sapwood._model.layers import Projection
 
 
@@ -20,24 +21,29 @@ class Flops:
     per_key: dict[float, int]  # for each key that a query sees, by the layers' window
 
     @classmethod
-    def of(cls, model: Decoder) -> "Flops":
-        shape, trains_all = model.shape, model.lm_head.weight.requires_grad
+    def of(cls, model: Model) -> "Flops":
+        shape, trains_all = model.shape, model.trains_all
+        head = 2 * shape.vocabulary * shape.width * (2 + trains_all)
+        per_key, attention = Counter[float](), shape.heads * shape.head_width
+        if not isinstance(model, Decoder):  # all that is known of it is its matrices
+            matrices = [weight for block in model.blocks for weight in block.parameters() if weight.ndim > 1]
+            per_node = sum(weight.numel() * (6 if weight.requires_grad else 4) for weight in matrices)
+            return cls(per_node, head, {math.inf: 12 * attention * len(shape.layers)})
         per_node = per_predicting_node = 0
-        per_key = Counter[float]()
-        flows = trains_all  # whether anything before this point needs a gradient
+        flows = model.embeddings[0].weight.requires_grad or bool(model.embeddings[0].new_rows)  # a gradient is needed
         for block, layer in zip(model.blocks, shape.layers, strict=True):
-            attention, mlp = block.self_attn, block.mlp
-            stages = [attention.q_proj, attention.k_proj, attention.v_proj], [attention.o_proj]
-            for index, stage in enumerate((*stages, [mlp.gate_proj, mlp.up_proj], [mlp.down_proj])):
-                flops = sum(_projection(projection, flows) for projection in stage)
+            (qkv, out, _), (widening, narrowing, copies) = (sublayer.used for sublayer in block.sublayers)
+            for index, (stage, times) in enumerate([(qkv, 1), ([out], 1), (widening, copies), ([narrowing], copies)]):
+                flops = times * sum(_projection(projection, flows) for projection in stage)
+                if index == 2 and layer.experts:
+                    flops += 2 * layer.experts.count * shape.width * (1 + flows + trains_all)
                 flows = flows or any(projection.rank for projection in stage)
-                if index and block is model.model.layers[-1]:
+                if index and block is model.blocks[-1]:
                     per_predicting_node += flops
                 else:
                     per_node += flops
                 if not index:
-                    per_key[layer.window or math.inf] += (12 if flows else 4) * shape.heads * shape.head_width
-        head = 2 * shape.vocabulary * shape.width * (2 + trains_all)
+                    per_key[layer.window or math.inf] += (12 if flows else 4) * attention
         return cls(per_node, per_predicting_node + head, dict(per_key))
 
     def of_forest(self, forest: Forest) -> int:

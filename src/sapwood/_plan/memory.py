@@ -6,6 +6,7 @@ from typing import Any
 
 from sapwood._config.plan import Plan
 from sapwood._config.schema import Config
+from sapwood._model.lora import projections
 from sapwood._plan.census import EMBEDDING, ROOT, Census, Kind
 from sapwood._plan.hardware import GIB
 
@@ -50,7 +51,8 @@ class MemoryModel:
         self.gathered_rows = self.nodes / self.layout.context
         self.rows = self.gathered_rows / self.layout.tensor  # between sublayers
         self.hidden = self.rows * self.shape.width * self.size
-        self._trains_head = census.model.lm_head.weight.requires_grad
+        self._trains_rows = bool(getattr(census.model.embeddings[0], "new_rows", None))
+        self._trains_head = census.model.trains_all
         self._head = self.shape.vocabulary * self.shape.width / self.layout.tensor
 
     def on_device(self, kind: str) -> Memory:
@@ -65,15 +67,14 @@ class MemoryModel:
     def on_host(self) -> int:
         """For one rank: what is offloaded, and the copy that a background save writes from."""
         state = self._optimizer_state()
-        offloaded = state * self.plan.offloads("optimizer") + self.hidden * len(self.shape.layers) * self.plan.offloads(
-            "activations"
-        )
+        inputs = self.hidden * len(self.shape.layers)
+        offloaded = state * self.plan.offloads("optimizer") + inputs * self.plan.offloads("activations")
         return int(offloaded + state + self._trained() * self.master)
 
     def tensors(self) -> Memory:
-        """The fullest of three moments: in the head, in the last block's backward pass, and as the step ends."""
+        """The fullest moment: in the head, in the last or first block's backward pass, or as the step ends."""
         census, shards = self.census, self.layout.weight_shards
-        weights = sum(self._local(kind, count) * self._stored(kind) for kind, count in census.kinds.items()) / shards
+        weights = sum(self._local(kind, count) * self._stored(kind) for kind, count in census.kinds.items())
         gradients = self._trained() * self.master
         state = 0 if self.plan.offloads("optimizer") else self._optimizer_state()
         held = gradients if self.load.accumulates else 0
@@ -97,7 +98,9 @@ class MemoryModel:
         return count / (self.layout.tensor if kind.is_split else 1)
 
     def _stored(self, kind: Kind) -> float:
-        return self.master if kind.trains else self._gathered(kind)
+        """Bytes on this rank for each parameter, after sharding."""
+        shards = self.layout.weight_shards if kind.trains or not self.plan.keep_gathered else 1
+        return (self.master if kind.trains else self._gathered(kind)) / shards
 
     def _gathered(self, kind: Kind) -> float:
         if self.quantized and kind.quantizable:
@@ -114,71 +117,55 @@ class MemoryModel:
 
     def _optimizer_state(self) -> float:
         matrices = self._trained(matrices_only=True)
+        if self.config.optimizer.name == "muon":
+            tables = sum(count for kind, count in self.census.kinds.items() if kind.trains and kind.unit < 0)
+            return 4 * (self._trained() + tables / self.layout.tensor / self.layout.weight_shards)
         each = 2 * (1 + 4 / 64) if self.config.optimizer.name == "adamw8bit" else 2 * self.master
         return matrices * each + (self._trained() - matrices) * 2 * self.master
 
     def _sublayer(self, index: int) -> tuple[Any, float, int]:
-        """The module, the rows that its projections see, and the pieces that its inner width is in."""
-        sublayer = self.census.model.blocks[-1].sublayers[index]
-        return (
-            (sublayer, self.gathered_rows, self.layout.tensor)
-            if self.census.splits[index]
-            else (sublayer, self.rows, 1)
-        )
+        """What a node goes through, the rows that its projections see, and the pieces that its inner width is in."""
+        used = self.census.model.blocks[-1].sublayers[index].used
+        return (used, self.gathered_rows, self.layout.tensor) if self.census.splits[index] else (used, self.rows, 1)
 
     def _gathered_hidden(self) -> float:
         return self.hidden * self.layout.tensor * (self.layout.tensor > 1)
 
-    def _for_projections(self, index: int, keeps_inner: bool) -> tuple[float, float]:
-        """What a sublayer's projections save for the backward pass, and what they give."""
-        sublayer, rows, pieces = self._sublayer(index)
-        dropout = bool(self.config.lora and self.config.lora.dropout)
-        saved = given = 0.0
-        for group, inputs in (
-            (sublayer.widening, self.shape.width),
-            (sublayer.narrowing, sublayer.narrowing[0].inputs / pieces),
-        ):
-            if any(one.rank or one.weight.requires_grad for one in group) and (
-                keeps_inner or group is sublayer.widening
-            ):
-                saved += inputs * self.size
-            saved += sum(one.rank * self.size + inputs * dropout for one in group if one.rank)
-            given += (
-                sum(one.rank + one.outputs / (pieces if group is sublayer.widening else 1) for one in group) * self.size
-            )
-        return rows * saved * sublayer.copies, rows * given * sublayer.copies
+    def _for_projections(self, index: int) -> tuple[float, float]:
+        """What a sublayer's projections and norms save for the backward pass, and what the projections give."""
+        (widening, narrowing, copies), rows, pieces = self._sublayer(index)
+        width, inner, everything = self.shape.width, narrowing.inputs / pieces, (*widening, narrowing)
+        saved = width * self.size * any(one.rank or one.weight.requires_grad for one in widening)
+        saved += inner * self.size * (index == 1 and bool(narrowing.rank or narrowing.weight.requires_grad))
+        saved += sum(one.rank * self.size + one.is_dora * one.outputs * self.size for one in everything)
+        if self.config.lora and self.config.lora.dropout:
+            saved += sum(width for one in widening if one.rank) + inner * bool(narrowing.rank)
+        given = sum(one.rank for one in everything) + sum(one.outputs for one in widening) / pieces + width
+        norms = self.hidden * len(self.shape.norm_places)
+        return rows * saved * copies + norms, rows * given * self.size * copies
 
     def _attention(self) -> tuple[float, float, float]:
         """What it saves, what selective recomputation keeps of it, and what its backward pass needs besides."""
         shape, (_, rows, pieces) = self.shape, self._sublayer(0)
         queries, keys = (heads * shape.head_width / pieces * self.size for heads in (shape.heads, shape.groups))
-        saved, given = self._for_projections(0, keeps_inner=False)
+        saved, given = self._for_projections(0)
         output = rows * (queries + 4 * shape.heads / pieces)
-        saved += (
-            self.hidden
-            + rows * queries
-            + 2 * self.nodes * keys
-            + output
-            + bool(shape.qk_norm) * rows * (queries + keys)
-        )
+        unturned = bool(shape.qk_norm) + (len(shape.qkv) == 1 and shape.layers[0].rope is not None)
+        saved += rows * queries + 2 * self.nodes * keys + output + unturned * rows * (queries + keys)
         return saved, given + output, 2 * rows * queries + 2 * self.nodes * keys + self._gathered_hidden()
 
     def _mlp(self) -> tuple[float, float, float]:
-        sublayer, rows, pieces = self._sublayer(1)
-        wide = rows * sublayer.copies * sublayer.narrowing[0].inputs / pieces * self.size
-        saved, given = self._for_projections(1, keeps_inner=True)
-        gates = (
-            len(sublayer.widening) * wide if sublayer.widening[0].outputs == sublayer.narrowing[0].inputs else 2 * wide
-        )
-        working = max(3 * wide - saved + rows * self.shape.width * self.size, 2 * wide) + self._gathered_hidden()
+        (widening, narrowing, copies), rows, pieces = self._sublayer(1)
+        wide, narrow = rows * copies * narrowing.inputs / pieces * self.size, rows * self.shape.width * self.size
+        saved, given = self._for_projections(1)
+        working = max(3 * wide - saved + self.hidden + narrow, 2 * wide) + self._gathered_hidden()
+        saved += wide * sum(one.outputs for one in widening) / narrowing.inputs
+        if self.shape.layers[-1].experts:  # the router's input, and the experts' outputs before they are mixed
+            saved, working = saved + narrow * (1 + copies), working + 2 * narrow * copies
         if self.plan.mlp_chunk is None:
-            return self.hidden + saved + gates, given, working
+            return saved, given, working
         share = min(self.plan.mlp_chunk / rows, 1)
-        return (
-            self.hidden + rows * self.shape.width * self.size,
-            given,
-            share * (saved + gates + working) + 2 * self.hidden,
-        )
+        return self.hidden + narrow, given, share * (saved - self.hidden + working) + 2 * self.hidden
 
     def _saved(self) -> float:
         """By all the blocks, when the forward pass ends. The last block's MLP sees only the nodes that predict."""
@@ -210,6 +197,9 @@ class MemoryModel:
         predicting = max(self.gathered_rows * self.load.predicting, 1)
         rows = predicting / -(-predicting // self.plan.logit_chunk)
         chunk = rows * self.shape.vocabulary / self.layout.tensor * (4 if self.size == 4 else 6)
+        chunk *= 1 + 0.7 * bool(self.shape.logit_cap) * (2 if self.size == 4 else 1)
+        if self._trains_rows:  # the table is put together, and has a gradient, for the sake of its new rows
+            return chunk + self._head * (4 + 2 * self.size)
         if not self._trains_head:
             return chunk
         narrow = self._head * self.size * (self.size != 4)
@@ -225,27 +215,33 @@ class MemoryModel:
             whole[kind.unit] += int(self._local(kind, count) * self._gathered(kind))
             trained[kind.unit] += int(self._local(kind, count)) * kind.trains
         last = len(self.shape.layers) - 1
-        pending = (
-            4 * self._trained() * self.load.accumulates * (self.layout.replicas > 1)
-        )  # not yet summed over replicas
         if self.plan.keep_gathered:
-            kept = whole.total() + 4 * trained.total()
-            return kept, kept + whole[last], max(kept, 2 * whole[ROOT] + whole[EMBEDDING])
-        block = (
-            2 * whole[last] + 4 * trained[last]
-        )  # itself, the next one arriving, and the last one's gradient leaving
-        root = trained[ROOT] * 4 + trained[EMBEDDING] * 4
-        start = whole[ROOT] + 2 * whole[EMBEDDING] + (whole[ROOT] if self.shape.tied else whole[last])
-        return (
-            whole[ROOT] + 2 * whole[last] + pending,
-            whole[ROOT] + block + pending,
-            max(whole[ROOT] + root, start) + pending,
-        )
+            kept = (4 + self.size) * trained.total()
+            return kept, kept, kept
+        unsummed = 4 * self._trained() * self.load.accumulates * (self.layout.replicas > 1)  # over the replicas
+        always = whole[ROOT] + unsummed
+        leaving = 4 * trained[last]  # the gradient of the block before, while this one and the next are gathered
+        start = 2 * whole[EMBEDDING] + (whole[ROOT] if self.shape.tied else whole[last])
+        end = 4 * (trained[ROOT] + trained[EMBEDDING])
+        return always + 2 * whole[last], always + 2 * whole[last] + leaving, always + max(start, end)
 
     def _attention_scratch(self) -> float:
         if self.plan.attention != "tiled":
             return 0
-        shape, keys = self.shape, min(self.load.longest + _TILE, self.nodes)
-        return (shape.heads * _TILE * keys * 12 + self.nodes * shape.groups * shape.head_width * 8) / self._sublayer(0)[
-            2
-        ]
+        shape, keys, pieces = self.shape, min(self.load.longest + _TILE, self.nodes), self._sublayer(0)[2]
+        return (shape.heads * _TILE * keys * 12 + self.nodes * shape.groups * shape.head_width * 8) / pieces
+
+
+class ForeignMemory(MemoryModel):
+    """A generous guess, for a transformers class: its code is unknown, and its logits are whole."""
+
+    def _attention(self) -> tuple[float, float, float]:
+        layers = projections(self.census.model.blocks[-1]).values()
+        given = self.rows * max(sum(one.outputs for one in layers), 12 * self.shape.width) * self.size
+        return 3 * given, given, given
+
+    def _mlp(self) -> tuple[float, float, float]:
+        return self.hidden, 0, 0
+
+    def _logits(self) -> float:
+        return self.rows * self.shape.vocabulary * 16

@@ -1,17 +1,19 @@
 """Resolves every speed and memory `auto` to the fastest choice that fits. None of them changes the result."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from sapwood._config.layout import Layout
 from sapwood._config.plan import Plan
 from sapwood._config.schema import Config
 from sapwood._config.values import size_in_bytes
 from sapwood._errors import Refused
+from sapwood._model.foreign import LACKS, Foreign
 from sapwood._plan.census import Census
 from sapwood._plan.hardware import Hardware
-from sapwood._plan.memory import Load, Memory, MemoryModel
+from sapwood._plan.memory import ForeignMemory, Load, Memory, MemoryModel
 
 _STEPS_THAT_REPAY_COMPILING = 50
 _MLP_CHUNKS = (None, 4096, 512)
@@ -45,14 +47,18 @@ class Assessment:
         return self.limit is None or (self.memory.total <= self.limit and within_host)
 
 
-def assess(config: Config, hardware: Hardware, layout: Layout, census: Census, work: Work) -> Assessment:
-    """The fastest plan that fits, or else the smallest."""
+def assess(
+    config: Config, hardware: Hardware, layout: Layout, census: Census, work: Work, frugal: bool = False
+) -> Assessment:
+    """The fastest plan that fits, or else the smallest. `frugal` tries only the smallest, to learn whether any fits."""
     is_cpu, asked = hardware.kind == "cpu", config.memory.limit
     share = hardware.memory // (min(layout.devices, hardware.count) if is_cpu and hardware.count > 1 else 1)
     limit = share if asked in ("auto", "none") else size_in_bytes(asked)
     host_limit = hardware.host_memory and hardware.host_memory // min(layout.devices, hardware.count)
     tried = []
-    for plan in sorted(_candidates(config, hardware, layout, census, work), key=lambda plan: slowness(plan, hardware)):
+    for plan in sorted(
+        _candidates(config, hardware, layout, census, work, frugal), key=lambda plan: slowness(plan, hardware)
+    ):
         nodes = max(
             min(plan.micro_tokens, -(-work.step_tokens // layout.streams) + work.longest, work.step_tokens),
             work.longest,
@@ -60,7 +66,7 @@ def assess(config: Config, hardware: Hardware, layout: Layout, census: Census, w
         load = Load(
             nodes, work.longest, work.predicting, work.step_tokens > nodes * layout.streams or layout.streams > 1
         )
-        model = MemoryModel(census, config, plan, load)
+        model = (ForeignMemory if isinstance(census.model, Foreign) else MemoryModel)(census, config, plan, load)
         tried.append(Assessment(plan, model.on_device(hardware.kind), model.on_host(), limit, host_limit))
         if tried[-1].fits:
             break
@@ -79,30 +85,62 @@ def slowness(plan: Plan, hardware: Hardware) -> float:
     return factor * (1.15 if plan.offloads("activations") else 1) * (1.5 if plan.offloads("optimizer") else 1)
 
 
-def _candidates(config: Config, hardware: Hardware, layout: Layout, census: Census, work: Work) -> Iterator[Plan]:
+def _candidates(
+    config: Config, hardware: Hardware, layout: Layout, census: Census, work: Work, frugal: bool
+) -> Iterator[Plan]:
     memory, is_cpu = config.memory, hardware.kind == "cpu"
     precision = _precision(config, hardware)
     first = Plan(layout, precision, 0, _attention(config, hardware, precision), peak_rate=hardware.peak(precision))
+    first = replace(first, shares_prefixes=config.batch.share_prefixes)
+    # Experts make shapes that depend on the data, which no whole graph can hold.
+    is_dense = not any(layer.experts for layer in census.model.shape.layers)
+    if config.compile is True and not is_dense:
+        raise Refused("A mixture of experts can't be compiled. Use compile=auto.")
+    if isinstance(census.model, Foreign):
+        _refuse_what_it_lacks(config, layout, census.model.reason)
+        first, is_dense = replace(first, attention="transformers", shares_prefixes=False), False
+        memory = memory.model_copy(update={"mlp_chunk": "none"})
     compiles = hardware.flash and (work.steps or _STEPS_THAT_REPAY_COMPILING) >= _STEPS_THAT_REPAY_COMPILING
-    compiles = (compiles or (first.is_fp8 and not is_cpu)) if config.compile == "auto" else config.compile
+    compiles = is_dense and (compiles or (first.is_fp8 and not is_cpu)) if config.compile == "auto" else config.compile
     if memory.offload in ("activations", "all") and memory.recompute not in ("auto", "full"):
         raise Refused(f"memory.offload={memory.offload} moves the inputs that memory.recompute=full keeps. Use that.")
     # Room for the longest example's relatives beside it.
     sizes = [work.longest + (1024 if is_cpu else 8192 * layout.per_forest)]
     while sizes[-1] > max(work.longest, 128):
         sizes.append(max(sizes[-1] * 3 // 4, work.longest))
-    for size, recompute, offload, chunk, logit_chunk, keep_gathered in itertools.product(
+    # Each from the fastest to the smallest.
+    options: list[Sequence[Any]] = [
         sizes if config.batch.micro_tokens == "auto" else [config.batch.micro_tokens],
         ("none", "selective", "full") if memory.recompute == "auto" else [memory.recompute],
-        _OFFLOADS[: 4 if hardware.kind in ("cuda", "xpu") else 1] if memory.offload == "auto" else [memory.offload],
-        _MLP_CHUNKS if memory.mlp_chunk == "auto" else [None if memory.mlp_chunk == "none" else memory.mlp_chunk],
         (512, 128) if is_cpu else (4096, 1024, 256),
         (True, False) if config.lora and layout.replicas * layout.weight_shards > 1 else [False],
+    ]
+    for size, recompute, logit_chunk, keep_gathered, offload, chunk in itertools.product(
+        *(option[-1:] if frugal else option for option in options),
+        _OFFLOADS[: 4 if hardware.kind in ("cuda", "xpu") else 1] if memory.offload == "auto" else [memory.offload],
+        _MLP_CHUNKS if memory.mlp_chunk == "auto" else [None if memory.mlp_chunk == "none" else memory.mlp_chunk],
     ):
         is_pointless = memory.mlp_chunk == "auto" and chunk is not None and (chunk >= size or recompute == "selective")
         if (recompute == "full" or offload in ("none", "optimizer")) and not is_pointless:
             choices = {"recompute": recompute, "offload": offload, "mlp_chunk": chunk, "keep_gathered": keep_gathered}
-            yield replace(first, micro_tokens=size, compile=compiles, logit_chunk=logit_chunk, **choices)  # type: ignore[arg-type]
+            yield replace(first, micro_tokens=size, compile=compiles, logit_chunk=logit_chunk, **choices)
+
+
+def _refuse_what_it_lacks(config: Config, layout: Layout, reason: str) -> None:
+    asked = {
+        "parallel.tensor or parallel.context": layout.per_forest > 1,
+        "compile": config.compile is True,
+        "fp8": config.precision.startswith("fp8"),
+        "lora.quantize": config.is_quantized,
+        "lora.dropout": config.lora and config.lora.dropout,
+        "memory.mlp_chunk": isinstance(config.memory.mlp_chunk, int),
+        "attention": config.attention != "auto",
+    }
+    if lacking := next((name for name, is_asked in asked.items() if is_asked), None):
+        raise Refused(
+            f"{lacking} can't be used: because of {reason}, this model trains through its transformers class, "
+            f"which lacks {LACKS}."
+        )
 
 
 def _precision(config: Config, hardware: Hardware) -> str:

@@ -18,9 +18,13 @@ from sapwood import _files
 from sapwood._config.schema import Lora
 from sapwood._data.template import Template
 from sapwood._errors import SapwoodError
+from sapwood._model.adapters import NEW_ROWS
 from sapwood._model.base import ADAPTER_CONFIG, TOKENIZER_FILES, Base
 from sapwood._model.build import DTYPES
-from sapwood._model.weights import PEFT_PREFIX, Weights, is_adapter
+from sapwood._model.interface import Model
+from sapwood._model.lora import projections
+from sapwood._model.tokens import is_bare
+from sapwood._model.weights import PEFT_PREFIX, Weights
 
 _SHARD_BYTES = 2 * 10**9
 
@@ -31,7 +35,8 @@ class Origin:
 
     base: Base
     template: Template
-    tokenizer_folder: Path
+    tokenizer_place: Path
+    has_new_tokens: bool
 
 
 def export_dtype(base: Base, choice: str) -> torch.dtype:
@@ -46,14 +51,16 @@ def write_model(folder: Path, origin: Origin, weights: Weights, names: Iterable[
         keys = [key for key in ("torch_dtype", "dtype") if key in settings] or ["torch_dtype"]
         settings |= dict.fromkeys(keys, str(dtype).removeprefix("torch."))
     _files.write_json(folder / "config.json", settings)
+    for file in origin.base.folder.glob("*.py") if "auto_map" in settings else ():
+        shutil.copyfile(file, folder / file.name)
     _write_text_files(folder, origin)
     _write_shards(folder, weights, list(names), dtype)
 
 
-def write_adapter(folder: Path, origin: Origin, trained: Weights, lora: Lora) -> None:
-    adapted = [name.partition(".lora_")[0] for name in trained.shapes if is_adapter(name)]
+def write_adapter(folder: Path, origin: Origin, trained: Weights, lora: Lora, model: Model) -> None:
+    adapted = [name.partition(".lora_")[0] for name in trained.shapes if ".lora_" in name]
     kinds = sorted({name.rpartition(".")[2] for name in adapted}) if "all" in lora.targets else list(lora.targets)
-    peft = {
+    peft: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": origin.base.name,
@@ -63,8 +70,13 @@ def write_adapter(folder: Path, origin: Origin, trained: Weights, lora: Lora) ->
         "lora_dropout": lora.dropout,
         "target_modules": kinds,
         "bias": "none",
+        "fan_in_fan_out": any(one.transposed for one in projections(model).values()),
+        "use_rslora": lora.rslora,
+        "use_dora": lora.dora,
         "inference_mode": True,
     }
+    if tables := [name.split(".")[-3] for name in trained.shapes if name.endswith(NEW_ROWS)]:
+        peft["trainable_token_indices"] = {table: list(origin.base.new_rows) for table in tables}
     _files.write_json(folder / ADAPTER_CONFIG, peft)
     _write_text_files(folder, origin)
     tensors = {PEFT_PREFIX + name: trained.read(name).float().contiguous() for name in trained.shapes}
@@ -92,17 +104,28 @@ def stop_settings(base: Base, template: Template) -> dict[str, Any]:
 
 
 def _write_text_files(folder: Path, origin: Origin) -> None:
-    for pattern in TOKENIZER_FILES:
-        for file in origin.tokenizer_folder.glob(pattern):
-            copy = folder / file.relative_to(origin.tokenizer_folder)
-            copy.parent.mkdir(exist_ok=True)
-            shutil.copyfile(file, copy)
+    _write_tokenizer(folder, origin)
     _files.write_json(folder / "generation_config.json", stop_settings(origin.base, origin.template))
     source = origin.template.source
     if isinstance(source, str) and source != origin.template.tokenizer.pretrained.chat_template:
         shutil.rmtree(folder / "additional_chat_templates", ignore_errors=True)
         _files.write_text(folder / "chat_template.jinja", source)
         edit_json(folder / "tokenizer_config.json", chat_template=source)
+
+
+def _write_tokenizer(folder: Path, origin: Origin) -> None:
+    tokenizer, place = origin.template.tokenizer.pretrained, origin.tokenizer_place
+    if is_bare(place):
+        tokenizer.save_pretrained(folder)
+        return
+    for file in (file for pattern in TOKENIZER_FILES for file in place.glob(pattern)):
+        copy = folder / file.relative_to(place)
+        copy.parent.mkdir(exist_ok=True)
+        shutil.copyfile(file, copy)
+    if origin.has_new_tokens:
+        tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))
+        added = {str(id_): token.__getstate__() for id_, token in tokenizer.added_tokens_decoder.items()}
+        edit_json(folder / "tokenizer_config.json", added_tokens_decoder=added)
 
 
 def edit_json(path: Path, **changes: Any) -> None:

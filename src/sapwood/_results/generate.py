@@ -10,8 +10,8 @@ import torch
 from sapwood._data.template import Template
 from sapwood._forest import common_prefix
 from sapwood._model.base import Base
-from sapwood._model.build import transformers_model
-from sapwood._model.weights import pretrained
+from sapwood._model.build import base_shapes, first_weights, outline, transformers_model
+from sapwood._model.decoder import Decoder
 from sapwood._results.export import stop_settings
 
 _TOKENS_IN_A_BATCH = 2**14
@@ -22,9 +22,14 @@ class Generator:
     def __init__(self, base: Base, template: Template, dtype: torch.dtype, device: torch.device) -> None:
         from transformers import GenerationConfig
 
-        weights = pretrained(base)
-        tensors = {name: weights.read(name).to(dtype) for name in weights.shapes}
-        self._model = transformers_model(base, tensors, dtype).to(device)
+        model = outline(base, None)
+        weights = first_weights(model, base, "pretrained", 0)
+        tensors = {name: weights.read(name).to(dtype) for name in base_shapes(model)}
+        # transformers' fused attention leaves soft-capping out.
+        options = {"attn_implementation": "eager"} if model.shape.score_cap else {}
+        self._model = transformers_model(base, tensors, dtype, **options).to(device)
+        # Padding may follow a shared prefix only where positions, not places in the row, say how far apart tokens are.
+        self._shares = isinstance(model, Decoder) and not model.shape.slopes
         self._tokenizer, settings = template.tokenizer, stop_settings(base, template)
         self._stops, self._stop_strings = np.atleast_1d(settings["eos_token_id"]).tolist(), settings.get("stop_strings")
         self._model.generation_config = GenerationConfig(
@@ -69,6 +74,8 @@ class Generator:
     def _shared_prefix(self, contexts: list[list[int]]) -> tuple[int, dict[str, Any]]:
         from transformers import DynamicCache, DynamicLayer
 
+        if not self._shares:
+            return 0, {}
         first = np.array(contexts[0])
         shared = min(common_prefix(first, np.array(context[:-1])) for context in contexts)
         cache = DynamicCache(config=self._model.config)

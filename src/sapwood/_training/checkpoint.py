@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 
 from sapwood import _files
 from sapwood._errors import Refused, first_line
-from sapwood._model.weights import Only, Region, Weights
+from sapwood._model.weights import Region, Renamed, Weights
 from sapwood._parallel.world import World
 
 FORMAT = 1
@@ -101,7 +101,7 @@ class Checkpoint:
     @property
     def weights(self) -> Weights:
         """Those that train, without the optimizer's state."""
-        return Only(self, [name for name in self.shapes if not name.startswith(STATE_PREFIX)])
+        return Renamed(self, {name: name for name in self.shapes if not name.startswith(STATE_PREFIX)})
 
     def read(self, name: str, region: Region = ()) -> Tensor:
         entry = self._metadata.state_dict_metadata[name]

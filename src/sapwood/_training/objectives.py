@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from sapwood._data.steps import Step
-from sapwood._model.decoder import Decoder, Staged
+from sapwood._model.interface import Model, Staged
 
 
 class Objective(Protocol):
@@ -14,21 +14,23 @@ class Objective(Protocol):
 
     def weight(self, step: Step) -> int: ...
 
-    def loss(self, model: Decoder, staged: Staged, step: Step, scale: float) -> tuple[Tensor, Tensor]:
+    def loss(self, model: Model, staged: Staged, step: Step, scale: float) -> tuple[Tensor, Tensor]:
         """What to go back from, and this rank's part of each figure's sum; both times `scale`."""
 
 
 class NextToken:
     """Pretraining and fine-tuning alike."""
 
-    names: tuple[str, ...] = ("loss",)
-
-    def __init__(self, tensor_ranks: int = 1) -> None:
+    def __init__(self, tensor_ranks: int = 1, balance: float = 0.0) -> None:
         self._copies = tensor_ranks  # which all score the same targets
+        self._balance = balance
+        self.names: tuple[str, ...] = ("loss", "load_balance") if balance else ("loss",)
 
     def weight(self, step: Step) -> int:
         return step.targets
 
-    def loss(self, model: Decoder, staged: Staged, step: Step, scale: float) -> tuple[Tensor, Tensor]:
-        loss = model(staged, scale).loss
-        return loss, torch.stack([loss.detach() / self._copies])
+    def loss(self, model: Model, staged: Staged, step: Step, scale: float) -> tuple[Tensor, Tensor]:
+        _, loss, balance = model(staged, scale)
+        if balance is None:
+            return loss, torch.stack([loss / self._copies]).detach()
+        return loss + self._balance * balance, torch.stack([loss / self._copies, balance]).detach()

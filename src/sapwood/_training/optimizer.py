@@ -1,6 +1,7 @@
 """Clipping and the update, on each rank's own part of the weights."""
 
 import math
+import re
 from collections.abc import Iterator
 
 import torch
@@ -16,6 +17,7 @@ from sapwood._parallel.collectives import Group
 from sapwood._parallel.mesh import Mesh, is_split, region_of
 from sapwood._plan.memory import WIDENED_AT_A_TIME
 from sapwood._training.checkpoint import STATE_PREFIX, Part
+from sapwood._training.muon import direction
 from sapwood._training.state import Average, EightBitAverage, eight_bit_block, store
 
 
@@ -26,10 +28,16 @@ class Optimizer:
         self._averages = {name: self._new_averages(name) for name in weights}
         self.updates = 0
 
+    def _takes_muon(self, name: str) -> bool:
+        """The blocks' matrices; they alone have a number in their name."""
+        return self.settings.name == "muon" and self.weights[name].ndim == 2 and bool(re.search(r"\.\d+\.", name))
+
     def _new_averages(self, name: str) -> dict[str, Average]:
         weight = self.weights[name]
         own, (columns, whole) = local(weight.detach()), (self._regions[name][-1], weight.shape[-1])
         pieces = 1 if columns.stop - columns.start == whole else self._mesh.layout.tensor
+        if self._takes_muon(name):
+            return {"momentum": Average(own, self._on_host)}
         if self.settings.name == "adamw8bit" and (block := eight_bit_block(weight.shape, pieces)):
             return {kind: EightBitAverage(own, self._on_host, block, kind == "mean") for kind in ("mean", "variance")}
         return {kind: Average(own, self._on_host) for kind in ("mean", "variance")}
@@ -58,8 +66,11 @@ class Optimizer:
         """`norm` is the whole gradient's, without the loss scale."""
         settings, device = self.settings, self._mesh.world.device
         divisor = loss_scale * (max((norm + 1e-6) / settings.clip, 1) if settings.clip else 1)
-        gradients = {name: gradient for name, gradient in self.gradients().items() if gradient.numel()}
-        if settings.name == "adamw" and settings.dtype == "fp32" and not self._on_host:
+        gradients = self.gradients()
+        for name in list(filter(self._takes_muon, gradients)):
+            self._muon(name, gradients.pop(name) / divisor, lr)
+        gradients = {name: gradient for name, gradient in gradients.items() if gradient.numel()}
+        if settings.name != "adamw8bit" and settings.dtype == "fp32" and not self._on_host:
             for decays in (True, False):
                 names = [name for name, gradient in gradients.items() if (gradient.ndim > 1) == decays]
                 self._adamw([self._widened(name, gradients[name], slice(None)) for name in names], lr, divisor, decays)
@@ -68,6 +79,17 @@ class Optimizer:
                 for name, gradient in gradients.items():
                     self._update_in_pieces(name, gradient, lr, divisor)
         self.updates += 1
+
+    def _muon(self, name: str, gradient: Tensor, lr: float) -> None:
+        """Every rank puts the whole matrix together, and keeps its own part of the update."""
+        weight, average, beta = self.weights[name], self._averages[name]["momentum"], self.settings.betas[0]
+        momentum = average.read(slice(None)).lerp_(gradient, 1 - beta)
+        average.write(slice(None), momentum)
+        whole = gradient.new_zeros(weight.shape)
+        whole[self._regions[name]] = gradient.lerp(momentum, beta)
+        if self._mesh.world.size > 1:
+            torch.distributed.all_reduce(whole)  # copies only scale it, which changes no direction
+        local(weight).mul_(1 - lr * self.settings.weight_decay).sub_(direction(whole)[self._regions[name]], alpha=lr)
 
     def _widened(self, name: str, gradient: Tensor, rows: slice) -> tuple[Tensor, ...]:
         """The weight, its gradient and its averages in fp32 on the device: themselves, where they already are."""

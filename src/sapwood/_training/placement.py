@@ -12,6 +12,7 @@ from sapwood._kernels.compiling import Compiler
 from sapwood._kernels.logprobs import score_chunk
 from sapwood._model import formats
 from sapwood._model.decoder import Decoder
+from sapwood._model.interface import Model
 from sapwood._model.weights import Weights, fill
 from sapwood._parallel import recompute
 from sapwood._parallel.context import divide_nodes
@@ -21,16 +22,33 @@ from sapwood._training.device import set_up_allocator
 from sapwood._training.selfcheck import fault_in_flash
 
 
-def place(model: Decoder, weights: Weights, config: Config, plan: Plan, mesh: Mesh) -> Sharding:
+def place(model: Model, weights: Weights, config: Config, plan: Plan, mesh: Mesh) -> Sharding:
     """The model must still be on the meta device."""
-    world, layout, device = mesh.world, plan.layout, mesh.world.device
-    quantized = config.is_quantized
-    splits = model.splits(layout.tensor, quantized)
-    set_up_allocator(device)
+    set_up_allocator(mesh.world.device)
+    if isinstance(model, Decoder):
+        weights = _tune(model, weights, config, plan, mesh)
+    if plan.recompute != "none":
+        recompute.recompute_blocks(model, selective=plan.recompute == "selective")
+    if plan.compile and isinstance(model, Decoder):
+        recompute.wrap_blocks(model, compiler := Compiler())
+        model.lm_head.settings = replace(model.lm_head.settings, compiled=compiler(score_chunk, dynamic=True))
+        model.row_multiple = 128
+    if plan.offloads("activations"):
+        recompute.wrap_blocks(model, recompute.offloading_input)
+    sharding = Sharding(model, mesh, plan.keep_gathered)
+    with mesh.world.together():
+        fill(model, weights, mesh.world.device, region_of)
+    return sharding
+
+
+def _tune(model: Decoder, weights: Weights, config: Config, plan: Plan, mesh: Mesh) -> Weights:
+    """What only our own decoder can be given."""
+    layout, device = plan.layout, mesh.world.device
+    splits = model.splits(layout.tensor, config.is_quantized)
     if plan.attention == "flash" and _flash_works(model, config, mesh):
         model.prepare_attention = partial(attention.prepare, model.flash_kernel)
-    with world.together():
-        if quantized:
+    with mesh.world.together():
+        if config.is_quantized:
             weights = formats.use_nf4(model, weights, device)
         elif plan.is_fp8:
             weights = formats.use_fp8(model, weights, device, plan.precision == "fp8_rowwise", layout.tensor)
@@ -43,18 +61,7 @@ def place(model: Decoder, weights: Weights, config: Config, plan: Plan, mesh: Me
         divide_nodes(model, mesh, splits)
     if plan.mlp_chunk:
         recompute.chunk_mlps(model, plan.mlp_chunk)
-    if plan.recompute != "none":
-        recompute.recompute_blocks(model, selective=plan.recompute == "selective")
-    if plan.compile:
-        recompute.wrap_blocks(model, compiler := Compiler())
-        model.lm_head.settings = replace(model.lm_head.settings, compiled=compiler(score_chunk, dynamic=True))
-        model.row_multiple = 128
-    if plan.offloads("activations"):
-        recompute.wrap_blocks(model, recompute.offloading_input)
-    sharding = Sharding(model, mesh, plan.keep_gathered)
-    with world.together():
-        fill(model, weights, device, region_of)
-    return sharding
+    return weights
 
 
 def _flash_works(model: Decoder, config: Config, mesh: Mesh) -> bool:

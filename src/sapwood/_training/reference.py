@@ -1,6 +1,5 @@
 """The plain way to a gradient: transformers' own model in fp32, one sequence at a time."""
 
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -10,55 +9,84 @@ from torch import Tensor, nn
 
 from sapwood._config.schema import Lora
 from sapwood._data.steps import Step
+from sapwood._errors import Refused
 from sapwood._forest import Forest
 from sapwood._kernels.linear import dropout_mask
+from sapwood._model.adapters import adapted, is_adapter
 from sapwood._model.base import Base
-from sapwood._model.build import transformers_model
-from sapwood._model.decoder import node_noise
+from sapwood._model.build import as_stored, base_shapes, merging, outline, transformers_model
+from sapwood._model.decoder import Decoder, node_noise
 from sapwood._model.layers import salt_of
-from sapwood._model.weights import Weights, is_adapter
+from sapwood._model.weights import Weights, shapes_of
 
 
 class Reference:
-    def __init__(self, base: Base, weights: Weights, names: list[str], lora: Lora | None) -> None:
-        """`names` are those of all the weights, adapters included."""
-        frozen = {name: weights.read(name).float() for name in names if not is_adapter(name)}
-        self._model = transformers_model(base, frozen, torch.float32).eval().requires_grad_(lora is None)
+    """Adapters are added into the weights, and the chain rule takes the weights' gradients back to them. Dropout can't
+    be put that way, so under it they run beside their layers."""
+
+    def __init__(self, base: Base, weights: Weights, lora: Lora | None) -> None:
+        ours = outline(base, lora)
+        if lora and lora.dropout and any(layer.experts for layer in ours.shape.layers):
+            raise Refused("The reference has no LoRA dropout for experts. Verify with lora.dropout=0.")
+        self._is_ours, self._noise = isinstance(ours, Decoder), torch.zeros(0)
         self._adapters = {
-            name: weights.read(name).float().clone().requires_grad_() for name in filter(is_adapter, names)
+            name: weights.read(name).float().clone().requires_grad_() for name in filter(is_adapter, shapes_of(ours))
         }
-        self._noise: Tensor | None = None
-        for module in {name.partition(".lora_")[0] for name in self._adapters}:
-            assert lora is not None
-            self._model.get_submodule(module).register_forward_hook(partial(self._adapt, module, lora))
+        self._tensors = {name: weights.read(name).float() for name in base_shapes(ours)}
+        if lora:
+            merged = {
+                name: tensor for name, tensor in self._adapters.items() if not (lora.dropout and ".lora_" in name)
+            }
+            how = merging(ours, base, lora)
+            self._tensors = {name: adapted(name, tensor, merged.get, how) for name, tensor in self._tensors.items()}
+        plain = {name: tensor.detach().contiguous() for name, tensor in self._tensors.items()}
+        self._model = transformers_model(base, plain, torch.float32, attn_implementation="eager").eval()
+        if self._is_ours:
+            _fix_rope(self._model, base.length or base.context)
+        for module in {name.partition(".lora_")[0] for name in self._adapters if ".lora_" in name}:
+            if lora and lora.dropout:
+                self._model.get_submodule(module).register_forward_hook(partial(self._adapt, module, lora))
 
     def _adapt(self, name: str, lora: Lora, _: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
         x, down, up = inputs[0], self._adapters[f"{name}.lora_A.weight"], self._adapters[f"{name}.lora_B.weight"]
-        if self._noise is not None:
-            x = x * dropout_mask(self._noise, salt_of(name), x.shape[-1], lora.dropout) / (1 - lora.dropout)
+        x = x * dropout_mask(self._noise, salt_of(name), x.shape[-1], lora.dropout) / (1 - lora.dropout)
         return output + lora.scale * (x @ down.T @ up.T)
 
-    def log_probs(self, step: Step, dropout_seed: int | None) -> Iterator[Tensor]:
-        """For each sequence, the sum over its targets."""
-        for tokens, is_target in (sequence for example in step.examples for sequence in example.sequences()):
-            if dropout_seed is not None:
-                self._noise = torch.from_numpy(node_noise(Forest.grow([(0, tokens, is_target)]), dropout_seed))
-            ids, trained = torch.from_numpy(tokens.astype(np.int64)), torch.from_numpy(is_target[1:])
-            logits = self._model(input_ids=ids[None], use_cache=False).logits[0, :-1]
-            yield -nn.functional.cross_entropy(logits[trained], ids[1:][trained], reduction="sum")
-
-    def gradient(self, step: Step, dropout_seed: int | None) -> tuple[float, dict[str, Any]]:
+    def gradient(self, step: Step, dropout_seed: int | None, balance: float) -> tuple[float, dict[str, Any]]:
         total = 0.0
-        for log_prob in self.log_probs(step, dropout_seed):
-            (loss := -log_prob / step.targets).backward()
-            total += loss.item()
-        return total, {
-            name: weight.grad for name, weight in (self._adapters or dict(self._model.named_parameters())).items()
-        }
+        for tokens, is_target in (sequence for example in step.examples for sequence in example.sequences()):
+            self._noise = torch.from_numpy(node_noise(Forest.grow([(0, tokens, is_target)]), dropout_seed or 0))
+            ids, trained = torch.from_numpy(tokens.astype(np.int64)), torch.from_numpy(is_target[1:])
+            output = self._model(
+                input_ids=ids[None], use_cache=False, **{"output_router_logits": True} if balance else {}
+            )
+            loss = nn.functional.cross_entropy(output.logits[0, :-1][trained], ids[1:][trained], reduction="sum")
+            ((loss + (balance * trained.sum() * output.aux_loss if balance else 0)) / step.targets).backward()
+            total += loss.item() / step.targets
+        gradients = {name: w.grad for name, w in self._model.named_parameters() if w.grad is not None}
+        if self._is_ours:
+            gradients = as_stored(self._model, gradients)
+        if not self._adapters:
+            return total, gradients
+        changed = [name for name, tensor in self._tensors.items() if tensor.requires_grad and name in gradients]
+        torch.autograd.backward([self._tensors[name] for name in changed], [gradients[name] for name in changed])
+        return total, {name: tensor.grad for name, tensor in self._adapters.items() if tensor.grad is not None}
+
+
+def _fix_rope(model: Any, length: int) -> None:
+    """transformers rescales some kinds of RoPE for each sequence. A run fixes them once, for its longest."""
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    for module in model.modules():
+        if getattr(module, "rope_type", None) in ("dynamic", "longrope"):
+            module.inv_freq, module.attention_scaling = ROPE_INIT_FUNCTIONS[module.rope_type](
+                model.config, "cpu", length
+            )
+            module.rope_type = "default"
 
 
 def relative_errors(differences: dict[str, float], expected: dict[str, Tensor]) -> dict[str, float]:
     """Each against its tensor's own norm, floored at a thousandth of the whole gradient's."""
     norms = {name: float(tensor.double().norm()) for name, tensor in expected.items()}
     floor = max(1e-3 * float(np.linalg.norm(list(norms.values()))), 1e-30)
-    return {name: difference / max(norms[name], floor) for name, difference in differences.items()}
+    return {name: difference / max(norms.get(name, 0), floor) for name, difference in differences.items()}

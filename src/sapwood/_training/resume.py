@@ -30,6 +30,10 @@ def identity_of(config: Config, lr: float, data: str, base: str) -> Identity:
     if config.lora:
         settings["lora"] |= {"alpha": config.lora.effective_alpha, "targets": sorted(config.lora.targets)}
         settings["lora"]["quantize"] = config.lora.quantize if config.is_quantized else None
+    settings |= {
+        "new_tokens": list(config.new_tokens),
+        "load_balance": config.load_balance != "auto" and [config.load_balance],
+    }
     return dict(flattened(settings)) | {"optimizer.lr": lr, "data": data, "base": base}
 
 

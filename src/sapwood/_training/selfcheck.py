@@ -15,7 +15,7 @@ def fault_in_flash(model: Decoder, device: torch.device) -> str | None:
     """What is wrong, if anything, with the output or a gradient, for the model's own heads, windows and scores."""
     shape, generator = model.shape, torch.Generator().manual_seed(0)
     windows = {layer.window and min(layer.window, 100) for layer in shape.layers}
-    scoring = model.blocks[0].self_attn.scoring(device)
+    scoring = model.scoring(device)
     for shared, window in ((shared, window) for shared in (0, 150) for window in windows):
         sequences = [np.r_[np.arange(shared), np.full(length, length)] for length in (7, 130, 170)]
         forest = Forest.grow([(n, tokens, tokens > 0) for n, tokens in enumerate(sequences)]).padded(512)

@@ -11,13 +11,14 @@ import torch
 
 from sapwood._config.plan import Plan
 from sapwood._config.schema import Config
-from sapwood._console import warn
+from sapwood._console import say, warn
 from sapwood._data.cut import Cutter
 from sapwood._data.pool import Pool
 from sapwood._data.steps import Step
 from sapwood._forest import Forest
 from sapwood._hashing import seed_of
-from sapwood._model.decoder import Decoder, Staged
+from sapwood._model.foreign import Foreign
+from sapwood._model.interface import Model, Staged
 from sapwood._model.weights import Weights
 from sapwood._parallel.failures import is_out_of_memory
 from sapwood._parallel.mesh import Mesh
@@ -57,17 +58,28 @@ class Outcome:
 
 
 class Trainer:
-    def __init__(self, model: Decoder, weights: Weights, config: Config, plan: Plan, mesh: Mesh) -> None:
+    def __init__(self, model: Model, weights: Weights, config: Config, plan: Plan, mesh: Mesh) -> None:
         """Takes the model from the meta device to its devices."""
         self.model, self.mesh, self.plan, self.flops, self._config = model, mesh, plan, Flops.of(model), config
-        self.objective: Objective = NextToken(plan.layout.tensor)
+        self.objective: Objective = NextToken(plan.layout.tensor, model.balance)
         self.loss_scale = LossScale() if plan.precision == "fp16" else None
         self.cutter = Cutter(
-            plan.micro_tokens, config.batch.share_prefixes, mesh.stream, plan.layout.streams, self.flops.key_cost
+            plan.micro_tokens, plan.shares_prefixes, mesh.stream, plan.layout.streams, self.flops.key_cost
         )
         self._sharding = place(model, weights, config, plan, mesh)
         self._weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        if isinstance(model, Foreign):
+            self._decide_packing(model)
         self._ahead: dict[int, list[Staged]] = {}
+
+    def _decide_packing(self, model: Foreign) -> None:
+        try:
+            model.packs = all(self.mesh.world.gather(model.keeps_sequences_apart()))
+        finally:
+            self._sharding.release()
+        if not model.packs:
+            self.cutter = replace(self.cutter, budget=1)
+            say("This model's packed sequences would see each other, so each runs on its own.")
 
     @cached_property
     def optimizer(self) -> Optimizer:
