@@ -28,14 +28,10 @@ bench: .venv/.dev
 bench-data bench-ranks bench-memory bench-gpu: bench-%: .venv/.dev
 	$(BIN)/python -m bench.$* $(ARGS)
 
-# Without a GPU, a bare `torch` would bring gigabytes of CUDA. PyTorch's own index has the CPU build, and so may a
-# local mirror, which is asked first.
+# Without a GPU, a bare `torch` would bring gigabytes of CUDA. pip prefers this release's CPU build wherever it sees one.
 .venv/.torch:
 	$(PYTHON) -m venv .venv
-	if [ "$$(uname)" = Linux ] && ! nvidia-smi >/dev/null 2>&1 && ! rocm-smi >/dev/null 2>&1; then \
-		$(BIN)/pip install -q '$(CPU_TORCH)+cpu' 2>/dev/null || \
-		$(BIN)/pip install -q '$(CPU_TORCH)' --index-url https://download.pytorch.org/whl/cpu; \
-	fi
+	nvidia-smi >/dev/null 2>&1 || rocm-smi >/dev/null 2>&1 || $(BIN)/pip install -q '$(CPU_TORCH)'
 	touch $@
 
 .venv/.product: .venv/.torch pyproject.toml

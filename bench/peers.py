@@ -128,7 +128,12 @@ def main(peer: str, name: str, precision: str, size: str, steps: str, result: st
         found = {"size": best_size(function, workload, precision)}
     else:
         model = spread(load(workload, precision), peer) if peer in ("ddp", "fsdp") else load(workload, precision)
-        seconds = function(model, workload.rows(int(steps)), workload.examples, int(size), precision)
+        rows, per_step = workload.rows(int(steps)), workload.examples
+        if workload.lora:  # with next to no optimizer state to allocate, one microbatch for each rank warms it up
+            function(model, rows[: 2 * int(size)], 2 * int(size), int(size), precision)
+            seconds = function(model, rows[per_step:], per_step, int(size), precision)
+        else:
+            seconds = function(model, rows, per_step, int(size), precision)[1:]
         found = {"seconds": seconds, "memory": peak_memory()}
     Path(result).write_text(json.dumps(found))
 

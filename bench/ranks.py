@@ -23,7 +23,7 @@ def speed(name: str, steps: int) -> None:
         with tempfile.TemporaryDirectory() as folder:
             result = Path(folder, "result.json")
             run(*TORCHRUN, "bench.peers", peer, name, "fp32", best_size("plain", name, "fp32"), steps, result)
-            rates[peer] = tokens / sum(json.loads(result.read_text())["seconds"][1:])
+            rates[peer] = tokens / sum(json.loads(result.read_text())["seconds"])
         print(f"  {peer:7} {rates[peer]:6,.0f} tokens/s", flush=True)
     print(f"  {tokens / seconds / max(rates.values()):.2f}x {max(rates, key=rates.get)} (target 1.5x)", flush=True)
 

@@ -59,7 +59,7 @@ def compare(name: str, precision: str, steps: int) -> None:
     rates = {}
     for peer, size in sizes.items():
         found = peer_run(peer, name, precision, size, steps)
-        rates[peer] = tokens / sum(found["seconds"][1:])
+        rates[peer] = tokens / sum(found["seconds"])
         print(f"  {peer:10}{rates[peer]:9,.0f}{found['memory'] / 2**30:10.2f}  {size} examples", flush=True)
     fastest = max(rates, key=rates.get)
     as_many = sizes[fastest] * tokens // (workload.examples * (steps - 1))

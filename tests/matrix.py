@@ -4,9 +4,11 @@ import itertools
 import json
 import random
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
 from sapwood._commands.job import Job
@@ -15,6 +17,7 @@ from sapwood._config.layout import Layout
 from sapwood._config.load import load
 from sapwood._data.examples import TARGET, Example
 from sapwood._data.steps import Step
+from sapwood._kernels import compiling
 from sapwood._kernels.matmul import local
 from sapwood._model.weights import Held, Layered, shapes_of
 from sapwood._parallel.mesh import Mesh, region_of
@@ -105,6 +108,8 @@ def run_case(world, mesh, settings):
 
 def main(folder):
     world, meshes, results = World("cpu"), {}, {}
+    torch.compile = partial(torch.compile, backend="aot_eager")  # traced as for real, but with no code to generate
+    compiling.warn = pytest.fail
     for name, (layout, settings) in json.loads((folder / "cases.json").read_text()).items():
         layout = Layout(*layout)
         meshes[layout] = meshes.get(layout) or Mesh(world, layout)

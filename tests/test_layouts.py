@@ -26,6 +26,7 @@ CASES = {
     "sharded-lora-with-recomputation": USUAL | {"layout": (1, 2, 1, 1), "lora": {"rank": 3}, "recompute": "full"},
     "sharded-tensor-and-context-together": USUAL | {"layout": (1, 2, 2, 2), "tied": True, "family": "qwen3"},
 }
+WIDE = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 32}  # no 8-bit block then straddles two ranks
 # Settings with no plain counterpart, each held against one Sapwood process: its tolerance, and its layouts.
 RELATIVE = {
     "random-weights": ({"init": "random"}, 1e-5, [(1, 2, 1, 2)]),
@@ -34,11 +35,10 @@ RELATIVE = {
     "bf16-lora": ({"precision": "bf16", "lora": {"rank": 3}}, 5e-2, [(1, 2, 1, 2)]),
     "qlora": ({"lora": {"rank": 3, "quantize": "nf4"}}, 1e-5, [(1, 2, 1, 2), (1, 1, 2, 1)]),
     "offload-chunks": ({"memory": {"offload": "all", "recompute": "full", "mlp_chunk": 8}}, 1e-5, [(1, 2, 1, 2)]),
-    "8-bit": ({"optimizer.name": "adamw8bit"}, 1e-3, [(1, 2, 1, 2)]),
+    "8-bit": ({"optimizer.name": "adamw8bit", "init": "random", "model_config": WIDE}, 1e-3, [(1, 2, 1, 2)]),
     "bf16-state": ({"optimizer.dtype": "bf16", "precision": "bf16"}, 1e-1, [(2, 1, 1, 2)]),
-    # Scales follow the cut, so FP8 differs from itself by nearly as much as from fp32.
-    "fp8": ({"precision": "fp8"}, 0.5, [(1, 1, 2, 2)]),
-    "fp8-lora": ({"precision": "fp8_rowwise", "lora": {"rank": 3}}, 0.5, [(1, 2, 1, 2)]),
+    "compiled": ({"compile": True, "lora": {"rank": 3}, "memory.recompute": "selective"}, 1e-5, [(1, 2, 1, 2)]),
+    "compiled-all": ({"compile": True, "memory.recompute": "full"}, 1e-5, [(1, 1, 2, 1)]),
     "muon": ({"optimizer.name": "muon"}, 1e-4, [(1, 2, 1, 2)]),
     "dora": ({"lora": {"rank": 3, "dora": True}}, 1e-5, [(1, 2, 1, 2)]),
     "new-tokens": ({"lora": {"rank": 3}, "new_tokens": ["<a>", "<b>"]}, 1e-5, [(1, 2, 1, 2)]),
@@ -64,6 +64,14 @@ EVERYTHING |= {
 EVERYTHING |= {
     f"fp8-{mode}": USUAL | {"layout": (1, 2, 1, 1), "recompute": mode, "more": {"precision": "fp8"}}
     for mode in ("none", "selective", "full")
+}
+# Scales follow the cut, so FP8 in one layout is no reference for another. These are held against fp32.
+FP8 = {"fp8": ((1, 1, 2, 2), None), "fp8_rowwise": ((1, 2, 1, 2), {"rank": 3})}
+EVERYTHING |= {
+    f"{precision}{where}": USUAL
+    | {"layout": where, "lora": lora, "more": {} if where == ALONE else {"precision": precision}}
+    for precision, (layout, lora) in FP8.items()
+    for where in (ALONE, layout)
 }
 
 
@@ -152,6 +160,12 @@ def test_every_family_shards_and_splits(results, family, lora):
     (alone,), ranks = results(f"{family}{lora}{ALONE}"), results(f"{family}{lora}{(1, 2, 1, 2)}")
     for index, step in enumerate(alone["steps"]):
         assert_close([rank["steps"][index]["gradients"] for rank in ranks], whole([step["gradients"]]), 1e-5)
+
+
+@pytest.mark.parametrize("precision", FP8)
+def test_fp8_is_as_near_fp32_in_a_layout_as_on_one_device(results, precision):
+    (exact,), ranks = results(f"{precision}{ALONE}"), results(f"{precision}{FP8[precision][0]}")
+    assert_close([rank["steps"][0]["gradients"] for rank in ranks], whole([exact["steps"][0]["gradients"]]), 0.35)
 
 
 def test_sharded_fp8_gives_the_same_gradient_under_any_recomputation(results):

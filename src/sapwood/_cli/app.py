@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
@@ -114,3 +115,8 @@ def main() -> None:
         if os.environ.get("RANK", "0") == "0":
             print(error, file=sys.stderr)
         sys.exit(error.exit_status)
+    except SystemExit as ending:
+        if ending.code == 128 + signal.SIGINT:  # at once, without waiting for a thread that is writing a checkpoint
+            sys.stdout.flush()
+            os._exit(ending.code)
+        raise

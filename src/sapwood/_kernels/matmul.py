@@ -43,4 +43,5 @@ class Products:
 
 def local(tensor: Tensor) -> Tensor:
     """This device's part of a tensor that may be distributed."""
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    # By name, since importing DTensor takes a second and the compiler hides its methods from `hasattr`.
+    return tensor.to_local() if type(tensor).__name__ == "DTensor" else tensor  # type: ignore[attr-defined]

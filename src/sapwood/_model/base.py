@@ -164,7 +164,7 @@ def _find(name: str, revision: str | None, runs_code: bool) -> Base:
         raise Refused(f"{name} is {_GGUF}")
     if path.exists():
         raise Refused(f"{name} is a file. Name the model's folder, which holds config.json and safetensors weights.")
-    if name.startswith(("/", ".", "~")) or name.count("/") > 1 or ("/" in name and path.parent.is_dir()):
+    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         beside = os.listdir(path.parent) if path.parent.is_dir() else []
         raise Refused(f"There is no folder {name}{did_you_mean(path.name, beside)}.")
     folder = _download(name, revision, [*_SMALL_FILES, *TOKENIZER_FILES, *["*.py"] * runs_code])

@@ -44,7 +44,8 @@ def split_tensors(model: Decoder, mesh: Any, splits: tuple[bool, bool]) -> None:
         head.weight = embedding.weight
     else:
         _split(head, "weight", 0, mesh)
-    head.settings = replace(head.settings, first_token=embedding.first_row, reduce=group.reduce)
+    head.first_row = embedding.first_row
+    head.settings = replace(head.settings, first_token=head.first_row, reduce=group.reduce)
     head.register_forward_pre_hook(gather_input)
     model.prune = False  # the nodes that predict aren't spread evenly over the ranks' pieces
 

@@ -58,7 +58,8 @@ class World:
     def adopt(self, group: Any) -> None:
         """The watch notices a hang first and can say more, so the group's own time limit is only a backstop."""
         if group not in self.groups:
-            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=2 * self.timeout + 60), group)
+            set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout  # before 2.14
+            set_timeout(timedelta(seconds=2 * self.timeout + 60), group)
             self.groups.append(group)
 
     def close(self) -> None:

@@ -78,7 +78,7 @@ def time_range(
     if work.run_tokens is None:
         return None, "give data.train or steps to say how long the run is"
     flops = work.run_tokens * work.computed * census.flops.per_token(round(work.mean_length))
-    seconds = [flops * slowness(plan, hardware) / rate / share for share in shares]
+    seconds = [flops * slowness(hardware, plan) / rate / share for share in shares]
     return seconds, f"at {shares[1]:.0%} to {shares[0]:.0%} of {what}"
 
 

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from sapwood._config.layout import Layout
@@ -50,22 +51,16 @@ class Assessment:
 def assess(
     config: Config, hardware: Hardware, layout: Layout, census: Census, work: Work, frugal: bool = False
 ) -> Assessment:
-    """The fastest plan that fits, or else the smallest. `frugal` tries only the smallest, to learn whether any fits."""
+    """The fastest plan that fits, or else the smallest. `frugal` tries only the smallest, to learn if any fits."""
     is_cpu, asked = hardware.kind == "cpu", config.memory.limit
-    share = hardware.memory // (min(layout.devices, hardware.count) if is_cpu and hardware.count > 1 else 1)
-    limit = share if asked in ("auto", "none") else size_in_bytes(asked)
-    host_limit = hardware.host_memory and hardware.host_memory // min(layout.devices, hardware.count)
+    ranks_here = min(layout.devices, hardware.count)
+    limit = hardware.memory // (ranks_here if is_cpu else 1) if asked in ("auto", "none") else size_in_bytes(asked)
+    host_limit = hardware.host_memory and hardware.host_memory // ranks_here
+    most_nodes = min(-(-work.step_tokens // layout.streams) + work.longest, work.step_tokens)
     tried = []
-    for plan in sorted(
-        _candidates(config, hardware, layout, census, work, frugal), key=lambda plan: slowness(plan, hardware)
-    ):
-        nodes = max(
-            min(plan.micro_tokens, -(-work.step_tokens // layout.streams) + work.longest, work.step_tokens),
-            work.longest,
-        )
-        load = Load(
-            nodes, work.longest, work.predicting, work.step_tokens > nodes * layout.streams or layout.streams > 1
-        )
+    for plan in sorted(_candidates(config, hardware, layout, census, work, frugal), key=partial(slowness, hardware)):
+        nodes = max(min(plan.micro_tokens, most_nodes), work.longest)
+        load = Load(nodes, work.longest, work.predicting, accumulates=work.step_tokens > nodes)
         model = (ForeignMemory if isinstance(census.model, Foreign) else MemoryModel)(census, config, plan, load)
         tried.append(Assessment(plan, model.on_device(hardware.kind), model.on_host(), limit, host_limit))
         if tried[-1].fits:
@@ -74,7 +69,7 @@ def assess(
     return replace(best, limit=None) if asked == "none" else best
 
 
-def slowness(plan: Plan, hardware: Hardware) -> float:
+def slowness(hardware: Hardware, plan: Plan) -> float:
     """Rough costs. Only their order matters for a choice."""
     overhead = 64 if hardware.kind == "cpu" else 256  # tokens' worth, for each forest
     if plan.layout.weight_shards > 1 and not plan.keep_gathered:

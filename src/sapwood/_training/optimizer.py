@@ -114,6 +114,9 @@ class Optimizer:
             return
         settings, device = self.settings, self._mesh.world.device
         weights, gradients, means, variances = map(list, zip(*tensors, strict=True))
+        if divisor != 1 and device.type not in ("cpu", "cuda"):  # only those two kernels are known to take a scale
+            torch._foreach_div_(gradients, divisor)
+            divisor = 1
         adamw(
             weights,
             gradients,
