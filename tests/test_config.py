@@ -62,6 +62,12 @@ def test_a_broken_file_is_refused(tmp_path, text, message):
         load([tmp_path / "run.yaml"])
 
 
+def test_a_folder_named_like_a_number_keeps_its_name(tmp_path):
+    (tmp_path / "run.yaml").write_text("model: m\noutput: 1e-3\nmodel_config: {rope_theta: 1e6}\n")
+    config = load([tmp_path / "run.yaml"])
+    assert (config.output, config.overrides) == ("1e-3", {"rope_theta": 1_000_000})
+
+
 def test_a_section_with_nothing_under_it_has_its_defaults(tmp_path):
     (tmp_path / "run.yaml").write_text("model: m\nbatch:\n  # examples: 4\n")
     assert load([tmp_path / "run.yaml"]) == load(["model=m"])

@@ -76,6 +76,12 @@ def test_rope_that_depends_on_length_is_fixed_from_the_runs(job, models, rope):
     assert found == pytest.approx(their_gradient(theirs(folder), [example(tokens)])[0], rel=1e-5)
 
 
+def test_by_default_longrope_stays_as_it_is_for_short_text(models):
+    rope = {"type": "longrope", "short_factor": [1.0, 1.1], "long_factor": [3.0, 9.0]}
+    folder = models("phi3", rope_scaling=rope, original_max_position_embeddings=128)
+    assert_same(our_gradient(ours(folder), EXAMPLES), their_gradient(theirs(folder), EXAMPLES), 2e-5)
+
+
 @pytest.mark.parametrize("lora", [None, {"rank": 2}])
 @pytest.mark.parametrize("family", SPARSE)
 def test_load_balancing_is_transformers_term_for_each_sequence_however_the_step_is_cut(job, models, family, lora):

@@ -67,6 +67,37 @@ def test_ranks_that_srun_starts_name_a_straggler_and_warn_of_idling(job):
     assert "leaves 1 of 2 ranks idle" in done.stderr
 
 
+def under_srun(job, folders, **environment):
+    """One rank in each folder. Their exit statuses, and all that they said."""
+    environment |= {"SLURM_STEP_NUM_TASKS": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    ranks = [
+        subprocess.Popen(
+            tiny.command("train", job),
+            env=os.environ | environment | {"SLURM_PROCID": str(rank), "SLURM_LOCALID": "0"},
+            cwd=folder,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for rank, folder in enumerate(folders)
+    ]
+    said = "".join(rank.communicate(timeout=300)[1] for rank in ranks)
+    return [rank.returncode for rank in ranks], said
+
+
+@pytest.mark.slow
+def test_machines_that_see_different_folders_are_refused_before_the_first_step(job, tmp_path):
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    statuses, said = under_srun(job | {"output": "run"}, [tmp_path, elsewhere])
+    assert (statuses, said.count("\n")) == ([2, 2], 1), said
+    assert "isn't the same folder on every machine" in said
+
+
+@pytest.mark.slow
+def test_without_our_launcher_a_failure_is_still_reported_once(job, tmp_path):
+    statuses, said = under_srun(job, [tmp_path] * 2, **faults.environment("crash", rank=1, step=2))
+    assert (statuses, said.count("Rank 1 failed first"), said.count("Traceback")) == ([1, 1], 1, 0), said
+
+
 def test_a_layout_that_doesnt_divide_the_devices_is_refused(job):
     with pytest.raises(sapwood.Refused, match="multiple of 2"):
         sapwood.train(job, parallel={"devices": 3, "tensor": 2})

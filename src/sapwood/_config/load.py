@@ -1,7 +1,6 @@
 """From a YAML file, a run folder, overrides and Python values to a checked config."""
 
 import os
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -27,10 +26,6 @@ class _Loader(yaml.SafeLoader):
                 raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
-
-
-# YAML 1.1 takes 1e6 for text, which a free-form section such as `model_config` would pass on as it is.
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^\d+(\.\d*)?[eE][-+]?\d+$"), list("0123456789"))
 
 
 def load(arguments: Iterable[Argument], settings: Mapping[str, Any] | None = None) -> Config:

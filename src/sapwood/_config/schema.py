@@ -21,6 +21,7 @@ from sapwood._config.values import (
     listed,
     seconds,
     step_range,
+    with_numbers,
 )
 
 
@@ -268,7 +269,7 @@ class Log(Section):
 class Config(Section):
     model: Text
     """A hub name, a folder, a PEFT adapter or an earlier run; with `init: random`, also a family such as `llama`."""
-    overrides: dict[str, Any] = Field({}, alias="model_config")
+    overrides: Annotated[dict[str, Any], BeforeValidator(with_numbers)] = Field({}, alias="model_config")
     """Changes to fields of config.json, such as the shape, RoPE or length. They are exported."""
     trust_remote_code: bool = False
     """Lets a model that transformers doesn't know run the code that comes with it."""

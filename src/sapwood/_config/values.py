@@ -14,13 +14,20 @@ class Section(BaseModel):
 
 
 def _number(value: Any) -> Any:
-    """Python takes `true` for 1, and pydantic doesn't take the text `1e6` for a whole number."""
+    """YAML reads `1e6` as text, and Python takes `true` for 1."""
     if isinstance(value, bool):
         raise ValueError("should be a number")
     if isinstance(value, str):
         with suppress(ValueError):
             return float(value)
     return value
+
+
+def with_numbers(value: Any) -> Any:
+    """For a free-form section, in which no type says that the text `1e6` is a number."""
+    if isinstance(value, dict):
+        return {key: with_numbers(item) for key, item in value.items()}
+    return float(value) if isinstance(value, str) and re.fullmatch(r"\d+\.?\d*[eE][-+]?\d+", value) else value
 
 
 def _path_as_text(value: Any) -> Any:

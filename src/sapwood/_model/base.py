@@ -114,7 +114,7 @@ class Base:
         config = self.text_config
         rope = getattr(config, "rope_parameters", None) or {}
         if rope.get("rope_type") == "longrope":
-            return int(rope["original_max_position_embeddings"])
+            return int(rope.get("original_max_position_embeddings") or config.original_max_position_embeddings)
         length = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
         return int(length) if length and length > 0 else _UNBOUNDED_CONTEXT
 

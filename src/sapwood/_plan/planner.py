@@ -110,11 +110,11 @@ def _candidates(
         (512, 128) if is_cpu else (4096, 1024, 256),
         (True, False) if config.lora and layout.replicas * layout.weight_shards > 1 else [False],
     ]
-    for size, recompute, logit_chunk, keep_gathered, offload, chunk in itertools.product(
-        *(option[-1:] if frugal else option for option in options),
+    options = [option[-1:] if frugal else option for option in options] + [
         _OFFLOADS[: 4 if hardware.kind in ("cuda", "xpu") else 1] if memory.offload == "auto" else [memory.offload],
         _MLP_CHUNKS if memory.mlp_chunk == "auto" else [None if memory.mlp_chunk == "none" else memory.mlp_chunk],
-    ):
+    ]
+    for size, recompute, logit_chunk, keep_gathered, offload, chunk in itertools.product(*options):
         is_pointless = memory.mlp_chunk == "auto" and chunk is not None and (chunk >= size or recompute == "selective")
         if (recompute == "full" or offload in ("none", "optimizer")) and not is_pointless:
             choices = {"recompute": recompute, "offload": offload, "mlp_chunk": chunk, "keep_gathered": keep_gathered}
