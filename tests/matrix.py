@@ -15,7 +15,7 @@ from sapwood._commands.job import Job
 from sapwood._commands.plan import Planning
 from sapwood._config.layout import Layout
 from sapwood._config.load import load
-from sapwood._data.examples import TARGET, Example
+from sapwood._data.examples import STARTS_SEQUENCE, TARGET, Example
 from sapwood._data.steps import Step
 from sapwood._kernels import compiling
 from sapwood._kernels.matmul import local
@@ -24,6 +24,7 @@ from sapwood._parallel.mesh import Mesh, region_of
 from sapwood._parallel.world import World
 from sapwood._plan.hardware import present
 from sapwood._training.meters import Meter
+from sapwood._training.preference import Preference, ReferenceScores
 from sapwood._training.trainer import Trainer
 
 LR = 1e-2
@@ -74,6 +75,23 @@ def steps(vocabulary=331):
     return [Step(1, full), Step(2, [example(40, first_target=40), example(40, first_target=38)]), Step(3, [example(7)])]
 
 
+def pair_steps():
+    """The last leaves ranks with no pairs."""
+    generator = np.random.default_rng(0)
+
+    def pair(prompt):
+        sides = [
+            np.array([*prompt, *generator.integers(0, 331, generator.integers(1, 9))], np.uint32) for _ in range(2)
+        ]
+        for side in sides:
+            side[len(prompt) :] |= TARGET
+        sides[1][0] |= STARTS_SEQUENCE
+        return Example(np.concatenate(sides), is_pair=True)
+
+    pairs = [pair(range(length)) for length in range(2, 9)]
+    return [Step(1, pairs[:6]), Step(2, pairs[1:]), Step(3, pairs[:1])]
+
+
 def moved_adapters(shapes):
     generator = torch.Generator().manual_seed(0)
     return {
@@ -95,7 +113,10 @@ def run_case(world, mesh, settings):
     def parts(tensors):
         return {name: (region_of(optimizer.weights[name]), local(t).detach().clone()) for name, t in tensors.items()}
 
-    for step in steps():
+    if "dpo" in settings:
+        (scores := ReferenceScores()).add(trainer, [pair for step in pair_steps() for pair in step.examples])
+        trainer.objective = Preference(config.dpo, scores, mesh, model.balance)
+    for step in pair_steps() if "dpo" in settings else steps():
         outcome = trainer.gradient(step)
         gradients = parts({name: gradient / outcome.loss_scale for name, gradient in optimizer.gradients().items()})
         optimizer.update(LR, outcome.grad_norm, outcome.loss_scale)

@@ -42,6 +42,8 @@ RELATIVE = {
     "muon": ({"optimizer.name": "muon"}, 1e-4, [(1, 2, 1, 2)]),
     "dora": ({"lora": {"rank": 3, "dora": True}}, 1e-5, [(1, 2, 1, 2)]),
     "new-tokens": ({"lora": {"rank": 3}, "new_tokens": ["<a>", "<b>"]}, 1e-5, [(1, 2, 1, 2)]),
+    "dpo": ({"dpo": {"sft_weight": 0.2}}, 1e-5, [(1, 2, 1, 2), (1, 1, 2, 2), (2, 1, 2, 1), (1, 4, 1, 1)]),
+    "ipo-lora": ({"dpo": {"loss": "ipo"}, "lora": {"rank": 3, "dropout": 0.1}}, 1e-5, [(1, 2, 2, 1), (2, 1, 1, 2)]),
     "fp16": ({"precision": "fp16"}, 1e-2, [(2, 2, 1, 1), (1, 1, 2, 2)]),
 }
 ALONE = (1, 1, 1, 1)
@@ -150,6 +152,7 @@ def test_a_layout_gives_the_plain_gradient_and_weights(results, models, name):
 def test_a_layout_gives_one_processs_gradient(results, name, layout):
     (alone,), ranks = results(f"{name}{ALONE}"), results(f"{name}{layout}")
     for index, step in enumerate(alone["steps"]):
+        assert ranks[0]["steps"][index]["loss"] == pytest.approx(step["loss"], rel=RELATIVE[name][1])
         assert_close(
             [rank["steps"][index]["gradients"] for rank in ranks], whole([step["gradients"]]), RELATIVE[name][1]
         )

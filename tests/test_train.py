@@ -154,9 +154,3 @@ def test_the_command_trains_in_plain_lines_and_prints_json_alone(job):
     assert "\x1b" not in done.stderr
     done = tiny.run("eval", {"data.eval": job["data.train"], "eval.limit": 5}, job["output"], "--json")
     assert json.loads(done.stdout)["examples"] == 5
-
-
-def test_pairs_are_refused_rather_than_both_trained_on(job, tmp_path):
-    rows = tiny.write_jsonl(tmp_path / "pairs.jsonl", [{"prompt": "oak", "chosen": "ash", "rejected": "elm"}])
-    with pytest.raises(sapwood.Refused, match="preference pairs"):
-        sapwood.train(job, {"data.train": rows})

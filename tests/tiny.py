@@ -91,6 +91,23 @@ def chats(count, seed=0):
     return rows
 
 
+def pairs(count, seed=0):
+    """The chosen replies name a tree, and the rejected don't."""
+    generator = random.Random(seed)
+
+    def turn(role, words, most):
+        return [{"role": role, "content": " ".join(generator.choices(words, k=generator.randint(1, most)))}]
+
+    return [
+        {
+            "prompt": turn("user", WORDS, 8),
+            "chosen": turn("assistant", WORDS[:4], 4),
+            "rejected": turn("assistant", WORDS[8:], 5),
+        }
+        for _ in range(count)
+    ]
+
+
 def write_jsonl(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path

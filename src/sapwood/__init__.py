@@ -1,6 +1,19 @@
 """Sapwood trains language models. These functions and errors are all that is public."""
 
-from sapwood._api import chat, data, eval, export, plan, train, verify
+from sapwood._api import chat, data, eval, export, import_config, plan, report, train, verify
 from sapwood._errors import Refused, SapwoodError, Stopped
 
-__all__ = ["Refused", "SapwoodError", "Stopped", "chat", "data", "eval", "export", "plan", "train", "verify"]
+__all__ = [
+    "Refused",
+    "SapwoodError",
+    "Stopped",
+    "chat",
+    "data",
+    "eval",
+    "export",
+    "import_config",
+    "plan",
+    "report",
+    "train",
+    "verify",
+]

@@ -48,28 +48,54 @@ def verify(*arguments: Argument, **settings: Any) -> dict[str, Any]:
     return verify(config)
 
 
-def eval(*arguments: Argument, **settings: Any) -> dict[str, Any]:
-    """Loss, perplexity and exact match of a run's result, or a model, on `data.eval`."""
+def eval(*arguments: Argument, predictions: Pathish | None = None, **settings: Any) -> dict[str, Any]:
+    """Loss, perplexity and exact match of a run's result, or a model, on `data.eval`. `predictions` names a file for
+    each reply beside its expected answer."""
     config = load(arguments, settings)
     from sapwood._commands.evaluate import evaluate
 
-    return evaluate(config, run_folder(arguments))
+    return evaluate(config, run_folder(arguments), Path(predictions) if predictions else None)
 
 
-def chat(*arguments: Argument, prompt: str | None = None, **settings: Any) -> str:
+def chat(*arguments: Argument, prompt: str | None = None, tools: Pathish | None = None, **settings: Any) -> str:
     """The model's greedy reply to `prompt`. Without one, talks on the terminal and returns the last reply."""
     config = load(arguments, settings)
     from sapwood._commands.chat import chat
 
-    return chat(config, run_folder(arguments), prompt)
+    return chat(config, run_folder(arguments), prompt, Path(tools) if tools else None)
 
 
-def export(*arguments: Argument, to: Pathish, format: str = "hf", step: int | None = None, **settings: Any) -> Path:
-    """Writes a run's result, or the checkpoint of `step`, for other software, as `hf` or `peft`."""
+def export(
+    *arguments: Argument,
+    to: Pathish,
+    format: str = "hf",
+    step: int | None = None,
+    quantize: str | None = None,
+    **settings: Any,
+) -> Path:
+    """Writes a run's result, or the checkpoint of `step`, for other software, as `hf`, `peft` or `gguf`."""
     run = run_folder(arguments)
     if run is None:
         raise Refused("export takes a run's folder, the one that holds config.yaml, as its first argument.")
     config = load(arguments, settings)
     from sapwood._commands.export import export
 
-    return export(config, run, format, Path(to), step)
+    return export(config, run, format, Path(to), step, quantize)
+
+
+def report(*runs: Pathish, to: Pathish | None = None, answers: int = 3) -> Path:
+    """Writes one HTML page about a run, or several side by side, with that many answers before and after training."""
+    folders = [run_folder([run]) for run in runs]
+    if not runs or None in folders:
+        odd = f", and {runs[folders.index(None)]} isn't one" if runs else ""
+        raise Refused(f"report takes the folders of runs, which hold config.yaml{odd}.")
+    from sapwood._commands.report import report
+
+    return report(list(map(Path, runs)), Path(to) if to else None, answers)
+
+
+def import_config(*source: Pathish, devices: int | None = None) -> str:
+    """Sapwood's YAML for another trainer's config file, or for llama-recipes' flags, as run on that many devices."""
+    from sapwood._config.others.translate import translate
+
+    return translate([os.fspath(word) for word in source], devices)

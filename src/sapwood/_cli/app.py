@@ -16,7 +16,7 @@ from sapwood._cli import tables
 from sapwood._errors import SapwoodError
 
 app = typer.Typer(
-    help="Train language models: pretraining, fine-tuning and LoRA, with one config.\n\n"
+    help="Train language models: pretraining, fine-tuning, LoRA and preference tuning, with one config.\n\n"
     "Commands take an optional YAML file and then dotted.key=value overrides:\n\n"
     "sapwood train model=HuggingFaceTB/SmolLM2-135M-Instruct data.train=chats.jsonl lora.rank=16 output=runs/a",
     no_args_is_help=True,
@@ -80,18 +80,25 @@ def verify(settings: Settings = None, as_json: Json = False) -> None:
 
 
 @app.command("eval")
-def evaluate(settings: Target, as_json: Json = False) -> None:
+def evaluate(
+    settings: Target,
+    predictions: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write each reply beside its expected answer, as JSONL.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
     """Measure loss, perplexity and exact match on data.eval."""
-    _print(lambda: _api.eval(*settings), as_json, tables.evaluation)
+    _print(lambda: _api.eval(*settings, predictions=predictions), as_json, tables.evaluation)
 
 
 @app.command()
 def chat(
     settings: Target,
     prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="Print one greedy reply and end.")] = None,
+    tools: Annotated[Path | None, typer.Option(metavar="FILE", help="A JSON list of tools that it may call.")] = None,
 ) -> None:
     """Talk to the model."""
-    reply = _api.chat(*settings, prompt=prompt)
+    reply = _api.chat(*settings, prompt=prompt, tools=tools)
     if prompt is not None:
         print(reply)
 
@@ -99,12 +106,32 @@ def chat(
 @app.command()
 def export(
     settings: Run,
-    to: Annotated[Path, typer.Option(help="Where to write; it must be new or an empty folder.")],
-    format: Annotated[str, typer.Option(metavar="hf|peft", help="A whole model, or a LoRA adapter.")] = "hf",
+    to: Annotated[Path, typer.Option(help="A new or empty folder; for GGUF, also a new .gguf file.")],
+    format: Annotated[str, typer.Option(metavar="hf|peft|gguf", help="For transformers, PEFT or llama.cpp.")] = "hf",
     step: Annotated[int | None, typer.Option(metavar="N", help="A checkpoint, in place of the result.")] = None,
+    quantize: Annotated[str | None, typer.Option(metavar="f16|q8_0", help="GGUF's number format.")] = None,
 ) -> None:
     """Write the result for other software."""
-    print(_api.export(*settings, to=to, format=format, step=step))
+    print(_api.export(*settings, to=to, format=format, step=step, quantize=quantize))
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="One run's folder, or several to compare.")],
+    to: Annotated[Path | None, typer.Option(help="The page; report.html in the first run's folder by default.")] = None,
+    answers: Annotated[int, typer.Option(metavar="N", min=0, help="Answers to show; 0 loads no model.")] = 3,
+) -> None:
+    """Write one HTML page with curves, findings, data and answers."""
+    print(_api.report(*runs, to=to, answers=answers))
+
+
+@app.command("import", context_settings={"ignore_unknown_options": True})
+def import_config(
+    source: Annotated[list[str], typer.Argument(metavar="FILE | FLAGS...", help="A config, or llama-recipes' flags.")],
+    devices: Annotated[int | None, typer.Option(metavar="N", min=1, help="How many devices it ran on.")] = None,
+) -> None:
+    """Print the config for one from torchtune, torchtitan, mistral-finetune, llm-foundry or llama-recipes."""
+    print(_api.import_config(*source, devices=devices), end="")
 
 
 def main() -> None:

@@ -7,6 +7,7 @@ from sapwood._console import count, duration, size
 
 Result = dict[str, Any]
 _BAR = 30
+_SHARES = {"tool_call_match": "Tool calls right", "chosen_preferred": "Chosen preferred"}
 
 
 def _rows(*rows: tuple[str, object]) -> None:
@@ -68,6 +69,7 @@ def evaluation(result: Result) -> None:
             ("Loss", f"{found['loss']:.4f}"),
             ("Perplexity", f"{found['perplexity']:,.3f}"),
             ("Exact match", "none: plain text has no answers" if match is None else f"{match:.1%}"),
+            *((title, f"{found[key]:.1%}") for key, title in _SHARES.items() if found[key] is not None),
         )
 
 

@@ -2,48 +2,69 @@
 
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from sapwood._commands.job import Job
 from sapwood._config.schema import Config
 from sapwood._console import say
+from sapwood._data.messages import link_calls, read_tools, structured
 from sapwood._data.records import BadRow, Chat, Message
-from sapwood._errors import Refused
+from sapwood._data.template import Template
+from sapwood._errors import Refused, first_line
+from sapwood._results.calls import calls_in
 from sapwood._results.generate import Generator
 
 _LONGEST_REPLY = 512
 
 
-def chat(config: Config, run: Path | None, prompt: str | None) -> str:
+def chat(config: Config, run: Path | None, prompt: str | None, tools_file: Path | None) -> str:
     job = Job.of_result(config, run)
     template, most = job.template, config.eval.max_new_tokens
+    tools = _tools(tools_file, template) if tools_file else None
     generator = Generator(job.base, template, *job.inference())
-    sources = config.data.train or ()
-    system = sources[0].system if len(sources) == 1 and sources[0].system else config.data.system
-    messages: list[Message] = [{"role": "system", "content": system}] if system else []
+    messages: list[Message] = [{"role": "system", "content": job.system}] if job.system else []
 
-    def answer(text: str, streaming: bool) -> str:
-        messages.append({"role": "user", "content": text})
+    def answer(streaming: bool) -> str:
         try:
-            context = template.tokenizer.encode(template.prompt(Chat(messages)))
+            context = template.tokenizer.encode(template.prompt(Chat(link_calls(messages), tools)))
         except BadRow as bad:
             raise Refused(f"The prompt can't be used: {bad}.") from None
         room = job.base.context - len(context)
         if not context or room < 1:
             raise Refused(f"The chat has {len(context):,} tokens, and the model takes 1 to {job.base.context - 1:,}.")
         show = partial(print, end="", flush=True) if streaming else None
-        reply = generator.reply(context, min(_LONGEST_REPLY if most == "auto" else most, room), show)
-        messages.append({"role": "assistant", "content": reply})
-        return reply
+        return generator.reply(context, min(_LONGEST_REPLY if most == "auto" else most, room), show)
 
     if prompt is not None:
-        return answer(prompt, streaming=False)
+        messages.append({"role": "user", "content": prompt})
+        return answer(streaming=False)
     say("Type a message. Ctrl-D ends the chat.")
-    reply = ""
+    reply, calls = "", list[dict[str, Any]]()
     while True:
         try:
-            text = input("\n> ")
+            results = [{"role": "tool", "content": input(f"\nResult of {call['name']}> ")} for call in calls]
+            if not results and not (text := input("\n> ")).strip():
+                continue
         except EOFError:
             return reply
-        if text.strip():
-            reply = answer(text, streaming=True)
-            print()
+        messages += results or [{"role": "user", "content": text}]
+        reply = answer(streaming=True)
+        print()
+        calls = calls_in(reply) if tools else []
+        made = {"content": "", "tool_calls": [{"type": "function", "function": call} for call in calls]}
+        messages.append({"role": "assistant", "content": reply} | (made if calls else {}))
+
+
+def _tools(file: Path, template: Template) -> list[dict[str, Any]]:
+    """From a JSON list, one tool, or a request that has `tools`."""
+    try:
+        given = structured(file.read_text(encoding="utf-8-sig"))
+        tools = read_tools(given.get("tools", [given]) if isinstance(given, dict) else given)
+        question = [{"role": "user", "content": "?"}]
+        if tools and template.prompt(Chat(question, tools)) == template.prompt(Chat(question)):
+            raise BadRow("the chat template has no place for tools")
+    except (OSError, UnicodeError, BadRow) as error:
+        raise Refused(f"The tools in {file} can't be used: {first_line(error)}.") from None
+    if not tools:
+        raise Refused(f"{file} holds no tools.")
+    return tools

@@ -1,6 +1,10 @@
 """`sapwood export`, and the result that `train` leaves."""
 
+import tempfile
+from importlib.util import find_spec
 from pathlib import Path
+
+import numpy as np
 
 from sapwood import _files
 from sapwood._commands.job import Job
@@ -13,79 +17,127 @@ from sapwood._model.base import Base
 from sapwood._model.build import as_stored, base_shapes, merging, outline, renames_weights
 from sapwood._model.foreign import Foreign
 from sapwood._model.formats import as_rounded_by_nf4
+from sapwood._model.interface import Model
 from sapwood._model.weights import Held, Layered, Stored, Weights
-from sapwood._results.export import export_dtype, write_adapter, write_model
+from sapwood._results.card import model_card
+from sapwood._results.export import export_dtype, stop_settings, write_adapter, write_model
+from sapwood._results.ollama import modelfile
 from sapwood._training.checkpoint import Checkpoint
 from sapwood._training.resume import checkpoints_at
-from sapwood._training.run import Run
+from sapwood._training.run import Run, step_of
 
-_FORMATS = ("hf", "peft")
+_FORMATS = ("hf", "peft", "gguf")
 
 
-def export(config: Config, folder: Path, format: str, to: Path, step: int | None) -> Path:
+def export(config: Config, folder: Path, format: str, to: Path, step: int | None, quantize: str | None) -> Path:
+    format, quantize = format.lower(), quantize and quantize.lower()
     if format not in _FORMATS:
         raise Refused(f'The format "{format}"{did_you_mean(format, _FORMATS)} isn\'t one of {", ".join(_FORMATS)}.')
     if format == "peft" and not config.lora:
         raise Refused(f"{folder} trained all weights, so it has no adapter. Use --format hf.")
-    if to.exists() and (to.is_file() or any(to.iterdir())):
+    if quantize and (format != "gguf" or quantize not in ("f16", "q8_0")):
+        raise Refused("--quantize takes f16 or q8_0, with --format gguf. llama-quantize makes the others from f16.")
+    if format == "gguf" and not find_spec("gguf"):
+        raise Refused("GGUF needs an extra: pip install 'sapwood[gguf]'")
+    if to.exists() and (to.is_file() or any(to.iterdir()) or to.suffix.lower() == ".gguf"):
         raise Refused(f"{to} already holds something. Name a new place with --to.")
+    if to.suffix.lower() == ".gguf" and format != "gguf":
+        raise Refused(f"{to} would be a folder in the format {format}. Add --format gguf, or name it otherwise.")
     if config.lora != load([folder]).lora:
         raise Refused("lora can't be changed once a run is trained.")
     run = Run(folder)
     job = Job(config, run.record().get("revisions"))
-    if (
-        config.lora
-        and format != "peft"
-        and job.base.fingerprint(config.init == "pretrained") != run.record()["identity"]["base"]
-    ):
-        raise Refused(f"{config.model} is no longer the model that {folder} was trained from, so they can't be merged.")
+    if config.lora and format != "peft":
+        check_base(job, run)
+    trained, step = trained_weights(run, step, "adapter" if config.lora else "model")
     try:
-        write(job, _trained(run, step, "adapter" if config.lora else "model"), format, to.absolute())
+        if format == "gguf" and to.suffix.lower() == ".gguf":
+            _write_gguf_file(job, trained, to, quantize)
+        else:
+            _write(job, trained, run, step, format, to.absolute(), quantize)
     except OSError as error:
         raise SapwoodError(f"Can't write {to}: {error.strerror}.") from None
     return to
 
 
-def _trained(run: Run, step: int | None, result: str) -> Weights:
-    """From a checkpoint if there is one, since `model/` may have been rounded to a smaller type."""
+def write_result(job: Job, trained: Weights, run: Run, step: int) -> None:
+    if job.config.lora:
+        _write(job, trained, run, step, "peft", run.folder / "adapter")
+    if job.config.export.merge:
+        _write(job, trained, run, step, "hf", run.folder / "model")
+    else:
+        _files.remove(run.folder / "model")  # from when the run was shorter
+
+
+def check_base(job: Job, run: Run) -> None:
+    if job.base.fingerprint(job.config.init == "pretrained") != run.record()["identity"]["base"]:
+        raise Refused(f"{job.config.model} is no longer the model that {run.folder} was trained from.")
+
+
+def trained_weights(run: Run, step: int | None, result: str) -> tuple[Weights, int]:
+    """And their step. From a checkpoint if there is one, since `model/` may have been rounded to a smaller type."""
     record = run.record()
     if step is None and record.get("finished"):
-        step = record["result_step"]
-        if not run.checkpoint(step).exists():
-            return Stored(Base(result, run.folder / result).weight_files())
+        if not run.checkpoint(step := record["result_step"]).exists():
+            return Stored(Base(result, run.folder / result).weight_files()), step
     elif step is None and run.checkpoints():
         say(f"The run hasn't finished, so this is its newest checkpoint, {run.checkpoints()[0].name}.")
     found = checkpoints_at(str(run.folder if step is None else run.checkpoint(step)))
     checkpoint = Checkpoint(found[0])
     if damage := checkpoint.damage():
         raise Refused(f"{found[0]} is damaged: {damage}. Choose another with --step.")
-    return checkpoint.weights
+    return checkpoint.weights, step_of(found[0])
 
 
-def write(job: Job, trained: Weights, format: str, folder: Path) -> None:
-    config = job.config
-    model = outline(job.base, config.lora)
+def whole_weights(job: Job, model: Model, trained: Weights) -> Weights:
+    """With all that didn't train, and adapters merged in."""
+    if job.config.lora:
+        base = job.first_weights(model)
+        base = as_rounded_by_nf4(model, base) if job.config.is_quantized else base
+        return Merged(base, trained, merging(model, job.base, job.config.lora))
+    lacks_buffers = not trained.shapes.keys() >= base_shapes(model).keys()  # which a transformers class may save
+    return Layered(trained, job.first_weights(model)) if lacks_buffers else trained
+
+
+def _write(
+    job: Job, trained: Weights, run: Run, step: int, format: str, folder: Path, quantize: str | None = None
+) -> None:
+    config, model = job.config, outline(job.base, job.config.lora)
     with _files.drafting(folder) as draft:
         if config.lora and format == "peft":
             write_adapter(draft, job.origin, trained, config.lora, model)
-            return
-        names = list(base_shapes(model))
-        if config.lora:
-            base = job.first_weights(model)
-            base = as_rounded_by_nf4(model, base) if config.is_quantized else base
-            trained = Merged(base, trained, merging(model, job.base, config.lora))
-        elif not trained.shapes.keys() >= set(names):  # a transformers class may save buffers too
-            trained = Layered(trained, job.first_weights(model))
-        if isinstance(model, Foreign) and renames_weights(model.inner):
-            trained = Held(as_stored(model.inner, {name: trained.read(name) for name in names}))
-            names = list(trained.shapes)
-        write_model(draft, job.origin, trained, names, export_dtype(job.base, config.export.dtype))
+        elif format == "gguf":
+            _write_gguf(job, trained, draft / "model.gguf", quantize)
+        else:
+            weights, names = whole_weights(job, model, trained), list(base_shapes(model))
+            if isinstance(model, Foreign) and renames_weights(model.inner):
+                weights = Held(as_stored(model.inner, {name: weights.read(name) for name in names}))
+                names = list(weights.shapes)
+            write_model(draft, job.origin, weights, names, export_dtype(job.base, config.export.dtype))
+        _files.write_text(draft / "README.md", model_card(config, job.base, format, step, run.record(), run.metrics()))
 
 
-def write_result(job: Job, trained: Weights, run: Path) -> None:
-    if job.config.lora:
-        write(job, trained, "peft", run / "adapter")
-    if job.config.export.merge:
-        write(job, trained, "hf", run / "model")
-    else:
-        _files.remove(run / "model")  # from when the run was shorter
+def _write_gguf(job: Job, trained: Weights, file: Path, quantize: str | None) -> None:
+    """With a Modelfile beside it."""
+    from sapwood._results.gguf import write_gguf
+
+    model, template = outline(job.base, job.config.lora), job.template
+    if isinstance(model, Foreign):
+        raise Refused(f"Because of {model.reason}, this model can't be put in GGUF. Use --format hf.")
+    kind = quantize or {"bf16": "bf16", "fp32": "f32"}.get(job.config.export.dtype, "f16")
+    write_gguf(file, job.origin, model.shape, whole_weights(job, model, trained), list(base_shapes(model)), kind)
+    ends = np.atleast_1d(stop_settings(job.base, template)["eos_token_id"]).tolist()
+    stops = list(dict.fromkeys([template.end_of_turn, *(template.tokenizer.decode([end]) for end in ends)]))
+    _files.write_text(file.with_name("Modelfile"), modelfile(file.name, template, job.system, stops))
+
+
+def _write_gguf_file(job: Job, trained: Weights, file: Path, quantize: str | None) -> None:
+    names = (file.with_name("Modelfile"), file.with_suffix(".Modelfile"))
+    if not (beside := next((name for name in names if not name.exists()), None)):
+        raise Refused(f"{names[1]} already exists. Name a new place with --to.")
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(".partial", ".", file.parent) as draft:
+        _write_gguf(job, trained, Path(draft, file.name), quantize)
+        Path(draft, file.name).rename(file)
+        Path(draft, "Modelfile").rename(beside)
+    say(f"For Ollama: ollama create NAME -f {beside}")

@@ -22,7 +22,7 @@ from sapwood._model.base import NOWHERE, Base, find_base
 from sapwood._model.build import DTYPES, first_weights, outline
 from sapwood._model.interface import Model
 from sapwood._model.overrides import overridden
-from sapwood._model.tokens import add_tokens, load_tokenizer
+from sapwood._model.tokens import add_tokens, has_tokenizer, load_tokenizer
 from sapwood._model.weights import Stored, Weights
 from sapwood._plan.hardware import present
 from sapwood._plan.planner import inference_precision
@@ -30,12 +30,12 @@ from sapwood._results.export import Origin
 
 
 class Job:
-    def __init__(self, config: Config, revisions: dict[str, str] | None = None) -> None:
-        """`revisions` pins hub models by name, and gains those that are found."""
+    def __init__(self, config: Config, revisions: dict[str, str] | None = None, is_sketch: bool = False) -> None:
+        """`revisions` pins hub models by name, and gains those that are found. A sketch needs no tokenizer."""
         import huggingface_hub.utils
         import transformers
 
-        self.config, self.revisions = config, dict(revisions or {})
+        self.config, self.revisions, self._is_sketch = config, dict(revisions or {}), is_sketch
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         for name in "torch.utils._pytree", "torchao":  # importing torchao warns of kernels that aren't used here
@@ -117,7 +117,7 @@ class Job:
         from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as classes
 
         settings: dict[str, Any] = {"architectures": [classes.get(base.name)]}
-        if self.config.tokenizer:
+        if self.config.tokenizer and not self._is_sketch:
             tokenizer = self._tokenizer[0]
             settings |= {f"{kind}_token_id": getattr(tokenizer, f"{kind}_token_id") for kind in ("bos", "eos")}
             settings |= {"pad_token_id": None, "vocab_size": len(tokenizer)}
@@ -132,6 +132,10 @@ class Job:
         if not name and self._found.folder == NOWHERE:
             raise Refused("A model that is only a shape has no tokenizer. Name one with tokenizer=...")
         return (self._find(name) if name else self._found).tokenizer_folder
+
+    @property
+    def lacks_tokenizer(self) -> bool:
+        return not self.config.tokenizer and not has_tokenizer(self._found.tokenizer_folder)
 
     @cached_property
     def _tokenizer(self) -> tuple[Any, dict[int, list[int]]]:
@@ -151,6 +155,12 @@ class Job:
         return template
 
     @property
+    def system(self) -> str | None:
+        """The system prompt that the config gives every row."""
+        sources = self.config.data.train or ()
+        return (len(sources) == 1 and sources[0].system) or self.config.data.system
+
+    @property
     def origin(self) -> Origin:
         return Origin(self.base, self.template, self._tokenizer_place, bool(self.config.new_tokens))
 
@@ -161,6 +171,32 @@ class Job:
                 "data.train isn't set. Give a file, folder, glob or hub data set, as in data.train=chats.jsonl"
             )
         return self.prepare(eval_only=False)
+
+    @cached_property
+    def has_pairs(self) -> bool:
+        pools = [(source.path, pool) for source, pool in self.data.train]
+        pools += [(f"the evaluation set {name}", pool) for name, pool in self.data.evals.items()]
+        with_pairs = [name for name, pool in pools if pool.totals.pairs]
+        if with_pairs and (others := [name for name, pool in pools if pool.totals.pairs < len(pool)]):
+            raise Refused(
+                f"A run takes only preference pairs, or none. There are pairs in {with_pairs[0]}, "
+                f"and other rows in {others[0]}."
+            )
+        return bool(with_pairs)
+
+    @cached_property
+    def reference(self) -> "Job | None":
+        """The model that `dpo.reference` names."""
+        config = self.config
+        if not config.dpo.reference:
+            return None
+        job = Job(load([{"model": config.dpo.reference, "trust_remote_code": config.trust_remote_code}]))
+        job.revisions = self.revisions
+        return job
+
+    @property
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._tokenizer[0].get_vocab())
 
     def prepare(self, eval_only: bool) -> Prepared:
         rules = rules_for(self.config.data, self.base.context, self.base.text_config.vocab_size)
@@ -183,12 +219,13 @@ class Job:
             model.balance = config.load_balance
         return model
 
-    def first_weights(self, model: Model) -> Weights:
-        return first_weights(model, self.base, self.config.init, self.config.seed, self.config.lora)
+    def first_weights(self, model: Model, with_lora: bool = True) -> Weights:
+        config = self.config
+        return first_weights(model, self.base, config.init, config.seed, config.lora if with_lora else None)
 
-    def inference(self) -> tuple[torch.dtype, torch.device]:
-        hardware = present(self.config.device)
-        weights = sum(file.stat().st_size for file in self.base.weight_files())
+    def inference(self, parameters: int | None = None, device: str | None = None) -> tuple[torch.dtype, torch.device]:
+        hardware = present(device or self.config.device)
+        weights = 2 * parameters if parameters else sum(file.stat().st_size for file in self.base.weight_files())
         return DTYPES[inference_precision(self.config.precision, hardware, weights)], torch.device(hardware.kind)
 
     def steps(self, done: int = 0, position: int = 0) -> Steps:

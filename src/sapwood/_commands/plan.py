@@ -11,7 +11,7 @@ from sapwood._commands.job import Job
 from sapwood._config.layout import Layout
 from sapwood._config.load import load
 from sapwood._config.schema import Config, Lora
-from sapwood._console import size
+from sapwood._console import size, warn
 from sapwood._data.cut import Cutter
 from sapwood._data.prepare import rules_for
 from sapwood._errors import Refused
@@ -27,7 +27,11 @@ def plan(config: Config, gpu: str | None) -> dict[str, Any]:
     if gpu and config.device not in ("auto", "cuda"):
         raise Refused(f"--gpu and device={config.device} contradict each other.")
     hardware = described(gpu) if gpu else present(config.device)
-    return Planning(Job(config), hardware, layout_for(config, hardware)).summary()
+    job = Job(config, is_sketch=not config.data.train and "vocab_size" in config.overrides)
+    if config.data.train and job.lacks_tokenizer:
+        warn("the model has no tokenizer, so the data isn't read, and every example counts as data.max_length long.")
+        job = Job(config.model_copy(update={"data": config.data.model_copy(update={"train": None})}))
+    return Planning(job, hardware, layout_for(config, hardware)).summary()
 
 
 def layout_for(config: Config, hardware: Hardware, started: int | None = None) -> Layout:

@@ -1,5 +1,6 @@
 """Decides where `train` starts, and refuses to go on with a run that has become another."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,15 +29,17 @@ def find_start(job: Job, run: Run, record: dict[str, Any], world: World) -> Star
     """Nothing, if the run has finished and no more is asked of it."""
     config, whole = job.config, job.steps()
     base = world.on_first(lambda: job.base.fingerprint(with_weights=config.init == "pretrained"))
-    lr = learning_rate(config, job.base.text_config.hidden_size)
-    identity = resume.identity_of(config, lr, job.data.fingerprint, base)
+    reference = world.on_first(lambda: job.reference.base.fingerprint(with_weights=True) if job.reference else None)
+    lr = learning_rate(config, job.base.text_config.hidden_size, job.has_pairs)
+    contents = {"data": job.data.fingerprint, "base": base, "reference": reference}
+    identity = resume.identity_of(config, lr, contents, job.has_pairs)
     if len(set(world.gather(identity["data"]))) > 1:
         raise Refused("The machines hold different data under the same names. Give them the same files.")
     warmup, own = in_steps(config.schedule.warmup, whole.total), world.on_first(run.checkpoints)
 
     if own or record.get("saved"):
         resume.refuse_changes(run, resume.changes(record["identity"], identity))
-        if record["finished"] and whole.total == record["unbroken_steps"] and _has_result(job, run):
+        if is_complete(job, record) and _has_result(job, run):
             return None
         if whole.total < record["unbroken_steps"]:
             resume.refuse_changes(run, [f"its length (was {record['unbroken_steps']} steps, is {whole.total})"])
@@ -58,6 +61,13 @@ def find_start(job: Job, run: Run, record: dict[str, Any], world: World) -> Star
         raise Refused(f"{checkpoint.folder} is already at the end of this run. Raise steps or epochs.")
     same_warmup = saved["identity"]["schedule.warmup"] == identity["schedule.warmup"]
     return Start(steps, saved["warmup"] if same_warmup else warmup, identity, checkpoint)
+
+
+def is_complete(job: Job, record: dict[str, Any]) -> bool:
+    """A run that stopped early goes on once it is given more patience."""
+    lost = record.get("lost_patience")
+    wants_more = lost and (job.config.eval.patience or math.inf) > lost
+    return bool(record.get("finished")) and job.steps().total == record["unbroken_steps"] and not wants_more
 
 
 def _has_result(job: Job, run: Run) -> bool:

@@ -13,6 +13,7 @@ import torch
 
 from sapwood._commands.job import Job
 from sapwood._commands.plan import Planning
+from sapwood._commands.preference import check_preferences
 from sapwood._commands.ranks import Result, on_every_device
 from sapwood._config.layout import Layout
 from sapwood._config.schema import Config
@@ -28,6 +29,7 @@ from sapwood._parallel.mesh import Mesh, region_of
 from sapwood._parallel.watch import watched
 from sapwood._parallel.world import World
 from sapwood._plan.hardware import Hardware, host_memory
+from sapwood._training.preference import Preference, ReferenceScores
 from sapwood._training.reference import Reference, relative_errors
 from sapwood._training.trainer import Trainer
 
@@ -46,6 +48,9 @@ def _verify(config: Config, world: World, hardware: Hardware, layout: Layout) ->
     job = Job(config)
     step = _shortened(next(iter(world.first_then_rest(job.steps))))
     plan = world.on_first(lambda: Planning(job, hardware, layout).assessment.plan)
+    world.first_then_rest(lambda: check_preferences(job, plan))
+    if config.dpo.reference:
+        say("Both sides take the model itself as the reference, since dpo.reference only supplies constants.")
     base, is_narrowed = _cut_down(
         job.base, world.on_first(lambda: min(_MOST_PARAMETERS, host_memory() / _BYTES_FOR_A_PARAMETER))
     )
@@ -60,11 +65,14 @@ def _verify(config: Config, world: World, hardware: Hardware, layout: Layout) ->
 
     with _scratch(world) as folder, watched(world, folder):
         trainer = Trainer(model, weights, config, plan, Mesh(world, layout))
+        if job.has_pairs:
+            (scores := ReferenceScores()).add(trainer, step.examples)
+            trainer.objective = Preference(config.dpo, scores, trainer.mesh, model.balance)
         outcome = trainer.gradient(step)
         loss, expected = math.nan, dict[str, torch.Tensor]()
         if world.rank == 0:
             reference = Reference(base, plain, config.lora)
-            loss, expected = reference.gradient(step, trainer.dropout_seed(step), model.balance)
+            loss, expected = reference.gradient(step, trainer.dropout_seed(step), model.balance, config.dpo)
         differences = _differences(trainer, outcome.loss_scale, expected)
 
     def judge() -> Result:

@@ -28,4 +28,5 @@ def anchored(config: Config) -> Config:
     }
     paths = {"model": path(config.model), "tokenizer": path(config.tokenizer), "output": path(config.output, True)}
     paths["resume_from"] = path(config.resume_from)
-    return config.model_copy(update={**paths, "data": data.model_copy(update=changes)})
+    dpo = config.dpo.model_copy(update={"reference": path(config.dpo.reference)})
+    return config.model_copy(update={**paths, "dpo": dpo, "data": data.model_copy(update=changes)})

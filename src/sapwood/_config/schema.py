@@ -1,6 +1,7 @@
 """Every setting, with its type, default and meaning. A setting enters here only once it is honoured."""
 
 import os
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
@@ -204,6 +205,31 @@ class Lora(Section):
         return self.effective_alpha / (self.rank**0.5 if self.rslora else self.rank)
 
 
+class Dpo(Section):
+    beta: Positive = 0.1
+    """How closely the model is held to the reference. For `simpo` it scales the reward, and 2 is usual."""
+    loss: Literal["sigmoid", "ipo", "simpo"] = "sigmoid"
+    """`sigmoid` is DPO's own. `simpo` needs no reference."""
+    sft_weight: Amount = 0.0
+    """The weight of the ordinary loss on the chosen replies."""
+    reference: Text | None = None
+    """A model with the same tokens; by default, the model as it stands at step 0."""
+    margin: Amount | None = None
+    """The reward margin that `simpo` aims at; 0.5 by default."""
+
+    @property
+    def target_margin(self) -> float:
+        return 0.5 if self.margin is None else self.margin
+
+    @model_validator(mode="after")
+    def _all_used(self) -> Self:
+        if self.margin is not None and self.loss != "simpo":
+            raise ValueError("takes margin only with loss: simpo")
+        if self.reference and self.loss == "simpo":
+            raise ValueError("takes no reference with loss: simpo")
+        return self
+
+
 class Memory(Section):
     recompute: Literal["auto", "none", "selective", "full"] = "auto"
     """What the backward pass computes again: `selective` keeps attention and the matrix products."""
@@ -250,6 +276,8 @@ class Eval(Section):
     """Evaluate only this many examples of each set, spread evenly over it."""
     max_new_tokens: Count | Auto = "auto"
     """The longest reply. `auto`: a little over the longest expected one in `eval`, and 512 in `chat`."""
+    patience: Count | None = None
+    """Stop after this many evaluations without a new best. The result is then the best checkpoint, not the last."""
 
 
 class Export(Section):
@@ -259,9 +287,50 @@ class Export(Section):
     """The number format of `model/`. `auto`: the base model's."""
 
 
+class Wandb(Section):
+    project: Text = "sapwood"
+    """The key comes from `wandb login` or `WANDB_API_KEY`."""
+    name: Text | None = None
+    """The run's name; its folder's by default."""
+    entity: Text | None = None
+    """The user or team."""
+    offline: bool = False
+    """Write to `wandb/` in the run folder, and open no connection."""
+
+
+class Mlflow(Section):
+    uri: Text | None = None
+    """The server; `MLFLOW_TRACKING_URI` by default."""
+    experiment: Text = "sapwood"
+    """It is made if it doesn't exist."""
+    name: Text | None = None
+    """The run's name; its folder's by default."""
+
+    @model_validator(mode="after")
+    def _no_secret(self) -> Self:
+        if re.search(r"//[^/]*@|\?", self.uri or ""):
+            raise ValueError("has a uri with a login or query, which would be saved. Put it in MLFLOW_TRACKING_URI")
+        return self
+
+
+def _tracker(key: str) -> BeforeValidator:
+    """`true` is a tracker's defaults, and text is its first setting."""
+
+    def spelled_out(given: Any) -> Any:
+        return {} if given is True else None if given is False else {key: given} if isinstance(given, str) else given
+
+    return BeforeValidator(spelled_out)
+
+
 class Log(Section):
     every: Count = 1
     """Steps between entries in `metrics.jsonl`."""
+    tensorboard: bool = True
+    """Also write them to `tensorboard/` in the run folder."""
+    wandb: Annotated[Wandb | None, _tracker("project")] = None
+    """Also send them to Weights & Biases: `true`, a project, or the settings below."""
+    mlflow: Annotated[Mlflow | None, _tracker("uri")] = None
+    """Also send them to MLflow: `true`, a server, or the settings below."""
     profile: StepRange | None = None
     """Steps to trace, such as `10-12`."""
 
@@ -297,6 +366,7 @@ class Config(Section):
     schedule: Schedule = Schedule()
     lora: Lora | None = None
     """Absent or `null`: all weights train."""
+    dpo: Dpo = Dpo()
     load_balance: Amount | Auto = "auto"
     """The weight of the experts' load-balancing term. `auto`: the model's own from random weights, else 0."""
     device: Literal["auto", "cpu", "cuda", "mps", "xpu"] = "auto"
@@ -335,6 +405,8 @@ class Config(Section):
     def _consistent(self) -> Self:
         if not self.export.merge and not self.lora:
             raise ValueError("has export.merge=false without lora, which would leave no result")
+        if self.eval.patience and not (self.eval.every and self.data.eval):
+            raise ValueError("has eval.patience, which needs eval.every and data.eval")
         if self.optimizer.dtype == "bf16" and self.precision in ("fp32", "fp16"):
             raise ValueError(f"has optimizer.dtype=bf16, which needs precision=bf16, not {self.precision}")
         if self.optimizer.name == "muon" and self.optimizer.dtype != "fp32":

@@ -27,6 +27,8 @@ def with_numbers(value: Any) -> Any:
     """For a free-form section, in which no type says that the text `1e6` is a number."""
     if isinstance(value, dict):
         return {key: with_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(with_numbers, value))
     return float(value) if isinstance(value, str) and re.fullmatch(r"\d+\.?\d*[eE][-+]?\d+", value) else value
 
 

@@ -11,7 +11,7 @@ from sapwood._data.order import Stream
 from sapwood._errors import Refused
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Step:
     number: int  # from 1
     examples: list[Example]

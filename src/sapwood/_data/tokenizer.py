@@ -71,6 +71,9 @@ class Tokenizer:
             return value
         return self._spelled.sub(lambda match: match[0][0] + _ESCAPE + match[0][1:], value)
 
+    def unescape(self, text: str) -> str:
+        return text.replace(_ESCAPE, "")
+
     def split(self, text: str, at_start: bool = True) -> list[Piece]:
         """The pieces whose tokens, joined, are the text's. Equal pieces need tokenizing only once."""
         parts = self._spelled.split(text)
@@ -84,7 +87,7 @@ class Tokenizer:
             if index + 1 < len(parts) and self._strips[self.special[parts[index + 1]]][0]:
                 part = part.rstrip()
             if part:
-                pieces.append(("" if at_start and not index else _MIDDLE) + part.replace(_ESCAPE, ""))
+                pieces.append(("" if at_start and not index else _MIDDLE) + self.unescape(part))
         return pieces
 
     def encode_pieces(self, pieces: Iterable[Piece]) -> dict[Piece, list[int]]:

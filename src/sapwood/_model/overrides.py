@@ -14,10 +14,11 @@ def overridden(base: Base, overrides: dict[str, Any]) -> Base:
     if not overrides:
         return base
     config, changes = base.config, dict(overrides)
+    aliases = config.attribute_map | ({"max_position_embeddings": "max_seq_len"} if config.model_type == "mpt" else {})
     known = {
         *(field.name for field in dataclasses.fields(config)),
         *base.settings,
-        *config.attribute_map,
+        *aliases,
         *_OLDER_NAMES,
     }
     for key in overrides:
@@ -25,8 +26,8 @@ def overridden(base: Base, overrides: dict[str, Any]) -> Base:
             raise Refused(
                 f"model_config sets {key}{did_you_mean(key, known)}, which a {config.model_type} doesn't have."
             )
-        if key in config.attribute_map:
-            changes[config.attribute_map[key]] = changes.pop(key)
+        if key in aliases:
+            changes[aliases[key]] = changes.pop(key)
     if {"rope_theta", "rope_scaling"} & changes.keys() and "rope_parameters" in base.settings:
         if "rope_type" not in config.rope_parameters:
             raise Refused("This model has a RoPE for each kind of layer. Set model_config.rope_parameters.")

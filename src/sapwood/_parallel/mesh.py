@@ -6,6 +6,7 @@ from torch import Tensor
 
 from sapwood._config.layout import Layout
 from sapwood._model.weights import Region
+from sapwood._parallel.collectives import Group
 from sapwood._parallel.world import World
 
 
@@ -34,6 +35,10 @@ class Mesh:
             self.tensor = mesh["tensor"]
         if layout.context > 1:
             self.context_group = make(stream=layout.streams, context=layout.context, part=layout.tensor).get_group(1)
+
+    def sum_over_context(self, own: Tensor) -> Tensor:
+        """Outside autograd."""
+        return own.detach() if self.context_group is None else Group(self.context_group).reduce(own)
 
     def copies(self, weight: Tensor) -> int:
         """How many ranks hold the part of this weight that this rank holds."""

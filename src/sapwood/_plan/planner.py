@@ -168,10 +168,12 @@ def inference_precision(asked: str, hardware: Hardware, weight_bytes: int) -> st
     return "bf16" if "bf16" in hardware.formats else "fp16"
 
 
-def learning_rate(config: Config, width: int) -> float:
+def learning_rate(config: Config, width: int, has_pairs: bool = False) -> float:
     """From the model and the kind of training alone, so that it is the same on any hardware."""
     if config.optimizer.lr != "auto":
         return config.optimizer.lr
     if config.init == "random":
         return min(0.6 / width, 3e-3)
+    if has_pairs:
+        return 2e-5 if config.lora else 1e-6
     return 2e-4 if config.lora else 2e-5

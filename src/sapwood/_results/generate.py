@@ -12,6 +12,7 @@ from sapwood._forest import common_prefix
 from sapwood._model.base import Base
 from sapwood._model.build import base_shapes, first_weights, outline, transformers_model
 from sapwood._model.decoder import Decoder
+from sapwood._model.weights import Weights
 from sapwood._results.export import stop_settings
 
 _TOKENS_IN_A_BATCH = 2**14
@@ -19,18 +20,21 @@ _MOST_IN_A_BATCH = 64
 
 
 class Generator:
-    def __init__(self, base: Base, template: Template, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, base: Base, template: Template, dtype: torch.dtype, device: torch.device, weights: Weights | None = None
+    ) -> None:
+        """`weights` stand in for the base's own."""
         from transformers import GenerationConfig
 
         model = outline(base, None)
-        weights = first_weights(model, base, "pretrained", 0)
+        weights = weights or first_weights(model, base, "pretrained", 0)
         tensors = {name: weights.read(name).to(dtype) for name in base_shapes(model)}
         # transformers' fused attention leaves soft-capping out.
         options = {"attn_implementation": "eager"} if model.shape.score_cap else {}
         self._model = transformers_model(base, tensors, dtype, **options).to(device)
         # Padding may follow a shared prefix only where positions, not places in the row, say how far apart tokens are.
         self._shares = isinstance(model, Decoder) and not model.shape.slopes
-        self._tokenizer, settings = template.tokenizer, stop_settings(base, template)
+        self.tokenizer, settings = template.tokenizer, stop_settings(base, template)
         self._stops, self._stop_strings = np.atleast_1d(settings["eos_token_id"]).tolist(), settings.get("stop_strings")
         self._model.generation_config = GenerationConfig(
             do_sample=False, eos_token_id=self._stops, pad_token_id=self._stops[0], stop_strings=self._stop_strings
@@ -51,7 +55,7 @@ class Generator:
     def text(self, tokens: list[int]) -> str:
         """A reply without the mark that ends it."""
         end = next((index for index, token in enumerate(tokens) if token in self._stops), len(tokens))
-        text = self._tokenizer.decode(tokens[:end])
+        text = self.tokenizer.decode(tokens[:end])
         return text.partition(self._stop_strings[0])[0] if self._stop_strings else text
 
     @torch.no_grad()
@@ -66,7 +70,7 @@ class Generator:
             attention_mask=(ids >= 0).long(),
             max_new_tokens=most_tokens,
             streamer=streamer,
-            tokenizer=self._tokenizer.pretrained,
+            tokenizer=self.tokenizer.pretrained,
             **cache,
         )
         return [self.text(tokens) for tokens in generated[:, longest:].tolist()]
@@ -96,4 +100,4 @@ class Generator:
             def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
                 show(text)
 
-        return Streamer(self._tokenizer.pretrained, skip_prompt=True, skip_special_tokens=True)
+        return Streamer(self.tokenizer.pretrained, skip_prompt=True, skip_special_tokens=True)

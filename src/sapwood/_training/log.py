@@ -1,22 +1,22 @@
 """What a run says as it goes: `metrics.jsonl`, the progress bar, and word of steps that went wrong."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import isfinite
 from typing import Any
 
 from sapwood._console import say, size, warn
 from sapwood._data.steps import Step
 from sapwood._errors import SapwoodError
-from sapwood._training.run import Run
 from sapwood._training.trainer import Outcome
 
+Writer = Callable[[dict[str, Any]], None]
 _MOST_BAD_STEPS = 3
 _ROWS_NAMED = 32
 
 
 class Log:
-    def __init__(self, run: Run, writes: bool, every: int, total: int, show: Callable[[int, str], None]) -> None:
-        self._run, self._writes, self._every, self._total, self._show = run, writes, every, total, show
+    def __init__(self, writers: Sequence[Writer], every: int, total: int, show: Callable[[int, str], None]) -> None:
+        self._writers, self._every, self._total, self._show = writers, every, total, show
         self._bad_steps, self._warned_of_disk = 0, False
 
     def step(self, step: Step, lr: float, outcome: Outcome, reading: dict[str, Any]) -> None:
@@ -30,7 +30,7 @@ class Log:
             self.write(entry)
             speed = f"{reading['tokens_per_second_per_device']:,.0f} tokens/s"
             speed += f"  MFU {reading['mfu']:.0%}" if reading["mfu"] else ""
-            figures = f"loss {outcome.figures['loss']:.4f}  {speed}  {size(reading['peak_memory_bytes'])}"
+            figures = f"{_listed(outcome.figures)}  {speed}  {size(reading['peak_memory_bytes'])}"
             self._show(step.number, f"step {step.number}/{self._total}  {figures}")
 
     def skipped(self, step: Step) -> None:
@@ -38,13 +38,13 @@ class Log:
 
     def evaluation(self, step: int, figures: dict[str, float]) -> None:
         self.write({"step": step, **figures})
-        say(f"step {step}  " + "  ".join(f"{name} {value:.4f}" for name, value in figures.items()))
+        say(f"step {step}  {_listed(figures)}")
 
     def write(self, entry: dict[str, Any]) -> None:
         entry = entry | {key: None for key, value in entry.items() if isinstance(value, float) and not isfinite(value)}
         try:
-            if self._writes:
-                self._run.log(entry)
+            for write in self._writers:
+                write(entry)
         except OSError as error:  # a disk that is full for a while needn't end the run
             if not self._warned_of_disk:
                 warn(f"metrics.jsonl can't be written ({error.strerror}), so it will lack some steps.")
@@ -60,6 +60,10 @@ class Log:
                 f"the weights.\nIf the rows are at fault, go on with skip_steps={steps}. "
                 "Otherwise branch from a checkpoint with resume_from and a lower optimizer.lr."
             )
+
+
+def _listed(figures: dict[str, float]) -> str:
+    return "  ".join(f"{name} {value:.4f}" for name, value in figures.items())
 
 
 def rows_of(step: Step) -> str:

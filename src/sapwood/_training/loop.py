@@ -31,6 +31,8 @@ class Loop:
         """Ends with a checkpoint on disk. Gives the signal that stopped it early, or zero."""
         if steps.done == 0 and self.evaluator.is_due(0, steps.total):
             self.log.evaluation(0, self.evaluator.run(0))
+        if self.evaluator.has_lost_patience:
+            return 0
         self.meter.start()
         for step in self.trainer.ahead(steps):
             is_last, lr = step.number == steps.total, self.rates.at(step.number)
@@ -43,8 +45,9 @@ class Loop:
             if self.evaluator.is_due(step.number, steps.total):
                 self.log.evaluation(step.number, self.evaluator.run(step.number))
             signal, is_due = map(max, self.trainer.mesh.world.table(self.stop.signal, self.saver.is_due(step.number)))
-            if is_last or signal or is_due:
-                self.saver.save(self.trainer.optimizer.parts(), self.facts(step))
+            is_last = is_last or self.evaluator.has_lost_patience
+            if is_last or signal or is_due or self.evaluator.best.step == step.number:
+                self.saver.save(self.trainer.optimizer.parts(), self.facts(step) | self.evaluator.facts)
             if is_last or signal:
                 self.saver.finish()
                 return 0 if is_last else int(signal)

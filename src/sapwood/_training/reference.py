@@ -1,5 +1,6 @@
 """The plain way to a gradient: transformers' own model in fp32, one sequence at a time."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -7,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sapwood._config.schema import Lora
+from sapwood._config.schema import Dpo, Lora
 from sapwood._data.steps import Step
 from sapwood._errors import Refused
-from sapwood._forest import Forest
+from sapwood._forest import Array, Forest
 from sapwood._kernels.linear import dropout_mask
 from sapwood._model.adapters import adapted, is_adapter
 from sapwood._model.base import Base
@@ -18,6 +19,7 @@ from sapwood._model.build import as_stored, base_shapes, merging, outline, trans
 from sapwood._model.decoder import Decoder, node_noise
 from sapwood._model.layers import salt_of
 from sapwood._model.weights import Weights, shapes_of
+from sapwood._training.preference import chosen_targets, pair_losses
 
 
 class Reference:
@@ -28,7 +30,8 @@ class Reference:
         ours = outline(base, lora)
         if lora and lora.dropout and any(layer.experts for layer in ours.shape.layers):
             raise Refused("The reference has no LoRA dropout for experts. Verify with lora.dropout=0.")
-        self._is_ours, self._noise = isinstance(ours, Decoder), torch.zeros(0)
+        self._is_ours = isinstance(ours, Decoder)
+        self._noise: Tensor | None = None
         self._adapters = {
             name: weights.read(name).float().clone().requires_grad_() for name in filter(is_adapter, shapes_of(ours))
         }
@@ -49,20 +52,39 @@ class Reference:
 
     def _adapt(self, name: str, lora: Lora, _: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
         x, down, up = inputs[0], self._adapters[f"{name}.lora_A.weight"], self._adapters[f"{name}.lora_B.weight"]
-        x = x * dropout_mask(self._noise, salt_of(name), x.shape[-1], lora.dropout) / (1 - lora.dropout)
+        if self._noise is not None:
+            x = x * dropout_mask(self._noise, salt_of(name), x.shape[-1], lora.dropout) / (1 - lora.dropout)
         return output + lora.scale * (x @ down.T @ up.T)
 
-    def gradient(self, step: Step, dropout_seed: int | None, balance: float) -> tuple[float, dict[str, Any]]:
+    def _score(self, tokens: Array, is_target: Array, seed: int | None, balance: float) -> tuple[Tensor, Any]:
+        """The targets' log-prob; and the load-balancing term, weighted by their number."""
+        forest = Forest.grow([(0, tokens, is_target)])
+        self._noise = None if seed is None else torch.from_numpy(node_noise(forest, seed))
+        ids, trained = torch.from_numpy(tokens.astype(np.int64)), torch.from_numpy(is_target[1:])
+        output = self._model(input_ids=ids[None], use_cache=False, **{"output_router_logits": True} if balance else {})
+        loss = nn.functional.cross_entropy(output.logits[0, :-1][trained], ids[1:][trained], reduction="sum")
+        return -loss, balance * trained.sum() * output.aux_loss if balance else 0
+
+    def _losses(self, step: Step, seed: int | None, balance: float, dpo: Dpo) -> Iterator[tuple[Tensor, Any]]:
+        """Each sequence's or pair's part of the loss, and its load-balancing term. A pair's reference is this model."""
+        for example in step.examples:
+            sequences = example.sequences()
+            scores = (self._score(*sequence, seed, balance) for sequence in sequences)
+            if not example.is_pair:
+                yield from ((-log_prob / step.targets, term) for log_prob, term in scores)
+                continue
+            with torch.no_grad():
+                before = torch.stack([self._score(*sequence, None, 0)[0] for sequence in sequences])
+            log_probs, terms = zip(*scores, strict=True)
+            ratios = torch.stack(log_probs) - before * (dpo.loss != "simpo")
+            (loss,), _ = pair_losses(dpo, ratios[None], torch.tensor([[int(flags.sum()) for _, flags in sequences]]))
+            yield loss / len(step.examples) - dpo.sft_weight * log_probs[0] / chosen_targets(step), sum(terms)
+
+    def gradient(self, step: Step, dropout_seed: int | None, balance: float, dpo: Dpo) -> tuple[float, dict[str, Any]]:
         total = 0.0
-        for tokens, is_target in (sequence for example in step.examples for sequence in example.sequences()):
-            self._noise = torch.from_numpy(node_noise(Forest.grow([(0, tokens, is_target)]), dropout_seed or 0))
-            ids, trained = torch.from_numpy(tokens.astype(np.int64)), torch.from_numpy(is_target[1:])
-            output = self._model(
-                input_ids=ids[None], use_cache=False, **{"output_router_logits": True} if balance else {}
-            )
-            loss = nn.functional.cross_entropy(output.logits[0, :-1][trained], ids[1:][trained], reduction="sum")
-            ((loss + (balance * trained.sum() * output.aux_loss if balance else 0)) / step.targets).backward()
-            total += loss.item() / step.targets
+        for loss, term in self._losses(step, dropout_seed, balance, dpo):
+            (loss + term / step.targets).backward()
+            total += loss.item()
         gradients = {name: w.grad for name, w in self._model.named_parameters() if w.grad is not None}
         if self._is_ours:
             gradients = as_stored(self._model, gradients)

@@ -1,9 +1,9 @@
 """Where a run starts: from nothing, from its own newest whole checkpoint, or from another run's."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from sapwood._config.load import flattened
 from sapwood._config.schema import Config
 from sapwood._console import warn
 from sapwood._errors import Refused
@@ -20,29 +20,23 @@ _DECISIVE = {
     "schedule": True,
     "lora": True,
 }
-_CONTENTS = {"data": "the training data, as tokenized", "base": "the base model"}
+_CONTENTS = {"data": "the training data, as tokenized", "base": "the base model", "reference": "dpo.reference"}
 
 Identity = dict[str, Any]
 
 
-def identity_of(config: Config, lr: float, data: str, base: str) -> Identity:
+def identity_of(config: Config, lr: float, contents: dict[str, str | None], has_pairs: bool) -> Identity:
     settings = config.model_dump(mode="json", by_alias=True, include=_DECISIVE)  # type: ignore[arg-type]
     if config.lora:
         settings["lora"] |= {"alpha": config.lora.effective_alpha, "targets": sorted(config.lora.targets)}
         settings["lora"]["quantize"] = config.lora.quantize if config.is_quantized else None
+    if has_pairs:
+        settings["dpo"] = config.dpo.model_dump(exclude={"reference"})
     settings |= {
         "new_tokens": list(config.new_tokens),
         "load_balance": config.load_balance != "auto" and [config.load_balance],
     }
-    return dict(flattened(settings)) | {"optimizer.lr": lr, "data": data, "base": base}
-
-
-def flattened(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in settings.items():
-        if isinstance(value, dict):
-            yield from flattened(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value
+    return dict(flattened(settings)) | {"optimizer.lr": lr, **contents}
 
 
 def changes(before: Identity, now: Identity) -> list[str]:

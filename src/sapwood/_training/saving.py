@@ -99,7 +99,7 @@ class Saver:
                 self._run.sync_metrics()
                 _files.publish(folder)
                 self._run.note(saved=facts["step"])
-                self._prune(facts.get("best_step"))
+                self._prune(facts.get("best", {}).get("step"))
 
         failure = self._agree(prepare) or self._agree(
             lambda: files.update(write_tensors(draft, self._staged, self._world))

@@ -4,6 +4,7 @@ import gc
 import math
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -159,18 +160,19 @@ class Trainer:
         means = {name: total / loss_scale for name, total in zip(self.objective.names, totals, strict=True)}
         return Outcome(means, math.sqrt(squared_norm) / loss_scale, [one.forest for one in staged], loss_scale)
 
-    @torch.no_grad()
+    @contextmanager
+    def inferring(self) -> Iterator[None]:
+        with torch.no_grad():
+            yield
+        self._sharding.release()
+
     def evaluate(self, pool: Pool, limit: int | None) -> tuple[dict[str, float], int]:
         """The objective's figures, and the weight that they are means over."""
         sums, weight = torch.zeros(len(self.objective.names), dtype=torch.float64), 0
-        for examples in pool.in_order(_EVALUATED_TOGETHER * self.cutter.ranks, limit):
-            step = Step(0, examples)
-            sums += (
-                torch.stack([self.objective.loss(self.model, one, step, 1.0)[1] for one in self.stage(step)])
-                .sum(0)
-                .cpu()
-            )
-            weight += self.objective.weight(step)
-        self._sharding.release()
+        with self.inferring():
+            for examples in pool.in_order(_EVALUATED_TOGETHER * self.cutter.ranks, limit):
+                step = Step(0, examples)
+                figures = [self.objective.loss(self.model, one, step, 1.0)[1] for one in self.stage(step)]
+                sums, weight = sums + torch.stack(figures).sum(0).cpu(), weight + self.objective.weight(step)
         totals = map(sum, self.mesh.world.table(*sums.tolist()))
         return {name: total / weight for name, total in zip(self.objective.names, totals, strict=True)}, weight

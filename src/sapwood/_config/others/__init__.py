@@ -1,0 +1,1 @@
+"""Other trainers' configs, put into our settings."""

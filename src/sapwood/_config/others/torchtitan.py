@@ -1,0 +1,88 @@
+"""torchtitan's TOML files."""
+
+from sapwood._config.others.sheet import Sheet
+
+
+def translate(sheet: Sheet) -> None:
+    sheet.put("model", sheet.take("model.hf_assets_path") or sheet.take("model.tokenizer_path"))
+    sheet.put("init", "pretrained" if sheet.take("checkpoint.initial_load_in_hf") else "random")
+    flavor = f"{sheet.take('model.name', 'llama3')} {sheet.take('model.flavor', 'debugmodel')}"
+    sheet.note(f"The shape comes from the config.json in model, which should be that of {flavor}.")
+    sheet.copy("output", "job.dump_folder")
+    sheet.copy("seed", "training.seed")
+    if path := sheet.take("training.dataset_path"):
+        sheet.put("data.train", path)
+    elif sheet.peek("training.dataset") == "c4":
+        sheet.take("training.dataset")
+        sheet.put("data.train", {"path": "allenai/c4", "name": "en"})
+        sheet.note("Data is tokenized before the run, not streamed. Give C4 a limit to take only its first rows.")
+    sheet.put("data.max_length", length := sheet.whole("training.seq_len", 2048))
+    sheet.note("Documents don't see each other, as with torchtitan's block_causal mask.")
+    sheet.put("steps", sheet.whole("training.steps", 10000))
+    sheet.put("batch.tokens", _sequences_in_a_step(sheet) * length)
+    _optimizer(sheet)
+    _speed(sheet)
+    if sheet.peek("checkpoint.enable") or sheet.peek("checkpoint.enable_checkpoint"):
+        sheet.take("checkpoint.enable")
+        sheet.copy("checkpoint.every", "checkpoint.interval", 500)
+        sheet.put("checkpoint.keep", sheet.take("checkpoint.keep_latest_k", 10) or 10**6)
+    sheet.choose("export.dtype", "checkpoint.export_dtype", {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"})
+    sheet.copy("log.every", "metrics.log_freq", 10)
+    sheet.copy("log.tensorboard", "metrics.enable_tensorboard")
+    sheet.choose("log.wandb", "metrics.enable_wandb", {True: {"project": "torchtitan"}, False: None})
+    if sheet.take("profiling.enable_profiling"):
+        sheet.copy("log.profile", "profiling.profile_freq", 10)
+        sheet.note("One step is profiled, not one in every profile_freq.")
+
+
+def _sequences_in_a_step(sheet: Sheet) -> int:
+    def degree(kind: str, default: int = 1) -> int:
+        return sheet.whole(f"{'parallelism' if sheet.has('parallelism') else 'training'}.{kind}_degree", default)
+
+    layout = {
+        "replicas": degree("data_parallel_replicate"),
+        "tensor": degree("tensor_parallel"),
+        "context": degree("context_parallel"),
+    }
+    for key, value in layout.items():
+        sheet.put(f"parallel.{key}", value if value > 1 else None)
+    if (stages := degree("pipeline_parallel")) > 1:
+        sheet.note(f"There is no pipeline parallelism: the devices of its {stages} stages shard the model instead.")
+    each = sheet.whole("training.local_batch_size", sheet.take("training.batch_size", 8))
+    if (shards := degree("data_parallel_shard", -1)) > 0:
+        sheet.put("parallel.devices", shards * layout["replicas"] * layout["tensor"] * layout["context"] * stages)
+    if (whole := sheet.whole("training.global_batch_size", -1)) > 0:
+        return whole
+    devices = sheet.ours.get("parallel.devices") or sheet.devices()
+    return each * max(devices // (layout["tensor"] * layout["context"] * stages), layout["replicas"])
+
+
+def _optimizer(sheet: Sheet) -> None:
+    sheet.choose("optimizer.name", "optimizer.name", {"AdamW": "adamw"})
+    for key, default in ("lr", 8e-4), ("weight_decay", 0.1), ("eps", 1e-8):
+        sheet.copy(f"optimizer.{key}", f"optimizer.{key}", default)
+    sheet.put("optimizer.betas", [sheet.take("optimizer.beta1", 0.9), sheet.take("optimizer.beta2", 0.95)])
+    sheet.copy("optimizer.clip", "training.max_norm", 1.0)
+    sheet.put("schedule.name", "linear")
+    sheet.copy("schedule.warmup", "lr_scheduler.warmup_steps", 200)
+    sheet.put("schedule.floor", sheet.take("lr_scheduler.min_lr_factor", sheet.take("lr_scheduler.lr_min")))
+    if (ratio := sheet.take("lr_scheduler.decay_ratio", 1)) < 1:
+        sheet.put("schedule.name", "wsd")
+        sheet.put("schedule.decay", ratio)
+        sheet.choose("schedule.name", "lr_scheduler.decay_type", {"linear": "wsd"})
+    else:
+        sheet.choose("schedule.name", "lr_scheduler.decay_type", {"linear": "linear", "cosine": "cosine"})
+
+
+def _speed(sheet: Sheet) -> None:
+    sheet.choose("precision", "training.mixed_precision_param", {"bfloat16": "bf16", "float32": "fp32"}, "bfloat16")
+    sheet.choose("optimizer.dtype", "training.dtype", {"bfloat16": "bf16", "float32": None})
+    if sheet.peek("model.converters") in (["float8"], ["quantize.linear.float8"]):
+        sheet.take("model.converters")
+        recipe = sheet.take("quantize.linear.float8.recipe_name", sheet.take("float8.recipe_name", ""))
+        sheet.put("precision", "fp8_rowwise" if recipe.startswith("rowwise") else "fp8")
+    sheet.choose("compile", "compile.enable", {True: True})
+    sheet.choose(
+        "memory.recompute", "activation_checkpoint.mode", {mode: mode for mode in ("none", "selective", "full")}
+    )
+    sheet.choose("memory.offload", "training.enable_cpu_offload", {True: "optimizer", False: None})

@@ -1,0 +1,1 @@
+"""Copies of `metrics.jsonl` in TensorBoard, Weights & Biases and MLflow."""

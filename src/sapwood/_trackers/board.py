@@ -1,0 +1,33 @@
+"""TensorBoard's event files."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+
+def scalars(entry: dict[str, Any]) -> dict[str, float]:
+    return {key: value for key, value in entry.items() if key != "step" and isinstance(value, int | float)}
+
+
+class Board:
+    """Appends in the caller's thread, so that a full disk is the caller's error and a kill loses nothing."""
+
+    def __init__(self, folder: Path, done: int) -> None:
+        from tensorboard.compat.proto.event_pb2 import SessionLog
+
+        self._file = folder / f"events.out.tfevents.{time.time_ns()}.sapwood"
+        folder.mkdir(exist_ok=True)
+        self._append(file_version="brain.Event:2")
+        # Readers forget what an earlier start logged from this step on.
+        self._append(step=done and done + 1, session_log={"status": SessionLog.START})
+
+    def write(self, entry: dict[str, Any]) -> None:
+        values = [{"tag": key, "simple_value": value} for key, value in scalars(entry).items()]
+        self._append(step=entry["step"], summary={"value": values})
+
+    def _append(self, **fields: Any) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        with self._file.open("ab") as file:
+            RecordWriter(file).write(Event(wall_time=time.time(), **fields).SerializeToString())

@@ -1,0 +1,137 @@
+"""The process that sends a run's `metrics.jsonl` to one remote tracker, as it grows."""
+
+import json
+import os
+import re
+import select
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from sapwood import _files
+from sapwood._config.load import RUN_CONFIG, flattened, read_yaml
+from sapwood._errors import first_line
+from sapwood._trackers.board import scalars
+
+Entry = dict[str, Any]
+_SECONDS_BETWEEN_SENDS, _SECONDS_BETWEEN_TRIES = 2, 30
+_ENTRIES_AT_A_TIME = 32
+
+
+class Wandb:
+    def __init__(self, request: dict[str, Any], folder: Path, scratch: str) -> None:
+        os.environ["WANDB_ERROR_REPORTING"] = "false"  # which would connect even when offline
+        import wandb
+
+        offline = request["offline"]
+        self._run = wandb.init(
+            project=request["project"],
+            entity=request["entity"],
+            name=request["name"] or folder.name,
+            id=request["id"],
+            config=read_yaml(folder / RUN_CONFIG),
+            dir=folder if offline else scratch,  # its logs may quote the environment
+            mode="offline" if offline else None,
+            resume=None if offline else "allow",
+            settings=wandb.Settings(console="off", init_timeout=20, x_disable_meta=True, disable_git=True),
+        )
+        self._first = request["done"] and request["done"] + 1 if self._run.offline else self._run.starting_step
+
+    def send(self, entries: list[Entry], end: int) -> None:
+        for entry in entries:
+            if entry["step"] >= self._first:
+                self._run.log(scalars(entry), step=entry["step"])
+
+    def close(self, finished: bool) -> None:
+        self._run.finish(0 if finished else 1)
+
+
+class Mlflow:
+    """Tags on the server say which run is ours, and how many entries it has."""
+
+    def __init__(self, request: dict[str, Any], folder: Path, scratch: str) -> None:
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "15")
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        from mlflow import MlflowClient
+        from mlflow.entities import Param
+
+        self._client = client = MlflowClient(request["uri"])
+        known = client.get_experiment_by_name(request["experiment"])
+        experiment = known.experiment_id if known else client.create_experiment(request["experiment"])
+        found = client.search_runs([experiment], f"tags.sapwood_id = '{request['id']}'")
+        name, tags = request["name"] or folder.name, {"sapwood_id": request["id"]}
+        run = found[0] if found else client.create_run(experiment, tags=tags, run_name=name)
+        self._id, self._has = run.info.run_id, int(run.data.tags.get("sapwood_entries", 0))
+        client.update_run(self._id, "RUNNING")
+        if not run.data.params:
+            settings = flattened(read_yaml(folder / RUN_CONFIG))
+            client.log_batch(self._id, params=[Param(_plain(key), str(value)[:500]) for key, value in settings])
+
+    def send(self, entries: list[Entry], end: int) -> None:
+        from mlflow.entities import Metric, RunTag
+
+        if end > self._has:
+            metrics = [
+                Metric(_plain(key), value, int(1000 * time.time()), entry["step"])
+                for entry in entries[max(len(entries) + self._has - end, 0) :]
+                for key, value in scalars(entry).items()
+            ]
+            self._client.log_batch(self._id, metrics, tags=[RunTag("sapwood_entries", str(end))])
+
+    def close(self, finished: bool) -> None:
+        self._client.set_terminated(self._id, "FINISHED" if finished else "KILLED")
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[^\w./ -]", "_", name)
+
+
+def _has_ended(seconds: float) -> bool:
+    return bool(select.select([sys.stdin], [], [], seconds)[0])
+
+
+def _follow(request: dict[str, Any], scratch: str) -> None:
+    folder = Path(request["folder"])
+    tracker = (Wandb if request["kind"] == "wandb" else Mlflow)(request, folder, scratch)
+    with (folder / "metrics.jsonl").open("rb") as file:
+        ended, rest, sent = False, b"", 0
+        while not ended:
+            ended = _has_ended(_SECONDS_BETWEEN_SENDS)
+            *lines, rest = (rest + file.read()).split(b"\n")
+            entries = []
+            for line in lines:
+                with suppress(ValueError):  # torn by a full disk
+                    entries.append(json.loads(line))
+            for start in range(0, len(entries), _ENTRIES_AT_A_TIME):
+                some = entries[start : start + _ENTRIES_AT_A_TIME]
+                tracker.send(some, sent := sent + len(some))
+    tracker.close(_files.read_json(folder / "run.json")["finished"])
+
+
+def main(request: dict[str, Any], tell: Callable[[str], object]) -> None:
+    """A tracker that comes back is sent what it missed."""
+    told = False
+    while True:
+        try:
+            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+                _follow(request, scratch)
+            break
+        except Exception as error:  # each tracker has errors of its own
+            if not told:
+                tell(re.sub(r"//\S*@", "//", first_line(error))[:160])
+            told = True
+            if _has_ended(_SECONDS_BETWEEN_TRIES):
+                return
+    if not told:
+        tell("done")
+
+
+if __name__ == "__main__":
+    _trainer = os.dup(1)
+    os.dup2(2, 1)  # what the libraries print isn't for the trainer
+    main(json.loads(sys.argv[1]), lambda text: os.write(_trainer, f"{text}\n".encode()))

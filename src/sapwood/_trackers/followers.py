@@ -1,0 +1,68 @@
+"""Starts a process for each remote tracker. Training never talks to one, so none can slow or stop it."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from sapwood._config.schema import Log
+from sapwood._console import warn
+from sapwood._errors import Refused
+
+_TITLES = {"wandb": "Weights & Biases", "mlflow": "MLflow"}
+_SECONDS_TO_FINISH = 30
+
+
+def check_trackers(settings: Log) -> None:
+    for kind in _TITLES:
+        if getattr(settings, kind) and not find_spec(kind):
+            raise Refused(f"log.{kind} needs an extra: pip install 'sapwood[{kind}]'")
+    if settings.mlflow and not (settings.mlflow.uri or os.environ.get("MLFLOW_TRACKING_URI")):
+        raise Refused("log.mlflow needs a server. Set log.mlflow.uri, or MLFLOW_TRACKING_URI.")
+
+
+@contextmanager
+def following(settings: Log, folder: Path, tracker_id: str, done: int) -> Iterator[None]:
+    with ExitStack() as stack:
+        for kind in _TITLES:
+            if own := getattr(settings, kind):
+                request = {"kind": kind, "folder": str(folder.absolute()), "id": tracker_id, "done": done}
+                stack.enter_context(_follower(request | own.model_dump()))
+        yield
+
+
+@contextmanager
+def _follower(request: dict[str, Any]) -> Iterator[None]:
+    """It ends when its standard input closes, however this process ends. A line from it says what went wrong."""
+    command = [sys.executable, "-m", "sapwood._trackers.follow", json.dumps(request)]
+    pipe = subprocess.PIPE
+    process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, start_new_session=True)
+    assert process.stdin and process.stdout
+    causes = process.stdout
+
+    def relay() -> None:
+        cause = causes.readline().decode(errors="replace").strip()
+        if cause != "done":
+            title = _TITLES[request["kind"]]
+            warn(f"{title} is missing metrics ({cause or 'no answer'}). They are all in metrics.jsonl.")
+
+    (thread := threading.Thread(target=relay, daemon=True)).start()
+    try:
+        yield
+    finally:
+        process.stdin.close()
+        thread.join(_SECONDS_TO_FINISH)
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(0 if thread.is_alive() else 5)
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+        thread.join(1)
+        causes.close()
