@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CPU_TORCH := torch==2.13.0
 
-.PHONY: quickstart test test-slow lint bench bench-data bench-ranks bench-memory bench-gpu test-gpu
+.PHONY: quickstart test test-slow lint bench bench-data bench-ranks bench-memory bench-overheads bench-gpu test-gpu
 
 quickstart: .venv/.product
 	$(BIN)/python examples/quickstart.py
@@ -25,7 +25,7 @@ lint: .venv/.dev
 bench: .venv/.dev
 	$(BIN)/python -m bench.speed $(ARGS)
 
-bench-data bench-ranks bench-memory bench-gpu: bench-%: .venv/.dev
+bench-data bench-ranks bench-memory bench-overheads bench-gpu: bench-%: .venv/.dev
 	$(BIN)/python -m bench.$* $(ARGS)
 
 # Without a GPU, a bare `torch` would bring gigabytes of CUDA. pip prefers this release's CPU build wherever it sees one.

@@ -10,7 +10,7 @@ import psutil
 import torch
 import torch.distributed as dist
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
 from bench.workloads import MODEL, RANK, WORKLOADS, Workload, peak_memory
 
@@ -18,7 +18,11 @@ from bench.workloads import MODEL, RANK, WORKLOADS, Workload, peak_memory
 def load(workload: Workload, precision: str):
     """As in Sapwood, weights that train are fp32 and frozen ones have the type of the arithmetic."""
     dtype = torch.bfloat16 if precision == "bf16" and workload.lora else torch.float32
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype, attn_implementation="sdpa")
+    how = {"dtype": dtype, "attn_implementation": "sdpa"}
+    if workload.shape:
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(MODEL, **workload.shape), **how)
+    else:
+        model = AutoModelForCausalLM.from_pretrained(MODEL, **how)
     model.config.use_cache = False
     if workload.lora:
         lora = LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear", task_type="CAUSAL_LM")
@@ -27,6 +31,8 @@ def load(workload: Workload, precision: str):
 
 
 def tokenized(row: dict, tokenizer) -> tuple[list[int], list[int]]:
+    if ids := row.get("input_ids"):
+        return ids, ids
     context = tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True)["input_ids"]
     ids = tokenizer.apply_chat_template(row["prompt"] + row["completion"])["input_ids"][:-1]
     return ids, [-100] * len(context) + ids[len(context) :]
@@ -75,9 +81,10 @@ def plain(model, rows: list[dict], per_step: int, size: int, precision: str) -> 
 
 def trl(model, rows: list[dict], per_step: int, size: int, precision: str) -> list[float]:
     from datasets import Dataset
-    from trl import SFTConfig, SFTTrainer
+    from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
     seconds = []
+    config, trainer = (DPOConfig, DPOTrainer) if "chosen" in rows[0] else (SFTConfig, SFTTrainer)
 
     class Clock(TrainerCallback):
         def on_step_begin(self, *_, **__):
@@ -87,7 +94,7 @@ def trl(model, rows: list[dict], per_step: int, size: int, precision: str) -> li
             seconds.append(time.perf_counter() - self.began)
 
     with tempfile.TemporaryDirectory() as folder:
-        settings = SFTConfig(
+        settings = config(
             folder,
             use_cpu=True,
             bf16=precision == "bf16",
@@ -103,7 +110,7 @@ def trl(model, rows: list[dict], per_step: int, size: int, precision: str) -> li
             disable_tqdm=True,
         )
         tokenizer, data = AutoTokenizer.from_pretrained(MODEL), Dataset.from_list(rows)
-        SFTTrainer(model, settings, train_dataset=data, processing_class=tokenizer, callbacks=[Clock()]).train()
+        trainer(model, args=settings, train_dataset=data, processing_class=tokenizer, callbacks=[Clock()]).train()
     return seconds
 
 
@@ -123,7 +130,7 @@ def best_size(peer, workload: Workload, precision: str) -> int:
 
 
 def main(peer: str, name: str, precision: str, size: str, steps: str, result: str) -> None:
-    function, workload = trl if peer == "trl" else plain, WORKLOADS[name]
+    function, workload = trl if peer.startswith("trl") else plain, WORKLOADS[name]
     if size == "best":
         found = {"size": best_size(function, workload, precision)}
     else:

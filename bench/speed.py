@@ -2,14 +2,16 @@
 
 import argparse
 import json
+import statistics
 import subprocess
 import sys
 import tempfile
+import timeit
 from pathlib import Path
 
 import torch
 
-from bench.workloads import MODEL, RANK, WORKLOADS
+from bench.workloads import WORKLOADS
 
 SIZES = Path("build/bench/microbatch-sizes.json")
 
@@ -39,21 +41,31 @@ def best_size(peer: str, name: str, precision: str) -> int:
 
 
 def sapwood_run(name: str, precision: str, steps: int, *overrides: str) -> list[dict]:
-    workload = WORKLOADS[name]
+    """Its steps' metrics. The time of a reference pass is divided among them."""
     with tempfile.TemporaryDirectory() as folder:
-        rows = Path(folder, "rows.jsonl")
-        rows.write_text("".join(json.dumps(row) + "\n" for row in workload.rows(steps)))
-        settings = [f"model={MODEL}", f"data.train={rows}", "data.shuffle=false", f"batch.examples={workload.examples}"]
-        settings += [f"lora.rank={RANK}", "export.merge=false"] if workload.lora else []
-        run("sapwood", "train", *settings, "device=cpu", f"precision={precision}", f"output={folder}/run", *overrides)
-        return [json.loads(line) for line in Path(folder, "run/metrics.jsonl").read_text().splitlines()]
+        run("sapwood", "train", *WORKLOADS[name].settings(Path(folder), steps), f"precision={precision}", *overrides)
+        found = [json.loads(line) for line in Path(folder, "run/metrics.jsonl").read_text().splitlines()]
+        reference = json.loads(Path(folder, "run/run.json").read_text()).get("reference_seconds", 0)
+    for step in found:
+        step["flops"] = 1e12 * step["tflops_per_device"] * step["seconds"]
+        step["seconds"] += reference * step["tokens"] / sum(other["tokens"] for other in found)
+    return found
+
+
+def matmul_rate(precision: str) -> float:
+    """FLOPs a second in a large product, by the faster of PyTorch's two libraries."""
+    x = torch.randn(2048, 2048, dtype=torch.bfloat16 if precision == "bf16" else torch.float32)
+    products = [lambda: x @ x.T]
+    if torch.backends.mkldnn.is_available() and precision == "fp32":
+        products.append(lambda: torch.ops.mkldnn._linear_pointwise(x, x, None, "none", [], ""))
+    return 2 * len(x) ** 3 / min(statistics.median(timeit.repeat(one, number=1, repeat=11)) for one in products)
 
 
 def compare(name: str, precision: str, steps: int) -> None:
     workload = WORKLOADS[name]
     sizes = {peer: best_size(peer, name, precision) for peer in workload.peers}
-    ours = sapwood_run(name, precision, steps)
-    tokens, seconds = (sum(step[key] for step in ours[1:]) for key in ("tokens", "seconds"))
+    before, ours, after = matmul_rate(precision), sapwood_run(name, precision, steps), matmul_rate(precision)
+    tokens, seconds, flops = (sum(step[key] for step in ours[1:]) for key in ("tokens", "seconds", "flops"))
     print(f"\n{name}, {precision}\n  {'':10}{'tokens/s':>9}{'peak GiB':>10}  microbatch")
     print(f"  {'sapwood':10}{tokens / seconds:9,.0f}{ours[-1]['peak_memory_bytes'] / 2**30:10.2f}  auto", flush=True)
     rates = {}
@@ -65,8 +77,9 @@ def compare(name: str, precision: str, steps: int) -> None:
     as_many = sizes[fastest] * tokens // (workload.examples * (steps - 1))
     memory = sapwood_run(name, precision, 2, f"batch.micro_tokens={as_many}")[-1]["peak_memory_bytes"]
     print(f"  {'sapwood':10}{'':9}{memory / 2**30:10.2f}  {as_many:,} tokens, as many as {fastest}")
-    target = workload.target if precision == "fp32" else 1
-    print(f"  {tokens / seconds / rates[fastest]:.2f}x {fastest} (target {target}x)", flush=True)
+    target, rate = workload.target if precision == "fp32" else 1, (before + after) / 2
+    print(f"  {tokens / seconds / rates[fastest]:.2f}x {fastest} (target {target}x)")
+    print(f"  useful work at {flops / seconds / rate:.0%} of the matmul rate, {rate / 1e9:,.0f} GFLOP/s", flush=True)
 
 
 def main() -> None:

@@ -12,6 +12,14 @@ from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RANK = 16
+WINDOW = 2048
+SMALL = {
+    "hidden_size": 384,
+    "intermediate_size": 1024,
+    "num_hidden_layers": 6,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+}
 
 
 def sample(name: str) -> Path:
@@ -44,6 +52,22 @@ def banking77() -> list[dict]:
     ]
 
 
+def preferences() -> list[dict]:
+    return [
+        {"prompt": _turn("user", "\n\n".join(filter(None, (row["instruction"], row["input"]))))}
+        | {side: _turn("assistant", row[side]) for side in ("chosen", "rejected")}
+        for row in json.loads(sample("rasbt_preference.json").read_text())
+        if row["chosen"] != row["rejected"]
+    ]
+
+
+def shakespeare() -> list[dict]:
+    from transformers import AutoTokenizer
+
+    ids = AutoTokenizer.from_pretrained(MODEL).backend_tokenizer.encode(sample("tinyshakespeare.txt").read_text()).ids
+    return [{"input_ids": ids[end - WINDOW : end]} for end in range(WINDOW, len(ids), WINDOW)]
+
+
 @dataclass(frozen=True)
 class Workload:
     all_rows: Callable[[], list[dict]]
@@ -51,13 +75,24 @@ class Workload:
     target: float  # times the fastest peer
     examples: int = 16  # in a step
     peers: tuple[str, ...] = ("plain", "trl")
+    shape: dict | None = None  # what a model that starts from random weights changes in MODEL's config
 
     def rows(self, steps: int) -> list[dict]:
         return random.Random(0).sample(self.all_rows(), steps * self.examples)
 
+    def settings(self, folder: Path, steps: int) -> list[str]:
+        """Sapwood's, for a run in `folder` on rows that this writes there."""
+        (rows := folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in self.rows(steps)))
+        settings = [f"model={MODEL}", f"data.train={rows}", "data.shuffle=false", f"batch.examples={self.examples}"]
+        settings += [f"lora.rank={RANK}", "export.merge=false"] if self.lora else []
+        settings += ["init=random", f"model_config={json.dumps(self.shape)}"] if self.shape else []
+        return [*settings, "device=cpu", f"output={folder}/run"]
+
 
 WORKLOADS = {
-    "gsm8k-lora": Workload(gsm8k, lora=True, target=1.5),
-    "gsm8k-full": Workload(gsm8k, lora=False, target=1.6),
-    "banking77": Workload(banking77, lora=True, target=10),
+    "gsm8k-lora": Workload(gsm8k, lora=True, target=1.8),
+    "gsm8k-full": Workload(gsm8k, lora=False, target=1.9),
+    "banking77": Workload(banking77, lora=True, target=15),
+    "pretraining": Workload(shakespeare, lora=False, target=1.2, examples=4, shape=SMALL),
+    "dpo": Workload(preferences, lora=True, target=2, peers=("trl-dpo",)),
 }

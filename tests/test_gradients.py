@@ -29,6 +29,13 @@ def test_logits_match_transformers(models, family):
     torch.testing.assert_close(found, expected[forest.target_tokens], atol=1e-5, rtol=1e-5)
 
 
+@pytest.mark.parametrize("threads", [3, 8])
+def test_attention_cut_for_more_threads_gives_the_plain_gradient(model, monkeypatch, threads):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    examples = random_examples(np.random.default_rng(threads), 24, tiny.VOCABULARY)
+    assert_same(our_gradient(ours(model), examples), their_gradient(theirs(model), examples), 2e-5)
+
+
 @pytest.mark.parametrize("seed", range(24))
 def test_random_forests_give_the_plain_gradient(models, monkeypatch, seed):
     generator = np.random.default_rng(seed)

@@ -86,8 +86,8 @@ def test_held_out_pairs_come_to_be_ranked_rightly(job, tmp_path):
 def test_each_pair_meets_the_first_model_once_however_the_run_is_resumed(job, tmp_path, capsys):
     job |= {"schedule": {"name": "constant", "warmup": 0}}
     sapwood.train(job, steps=9, output=tmp_path / "calm")
-    assert "Scoring 24 pairs" in capsys.readouterr().err
-    for steps, scored in (2, "Scoring 8 pairs"), (6, "Scoring 16 pairs"), (9, None):
+    assert "Scored 24 pairs" in capsys.readouterr().err
+    for steps, scored in (2, "Scored 8 pairs"), (6, "Scored 16 pairs"), (9, None):
         sapwood.train(job, steps=steps)
         said = capsys.readouterr().err
         assert scored in said if scored else "Scoring" not in said

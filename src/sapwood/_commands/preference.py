@@ -1,6 +1,7 @@
 """Whether a run is preference tuning and, if so, its one pass with the reference model."""
 
 import gc
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 from sapwood._commands.job import Job
 from sapwood._config.plan import Plan
 from sapwood._config.schema import Dpo
-from sapwood._console import count, progress, say
+from sapwood._console import count, duration, progress, say
 from sapwood._data.examples import Example
 from sapwood._data.steps import Steps
 from sapwood._errors import Refused
@@ -29,7 +30,7 @@ class ReferencePass:
     """Scores the pairs that the rest of the run will meet, unless an earlier start has."""
 
     def __init__(self, job: Job, folder: Path, identity: Identity, steps: Steps, mesh: Mesh) -> None:
-        self._job, self._steps, self._mesh = job, steps, mesh
+        self._job, self._steps, self._mesh, self.seconds = job, steps, mesh, 0.0
         self.scores = ReferenceScores(folder / f"reference-{digest(*map(identity.get, _FIRST_MODEL))[:12]}.bin")
         wanted = job.has_pairs and job.config.dpo.loss != "simpo"
         self.lacking = mesh.world.on_first(lambda: wanted and sum(1 for _ in self.scores.lacking(self._pairs())))
@@ -43,9 +44,11 @@ class ReferencePass:
 
     def run(self, trainer: Trainer) -> None:
         if self.lacking:
-            say(f"Scoring {count(self.lacking, 'pair')} with the reference, once.")
+            began = time.perf_counter()
             with progress("Scoring", self.lacking) as show:
                 self.scores.add(trainer, self._pairs(), show)
+            self.seconds = time.perf_counter() - began
+            say(f"Scored {count(self.lacking, 'pair')} with the reference, once, in {duration(self.seconds)}.")
             self.lacking = 0
 
     def run_apart(self, plan: Plan) -> None:

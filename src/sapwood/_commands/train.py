@@ -97,6 +97,8 @@ def _ready(job: Job, run: Run, start: Start, model: Model, weights: Weights, pla
     trainer = Trainer(model, weights, job.config, plan, mesh)
     if job.has_pairs:
         reference.run(trainer)
+        if reference.seconds:
+            mesh.world.on_first(lambda: run.note(reference_seconds=reference.seconds))
         trainer.objective = Preference(job.config.dpo, reference.scores, mesh, model.balance)
     if start.checkpoint:
         saved = start.checkpoint.manifest

@@ -51,7 +51,7 @@ class _Linear(torch.autograd.Function):
         if down is not None:
             grad_inner = product(grad, up.to(grad.dtype).T).mul_(ctx.scale)
             grad_up = grad.T @ inner
-            grad_down = grad_inner.T @ (x if kept is None else x * kept)
+            grad_down = ((x if kept is None else x * kept).T @ grad_inner).T  # a narrow result is the faster
             if grad_x is not None and kept is None:
                 grad_x.addmm_(grad_inner, down.to(grad.dtype))
             elif grad_x is not None:

@@ -1,14 +1,15 @@
 """The matrix product that every projection uses."""
 
 import os
-import platform
 
 import torch
 from torch import Tensor
 
-# PyTorch sends fp32 products to MKL, which leaves AMD's widest instructions unused. oneDNN uses them on any x86.
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
+# PyTorch sends fp32 products to MKL, which leaves AMD's AVX-512 unused and is slow on a vocabulary's worth of columns.
+# oneDNN has neither fault, but is the slower otherwise.
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 _LEAST_ROWS_FOR_ONEDNN = 128
+_LEAST_COLUMNS_FOR_ONEDNN = 0 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 16384
 # oneDNN keeps a kernel, with its buffers, for each of the last 1,024 shapes, and every forest brings new shapes.
 for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
     os.environ.setdefault(_cache, "64")
@@ -22,6 +23,7 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
         and x.dtype == torch.float32
         and not torch.compiler.is_compiling()
         and len(x) >= _LEAST_ROWS_FOR_ONEDNN
+        and len(weight) >= _LEAST_COLUMNS_FOR_ONEDNN
         and x.is_contiguous()
     ):
         return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")

@@ -3,19 +3,22 @@
 It runs on any device, in memory linear in the length: scores are recomputed in the backward pass, a tile at a time.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, reduce
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from sapwood._kernels.transfer import to_device
 
 TILE = 128
+_LEAST_ROWS_IN_A_PIECE = 32
 _MOST_MASK_ENTRIES_KEPT = 2**22
 _aten = torch.ops.aten
 
@@ -121,6 +124,28 @@ def _scores(
     return scores.add_(tiling.mask(tile)), slope
 
 
+def _fused_backward(mask: Tensor, scale: float, *tensors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The kernel gives each thread whole groups, so a group's rows are cut into pieces until the threads come out even.
+
+    Rows of zeros, which add nothing, make the pieces equal.
+    """
+    grad, q, k, v, out, lse = tensors
+    _, groups, rows, _ = q.shape
+    threads = torch.get_num_threads()
+    pieces = min(threads // math.gcd(threads, groups), -(-rows // _LEAST_ROWS_IN_A_PIECE))
+
+    def cut(tensor: Tensor) -> Tensor:
+        tensor = functional.pad(tensor, (0, 0, 0, -rows % pieces)) if rows % pieces else tensor
+        return tensor[0].unflatten(1, (pieces, -1)).transpose(0, 1)
+
+    k, v = (tensor.expand(pieces, -1, -1, -1) for tensor in (k, v))
+    for_queries, for_keys, for_values = _aten._scaled_dot_product_flash_attention_for_cpu_backward(
+        cut(grad), cut(q), k, v, cut(out), cut(lse)[..., 0], 0.0, False, attn_mask=cut(mask[None, None]), scale=scale
+    )
+    for_keys, for_values = (reduce(torch.add, part.transpose(1, 2)) for part in (for_keys, for_values))
+    return for_queries.transpose(0, 1).flatten(1, 2)[:, :rows], for_keys, for_values
+
+
 def _is_fused(q: Tensor, cap: float, slopes: Tensor | None) -> bool:
     return q.device.type == "cpu" and not cap and slopes is None
 
@@ -182,12 +207,9 @@ def _tiled_attention_backward(
     for tile in tiling.tiles:
         rows, keys, values = tile.rows, tile.gather(k), tile.gather(v)
         if _is_fused(q, cap, slopes):
-            *inputs, totals = _for_fused(groups, grad[rows], q[rows], keys, values, out[rows], lse[rows, :, None])
-            parts = _aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                *inputs, totals[..., 0], 0.0, False, attn_mask=tiling.mask(tile, heads // groups), scale=scale
-            )
-            grad_q[rows] = _ungrouped(parts[0], heads)
-            for_keys, for_values = (part[0].transpose(0, 1) for part in parts[1:])
+            inputs = _for_fused(groups, grad[rows], q[rows], keys, values, out[rows], lse[rows, :, None])
+            for_queries, for_keys, for_values = _fused_backward(tiling.mask(tile, heads // groups), scale, *inputs)
+            grad_q[rows] = _ungrouped(for_queries, heads)
         else:
             scaled, incoming = q[rows] * scale, _grouped(grad[rows], groups)
             scores, slope = _scores(scaled, keys, tiling, tile, cap, slopes)
