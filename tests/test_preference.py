@@ -90,7 +90,7 @@ def test_each_pair_meets_the_first_model_once_however_the_run_is_resumed(job, tm
     for steps, scored in (2, "Scored 8 pairs"), (6, "Scored 16 pairs"), (9, None):
         sapwood.train(job, steps=steps)
         said = capsys.readouterr().err
-        assert scored in said if scored else "Scoring" not in said
+        assert scored in said if scored else "Scored" not in said
         with next(Path(job["output"]).glob("reference-*.bin")).open("ab") as file:
             file.write(b"torn")
     losses = [[entry["loss"] for entry in tiny.metrics(run)] for run in (job["output"], tmp_path / "calm")]

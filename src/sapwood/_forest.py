@@ -95,8 +95,8 @@ class Forest:
 
 def common_prefix(first: Array, second: Array) -> int:
     length = min(len(first), len(second))
-    differ = np.flatnonzero(first[:length] != second[:length])
-    return int(differ[0]) if len(differ) else length
+    place = (first[:length] != second[:length]).tobytes().find(1)
+    return length if place < 0 else place
 
 
 def mix(values: Array) -> Array:

@@ -3,7 +3,9 @@
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import pairwise
+
+import numpy as np
 
 from sapwood._data.examples import Example
 from sapwood._forest import Array, Forest, common_prefix
@@ -27,8 +29,10 @@ class Cutter:
         units = sorted(_units(examples), key=lambda unit: unit[0][1].tobytes())
         neighbours = pairwise(unit[0][1] for unit in units)
         shared = [0, *(common_prefix(a, b) if self.share else 0 for a, b in neighbours)]
-        nodes = _Measure(units, shared, self.share, key_cost=0)
-        cost = _Measure(units, shared, self.share, self.key_cost)
+        within = [common_prefix(unit[0][1], unit[1][1]) if self.share and len(unit) == 2 else 0 for unit in units]
+        lengths = [[len(unit[0][1]) for unit in units], [len(unit[1][1]) if len(unit) == 2 else 0 for unit in units]]
+        spans = np.array([*lengths, within, shared[: len(units)]], float)
+        nodes, cost = _Measure(spans), _Measure(spans + self.key_cost * spans * (spans + 1) / 2)
 
         def runs(most_cost: float) -> list[range]:
             found, start = [], 0
@@ -56,16 +60,11 @@ class Cutter:
 class _Measure:
     """The size of any run of units. A run pays for the prefix that its first unit shares with the unit before."""
 
-    def __init__(self, units: list[Unit], shared: list[int], share: bool, key_cost: float) -> None:
-        def of_prefix(length: int) -> float:
-            return length + key_cost * length * (length + 1) / 2
-
-        def of_unit(unit: Unit) -> float:
-            within = common_prefix(unit[0][1], unit[1][1]) if share and len(unit) == 2 else 0
-            return sum(of_prefix(len(tokens)) for _, tokens, _ in unit) - of_prefix(within)
-
-        self._prefix = list(map(of_prefix, shared))
-        self._before = [0.0, *accumulate(of_unit(unit) - self._prefix[index] for index, unit in enumerate(units))]
+    def __init__(self, sizes: Array) -> None:
+        """sizes: [4, units] of the first sequence, of a pair's second, of what those share, and of that prefix."""
+        first, second, within, prefix = sizes
+        self._prefix: list[float] = prefix.tolist()
+        self._before: list[float] = [0.0, *np.cumsum(first + second - within - prefix).tolist()]
 
     def of(self, run: range) -> float:
         return self._before[run.stop] - self._before[run.start] + self._prefix[run.start]

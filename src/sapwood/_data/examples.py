@@ -45,5 +45,5 @@ class Example:
         return (packed[: starts[-1]] & _TOKEN).tolist(), (packed[starts[-1] :] & _TOKEN).tolist()
 
     def _split(self) -> list[Array]:
-        starts = np.flatnonzero(self.packed & STARTS_SEQUENCE)
+        (starts,) = (self.packed & STARTS_SEQUENCE).nonzero()
         return np.split(self.packed, starts) if len(starts) else [self.packed]
