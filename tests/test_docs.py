@@ -45,7 +45,7 @@ def desk(models, tmp_path_factory):
     desk, template = tmp_path_factory.mktemp("desk"), "{{ tools | tojson if tools }}" + tiny.CHATML
     model = shutil.copytree(models("llama", template), desk / "HuggingFaceTB/SmolLM2-135M-Instruct")
     (large := desk / "mistralai/Mistral-7B-Instruct-v0.3").mkdir(parents=True)
-    (large / "config.json").write_text(json.dumps(SHAPES["mistral-7b"]))
+    (large / "config.json").write_text(json.dumps(SHAPES["Mistral-7B"]))
     for name in "tickets.csv", "test.csv":
         (desk / name).write_text("message,team\n" + "".join(f"{a} {b},{a}\n" for a in tiny.WORDS for b in "xyz"))
     tiny.write_jsonl(desk / "chats.jsonl", tiny.chats(8))
