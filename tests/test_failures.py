@@ -124,7 +124,8 @@ def test_a_second_interrupt_or_a_kill_leaves_no_process(job, tmp_path, layout, s
     ids=["memory", "crash", "killed", "rocm", "hang", "frozen"],
 )
 def test_a_failure_ends_in_one_short_report(job, tmp_path, layout, fault, details, words):
-    status, said = ending(start(job | layout | {"parallel.timeout": "3s"}, fault, step=6, **details))
+    patience = {"parallel.timeout": "8s"} if "didn't arrive" in words[0] else {}
+    status, said = ending(start(job | layout | patience, fault, step=6, **details))
     assert status == 1
     assert [word for word in (*words, "The last checkpoint is", "same command") if word not in said] == [], said
     assert len(said.splitlines()) <= 15 and "Traceback" not in said

@@ -41,7 +41,7 @@ class Wandb:
         )
         self._first = request["done"] and request["done"] + 1 if self._run.offline else self._run.starting_step
 
-    def send(self, entries: list[Entry], end: int) -> None:
+    def send(self, entries: list[Entry]) -> None:
         for entry in entries:
             if entry["step"] >= self._first:
                 self._run.log(scalars(entry), step=entry["step"])
@@ -51,7 +51,7 @@ class Wandb:
 
 
 class Mlflow:
-    """Tags on the server say which run is ours, and how many entries it has."""
+    """Tags on the server say which run is ours, and how far it has got."""
 
     def __init__(self, request: dict[str, Any], folder: Path, scratch: str) -> None:
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
@@ -66,25 +66,30 @@ class Mlflow:
         found = client.search_runs([experiment], f"tags.sapwood_id = '{request['id']}'")
         name, tags = request["name"] or folder.name, {"sapwood_id": request["id"]}
         run = found[0] if found else client.create_run(experiment, tags=tags, run_name=name)
-        self._id, self._has = run.info.run_id, int(run.data.tags.get("sapwood_entries", 0))
+        self._id, self._reached = run.info.run_id, int(run.data.tags.get("sapwood_position", 0))
         client.update_run(self._id, "RUNNING")
         if not run.data.params:
             settings = flattened(read_yaml(folder / RUN_CONFIG))
             client.log_batch(self._id, params=[Param(_plain(key), str(value)[:500]) for key, value in settings])
 
-    def send(self, entries: list[Entry], end: int) -> None:
+    def send(self, entries: list[Entry]) -> None:
         from mlflow.entities import Metric, RunTag
 
-        if end > self._has:
+        if new := [entry for entry in entries if _position(entry) > self._reached]:
             metrics = [
                 Metric(_plain(key), value, int(1000 * time.time()), entry["step"])
-                for entry in entries[max(len(entries) + self._has - end, 0) :]
+                for entry in new
                 for key, value in scalars(entry).items()
             ]
-            self._client.log_batch(self._id, metrics, tags=[RunTag("sapwood_entries", str(end))])
+            self._client.log_batch(self._id, metrics, tags=[RunTag("sapwood_position", str(_position(new[-1])))])
 
     def close(self, finished: bool) -> None:
         self._client.set_terminated(self._id, "FINISHED" if finished else "KILLED")
+
+
+def _position(entry: Entry) -> int:
+    """A step's evaluation follows the step. Line numbers wouldn't do, as a resumed run drops the lines it redoes."""
+    return int(2 * entry["step"] + ("loss" not in entry))
 
 
 def _plain(name: str) -> str:
@@ -99,7 +104,7 @@ def _follow(request: dict[str, Any], scratch: str) -> None:
     folder = Path(request["folder"])
     tracker = (Wandb if request["kind"] == "wandb" else Mlflow)(request, folder, scratch)
     with (folder / "metrics.jsonl").open("rb") as file:
-        ended, rest, sent = False, b"", 0
+        ended, rest = False, b""
         while not ended:
             ended = _has_ended(_SECONDS_BETWEEN_SENDS)
             *lines, rest = (rest + file.read()).split(b"\n")
@@ -108,8 +113,7 @@ def _follow(request: dict[str, Any], scratch: str) -> None:
                 with suppress(ValueError):  # torn by a full disk
                     entries.append(json.loads(line))
             for start in range(0, len(entries), _ENTRIES_AT_A_TIME):
-                some = entries[start : start + _ENTRIES_AT_A_TIME]
-                tracker.send(some, sent := sent + len(some))
+                tracker.send(entries[start : start + _ENTRIES_AT_A_TIME])
     tracker.close(_files.read_json(folder / "run.json")["finished"])
 
 
