@@ -29,6 +29,8 @@ from sapwood._config.load import dump, load
         ("schedule.decay=0.1", "only with name: wsd"),
         ("export.merge=false", "no result"),
         ("words", "isn't a setting"),
+        ("--lr=1e-3", "without dashes"),
+        (__file__, "data.train="),
     ],
 )
 def test_a_mistake_is_refused_in_one_line_with_the_way_out(override, message):

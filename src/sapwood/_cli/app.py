@@ -28,7 +28,7 @@ app = typer.Typer(
 
 
 def _arguments(first: str, meaning: str) -> Any:
-    return typer.Argument(metavar=f"{first} [KEY=VALUE]...", help=f"{meaning}, then overrides.", show_default=False)
+    return typer.Argument(metavar=f"{first} [KEY=VALUE]", help=f"{meaning}, then overrides.", show_default=False)
 
 
 Settings = Annotated[list[str] | None, _arguments("[CONFIG]", "A YAML file or a run's folder")]
@@ -45,7 +45,7 @@ def _print(command: Callable[[], dict[str, Any]], as_json: bool, show: Callable[
     return result
 
 
-@app.command()
+@app.command(context_settings={"ignore_unknown_options": True})  # so that `--lr 1e-3` is told how settings are written
 def train(settings: Settings = None) -> None:
     """Check, plan, train and save the result. Run again, it resumes."""
     _api.train(*settings or ())

@@ -38,18 +38,19 @@ class _Tally:
 
 
 def evaluate(config: Config, run: Path | None, predictions: Path | None) -> dict[str, Any]:
-    if config.data.eval is None:
-        raise Refused("data.eval isn't set. Name the rows to evaluate on, as in data.eval=test.jsonl")
     if predictions and (predictions.exists() or not predictions.absolute().parent.is_dir()):
         raise Refused(f"--predictions takes a new file in a folder that exists, which {predictions} isn't.")
     job = Job.of_result(config, run)
+    base = job.base  # first, since a misspelt run has no data.eval either
+    if config.data.eval is None:
+        raise Refused("data.eval isn't set. Name the rows to evaluate on, as in data.eval=test.jsonl")
     pools = job.prepare(eval_only=True).evals
     has_answers = any(batch[0].last_reply() for pool in pools.values() for batch in pool.in_order(1, 64))
     if predictions and not has_answers:
         raise Refused("Plain text has no answers, so there are no predictions to write.")
     tallies = _scored(job, pools)
     if has_answers:
-        generator = Generator(job.base, job.template, *job.inference())
+        generator = Generator(base, job.template, *job.inference())
         for name, pool in pools.items():
             tallies[name].answers = [{"set": name} | answer for answer in _answers(generator, pool, config.eval)]
     if predictions:

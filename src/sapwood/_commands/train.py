@@ -204,7 +204,7 @@ def _finish(job: Job, run: Run) -> None:
         say(f"Stopped early, after {count(best.evaluations_since, 'evaluation')} with no new best.")
     if best.step and best.step != last and run.checkpoint(best.step).exists():
         result = run.checkpoint(best.step) if patience else result
-        how = "The result is from that step" if patience else f"`sapwood export {run.folder} --step {best.step}` has it"
+        how = "The result is from that step" if patience else f"`sapwood export` with --step {best.step} has it"
         say(f"The evaluation loss was lowest at step {best.step}, {best.loss:.4f}. {how}.")
     write_result(job, Checkpoint(result).weights, run, step_of(result))
     run.note(finished=True, result_step=step_of(result), lost_patience=patience if lost else None)

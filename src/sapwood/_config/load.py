@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from shlex import quote
 from typing import Any
 
 import yaml
@@ -14,6 +15,7 @@ from sapwood._errors import Refused, first_line
 
 Argument = str | os.PathLike[str] | Mapping[str, Any]
 RUN_CONFIG = "config.yaml"
+_YAML = (".yaml", ".yml")
 _SOURCES = (("data", "train"), ("data", "eval"))
 
 
@@ -80,15 +82,20 @@ def _entries(argument: Argument, first: bool) -> Iterator[tuple[str, Any]]:
         yield from argument.items()
         return
     text = os.fspath(argument)
+    if text.startswith("--"):
+        raise Refused(f"{text} isn't an option. Settings are written without dashes, as in optimizer.lr=1e-4")
     if "=" in text and not os.path.exists(text):
         key, _, value = text.partition("=")
         yield key.strip(), _parse(key.strip(), value)
+    elif not first and os.path.isfile(text):
+        way = "A YAML file comes first" if text.lower().endswith(_YAML) else f"Write {quote(f'data.train={text}')}"
+        raise Refused(f'"{text}" is a file, not a setting. {way}.')
     elif not first:
         raise Refused(f'"{text}" isn\'t a setting. Write key=value, in quotes if the value has spaces.')
     elif run := run_folder([text]):
         yield from read_yaml(run / RUN_CONFIG).items()
         yield "output", text
-    elif os.path.isfile(text) or text.lower().endswith((".yaml", ".yml")):
+    elif os.path.isfile(text) or text.lower().endswith(_YAML):
         yield from read_yaml(Path(text)).items()
     else:
         yield "model", text

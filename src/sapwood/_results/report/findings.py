@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from sapwood._console import count, size
 from sapwood._results.report.seen import Seen
 
-_RISE = 1.02  # of the evaluation loss over its best, beyond noise
+_NOISE, _LEAST_NOISE = 0.02, 0.005  # in the evaluation loss: as a share of its best, and in nats
 _RECENT, _LEAST_STEPS = 20, 8
 
 
@@ -32,7 +32,7 @@ def _evaluation(run: Seen) -> Iterator[tuple[str, str]]:
     kept_falling = (
         len(later) and len(trained) and later[-_RECENT:].mean() < (earlier if best else trained[:1])[-_RECENT:].mean()
     )
-    if losses[-1] <= _RISE * losses[best]:
+    if losses[-1] - losses[best] <= max(_NOISE * losses[best], _LEAST_NOISE):
         yield "Best step", f"The evaluation loss began at {losses[0]:.4f}, and was lowest, {at}.{kept}"
     else:
         rise = f"The evaluation loss was best, {at}, and has risen to {losses[-1]:.4f}"
