@@ -1,5 +1,7 @@
 """The `sapwood` command."""
 
+import atexit
+import gc
 import json
 import os
 import signal
@@ -68,6 +70,7 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Say whether the run fits, with which choices, and how long it takes. Loads no weights."""
+    gc.disable()  # it makes no tensors, and the collector would slow the imports that are most of its time
     if not _print(lambda: _api.plan(*settings or (), gpu=gpu), as_json, tables.plan)["fits"]:
         raise typer.Exit(2)
 
@@ -136,6 +139,7 @@ def import_config(
 
 def main() -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    atexit.register(gc.freeze)  # or Python spends a second or two collecting PyTorch's and transformers' modules
     try:
         app(prog_name="sapwood")
     except SapwoodError as error:
