@@ -47,9 +47,13 @@ def duration(seconds: float) -> str:
 def progress(title: str, total: int, start: int = 0, *, every_update: bool = False) -> Iterator[Callable[..., None]]:
     """Yields `update(done, note)`. A terminal gets a bar; a log gets a line for each update or every few seconds."""
     began = spoke = time.monotonic()
+    is_first = True
 
     def describe(done: int, note: str) -> str:
+        nonlocal began, start, is_first
         left = (time.monotonic() - began) / max(done - start, 1) * max(total - done, 0)
+        if is_first and every_update:  # later estimates leave out the warming up and compiling that came before it
+            began, start, is_first = time.monotonic(), done, False
         return f"{note}  {duration(left)} left".strip()
 
     def write_line(done: int, note: str = "") -> None:

@@ -92,16 +92,19 @@ def _answers(generator: Generator, pool: Pool, settings: Eval) -> Iterator[dict[
     """For each example with an answer, the greedy reply to its last turn."""
     done = 0
     with progress("Answering", min(settings.limit or len(pool), len(pool))) as update:
+
+        def show(answered: int) -> None:
+            update(done + answered)
+
         for examples in pool.in_order(_ANSWERED_TOGETHER, settings.limit):
             turns = [(example, *turn) for example in examples if (turn := example.last_reply())]
-            most, replies = settings.max_new_tokens, {}
+            most = settings.max_new_tokens
             most = max((len(reply) for *_, reply in turns), default=0) * 9 // 8 + 8 if most == "auto" else most
-            for number, reply in generator.replies([context for _, context, _ in turns], most):
-                replies[number] = reply
-                update(done := done + 1)
-            for number, (example, context, expected) in enumerate(turns):
+            replies = generator.replies([context for _, context, _ in turns], most, show)
+            done += len(examples)
+            for (example, context, expected), reply in zip(turns, replies, strict=True):
                 place = {"file": example.file, "line": example.line, "prompt": generator.tokenizer.decode(context)}
-                yield place | _judged(generator.text(expected).strip(), replies[number].strip())
+                yield place | _judged(generator.text(expected).strip(), reply.strip())
 
 
 def _judged(expected: str, prediction: str) -> dict[str, Any]:

@@ -79,8 +79,7 @@ def _answers(job: Job, run: Run, wanted: int) -> tuple[list[Answer], str]:
     most = min(_LONGEST_ANSWER if asked == "auto" else asked, max(job.base.context - max(map(len, contexts)), 1))
 
     def replies(weights: Weights) -> list[str]:
-        found = Generator(job.base, job.template, dtype, device, weights).replies(contexts, most)
-        return [reply for _, reply in sorted(found)]
+        return Generator(job.base, job.template, dtype, device, weights).replies(contexts, most)
 
     before, after = (
         replies(job.first_weights(outline(job.base, None), False)),

@@ -1,7 +1,7 @@
 """Greedy replies, by transformers' own generation."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,13 +40,18 @@ class Generator:
             do_sample=False, eos_token_id=self._stops, pad_token_id=self._stops[0], stop_strings=self._stop_strings
         )
 
-    def replies(self, contexts: Sequence[list[int]], most_tokens: int) -> Iterator[tuple[int, str]]:
-        """Each context's number and reply. Contexts of like length go together."""
+    def replies(
+        self, contexts: Sequence[list[int]], most_tokens: int, show: Callable[[int], None] = lambda _: None
+    ) -> list[str]:
+        """Contexts of like length go together. After each batch, `show` is given how many have their reply."""
+        found: dict[int, str] = {}
         waiting = sorted(range(len(contexts)), key=lambda number: -len(contexts[number]))
         while waiting:
             size = min(max(_TOKENS_IN_A_BATCH // (len(contexts[waiting[0]]) + most_tokens), 1), _MOST_IN_A_BATCH)
             batch, waiting = waiting[:size], waiting[size:]
-            yield from zip(batch, self._generate([contexts[number] for number in batch], most_tokens), strict=True)
+            found.update(zip(batch, self._generate([contexts[number] for number in batch], most_tokens), strict=True))
+            show(len(found))
+        return [found[number] for number in range(len(contexts))]
 
     def reply(self, context: list[int], most_tokens: int, show: Callable[[str], None] | None = None) -> str:
         """`show` is given the text as it comes."""
