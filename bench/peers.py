@@ -110,7 +110,10 @@ def trl(model, rows: list[dict], per_step: int, size: int, precision: str) -> li
             disable_tqdm=True,
         )
         tokenizer, data = AutoTokenizer.from_pretrained(MODEL), Dataset.from_list(rows)
-        trainer(model, args=settings, train_dataset=data, processing_class=tokenizer, callbacks=[Clock()]).train()
+        given = {"args": settings, "train_dataset": data, "processing_class": tokenizer, "callbacks": [Clock()]}
+        if trainer is DPOTrainer:  # given a model with an adapter, it would run a copy of that in the reference too
+            given["peft_config"], model = model.peft_config["default"], model.unload()
+        trainer(model, **given).train()
     return seconds
 
 
@@ -138,6 +141,7 @@ def main(peer: str, name: str, precision: str, size: str, steps: str, result: st
         rows, per_step = workload.rows(int(steps)), workload.examples
         if workload.lora:  # with next to no optimizer state to allocate, one microbatch for each rank warms it up
             function(model, rows[: 2 * int(size)], 2 * int(size), int(size), precision)
+            model = load(workload, precision) if peer == "trl-dpo" else model
             seconds = function(model, rows[per_step:], per_step, int(size), precision)
         else:
             seconds = function(model, rows, per_step, int(size), precision)[1:]

@@ -3,7 +3,8 @@
 import argparse
 import json
 import tempfile
-import time
+import timeit
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -58,14 +59,12 @@ def state() -> None:
             Saver(run := Run(Path(folder)), job.config.checkpoint, world) as saver,
         ):
             run.rewind(0)
-            rooms = [tensor.clone() for tensor in tensors]
-            for step in range(1, 5):
-                began = time.perf_counter()
-                torch._foreach_copy_(rooms, tensors)
-                copies.append((copied := time.perf_counter()) - began)
-                saver.save(parts, {"step": step})
-                saves.append(time.perf_counter() - copied)
+            for step in range(1, 7):
+                saves.append(timeit.timeit(partial(saver.save, parts, {"step": step}), number=1))
                 saver.wait()
+                # Into the same memory, since a virtual machine's pages differ in speed.
+                rooms = [part.values for part in saver._staged.values()]
+                copies.append(timeit.timeit(partial(torch._foreach_copy_, rooms, tensors), number=1))
         print(f"A save holds training for {min(saves):.3f} s ({saves[0]:.2f} s at first); a copy, {min(copies):.3f} s")
     world.close()
 
