@@ -4,6 +4,7 @@ import fcntl
 import json
 import pickle
 import shutil
+import threading
 from pathlib import Path
 
 import pytest
@@ -155,6 +156,14 @@ def test_a_folder_that_is_in_use_or_isnt_a_run_is_left_alone(job):
         fcntl.flock(lock, fcntl.LOCK_EX)
         sapwood.train(job)
     assert sapwood.train(job)["step"] == 8
+
+
+def test_the_lock_of_a_run_that_is_still_dying_is_waited_for(tmp_path):
+    with (tmp_path / ".lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        threading.Timer(0.3, fcntl.flock, [lock, fcntl.LOCK_UN]).start()
+        with run.Run(tmp_path).claimed(), pytest.raises(BlockingIOError):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 def test_too_little_room_is_found_before_the_first_step(job, monkeypatch):

@@ -4,11 +4,12 @@ import fcntl
 import json
 import re
 import shutil
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from sapwood import _files
 from sapwood._console import size, warn
@@ -17,10 +18,23 @@ from sapwood._parallel.world import World
 
 FORMAT = 1
 _RECORD, _METRICS, _LOCK = "run.json", "metrics.jsonl", ".lock"
+_SECONDS_FOR_THE_LOCK = 5
 
 
 def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.removeprefix("step-"))
+
+
+def _take(lock: IO[str]) -> None:
+    """A run that was just killed holds its lock until the system has freed its memory."""
+    deadline = time.monotonic() + _SECONDS_FOR_THE_LOCK
+    while True:
+        try:
+            return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.1)
 
 
 class Run:
@@ -90,7 +104,7 @@ class Run:
             raise Refused(f"Can't write to {folder}: {error.strerror}. Choose another output.") from None
         with lock:
             try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                _take(lock)
             except BlockingIOError:
                 raise Refused(f"Another run is using {folder}. Wait for it, or choose another output.") from None
             except OSError:
