@@ -1,4 +1,5 @@
 import os
+import socket
 from pathlib import Path
 
 import pytest
@@ -58,6 +59,18 @@ def model(models):
 @pytest.fixture(scope="session")
 def chats(tmp_path_factory):
     return tiny.write_jsonl(tmp_path_factory.mktemp("data") / "chats.jsonl", tiny.chats(22))
+
+
+@pytest.fixture
+def port():
+    """A port for a server that has to be told one. Were it let go, another test's process could be given it.
+
+    It stays bound, with nothing listening, which leaves it open to a server that asks for it by number.
+    """
+    with socket.socket() as held:
+        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        held.bind(("127.0.0.1", 0))
+        yield held.getsockname()[1]
 
 
 @pytest.fixture

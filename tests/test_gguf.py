@@ -1,12 +1,12 @@
 """Exports, run by llama.cpp itself."""
 
 import json
+import re
 import shutil
-import socket
 import subprocess
 import time
 import urllib.request
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import pytest
 import tiny
@@ -27,23 +27,20 @@ TEXTS = [
 def served(file):
     if not (program := shutil.which("llama-server")):
         pytest.skip("llama.cpp's llama-server isn't installed")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def ask(path, **body):
-        request = urllib.request.Request(f"http://127.0.0.1:{port}/{path}", json.dumps(body).encode() if body else None)
+        request = urllib.request.Request(f"{listening[1]}/{path}", json.dumps(body).encode() if body else None)
         return json.load(opener.open(request, timeout=120))
 
-    command = [program, "-m", file, "--host", "127.0.0.1", "--port", str(port), "-c", "512", "-t", "1", "--jinja"]
+    command = [program, "-m", file, "--host", "127.0.0.1", "--port", "0", "-c", "512", "-t", "1", "--jinja"]
     with (log := file.with_name("server.log")).open("w") as output:
         server = subprocess.Popen([*command, "-ctk", "f32", "-ctv", "f32", "-fa", "off"], stdout=output, stderr=output)
     try:
-        while True:
-            assert server.poll() is None, log.read_text()[-2000:]
-            with suppress(OSError):
-                if ask("health")["status"] == "ok":
-                    break
+        # The server takes a port itself, and names it once the model is loaded.
+        deadline = time.monotonic() + 120
+        while not (listening := re.search(r"listening on (http://\S+)\s", said := log.read_text(errors="replace"))):
+            assert server.poll() is None and time.monotonic() < deadline, said[-2000:]
             time.sleep(0.1)
         yield ask
     finally:

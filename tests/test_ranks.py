@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 
@@ -20,10 +19,8 @@ def losses(run):
     return [entry["loss"] for entry in tiny.metrics(run)]
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+def two_tasks(port):
+    return {"SLURM_STEP_NUM_TASKS": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
 
 
 def together(*commands):
@@ -36,7 +33,7 @@ def together(*commands):
 
 
 @pytest.mark.slow
-def test_smollm_on_two_torchrun_nodes_logs_one_processs_losses(job, smollm, tmp_path):
+def test_smollm_on_two_torchrun_nodes_logs_one_processs_losses(job, smollm, port, tmp_path):
     job |= {"model": smollm, "lora.rank": 4, "optimizer.lr": 1e-3, "export.merge": False}
     sapwood.train(job, output=tmp_path / "alone")
     torchrun = [
@@ -45,7 +42,7 @@ def test_smollm_on_two_torchrun_nodes_logs_one_processs_losses(job, smollm, tmp_
         "torch.distributed.run",
         "--nnodes=2",
         "--master-addr=127.0.0.1",
-        f"--master-port={free_port()}",
+        f"--master-port={port}",
     ]
     said = together(
         *[([*torchrun, f"--node-rank={n}", *tiny.command("train", job)[1:]], {"OMP_NUM_THREADS": "1"}) for n in (0, 1)]
@@ -55,9 +52,8 @@ def test_smollm_on_two_torchrun_nodes_logs_one_processs_losses(job, smollm, tmp_
 
 
 @pytest.mark.slow
-def test_ranks_that_srun_starts_name_a_straggler_and_warn_of_idling(job):
-    slurm = {"SLURM_STEP_NUM_TASKS": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    slurm |= faults.environment("slow_blocks", rank=1)
+def test_ranks_that_srun_starts_name_a_straggler_and_warn_of_idling(job, port):
+    slurm = two_tasks(port) | faults.environment("slow_blocks", rank=1)
     command = tiny.command("train", job | {"batch.examples": 7, "steps": None, "epochs": 2, "batch.micro_tokens": 4096})
     said = together(*[(command, slurm | {"SLURM_PROCID": str(n), "SLURM_LOCALID": str(n)}) for n in (0, 1)])
     assert "rank 1 is a straggler" in said[0]
@@ -67,9 +63,9 @@ def test_ranks_that_srun_starts_name_a_straggler_and_warn_of_idling(job):
     assert "leaves 1 of 2 ranks idle" in done.stderr
 
 
-def under_srun(job, folders, **environment):
+def under_srun(job, port, folders, **environment):
     """One rank in each folder. Their exit statuses, and all that they said."""
-    environment |= {"SLURM_STEP_NUM_TASKS": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    environment |= two_tasks(port)
     ranks = [
         subprocess.Popen(
             tiny.command("train", job),
@@ -85,16 +81,16 @@ def under_srun(job, folders, **environment):
 
 
 @pytest.mark.slow
-def test_machines_that_see_different_folders_are_refused_before_the_first_step(job, tmp_path):
+def test_machines_that_see_different_folders_are_refused_before_the_first_step(job, port, tmp_path):
     (elsewhere := tmp_path / "elsewhere").mkdir()
-    statuses, said = under_srun(job | {"output": "run"}, [tmp_path, elsewhere])
+    statuses, said = under_srun(job | {"output": "run"}, port, [tmp_path, elsewhere])
     assert (statuses, said.count("\n")) == ([2, 2], 1), said
     assert "isn't the same folder on every machine" in said
 
 
 @pytest.mark.slow
-def test_without_our_launcher_a_failure_is_still_reported_once(job, tmp_path):
-    statuses, said = under_srun(job, [tmp_path] * 2, **faults.environment("crash", rank=1, step=2))
+def test_without_our_launcher_a_failure_is_still_reported_once(job, port, tmp_path):
+    statuses, said = under_srun(job, port, [tmp_path] * 2, **faults.environment("crash", rank=1, step=2))
     assert (statuses, said.count("Rank 1 failed first"), said.count("Traceback")) == ([1, 1], 1, 0), said
 
 

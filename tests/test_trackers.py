@@ -60,14 +60,13 @@ def test_a_login_in_the_config_is_refused_and_not_repeated(job):
 
 
 @pytest.mark.slow
-def test_an_mlflow_server_gets_one_run_with_each_step_once(job, tmp_path, monkeypatch):
+def test_an_mlflow_server_gets_one_run_with_each_step_once(job, port, tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.setenv("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
     monkeypatch.setenv("MLFLOW_TRACKING_TOKEN", SECRET)
     from mlflow import MlflowClient
 
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        url, port = url_of(free), free.getsockname()[1]
+    url = f"http://127.0.0.1:{port}"
     options = [f"--port={port}", "--workers=1", f"--backend-store-uri=sqlite:///{tmp_path}/mlflow.db"]
     server = psutil.Popen([sys.executable, "-m", "mlflow", "server", *options], cwd=tmp_path, stderr=subprocess.DEVNULL)
     try:
