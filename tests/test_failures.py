@@ -101,8 +101,7 @@ def test_the_launcher_waits_for_a_save_past_the_elastic_launchers_grace(job):
 
 @pytest.mark.parametrize(("layout", "second"), [({}, signal.SIGINT), (TWO, signal.SIGINT), (TWO, signal.SIGKILL)])
 def test_a_second_interrupt_or_a_kill_leaves_no_process(job, tmp_path, layout, second):
-    ranks = wait_for(process := start(job | layout, "hang", step=4), "step 3/")
-    time.sleep(0.5)
+    ranks = wait_for(process := start(job | layout, "hang", rank=0, step=4, aloud=True), "Hanging.")
     process.send_signal(signal.SIGINT)
     time.sleep(0.5)
     process.send_signal(second)
@@ -141,7 +140,8 @@ def test_failed_ranks_can_be_restarted(job, tmp_path):
 
 @pytest.mark.parametrize("layout", [{}, TWO])
 def test_a_save_that_fails_keeps_the_last_good_checkpoint(job, tmp_path, layout):
-    process = start(job | layout, "refuse_large_files", rank=len(layout), step=3)
+    good = f"{job['output']}/checkpoints/step-2"
+    process = start(job | layout, "refuse_large_files", rank=len(layout), step=3, after=good)
     said = process.communicate(timeout=300)[1]
     assert process.returncode == 1
     assert "step 4 couldn't be saved" in said and "still" in said and "step 8/8" in said and "Traceback" not in said

@@ -6,6 +6,7 @@ import resource
 import signal
 import sys
 import time
+from pathlib import Path
 
 DETAILS = json.loads(os.environ.get("PLANTED_FAULT", "{}"))
 RANK = int(os.environ.get("RANK", os.environ.get("SLURM_PROCID", 0)))
@@ -49,6 +50,8 @@ def crash():
 
 def hang():
     def stuck_reading_a_file():
+        if DETAILS.get("aloud"):
+            print("Hanging.", file=sys.stderr, flush=True)
         time.sleep(999)
 
     at_step(stuck_reading_a_file)
@@ -71,7 +74,13 @@ def abort_as_rocm_does():
 
 def refuse_large_files():
     """The system then fails a write part of the way through, as a full disk does."""
-    at_step(lambda: (time.sleep(0.5), resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))))
+
+    def once_the_last_save_is_whole():
+        while not Path(DETAILS["after"]).exists():
+            time.sleep(0.05)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+
+    at_step(once_the_last_save_is_whole)
 
 
 is_launcher = "RANK" not in os.environ and any("parallel.devices" in argument for argument in sys.orig_argv)
