@@ -89,6 +89,9 @@ def test_a_model_that_has_learnt_a_call_is_judged_on_it_and_given_its_tools(job,
     assert asked == [">", "Result of fell>"]
     with pytest.raises(sapwood.Refused, match="no place for tools"):
         sapwood.chat(job["model"], prompt="oak", tools=tools)
+    tools.write_text('[\n  {"name": "fell"}\n  {"name": "plant"}\n]\n')
+    with pytest.raises(sapwood.Refused, match="expecting ',' delimiter at line 3, column 3"):
+        sapwood.chat(run, prompt="oak", tools=tools)
 
 
 def test_every_exported_folder_has_a_card_without_the_machines_folders(job, tmp_path):

@@ -75,7 +75,8 @@ def parse_json(text: str) -> Any:
     except RecursionError:
         raise BadRow(TOO_DEEP) from None
     except json.JSONDecodeError as error:
-        raise BadRow("not JSON", f"{error.msg.lower().removesuffix(' at')} at column {error.colno}") from None
+        place = f"line {error.lineno}, column {error.colno}" if "\n" in text.strip() else f"column {error.colno}"
+        raise BadRow("not JSON", f"{error.msg.lower().removesuffix(' at')} at {place}") from None
     except ValueError:
         raise BadRow("not JSON", "a number has thousands of digits") from None
     if text.count("[") + text.count("{") > MAX_NESTING:
