@@ -98,3 +98,11 @@ def test_the_memory_model_counts_the_tensors_that_a_step_makes(row):
     """Sizes of tensors, which no machine changes. `make bench-memory` has every row."""
     predicted, counted, _ = memory.measure(*memory.CASES[row])
     assert predicted == pytest.approx(counted, rel=0.1)
+
+
+def test_cpu_ranks_take_larger_forests_if_each_forest_gathers_the_weights(job):
+    alone, sharded, adapters = (
+        sapwood.plan(job, *more)["micro_tokens"]
+        for more in ([], ["parallel.devices=2"], ["parallel.devices=2", "lora.rank=2"])
+    )
+    assert alone == adapters < sharded

@@ -99,8 +99,9 @@ def _candidates(
     compiles = is_dense and (compiles or (first.is_fp8 and not is_cpu)) if config.compile == "auto" else config.compile
     if memory.offload in ("activations", "all") and memory.recompute not in ("auto", "full"):
         raise Refused(f"memory.offload={memory.offload} moves the inputs that memory.recompute=full keeps. Use that.")
-    # Room for the longest example's relatives beside it.
-    sizes = [work.longest + (1024 if is_cpu else 8192 * layout.per_forest)]
+    # Room for the longest example's relatives beside it. A CPU gains from more only if each forest gathers the weights.
+    room_on_cpu = 4096 if layout.weight_shards > 1 and not config.lora else 1024
+    sizes = [work.longest + (room_on_cpu if is_cpu else 8192 * layout.per_forest)]
     while sizes[-1] > max(work.longest, 128):
         sizes.append(max(sizes[-1] * 3 // 4, work.longest))
     # Each from the fastest to the smallest.
