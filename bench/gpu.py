@@ -1,11 +1,21 @@
-"""Tokens a second on one GPU, beside transformers and PEFT compiled. Needs no network: weights and tokens are drawn."""
+"""Tokens a second on one GPU, beside transformers and PEFT compiled. Needs no network: weights and tokens are drawn.
+
+Sapwood runs as `sapwood train`, with its speed and memory settings left on `auto`, and is read from metrics.jsonl.
+"""
 
 import argparse
 import json
+import os
+import re
+import shutil
+import signal
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,6 +25,12 @@ import torch
 from bench.shapes import SHAPES
 
 WARM_UP, TIMED = 3, 5
+STEPS = 50  # the shortest run that `compile=auto` compiles; it is ended after the timed steps
+LEARNING_RATE = 1e-5
+SECONDS = 560  # of the ten minutes; the rest is for starting and clearing up
+ROOT = Path(__file__).resolve().parent.parent
+# Sapwood's, Python's and those of PyTorch's log. One about a package's syntax says nothing of the run.
+WARNING = re.compile(r"(?<!Syntax)Warning: |^W\d{4} ")
 
 
 @dataclass(frozen=True)
@@ -29,17 +45,23 @@ class Case:
     target: str = ""
 
 
-EIGHT, THREE = Case("Llama-8B", 4096, 4, target="16,000"), Case("Llama-2.65B", 2048, 16, lora=False, target="29,000")
+EIGHT, THREE = Case("Llama-8B", 4096, 4, target="17,500"), Case("Llama-2.65B", 2048, 16, lora=False, target="29,000")
+# Those of one shape stand together, so that its weights are written once.
 CASES = {
     "8b-lora": EIGHT,
     "8b-lora-peer": replace(EIGHT, target=""),
-    "8b-lora-fp8": replace(EIGHT, precision="fp8", target="1.2x bf16"),
+    "8b-lora-fp8": replace(EIGHT, precision="fp8", target="23,000"),
+    "8b-prompt": Case("Llama-8B", 1100, 64, shared=1000, target="6x unshared"),
+    "8b-prompt-unshared": Case("Llama-8B", 1100, 16, shared=1000, share=False),
     "3b": THREE,
     "3b-peer": replace(THREE, target=""),
     "3b-fp8": replace(THREE, precision="fp8", target="36,000"),
-    "8b-prompt": Case("Llama-8B", 1100, 64, shared=1000, target="6x unshared"),
-    "8b-prompt-unshared": Case("Llama-8B", 1100, 16, shared=1000, share=False),
 }
+
+
+def shrunk(case: Case) -> Case:
+    """Small enough for a CPU."""
+    return replace(case, shape="small", length=case.length // 64, shared=case.shared // 100, examples=2, target="")
 
 
 def tokens_for(case: Case, step: int) -> np.ndarray:
@@ -48,59 +70,71 @@ def tokens_for(case: Case, step: int) -> np.ndarray:
     return tokens
 
 
-class DrawnOnDevice:
-    """Drawing billions of weights on the host would take longer than the benchmark."""
-
-    def __init__(self, shapes: dict, device: torch.device) -> None:
-        self.shapes, self._device = shapes, device
-
-    def read(self, name: str, region: tuple = ()) -> torch.Tensor:
-        shape = self.shapes[name]
-        return (torch.randn(shape, device=self._device) * 0.02 + (len(shape) == 1))[region]
-
-
-def sapwood(case: Case, device: str):
-    from sapwood._commands.job import Job
-    from sapwood._commands.plan import Planning
-    from sapwood._config.layout import Layout
-    from sapwood._config.load import load
-    from sapwood._data.examples import TARGET, Example
-    from sapwood._data.steps import Step
-    from sapwood._model.weights import shapes_of
-    from sapwood._parallel.mesh import Mesh
-    from sapwood._parallel.world import World
-    from sapwood._plan.hardware import present
-    from sapwood._training.trainer import Trainer
-
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(SHAPES[case.shape] | {"max_position_embeddings": 8192}))
-        settings = {"data.max_length": case.length, "batch": {"examples": case.examples, "share_prefixes": case.share}}
-        job = Job(load([folder, settings, {"precision": case.precision, "lora": {} if case.lora else None}]))
-        plan, world = Planning(job, present(device), Layout()).assessment.plan, World(device)
-        model = job.outline(plan)
-    trainer = Trainer(model, DrawnOnDevice(shapes_of(model), world.device), job.config, plan, Mesh(world, Layout()))
-    flags = (np.arange(case.length) > case.shared).astype(np.uint32) * TARGET
-    packed = (tokens_for(case, number).astype(np.uint32) | flags for number in range(WARM_UP + TIMED))
-    for step in trainer.ahead(Step(number, list(map(Example, rows))) for number, rows in enumerate(packed, 1)):
-        assert trainer.take(step, 1e-5).is_finite
-        yield
+def settings(case: Case, device: str) -> dict:
+    """Sapwood's settings for the case, but for `model`, `data.train` and `output`."""
+    return {
+        "device": device,
+        "parallel.devices": 1,
+        "precision": case.precision,
+        "lora": {"rank": 16} if case.lora else None,
+        "optimizer.lr": LEARNING_RATE,
+        "steps": STEPS,
+        "batch.examples": case.examples,
+        "batch.share_prefixes": case.share,
+        "data.max_length": case.length,
+        "data.shuffle": False,  # so that the steps are the peer's
+        # A run first checks that the disk has room for all that it would save, so it is to save the least it can.
+        "checkpoint.every": STEPS,
+        "export.merge": not case.lora,
+    }
 
 
-def peer(case: Case, device: str):
-    from peft import LoraConfig, get_peft_model
+def random_model(shape: str, device: str, dtype: torch.dtype) -> torch.nn.Module:
     from transformers import AutoConfig, AutoModelForCausalLM
 
+    config = AutoConfig.for_model(**SHAPES[shape], max_position_embeddings=8192, use_cache=False)
     with torch.device(device):
-        config = AutoConfig.for_model(**SHAPES[case.shape], use_cache=False)
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16 if case.lora else torch.float32)
-    for block in model.model.layers if device != "cpu" else ():
-        block.compile()
+        return AutoModelForCausalLM.from_config(config, dtype=dtype)
+
+
+def write_tokenizer(folder: str | Path) -> None:
+    """A run needs one, although rows of token ids never go through it."""
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast
+
+    backend = Tokenizer(models.WordLevel({"<unk>": 0, "<s>": 1, "</s>": 2}, unk_token="<unk>"))
+    PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>").save_pretrained(folder)
+
+
+def write_model(shape: str, device: str, folder: str | Path) -> None:
+    """A bf16 model folder. `init=random` draws on the host, which for billions of weights would use up the time."""
+    random_model(shape, device, torch.bfloat16).save_pretrained(folder, max_shard_size="4GB")
+    write_tokenizer(folder)
+
+
+def write_rows(case: Case, file: Path, steps: int = STEPS) -> Path:
+    with file.open("w") as rows:
+        for step in range(steps):
+            for ids in tokens_for(case, step).tolist():
+                labels = [-100] * (case.shared + 1) + ids[case.shared + 1 :]
+                print(json.dumps({"input_ids": ids, "labels": labels}), file=rows)
+    return file
+
+
+def peer(case: Case, device: str, steps: int = WARM_UP + TIMED) -> Iterator[None]:
+    """transformers and PEFT, compiled on a GPU. Yields after each optimizer step."""
+    from peft import LoraConfig, get_peft_model
+
+    model = random_model(case.shape, device, torch.bfloat16 if case.lora else torch.float32)
+    if device != "cpu":
+        for block in model.model.layers:
+            block.compile()
     if case.lora:
         model = get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
     weights = [weight for weight in model.parameters() if weight.requires_grad]
-    optimizer = torch.optim.AdamW(weights, 1e-5, fused=True)
-    for number in range(WARM_UP + TIMED):
-        for ids in torch.from_numpy(tokens_for(case, number)).to(device).split(max(4096 // case.length, 1)):
+    optimizer = torch.optim.AdamW(weights, LEARNING_RATE, fused=True)
+    for step in range(steps):
+        for ids in torch.from_numpy(tokens_for(case, step)).to(device).split(max(4096 // case.length, 1)):
             with torch.autocast(device, torch.bfloat16):
                 loss = model(input_ids=ids, labels=ids).loss
             loss.backward()
@@ -110,18 +144,129 @@ def peer(case: Case, device: str):
         yield
 
 
-def measure(name: str, rehearse: bool) -> None:
-    case, device, ends = CASES[name], "cpu" if rehearse else "cuda", []
-    if rehearse:
-        case = replace(case, shape="small", length=case.length // 64, shared=case.shared // 100, examples=2)
-    for _ in (peer if name.endswith("peer") else sapwood)(case, device):
+def log_peer(case: Case, device: str, metrics: str) -> None:
+    """Runs the peer, and logs each step under the keys that Sapwood uses."""
+    started = time.perf_counter()
+    for _ in peer(case, device):
         torch.get_device_module(device).synchronize()
-        ends.append(time.perf_counter())
-    rate = TIMED * case.examples * case.length / (ends[-1] - ends[-1 - TIMED])
-    memory = "" if rehearse else f"{torch.cuda.max_memory_reserved() / 2**30:6.1f} GiB"
-    print(
-        f"{name:20}{rate:10,.0f} tokens/s {memory}  {case.target and f'(target on an H100: {case.target})'}", flush=True
-    )
+        entry = {
+            "tokens_per_second_per_device": case.examples * case.length / (time.perf_counter() - started),
+            "peak_memory_bytes": torch.cuda.max_memory_reserved() if device == "cuda" else None,
+        }
+        with open(metrics, "a") as file:
+            print(json.dumps(entry), file=file)
+        started = time.perf_counter()
+
+
+class Failed(Exception):
+    """A process gave no figure."""
+
+
+class OutOfTime(Exception):
+    pass
+
+
+def calling(function: Callable[..., None], *arguments: object) -> list[str]:
+    """A command that calls a function of this module. This process must hold none of the GPU's memory."""
+    name = function.__name__
+    return [sys.executable, "-c", f"from bench.gpu import Case, {name}; {name}(*{arguments!r})"]
+
+
+def run(command: list[str], log: Path, deadline: float, has_enough: Callable[[], bool] = lambda: False) -> None:
+    """Until it ends or has given enough. Then it is killed: asked to stop, a run would first write a checkpoint."""
+    if time.monotonic() > deadline:
+        raise OutOfTime
+    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            command, cwd=ROOT, env=environment, stdout=output, stderr=subprocess.STDOUT, start_new_session=True
+        )
+    try:
+        while process.poll() is None and not has_enough():
+            if time.monotonic() > deadline:
+                raise OutOfTime
+            time.sleep(0.2)
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)  # the compiler's workers too
+        process.wait()
+    if process.returncode and not has_enough():
+        last_lines = log.read_text(errors="replace").splitlines()[-12:]
+        raise Failed("\n    ".join([f"failed with status {process.returncode}", *last_lines]))
+
+
+def read_steps(metrics: Path) -> list[dict]:
+    """Without a last line that is still being written."""
+    lines = metrics.read_text().split("\n")[:-1] if metrics.exists() else []
+    return [json.loads(line) for line in lines]
+
+
+def as_typed(value: object) -> str:
+    return str(value) if isinstance(value, str | Path) else json.dumps(value)
+
+
+def train_command(case: Case, device: str, model: Path, folder: Path) -> list[str]:
+    """The run's rows, token store and output all go into the folder."""
+    rows = write_rows(case, folder / "rows.jsonl")
+    places = {"model": model, "data.train": rows, "data.cache": folder / "cache", "output": folder / "run"}
+    overrides = [f"{key}={as_typed(value)}" for key, value in (settings(case, device) | places).items()]
+    return [sys.executable, "-m", "sapwood", "train", *overrides]
+
+
+class Models:
+    """Keeps the folder of the last shape alone, which leaves the disk the room that a run checks for."""
+
+    def __init__(self, scratch: Path, device: str, deadline: float) -> None:
+        self._folder, self._log = scratch / "model", scratch / "model.log"
+        self._device, self._deadline, self._shape = device, deadline, ""
+
+    def folder(self, shape: str) -> Path:
+        if shape != self._shape:
+            self._shape = ""
+            shutil.rmtree(self._folder, ignore_errors=True)
+            run(calling(write_model, shape, self._device, str(self._folder)), self._log, self._deadline)
+            self._shape = shape
+        return self._folder
+
+
+def measure(name: str, case: Case, device: str, models: Models, folder: Path, deadline: float) -> str:
+    """The case's lines in the report."""
+    log, metrics = folder / "log", folder / "run" / "metrics.jsonl"
+    metrics.parent.mkdir(parents=True)
+    if name.endswith("-peer"):
+        command = calling(log_peer, case, device, str(metrics))
+    else:
+        command = train_command(case, device, models.folder(case.shape), folder)
+    run(command, log, deadline, has_enough=lambda: len(read_steps(metrics)) >= WARM_UP + TIMED)
+    return describe(case, read_steps(metrics)[WARM_UP : WARM_UP + TIMED], log.read_text(errors="replace"))
+
+
+def describe(case: Case, timed: list[dict], printed: str) -> str:
+    """With the plan's choices and the warnings, since a figure reached by a fallback isn't that of the case."""
+    rates = [step["tokens_per_second_per_device"] for step in timed]
+    figures = f"{statistics.median(rates):9,.0f} tokens/s ({min(rates):,.0f} to {max(rates):,.0f})"
+    if peak := timed[-1]["peak_memory_bytes"]:
+        figures += f"  {peak / 2**30:.1f} GiB"
+    if case.target:
+        figures += f"  (target on an H100: {case.target})"
+    notes = [line[:300] for line in printed.splitlines() if line.startswith("On ") or WARNING.search(line)]
+    return "\n    ".join([figures, *dict.fromkeys(notes)])
+
+
+def benchmark(cases: dict[str, Case], device: str, scratch: Path) -> bool:
+    """Whether every case gave a figure."""
+    deadline = time.monotonic() + SECONDS
+    models, names, is_whole = Models(scratch, device, deadline), list(cases), True
+    for index, name in enumerate(names):
+        try:
+            report = measure(name, cases[name], device, models, scratch / name, deadline)
+        except Failed as failure:
+            report, is_whole = str(failure), False
+        except OutOfTime:
+            print(f'The ten minutes are up. For the rest: make bench-gpu ARGS="{" ".join(names[index:])}"')
+            return False
+        print(f"{name:20}{report}", flush=True)
+    return is_whole
 
 
 def main() -> None:
@@ -129,19 +274,20 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
     parser.add_argument("--rehearse", action="store_true", help="tiny shapes on the CPU, to check the benchmark itself")
     options = parser.parse_args()
+    if unknown := [name for name in options.cases if name not in CASES]:
+        parser.error(f"there is no case {unknown[0]}; the cases are {', '.join(CASES)}")
     if not options.rehearse and not torch.cuda.is_available():
-        sys.exit("This benchmark needs a GPU.")
-    if len(options.cases) == 1 or options.rehearse:
-        for name in options.cases:
-            measure(name, options.rehearse)
-        return
-    print(torch.cuda.get_device_name(), "torch", torch.__version__, flush=True)
-    deadline = time.monotonic() + 570
-    for name in options.cases:
-        try:
-            subprocess.run([sys.executable, "-m", "bench.gpu", name], timeout=max(deadline - time.monotonic(), 1))
-        except subprocess.TimeoutExpired:
-            print(f"{name:20} didn't end within the ten minutes; run it alone with ARGS={name}")
+        sys.exit("This benchmark needs a GPU. To check the benchmark itself on a CPU, give --rehearse.")
+
+    # A case has its own process group, which only the clearing up here would end.
+    for number in signal.SIGTERM, signal.SIGHUP:
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
+    cases = {name: shrunk(CASES[name]) if options.rehearse else CASES[name] for name in options.cases}
+    hardware = "Rehearsal on the CPU" if options.rehearse else torch.cuda.get_device_name()
+    print(f"{hardware}, torch {torch.__version__}. The median of {TIMED} steps, after {WARM_UP}.", flush=True)
+    with tempfile.TemporaryDirectory(prefix="sapwood-bench-") as scratch:
+        is_whole = benchmark(cases, "cpu" if options.rehearse else "cuda", Path(scratch))
+    sys.exit(0 if is_whole else 1)
 
 
 if __name__ == "__main__":
