@@ -152,7 +152,7 @@ def measure(shape: str, gpus: str | None, length: int, overrides: str) -> tuple[
         job, hardware = Job(config), described(gpus) if gpus else present("cpu")
         found = Planning(job, hardware, layout := layout_for(config, hardware)).assessment
     assert found.fits
-    plan = replace(found.plan, attention="tiled", compile=False)
+    plan = replace(found.plan, attention="tiled", compile=False, compile_loss=False, grouped_experts=False)
     census = Census.of(job.outline(plan), layout.tensor, config.is_quantized)
     predicted = MemoryModel(census, config, plan, Load(length, length)).tensors().total
     tokens = np.random.default_rng(0).integers(0, 999, (2 * layout.streams, length), np.uint32) | TARGET

@@ -62,6 +62,15 @@ def chats(tmp_path_factory):
 
 
 @pytest.fixture
+def fresh_compiler():
+    """Forgets earlier tests' graphs, so that a planted fault is traced and graphs can be counted."""
+    from torch._dynamo.utils import counters
+
+    torch._dynamo.reset()
+    counters.clear()
+
+
+@pytest.fixture
 def port():
     """A port for a server that has to be told one. Were it let go, another test's process could be given it.
 

@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import subprocess
 import sys
 from functools import partial
 from pathlib import Path
@@ -17,12 +18,13 @@ from sapwood._config.layout import Layout
 from sapwood._config.load import load
 from sapwood._data.examples import STARTS_SEQUENCE, TARGET, Example
 from sapwood._data.steps import Step
-from sapwood._kernels import compiling
 from sapwood._kernels.matmul import local
 from sapwood._model.weights import Held, Layered, shapes_of
 from sapwood._parallel.mesh import Mesh, region_of
 from sapwood._parallel.world import World
 from sapwood._plan.hardware import present
+from sapwood._training import selfcheck
+from sapwood._training import trainer as trainer_module
 from sapwood._training.meters import Meter
 from sapwood._training.preference import Preference, ReferenceScores
 from sapwood._training.trainer import Trainer
@@ -45,20 +47,16 @@ OPTIONS = {
 }
 
 
-def every_pair(options):
-    """Greedily: of some random cases, the one that covers the most pairs not yet covered."""
+def every_pair(options, is_allowed=lambda _: True, cost=lambda _: 1):
+    """Greedily: of many random cases, the one that covers the most pairs not yet covered, for its cost."""
     generator, cases = random.Random(0), []
-
-    def pairs(case):
-        return {repr(pair) for pair in itertools.combinations(case.items(), 2)}
-
-    candidates = [dict(zip(options, values, strict=True)) for values in itertools.product(*options.values())]
-    wanted = set().union(*map(pairs, candidates))
+    drawn = ({key: generator.choice(values) for key, values in options.items()} for _ in range(3000))
+    candidates = [(case, set(itertools.combinations(map(repr, case.items()), 2))) for case in drawn if is_allowed(case)]
+    wanted = set().union(*(pairs for _, pairs in candidates))
     while wanted:
-        best = max(generator.sample(candidates, 200), key=lambda case: len(pairs(case) & wanted))
-        if pairs(best) & wanted:
-            cases.append(best)
-            wanted -= pairs(best)
+        best, pairs = max(candidates, key=lambda one: len(one[1] & wanted) / cost(one[0]))
+        cases.append(best)
+        wanted -= pairs
     return cases
 
 
@@ -101,6 +99,19 @@ def moved_adapters(shapes):
     }
 
 
+def planned(*settings):
+    """The job, its plan and its mesh, in one process on the CPU."""
+    job = Job(load(settings))
+    return job, Planning(job, present("cpu"), Layout()).assessment.plan, Mesh(World("cpu"), Layout())
+
+
+def trainer_for(*settings, change=lambda plan: plan):
+    job, plan, mesh = planned(*settings)
+    model = job.outline(plan)
+    weights = Layered(Held(moved_adapters(shapes_of(model))), job.first_weights(model))
+    return Trainer(model, weights, job.config, change(plan), mesh)
+
+
 def run_case(world, mesh, settings):
     config = load([settings])
     job = Job(config)
@@ -127,10 +138,31 @@ def run_case(world, mesh, settings):
     return {"steps": found, "weights": parts(optimizer.weights)}
 
 
-def main(folder):
+def launch(folder, ranks, cases, backend="aot_eager"):
+    """Each rank's results, and the process. `aot_eager` traces as the real compiler does, but generates no code."""
+    (folder / "cases.json").write_text(json.dumps(cases))
+    command = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}", __file__, folder, backend]
+    done = subprocess.run([sys.executable, *command], capture_output=True, text=True, timeout=900)
+    return [torch.load(file, weights_only=False) for file in sorted(folder.glob("rank-*.pt"))], done
+
+
+def whole(parts_by_rank):
+    """Put together from the ranks' parts. Copies must agree, and nothing may be missing."""
+    tensors = {}
+    for name in parts_by_rank[0]:
+        parts = [own[name] for own in parts_by_rank]
+        shape = [max(region[dim].stop for region, _ in parts) for dim in range(len(parts[0][0]))]
+        tensors[name] = torch.full(shape, torch.nan)
+        for region, values in parts:
+            assert tensors[name][region].isnan().all() or torch.equal(tensors[name][region], values.float())
+            tensors[name][region] = values
+    return tensors
+
+
+def main(folder, backend):
     world, meshes, results = World("cpu"), {}, {}
-    torch.compile = partial(torch.compile, backend="aot_eager")  # traced as for real, but with no code to generate
-    compiling.warn = pytest.fail
+    torch.compile = partial(torch.compile, backend=backend)
+    selfcheck.warn = trainer_module.warn = pytest.fail  # a fallback would pass for the fast path
     for name, (layout, settings) in json.loads((folder / "cases.json").read_text()).items():
         layout = Layout(*layout)
         meshes[layout] = meshes.get(layout) or Mesh(world, layout)
@@ -141,4 +173,4 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), sys.argv[2])

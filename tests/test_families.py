@@ -15,9 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import sapwood
-from sapwood._config.schema import Lora
 from sapwood._data.cut import Cutter
-from sapwood._kernels import grouped
 from sapwood._model.decoder import Decoder
 from sapwood._model.families import FAMILIES
 from sapwood._plan.flops import Flops
@@ -88,18 +86,6 @@ def test_load_balancing_is_transformers_term_for_each_sequence_however_the_step_
     for batch in {}, {"micro_tokens": 1}:
         result = sapwood.verify(job, {"batch": batch}, model=models(family), lora=lora, load_balance=0.5)
         assert result["gradient_error"] < 2e-5, result
-
-
-@pytest.mark.parametrize("lora", [None, Lora(rank=8)])
-def test_grouped_products_give_what_a_loop_over_experts_gives(models, monkeypatch, lora):
-    model = ours(models("qwen3-moe"), lora)
-    for examples in EXAMPLES, [example([1, 2, 3], [0, 0, 1])]:  # the second leaves experts idle
-        expected = our_gradient(model, examples)
-        with monkeypatch.context() as patch:
-            patch.setattr(grouped, "has_grouped_kernel", lambda _: True)
-            with torch.profiler.profile() as profile:
-                assert_same(our_gradient(model, examples), expected, 2e-5)
-        assert "aten::_grouped_mm" in {event.key for event in profile.key_averages()}
 
 
 def test_only_active_experts_count_as_work(models):

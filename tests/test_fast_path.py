@@ -1,6 +1,7 @@
 """What can be checked of the GPU path on any machine: FP8, the block mask, and compilation."""
 
 import math
+from functools import partial
 from pathlib import Path
 
 import matrix
@@ -8,39 +9,20 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from matrix import trainer_for
 from reference import assert_same, our_gradient, ours, random_examples
 from torch._dynamo.utils import counters
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.nn.attention.flex_attention import create_mask
+from torch.nn.attention.flex_attention import BlockMask, create_mask
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import sapwood
-from sapwood._commands.job import Job
-from sapwood._commands.plan import Planning
-from sapwood._config.layout import Layout
-from sapwood._config.load import load
 from sapwood._data.cut import Cutter
 from sapwood._data.steps import Step
-from sapwood._kernels import attention, flash, fp8
+from sapwood._kernels import attention, flash
 from sapwood._kernels.attention import Scoring
-from sapwood._model.build import first_weights
-from sapwood._model.weights import Held, Layered, shapes_of
-from sapwood._parallel.mesh import Mesh
-from sapwood._parallel.world import World
-from sapwood._plan.hardware import present
-from sapwood._training.selfcheck import fault_in_flash
-from sapwood._training.trainer import Trainer
 
 CPU = torch.device("cpu")
 FP8_FROM_FP32 = 0.35  # the worst tensor's error; most are off by 13 to 19%
-
-
-def trainer_for(*settings):
-    job = Job(load(settings))
-    plan = Planning(job, present("cpu"), Layout()).assessment.plan
-    model = job.outline(plan)
-    weights = Layered(Held(matrix.moved_adapters(shapes_of(model))), first_weights(model, job.base, "pretrained", 0))
-    return Trainer(model, weights, job.config, plan, Mesh(World("cpu"), Layout()))
 
 
 class ScaledProducts(TorchDispatchMode):
@@ -112,7 +94,7 @@ def dense_rule(forest, queries, window):
 @pytest.mark.parametrize("seed", range(12))
 def test_the_block_mask_is_the_dense_rule(seed):
     forest, queries, window = random_forest(seed)
-    mask = flash.Flex.of(forest, queries, window, CPU).mask
+    mask = flash.Flex.of(forest, queries, window, CPU).mask(len(queries), len(forest))
 
     def spread(counts, indices):
         blocks = torch.zeros_like(indices[0, 0], dtype=torch.bool)
@@ -122,6 +104,11 @@ def test_the_block_mask_is_the_dense_rule(seed):
     within = create_mask(mask.mask_mod, 1, 1, len(queries), len(forest), "cpu")[0, 0]
     found = spread(mask.full_kv_num_blocks, mask.full_kv_indices) | spread(mask.kv_num_blocks, mask.kv_indices) & within
     assert torch.equal(found, dense_rule(forest, queries, window))
+    transposed = BlockMask.from_kv_blocks(
+        mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
+    )
+    for name in "q_num_blocks", "q_indices", "full_q_num_blocks", "full_q_indices":  # which the backward pass reads
+        assert torch.equal(getattr(mask, name), getattr(transposed, name))
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
@@ -143,43 +130,6 @@ def test_only_a_forest_without_branches_goes_to_the_variable_length_kernel():
     assert isinstance(attention.prepare("flash", *random_forest(3), CPU), flash.Flex)
 
 
-def test_the_cuda_only_kernels_accept_what_they_are_given():
-    """Their shape functions, which check arguments as the kernels do, run without a GPU."""
-    with FakeTensorMode():
-        q, k, v = (torch.empty(256, n, 64, dtype=torch.bfloat16, device="meta", requires_grad=True) for n in (8, 2, 2))
-        out = flash.Varlen(torch.empty(4, dtype=torch.int32, device="meta"), 100)(q, k, v, Scoring(0.125))
-        assert [grad.shape for grad in torch.autograd.grad(out.sum(), (q, k, v))] == [q.shape, k.shape, v.shape]
-        for rowwise in False, True:
-            products = fp8.FP8(rowwise, CPU)
-            x, weight, grad = (
-                torch.empty(s, dtype=torch.bfloat16, device="cuda") for s in ((37, 100), (50, 100), (37, 50))
-            )
-            casts = products._cast(x), products._cast(weight)
-            assert torch._scaled_mm(
-                casts[0][0], casts[1][0].t(), casts[0][1], casts[1][1].t(), out_dtype=grad.dtype
-            ).is_cuda
-
-
-def test_the_start_up_check_passes_a_right_kernel_and_catches_a_wrong_one(models, monkeypatch):
-    model, prepare = ours(models("mistral")), attention.prepare
-    assert fault_in_flash(model, CPU)  # a CPU has neither kernel
-    monkeypatch.setattr(attention, "prepare", lambda _, *rest: prepare("tiled", *rest))
-    assert fault_in_flash(model, CPU) is None
-    monkeypatch.setattr(
-        attention, "prepare", lambda name, f, q, w, d: prepare("tiled", f, q, w and w + (name != "tiled"), d)
-    )
-    assert "disagree" in fault_in_flash(model, CPU)
-
-
-@pytest.fixture
-def backend(monkeypatch):
-    """Traces as the real compiler does, forward and backward, but generates no code."""
-    real = torch.compile
-    torch._dynamo.reset()
-    counters.clear()
-    return lambda chosen: monkeypatch.setattr(torch, "compile", lambda *a, **k: real(*a, **k, backend=chosen))
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "more",
@@ -188,8 +138,9 @@ def backend(monkeypatch):
         {"precision": "fp8", "memory.recompute": "full"},
     ],
 )
-def test_blocks_compile_whole_and_compilation_ends_in_the_first_steps(model, backend, capsys, more):
-    backend("aot_eager")
+@pytest.mark.usefixtures("fresh_compiler")
+def test_blocks_compile_whole_and_compilation_ends_in_the_first_steps(model, monkeypatch, capsys, more):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))  # which generates no code
     settings = {"model": model, "precision": "fp32", "batch.micro_tokens": 512} | more
     compiled, eager, graphs = trainer_for(settings, "compile=true"), trainer_for(settings, "precision=fp32"), []
     for number in range(1, 101):
@@ -207,13 +158,6 @@ def test_blocks_compile_whole_and_compilation_ends_in_the_first_steps(model, bac
         graphs.append(counters["stats"]["unique_graphs"])
     assert "failed" not in capsys.readouterr().err and not counters["graph_break"]
     assert 0 < graphs[19] == graphs[-1]
-
-
-def test_a_compiler_failure_falls_back_with_one_warning(job, backend, tmp_path, capsys):
-    backend(lambda *_: 1 / 0)
-    found, expected = sapwood.train(job, "compile=true"), sapwood.train(job, output=tmp_path / "eager")
-    assert capsys.readouterr().err.count("torch.compile failed") == 1
-    assert found["loss"] == pytest.approx(expected["loss"], rel=1e-5)
 
 
 def test_a_step_reads_from_its_device_only_once(model):

@@ -1,15 +1,13 @@
 """Every layout, with every other option, gives one plain process's gradient. Real ranks; many cases to a launch."""
 
-import json
 import math
-import subprocess
-import sys
 from functools import cache
 
 import matrix
 import pytest
 import tiny
 import torch
+from matrix import whole
 from reference import errors, plain_name, their_gradient, theirs
 
 from sapwood._config.schema import Lora
@@ -39,6 +37,7 @@ RELATIVE = {
     "bf16-state": ({"optimizer.dtype": "bf16", "precision": "bf16"}, 1e-1, [(2, 1, 1, 2)]),
     "compiled": ({"compile": True, "lora": {"rank": 3}, "memory.recompute": "selective"}, 1e-5, [(1, 2, 1, 2)]),
     "compiled-all": ({"compile": True, "memory.recompute": "full"}, 1e-5, [(1, 1, 2, 1)]),
+    "compiled-experts": ({"compile": True, "lora": {"rank": 3, "dropout": 0.1}}, 1e-5, [(1, 2, 1, 2)]),
     "muon": ({"optimizer.name": "muon"}, 1e-4, [(1, 2, 1, 2)]),
     "dora": ({"lora": {"rank": 3, "dora": True}}, 1e-5, [(1, 2, 1, 2)]),
     "new-tokens": ({"lora": {"rank": 3}, "new_tokens": ["<a>", "<b>"]}, 1e-5, [(1, 2, 1, 2)]),
@@ -48,7 +47,7 @@ RELATIVE = {
 }
 ALONE = (1, 1, 1, 1)
 EVERYTHING = CASES | {
-    f"{name}{layout}": USUAL | {"layout": layout, "more": more}
+    f"{name}{layout}": USUAL | {"layout": layout, "more": more, "family": "mixtral" if "experts" in name else "llama"}
     for name, (more, _, layouts) in RELATIVE.items()
     for layout in (ALONE, *layouts)
 }
@@ -92,12 +91,8 @@ def results(models, tmp_path_factory):
 
     @cache
     def launch(ranks):
-        folder = tmp_path_factory.mktemp("matrix")
         cases = {name: (c["layout"], settings(c)) for name, c in EVERYTHING.items() if math.prod(c["layout"]) == ranks}
-        (folder / "cases.json").write_text(json.dumps(cases))
-        command = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}", matrix.__file__, folder]
-        done = subprocess.run([sys.executable, *command], capture_output=True, text=True, timeout=900)
-        return [torch.load(file, weights_only=False) for file in sorted(folder.glob("rank-*.pt"))], done
+        return matrix.launch(tmp_path_factory.mktemp("matrix"), ranks, cases)
 
     def results(name):
         ranks, done = launch(math.prod(EVERYTHING[name]["layout"]))
@@ -105,19 +100,6 @@ def results(models, tmp_path_factory):
         return [rank[name] for rank in ranks]
 
     return results
-
-
-def whole(parts_by_rank):
-    """Put together from the ranks' parts. Copies must agree, and nothing may be missing."""
-    tensors = {}
-    for name in parts_by_rank[0]:
-        parts = [own[name] for own in parts_by_rank]
-        shape = [max(region[dim].stop for region, _ in parts) for dim in range(len(parts[0][0]))]
-        tensors[name] = torch.full(shape, torch.nan)
-        for region, values in parts:
-            assert tensors[name][region].isnan().all() or torch.equal(tensors[name][region], values.float())
-            tensors[name][region] = values
-    return tensors
 
 
 def assert_close(parts_by_rank, expected, tolerance):

@@ -57,7 +57,8 @@ class ReferencePass:
             job = self._job.reference or self._job
             model = reference_outline(job, plan) if self._job.reference else job.outline(plan)
             weights = self._mesh.world.first_then_rest(lambda: job.first_weights(model))
-            plan = replace(plan, compile=False, shares_prefixes=plan.shares_prefixes and not isinstance(model, Foreign))
+            shares_prefixes = plan.shares_prefixes and not isinstance(model, Foreign)
+            plan = replace(plan, compile=False, compile_loss=False, shares_prefixes=shares_prefixes)
             self.run(Trainer(model, weights, self._job.config, plan, self._mesh))
             del model
             gc.collect()

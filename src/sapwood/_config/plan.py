@@ -11,7 +11,9 @@ class Plan:
     precision: str
     micro_tokens: int
     attention: str = "tiled"
-    compile: bool = False
+    compile: bool = False  # the blocks
+    compile_loss: bool = False
+    grouped_experts: bool = False
     recompute: str = "none"
     offload: str = "none"
     mlp_chunk: int | None = None
@@ -33,9 +35,8 @@ class Plan:
         return self.offload in (what, "all")
 
     def rounded(self, nodes: int) -> int:
-        """Compiled kernels are given forests of only a few sizes."""
+        """Fused kernels work on blocks of 128 nodes. Each device gets at least two, as one would need its own graph."""
         if not self.compile and self.attention != "flash":
             return nodes
-        blocks = 128 * self.layout.tensor * (2 * self.layout.context if self.layout.per_forest > 1 else 1)
-        unit = -(-max(self.micro_tokens, nodes) // (16 * blocks)) * blocks
-        return max(-(-nodes // unit), 1) * unit
+        unit = 128 * self.layout.tensor * (2 * self.layout.context if self.layout.per_forest > 1 else 1)
+        return max(-(-nodes // unit) * unit, 256)

@@ -1,36 +1,75 @@
-"""`torch.compile`, with a way back."""
+"""`torch.compile` for forests of any size, with a way back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import is_dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from sapwood._console import warn
 from sapwood._errors import first_line
+
+Function = Callable[..., Any]
+
+
+def unaliased(output: Tensor) -> Tensor:
+    """Every `autograd.Function` returns its outputs through this.
+
+    PyTorch 2.11's compiler silently gives a zero gradient to an output that is also one of the function's
+    intermediates: the result of an in-place operation, or of a `.to()` that does nothing. Inductor drops the copy.
+    """
+    return output.clone() if torch.compiler.is_compiling() else output
+
+
+def compile_for_any_size(function: Function, fixed: Collection[int] = ()) -> Function:
+    """One graph serves every forest, from the first call on. `fixed` numbers the arguments whose shapes never change.
+
+    Of the others, an activation varies in its rows, and a table of integers in all its dimensions.
+    """
+    from torch._functorch import config
+
+    config.force_non_lazy_backward_lowering = True  # or the backward pass would fail later, with no way back
+    # Graphs differ by the kind of layer and of forest, and between training and evaluation.
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+    compiled = torch.compile(function, fullgraph=True, dynamic=False)
+
+    def call(*arguments: Any) -> Any:
+        varying = tuple(argument for number, argument in enumerate(arguments) if number not in fixed)
+        for tensor in _tensors_in(varying):
+            for dim in range(1 if tensor.is_floating_point() else tensor.ndim):
+                if tensor.shape[dim] < 2:  # would need a graph of its own, for next to no work
+                    return function(*arguments)
+                torch._dynamo.maybe_mark_dynamic(tensor, dim)
+        return compiled(*arguments)
+
+    return call
+
+
+def _tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, tuple) or is_dataclass(value):
+        for part in value if isinstance(value, tuple) else vars(value).values():
+            yield from _tensors_in(part)
 
 
 class Compiler:
     """Compiles whole graphs only, so that a failure comes before anything has run and eager code can take over."""
 
-    def __init__(self) -> None:
-        from torch._functorch import config
+    def __init__(self, on_failure: Callable[[str], None]) -> None:
+        self._on_failure, self._has_failed = on_failure, False
 
-        self.has_failed = False
-        config.force_non_lazy_backward_lowering = True  # or the backward pass would fail later, with no way back
-        # Graphs differ by the kind of layer and of forest, and between training and evaluation.
-        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
-
-    def __call__(self, function: Callable[..., Any], dynamic: bool | None = None) -> Callable[..., Any]:
-        compiled = torch.compile(function, fullgraph=True, dynamic=dynamic)
+    def __call__(self, function: Function, fixed: Collection[int] = ()) -> Function:
+        compiled = compile_for_any_size(function, fixed)
         failures = torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit
 
         def call(*arguments: Any) -> Any:
-            if not self.has_failed:
+            if not self._has_failed:
                 try:
                     return compiled(*arguments)
                 except failures as error:
-                    self.has_failed = True
-                    warn(f"torch.compile failed, so the run goes on without it: {first_line(error)[:200]}")
+                    self._has_failed = True
+                    self._on_failure(first_line(error)[:200])
             return function(*arguments)
 
         return call

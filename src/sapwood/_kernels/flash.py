@@ -14,10 +14,12 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from sapwood._forest import Array, Forest
 from sapwood._kernels.attention import Scoring
+from sapwood._kernels.compiling import compile_for_any_size
 from sapwood._kernels.transfer import to_device
 
 BLOCK = 128
-_VARLEN_HAS_GROUPS = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters  # not in PyTorch 2.11
+# PyTorch 2.11 has no such option, and takes grouped keys and values as they are.
+_GQA: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters else {}
 
 
 @dataclass(frozen=True)
@@ -35,18 +37,13 @@ class Varlen:
     def of(cls, forest: Forest, window: int | None, device: torch.device) -> "Varlen":
         """The filler is one sequence, which nothing else sees."""
         starts = np.flatnonzero(forest.positions[: forest.computed + 1] == 0)
-        bounds = to_device(np.append(starts, len(forest)).astype(np.int32), device)
-        torch._dynamo.maybe_mark_dynamic(bounds, 0)
-        return cls(bounds, window)
+        return cls(to_device(np.append(starts, len(forest)).astype(np.int32), device), window)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
-        options: dict[str, Any] = {"enable_gqa": True} if _VARLEN_HAS_GROUPS else {}
-        if not _VARLEN_HAS_GROUPS:
-            k, v = (tensor.repeat_interleave(q.shape[1] // tensor.shape[1], dim=1) for tensor in (k, v))
         reach = (self.window - 1 if self.window else -1, 0)  # without the zero it isn't causal
         # The forest's size stands in for the longest sequence's, which would be one more thing to compile for.
         out: Any = varlen.varlen_attn(
-            q, k, v, self.bounds, self.bounds, len(q), len(q), scale=scoring.scale, window_size=reach, **options
+            q, k, v, self.bounds, self.bounds, len(q), len(q), scale=scoring.scale, window_size=reach, **_GQA
         )
         return out
 
@@ -73,50 +70,66 @@ def block_tables(forest: Forest, queries: Array, window: int | None) -> tuple[Ar
 
 @dataclass(frozen=True)
 class Flex:
-    mask: BlockMask
+    """Holds plain tables, and makes the `BlockMask` inside the compiled graph, where its lengths can vary."""
+
+    # For each block of queries its partly and its fully seen blocks of keys, and the same the other way round. Each
+    # is a count and a list, in the order of `BlockMask`'s arguments.
+    blocks: tuple[Tensor, ...]
+    query_nodes: Tensor
+    subtree_end: Tensor
     query_depths: Tensor
     key_depths: Tensor
+    window: int | None
 
     @classmethod
     def of(cls, forest: Forest, queries: Array, window: int | None, device: torch.device) -> "Flex":
+        def put(values: Array) -> Tensor:
+            return to_device(values.astype(np.int32), device)
+
         def table(values: Array) -> Tensor:
             """Padded, since the kernel looks at the whole of the last block."""
-            return to_device(np.pad(values, (0, -len(values) % BLOCK)).astype(np.int32), device)
-
-        def listed(blocks: Array) -> tuple[Tensor, Tensor]:
-            counts, order = blocks.sum(1), np.argsort(~blocks, axis=1, kind="stable")
-            return to_device(counts.astype(np.int32)[None, None], device), to_device(
-                order.astype(np.int32)[None, None], device
-            )
-
-        nodes, ends, query_depths, key_depths = map(
-            table, (queries, forest.subtree_end, forest.positions[queries], forest.positions)
-        )
-
-        def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-            is_ancestor = (key <= nodes[query]) & (nodes[query] < ends[key])
-            return is_ancestor & (query_depths[query] - key_depths[key] < window) if window else is_ancestor
+            return put(np.pad(values, (0, -len(values) % BLOCK)))
 
         some, every = block_tables(forest, queries, window)
-        lengths = len(queries), len(forest)
-        mask = BlockMask.from_kv_blocks(*listed(some & ~every), *listed(every), BLOCK, sees, lengths)
-        return cls(mask, query_depths, key_depths)
+        blocks: list[Tensor] = []
+        for seen in some & ~every, every, (some & ~every).T, every.T:
+            blocks += put(seen.sum(1)), put(np.argsort(~seen, axis=1, kind="stable"))
+        depths = forest.positions
+        return cls(
+            tuple(blocks), table(queries), table(forest.subtree_end), table(depths[queries]), table(depths), window
+        )
+
+    def mask(self, queries: int, keys: int) -> BlockMask:
+        def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            node = self.query_nodes[query]
+            is_ancestor = (key <= node) & (node < self.subtree_end[key])
+            return is_ancestor & (self._distance(query, key) < self.window) if self.window else is_ancestor
+
+        tables: list[Any] = [table[None, None] for table in self.blocks]
+        return BlockMask((queries, keys), *tables, BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=sees)  # type: ignore[misc]
+
+    def _distance(self, query: Tensor, key: Tensor) -> Tensor:
+        return self.query_depths[query] - self.key_depths[key]
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+        attend = Flex._attend if torch.compiler.is_compiling() or not q.is_cuda else _compiled_flex()
+        return attend(self, q, k, v, scoring)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
         def change(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             if scoring.cap:
                 score = scoring.cap * torch.tanh(score / scoring.cap)
             if scoring.slopes is not None:
-                score = score - scoring.slopes[head] * (self.query_depths[query] - self.key_depths[key])
+                score = score - scoring.slopes[head] * self._distance(query, key)
             return score
 
-        kernel: Any = flex_attention if torch.compiler.is_compiling() or not q.is_cuda else _compiled_flex()
+        mask = self.mask(q.shape[0], k.shape[0])
         q, k, v = (tensor.transpose(0, 1)[None] for tensor in (q, k, v))
-        out = kernel(q, k, v, change, self.mask, scoring.scale, enable_gqa=True)
+        out: Any = flex_attention(q, k, v, change, mask, scoring.scale, enable_gqa=True)
         return out[0].transpose(0, 1)
 
 
 @cache
 def _compiled_flex() -> Callable[..., Any]:
     """Uncompiled, FlexAttention holds every score."""
-    return torch.compile(flex_attention, fullgraph=True)
+    return compile_for_any_size(Flex._attend, fixed=[4])

@@ -1,10 +1,13 @@
 """Products in eight bits. Every scale comes from the tensor at hand, so recomputation has no state to disturb."""
 
+from collections.abc import Sequence
+from typing import Self
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sapwood._kernels.matmul import Products
+from sapwood._kernels.matmul import LowRank, Products
 
 MULTIPLE = 16  # that the hardware needs of every dimension but a product's rows
 
@@ -25,10 +28,20 @@ def cast(tensor: Tensor, dtype: torch.dtype, rowwise: bool) -> Cast:
     return (tensor / scale).clamp(-largest, largest).to(dtype), scale
 
 
-def _padded(tensor: Tensor) -> Tensor:
+def _padded(tensor: Tensor, pads_rows: bool) -> Tensor:
     """Also gives a tensor with no rows some, so that it has a peak."""
     rows, columns = (-length % MULTIPLE if length else MULTIPLE for length in tensor.shape)
-    return functional.pad(tensor, (0, columns, 0, rows))
+    rows = rows if pads_rows or not tensor.shape[0] else 0
+    return functional.pad(tensor, (0, columns, 0, rows)) if rows or columns else tensor
+
+
+def _trimmed(result: Tensor, rows: int, columns: int) -> Tensor:
+    """A copy if it was padded, since an adapter is added to it in place."""
+    return result if result.shape == (rows, columns) else result[:rows, :columns].clone()
+
+
+def _plus(y: Tensor, term: LowRank | None) -> Tensor:
+    return y if term is None else term.added_to(y)
 
 
 def _scaled_product(a: Cast, b: Cast, dtype: torch.dtype) -> Tensor:
@@ -48,18 +61,25 @@ class FP8(Products):
         self._precise, wide = formats(device)
         self._for_gradients = self._precise if rowwise else wide
 
-    def _cast(self, tensor: Tensor, is_gradient: bool = False) -> Cast:
-        return cast(_padded(tensor), self._for_gradients if is_gradient else self._precise, self._rowwise)
+    def _left(self, tensor: Tensor, is_gradient: bool) -> Cast:
+        dtype = self._for_gradients if is_gradient else self._precise
+        return cast(_padded(tensor, pads_rows=False), dtype, self._rowwise)
 
-    def forward(self, x: Tensor, weight: Tensor) -> Tensor:
-        y = _scaled_product(self._cast(x), self._cast(weight), x.dtype)
-        return y[: len(x), : len(weight)].clone()
+    def _right(self, tensor: Tensor) -> Cast:
+        return cast(_padded(tensor, pads_rows=True), self._precise, self._rowwise)
 
-    def grad_input(self, grad: Tensor, weight: Tensor) -> Tensor:
-        return _scaled_product(self._cast(grad, True), self._cast(weight.T), grad.dtype)[: len(grad), : weight.shape[1]]
+    def _product(self, left: Tensor, right: Tensor, is_gradient: bool) -> Tensor:
+        result = _scaled_product(self._left(left, is_gradient), self._right(right), left.dtype)
+        return _trimmed(result, left.shape[0], right.shape[0])
+
+    def forward(self, x: Tensor, weight: Tensor, term: LowRank | None) -> Tensor:
+        return _plus(self._product(x, weight, is_gradient=False), term)
+
+    def grad_input(self, grad: Tensor, weight: Tensor, term: LowRank | None) -> Tensor:
+        return _plus(self._product(grad, weight.T, is_gradient=True), term)
 
     def grad_weight(self, grad: Tensor, x: Tensor) -> Tensor:
-        return _scaled_product(self._cast(grad.T, True), self._cast(x.T), grad.dtype)[: grad.shape[1], : x.shape[1]]
+        return self._product(grad.T, x.T, is_gradient=True)
 
 
 def pack(weight: Tensor, dtype: torch.dtype, rowwise: bool) -> tuple[Tensor, list[Tensor]]:
@@ -84,9 +104,16 @@ class FrozenFP8(FP8):
     def _stored(self, weight: Tensor, which: int) -> Tensor:
         return weight.view(torch.int16)[..., which].contiguous().view(self._precise)
 
-    def forward(self, x: Tensor, weight: Tensor) -> Tensor:
-        return _scaled_product(self._cast(x), (self._stored(weight, 0), self.scales[0]), x.dtype)[: len(x)].clone()
+    def forward(self, x: Tensor, weight: Tensor, term: LowRank | None) -> Tensor:
+        stored = self._stored(weight, 0), self.scales[0]
+        y = _scaled_product(self._left(x, is_gradient=False), stored, x.dtype)
+        return _plus(_trimmed(y, x.shape[0], y.shape[1]), term)
 
-    def grad_input(self, grad: Tensor, weight: Tensor) -> Tensor:
+    def grad_input(self, grad: Tensor, weight: Tensor, term: LowRank | None) -> Tensor:
         stored = self._stored(weight, -1).T, self.scales[-1]
-        return _scaled_product(self._cast(grad, True), stored, grad.dtype)[: len(grad)]
+        grad_x = _scaled_product(self._left(grad, is_gradient=True), stored, grad.dtype)
+        return _plus(_trimmed(grad_x, grad.shape[0], grad_x.shape[1]), term)
+
+    def unpack_stack(self, stack: Tensor, experts: Sequence[Self], dtype: torch.dtype) -> Tensor:
+        scales = torch.stack([expert.scales[0] for expert in experts]).view(len(experts), -1, 1)
+        return self._stored(stack, 0).to(dtype).mul_(scales)

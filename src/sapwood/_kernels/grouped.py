@@ -1,52 +1,94 @@
-"""One product for all the experts, each on its own run of rows, with no wait for the device to give their lengths."""
+"""One matmul for all the experts, each on its own run of rows. On a GPU the host never learns the runs' lengths."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sapwood._kernels.matmul import Products, local
+from sapwood._kernels.compiling import unaliased
 
-_ALIGNMENT = 8  # elements; the kernel needs rows of a multiple of 16 bytes
-
-
-def has_grouped_kernel(x: Tensor) -> bool:
-    """Elsewhere PyTorch loops over the groups, and stacking the weights for it would be a needless copy."""
-    return x.is_cuda and x.dtype == torch.bfloat16
+Unpack = Callable[[Tensor, torch.dtype], Tensor]  # from a stack as it is stored, to [experts, outputs, inputs]
+_ALIGNMENT = 8  # elements; PyTorch's kernel needs rows of a multiple of 16 bytes
 
 
-def suits_grouping(projection: Any, x: Tensor) -> bool:
-    sizes = *local(projection.weight).shape, projection.rank
-    is_plain = type(projection.products) is Products and not projection.is_dora
-    return has_grouped_kernel(x) and is_plain and len(x) > 0 and all(size % _ALIGNMENT == 0 for size in sizes)
+def grouped_linear(x: Tensor, ends: Tensor, weights: Sequence[Tensor], stack: Tensor | None, unpack: Unpack) -> Tensor:
+    """x: [rows, inputs], sorted by expert; ends: [experts] int32, one past each expert's last row.
 
-
-def grouped_linear(x: Tensor, ends: Tensor, projections: Sequence[Any]) -> Tensor:
-    """x: [rows, inputs], sorted by expert; ends: [experts] one past each one's last row."""
-    ends = ends.int()
-    y = _Grouped.apply(x, ends, *(local(one.weight) for one in projections))
-    if not projections[0].rank:
-        return y
-    inner = _Grouped.apply(x, ends, *(local(one.lora_A.weight) for one in projections)) * projections[0].scale
-    return y + _Grouped.apply(inner, ends, *(local(one.lora_B.weight) for one in projections))
+    `stack` is the memory of all the `weights`, where they lie side by side.
+    """
+    return _Grouped.apply(x, ends, unpack, stack, *weights)
 
 
 class _Grouped(torch.autograd.Function):
-    """The weights are stacked again for the backward pass, so that no second copy of them is kept."""
+    """A stack that has to be copied together or unpacked is made again for the backward pass, and never kept."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, ends: Tensor, *weights: Tensor) -> Tensor:
-        ctx.save_for_backward(x if weights[0].requires_grad else None, ends, *weights)
-        return functional.grouped_mm(x, torch.stack(weights).to(x.dtype).mT, offs=ends)
+    def forward(ctx: Any, x: Tensor, ends: Tensor, unpack: Unpack, stack: Tensor | None, *weights: Tensor) -> Tensor:
+        trains = any(weight.requires_grad for weight in weights)
+        ctx.save_for_backward(x if trains else None, ends, stack, *(weights if stack is None else ()))
+        ctx.unpack, ctx.dtype = unpack, weights[0].dtype
+        matrices = unpack(torch.stack(weights) if stack is None else stack, x.dtype)
+        return unaliased(grouped_matmul(x, matrices, ends, transposed=True))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, ends, *weights = ctx.saved_tensors
-        grad = grad.contiguous()
-        grad_x = functional.grouped_mm(grad, torch.stack(weights).to(grad.dtype), offs=ends)
-        if x is None:
-            return grad_x, None, *[None] * len(weights)
-        is_idle = ends.diff(prepend=ends.new_zeros(1)) == 0  # the kernel may leave such a group's result unwritten
-        return grad_x, None, *functional.grouped_mm(grad.T, x, offs=ends).masked_fill_(is_idle[:, None, None], 0)
+        x, ends, stack, *weights = ctx.saved_tensors
+        grad, grad_x, grad_weights = grad.contiguous(), None, [None] * len(ends)
+        if ctx.needs_input_grad[0]:
+            matrices = ctx.unpack(torch.stack(weights) if stack is None else stack, grad.dtype)
+            grad_x = grouped_matmul(grad, matrices, ends, transposed=False)
+        if x is not None:
+            grad_weights = grouped_weight_gradient(grad, x, ends).to(ctx.dtype).unbind()
+        return grad_x, None, None, None, *grad_weights
+
+
+@torch.library.custom_op("sapwood::grouped_matmul", mutates_args=())
+def grouped_matmul(x: Tensor, matrices: Tensor, ends: Tensor, transposed: bool) -> Tensor:
+    """Each run of x's rows times its own matrix, or that matrix's transpose."""
+    x, matrices = x.contiguous(), matrices.contiguous()
+    matrices = matrices.mT if transposed else matrices
+    if _suits_pytorchs_kernel(x, matrices):
+        return functional.grouped_mm(x, matrices, offs=ends)
+    if x.is_cuda:
+        from sapwood._kernels import grouped_triton
+
+        return grouped_triton.matmul(x, matrices, ends)
+    return torch.cat([x[rows] @ matrix for rows, matrix in zip(_runs(ends), matrices, strict=True)])
+
+
+@torch.library.custom_op("sapwood::grouped_weight_gradient", mutates_args=())
+def grouped_weight_gradient(grad: Tensor, x: Tensor, ends: Tensor) -> Tensor:
+    """[experts, outputs, inputs], from grad: [rows, outputs] and x: [rows, inputs]."""
+    grad, x = grad.contiguous(), x.contiguous()
+    if _suits_pytorchs_kernel(x, grad):
+        is_idle = ends.diff(prepend=ends.new_zeros(1)) == 0  # the kernel may leave such an expert's result unwritten
+        return functional.grouped_mm(grad.T, x, offs=ends).masked_fill_(is_idle[:, None, None], 0)
+    if x.is_cuda:
+        from sapwood._kernels import grouped_triton
+
+        return grouped_triton.weight_gradient(grad, x, ends)
+    return torch.stack([grad[rows].T @ x[rows] for rows in _runs(ends)])
+
+
+@grouped_matmul.register_fake
+def _output_only(x: Tensor, matrices: Tensor, ends: Tensor, transposed: bool) -> Tensor:
+    return x.new_empty(x.shape[0], matrices.shape[1 if transposed else 2])
+
+
+@grouped_weight_gradient.register_fake
+def _gradient_only(grad: Tensor, x: Tensor, ends: Tensor) -> Tensor:
+    return x.new_empty(ends.shape[0], grad.shape[1], x.shape[1])
+
+
+def _suits_pytorchs_kernel(x: Tensor, other: Tensor) -> bool:
+    """Otherwise `grouped_mm` refuses, or waits for the device and loops over the groups."""
+    if not x.is_cuda or torch.version.hip or torch.cuda.get_device_capability(x.device)[0] not in (9, 10):
+        return False
+    return x.dtype == torch.bfloat16 and len(x) > 0 and x.shape[1] % _ALIGNMENT == other.shape[-1] % _ALIGNMENT == 0
+
+
+def _runs(ends: Tensor) -> list[slice]:
+    return [slice(start, stop) for start, stop in pairwise([0, *ends.tolist()])]

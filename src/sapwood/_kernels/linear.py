@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sapwood._kernels.matmul import Products, product
+from sapwood._kernels.compiling import unaliased
+from sapwood._kernels.matmul import LowRank, Products, product
 
 
 class Adapter(NamedTuple):
@@ -34,28 +35,28 @@ class _Linear(torch.autograd.Function):
         kept: Tensor | None,
         in_place: bool,
     ) -> Tensor:
-        y, inner = products.forward(x, weight), None
+        inner = term = None
         if down is not None and up is not None:
             inner = product(x if kept is None else x * kept, down.to(x.dtype)) * scale
-            y = y.addmm_(inner, up.to(x.dtype).T) if in_place else torch.addmm(y, inner, up.to(x.dtype).T)
+            term = LowRank(inner, up.to(x.dtype).T, in_place)
         ctx.save_for_backward(x if weight.requires_grad or down is not None else None, weight, down, up, inner, kept)
         ctx.products, ctx.scale = products, scale
-        return y
+        return unaliased(products.forward(x, weight, term))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, down, up, inner, kept = ctx.saved_tensors
-        grad_x = ctx.products.grad_input(grad, weight) if ctx.needs_input_grad[0] else None
         grad_weight = ctx.products.grad_weight(grad, x) if ctx.needs_input_grad[1] else None
-        grad_down = grad_up = None
+        grad_x = grad_down = grad_up = term = None
         if down is not None:
             grad_inner = product(grad, up.to(grad.dtype).T).mul_(ctx.scale)
             grad_up = grad.T @ inner
             grad_down = ((x if kept is None else x * kept).T @ grad_inner).T  # a narrow result is the faster
-            if grad_x is not None and kept is None:
-                grad_x.addmm_(grad_inner, down.to(grad.dtype))
-            elif grad_x is not None:
-                grad_x.addcmul_(grad_inner @ down.to(grad.dtype), kept.to(grad.dtype))
+            term = LowRank(grad_inner, down.to(grad.dtype))
+        if ctx.needs_input_grad[0]:
+            grad_x = ctx.products.grad_input(grad, weight, term if kept is None else None)
+            if term is not None and kept is not None:
+                grad_x.addcmul_(term.left @ term.right, kept.to(grad.dtype))
         return grad_x, grad_weight, None, grad_down, grad_up, None, None, None
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from sapwood._kernels.compiling import unaliased
 from sapwood._kernels.matmul import product
 
 
@@ -84,7 +85,7 @@ def _sweep(
     found = hidden.new_zeros(len(targets.rows), dtype=torch.float32)
     grad_hidden = None if targets.weights is None else torch.empty_like(hidden)
     grad_weight = torch.zeros_like(weight, dtype=torch.float32) if train_weight else None
-    weight = weight.to(hidden.dtype)
+    hidden, weight = hidden.detach(), weight.detach().to(hidden.dtype)
     chunks = max(-(-len(hidden) // head.chunk), 1)
     size = max(-(-len(hidden) // chunks), 1)
     for start in range(0, len(hidden), size):
@@ -113,7 +114,7 @@ class _Weighted(torch.autograd.Function):
         assert targets.weights is not None
         found, *ctx.gradients = _sweep(hidden, weight, targets, head, ctx.needs_input_grad[1])
         ctx.mark_non_differentiable(found)
-        return found, -(found * targets.weights).sum()
+        return found, unaliased(-(found * targets.weights).sum())
 
     @staticmethod
     def backward(ctx: Any, _: Tensor, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -126,7 +127,7 @@ class _Unweighted(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Targets, head: Head) -> Tensor:
         ctx.save_for_backward(hidden, weight)
         ctx.targets, ctx.head = targets, head
-        return _sweep(hidden, weight, targets._replace(weights=None), head, train_weight=False)[0]
+        return unaliased(_sweep(hidden, weight, targets._replace(weights=None), head, train_weight=False)[0])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

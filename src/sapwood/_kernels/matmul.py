@@ -1,6 +1,8 @@
 """The matrix product that every projection uses."""
 
 import os
+from collections.abc import Sequence
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -30,17 +32,65 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
     return x @ weight.T
 
 
+class LowRank(NamedTuple):
+    """An adapter's term, `left @ right`, which is added to a product."""
+
+    left: Tensor  # [rows, rank]
+    right: Tensor  # [rank, columns]
+    in_place: bool = True
+
+    def added_to(self, y: Tensor) -> Tensor:
+        if torch.compiler.is_compiling():
+            _add_product(y, self.left, self.right)
+            return y
+        return y.addmm_(self.left, self.right) if self.in_place else torch.addmm(y, self.left, self.right)
+
+
+def product_plus(x: Tensor, weight: Tensor, term: LowRank | None) -> Tensor:
+    if term is None:
+        return product(x, weight)
+    if torch.compiler.is_compiling():
+        return _product_plus(x, weight, term.left, term.right)
+    return term.added_to(product(x, weight))
+
+
+# The compiler makes `addmm_` into a copy and an `addmm`, unless it stands in an operation that it can't see into.
+
+
+@torch.library.custom_op("sapwood::add_product", mutates_args=["y"])
+def _add_product(y: Tensor, left: Tensor, right: Tensor) -> None:
+    y.addmm_(left, right)
+
+
+@torch.library.custom_op("sapwood::product_plus", mutates_args=())
+def _product_plus(x: Tensor, weight: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """The large matmul adds onto the small one's result, which costs it next to nothing."""
+    return (left @ right).addmm_(x, weight.T)
+
+
+@_product_plus.register_fake
+def _sum_only(x: Tensor, weight: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    return x.new_empty(x.shape[0], weight.shape[0])
+
+
 class Products:
     """A projection's three products, in the activations' type. Other number formats override them."""
 
-    def forward(self, x: Tensor, weight: Tensor) -> Tensor:
-        return product(x, weight.to(x.dtype))
+    def unpack(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        return weight.to(dtype)
 
-    def grad_input(self, grad: Tensor, weight: Tensor) -> Tensor:
-        return product(grad, weight.to(grad.dtype).T)
+    def forward(self, x: Tensor, weight: Tensor, term: LowRank | None) -> Tensor:
+        return product_plus(x, self.unpack(weight, x.dtype), term)
+
+    def grad_input(self, grad: Tensor, weight: Tensor, term: LowRank | None) -> Tensor:
+        return product_plus(grad, self.unpack(weight, grad.dtype).T, term)
 
     def grad_weight(self, grad: Tensor, x: Tensor) -> Tensor:
         return grad.T @ x
+
+    def unpack_stack(self, stack: Tensor, experts: Sequence[Self], dtype: torch.dtype) -> Tensor:
+        """[experts, outputs, inputs], from the experts' weights as they are stored."""
+        return self.unpack(stack.flatten(0, 1), dtype).unflatten(0, stack.shape[:2])
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from sapwood._errors import Refused
-from sapwood._kernels.matmul import Products, product
+from sapwood._kernels.matmul import Products
 
 _ROWS_AT_A_TIME = 256
 
@@ -36,11 +36,11 @@ def _levels() -> Tensor:
 
 def pack(weight: Tensor, block: int, dtype: torch.dtype) -> Tensor:
     """weight: [outputs, inputs]."""
-    levels = _levels()
+    levels = _levels().to(weight.device)
     from torchao.quantization import NF4Tensor
 
     words = -(-(block // 2 + 2) // dtype.itemsize)
-    packed = torch.zeros(len(weight), weight.shape[1] // block, words * dtype.itemsize, dtype=torch.uint8)
+    packed = weight.new_zeros(len(weight), weight.shape[1] // block, words * dtype.itemsize, dtype=torch.uint8)
     for rows, into in zip(weight.split(_ROWS_AT_A_TIME), packed.split(_ROWS_AT_A_TIME), strict=True):
         blocks = rows.float().reshape(-1, block)
         codes = NF4Tensor.convert_to_norm_float_weight(blocks, len(blocks), block, levels)
@@ -54,15 +54,9 @@ class NF4(Products):
         self._block = block
         self._pairs = torch.cartesian_prod(_levels(), _levels()).to(device)  # the two values of each byte
 
-    def unpack(self, packed: Tensor, dtype: torch.dtype) -> Tensor:
-        raw = packed.view(torch.uint8)
+    def unpack(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        raw = weight.view(torch.uint8)
         codes, scales = raw[..., : self._block // 2], raw[..., -2:].contiguous().view(torch.bfloat16)
         both = self._pairs.to(dtype).view({2: torch.int32, 4: torch.int64}[dtype.itemsize]).flatten()
         values = both.index_select(0, codes.int().flatten()).view(dtype).view(*raw.shape[:2], self._block)
         return values.mul_(scales.to(dtype)).flatten(1)
-
-    def forward(self, x: Tensor, weight: Tensor) -> Tensor:
-        return product(x, self.unpack(weight, x.dtype))
-
-    def grad_input(self, grad: Tensor, weight: Tensor) -> Tensor:
-        return product(grad, self.unpack(weight, grad.dtype).T)

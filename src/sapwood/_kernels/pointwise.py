@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from sapwood._kernels.compiling import unaliased
+
 # By transformers' name: the function, and its backward pass from the gradient and the input.
 ACTIVATIONS: dict[str, tuple[Callable[[Tensor], Tensor], Callable[[Tensor, Tensor], Tensor]]] = {
     "silu": (functional.silu, torch.ops.aten.silu_backward),
@@ -40,7 +42,7 @@ class _RMSNorm(torch.autograd.Function):
         squares = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_()
         scale = squares.div_(x.shape[-1]).add_(eps).rsqrt_()
         ctx.save_for_backward(x, weight, scale)
-        return (wide * scale).mul_(weight).to(x.dtype)
+        return unaliased((wide * scale).mul_(weight).to(x.dtype))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
@@ -64,7 +66,7 @@ class _Rotate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        return _turned(x, cos, sin, 1)
+        return unaliased(_turned(x, cos, sin, 1))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
@@ -77,7 +79,7 @@ class _Gate(torch.autograd.Function):
     def forward(ctx: Any, gates: Tensor, values: Tensor, activation: str) -> Tensor:
         ctx.save_for_backward(gates, values)
         ctx.activation = activation
-        return ACTIVATIONS[activation][0](gates).mul_(values)
+        return unaliased(ACTIVATIONS[activation][0](gates).mul_(values))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:

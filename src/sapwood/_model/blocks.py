@@ -1,5 +1,6 @@
 """A block and its sublayers. Each module is an attribute by its role, and is registered under its family's name."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
@@ -8,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from sapwood._kernels.attention import Attend, Scoring
-from sapwood._kernels.grouped import grouped_linear, suits_grouping
 from sapwood._kernels.pointwise import ACTIVATIONS, gate, rotate
+from sapwood._model.experts import GroupedProjection
 from sapwood._model.layers import Normalization, Projection, Router
 from sapwood._model.shape import Experts, Layer, Shape
 
@@ -111,7 +112,7 @@ class MLP(Named):
 
 
 class Mixture(Named):
-    """Experts keep their own weights, as the published files have them, and are grouped only while they run."""
+    """Experts keep their own weights, as the published files have them."""
 
     def __init__(self, shape: Shape, experts: Experts) -> None:
         super().__init__(shape)
@@ -121,6 +122,15 @@ class Mixture(Named):
         self.add("experts", nn.ModuleList(self.members))
         self.widening = tuple(projection for member in self.members for projection in member.widening)
         self.narrowing = tuple(member.narrowing[0] for member in self.members)
+        by_expert = ((*member.widening, *member.narrowing) for member in self.members)
+        self._grouped = tuple(map(GroupedProjection, zip(*by_expert, strict=True)))
+        self._is_grouped = False
+
+    def group(self, can_move: Callable[[Tensor], bool]) -> None:
+        """Once the weights are loaded: from now on the experts run together, as grouped matmuls."""
+        self._is_grouped = True
+        for projection in self._grouped:
+            projection.stack_weights(can_move)
 
     @property
     def used(self) -> tuple[tuple[Projection, ...], Projection, int]:
@@ -132,21 +142,27 @@ class Mixture(Named):
     def forward(self, hidden: Tensor, noise: Tensor | None) -> Tensor:
         _, weights, chosen = self.router(hidden)
         experts, order = chosen.flatten().sort(stable=True)
-        ends = torch.searchsorted(experts, torch.arange(len(self.members), device=hidden.device), right=True)
-        inputs = hidden.index_select(0, order // self.active)
-        if noise is None and all(suits_grouping(one, inputs) for one in (*self.members[0].widening, self.narrowing[0])):
-            parts = [
-                grouped_linear(inputs, ends, group) for group in zip(*(m.widening for m in self.members), strict=True)
-            ]
-            outputs = grouped_linear(self.members[0].activate(parts), ends, self.narrowing)
-        else:  # an expert that got no node runs too, since every weight must have a gradient
-            cuts = ends[:-1].tolist()
-            noises = [None] * len(self.members) if noise is None else noise[order // self.active].tensor_split(cuts)
-            outputs = torch.cat(
-                [m(*given) for m, *given in zip(self.members, inputs.tensor_split(cuts), noises, strict=True)]
-            )
+        numbers = torch.arange(len(self.members), device=hidden.device)
+        ends = torch.searchsorted(experts, numbers, right=True, out_int32=True)
+        nodes = order // self.active
+        inputs, noise = only(nodes, hidden), only(nodes, noise)
+        outputs = (
+            self._together(inputs, ends, experts, noise) if self._is_grouped else self._in_turn(inputs, ends, noise)
+        )
         by_node = outputs.index_select(0, order.argsort()).view(len(hidden), self.active, hidden.shape[1])
         return (by_node * weights[..., None].to(hidden.dtype)).sum(1)
+
+    def _together(self, inputs: Tensor, ends: Tensor, experts: Tensor, noise: Tensor | None) -> Tensor:
+        *widening, narrowing = self._grouped
+        parts = [projection(inputs, ends, experts, noise) for projection in widening]
+        return narrowing(self.members[0].activate(parts), ends, experts, noise)
+
+    def _in_turn(self, inputs: Tensor, ends: Tensor, noise: Tensor | None) -> Tensor:
+        """An expert that got no node runs too, since every weight must have a gradient."""
+        cuts = ends[:-1].tolist()
+        noises = [None] * len(self.members) if noise is None else noise.tensor_split(cuts)
+        runs = zip(self.members, inputs.tensor_split(cuts), noises, strict=True)
+        return torch.cat([member(rows, own_noise) for member, rows, own_noise in runs])
 
     def choices(self, hidden: Tensor) -> Tensor:
         """[nodes, 2, experts] each expert's probability, and whether it was chosen."""
@@ -184,4 +200,4 @@ def _nothing() -> nn.Module:
 
 
 def only(rows: Tensor | None, tensor: Tensor | None) -> Any:
-    return tensor if rows is None or tensor is None else tensor[rows]
+    return tensor if rows is None or tensor is None else tensor.index_select(0, rows)

@@ -45,8 +45,8 @@ def merging(model: Model, base: Base, lora: Lora) -> Merging:
 
 def base_shapes(model: Model) -> dict[str, tuple[int, ...]]:
     """With the buffers that a transformers class saves."""
-    saved = {name: tuple(buffer.shape) for name, buffer in model.named_buffers()}
-    saved = {name: shape for name, shape in saved.items() if name in model.state_dict()} if saved else {}
+    persistent = model.state_dict().keys()
+    saved = {name: tuple(buffer.shape) for name, buffer in model.named_buffers() if name in persistent}
     return {name: shape for name, shape in shapes_of(model).items() if not is_adapter(name)} | saved
 
 

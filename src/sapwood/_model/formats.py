@@ -52,9 +52,8 @@ def use_nf4(model: Model, weights: Weights, device: torch.device) -> Weights:
 
     def convert(name: str, region: Region) -> Tensor:
         (rows, blocks, _), block = region, nf4.block_size(chosen[name].inputs)
-        return nf4.pack(
-            weights.read(name, (rows, slice(blocks.start * block, blocks.stop * block))), block, model.dtype
-        )
+        values = weights.read(name, (rows, slice(blocks.start * block, blocks.stop * block)))
+        return nf4.pack(values.to(device), block, model.dtype)
 
     return _Converted(weights, {name: tuple(one.weight.shape) for name, one in chosen.items()}, convert)
 
@@ -80,10 +79,10 @@ def use_fp8(model: Model, weights: Weights, device: torch.device, rowwise: bool,
         projection.products = products[name] = fp8.FrozenFP8(rowwise, device)
 
     def convert(name: str, region: Region) -> Tensor:
-        packed, scales = fp8.pack(weights.read(name), fp8.formats(device)[0], rowwise)
+        packed, scales = fp8.pack(weights.read(name).to(device), fp8.formats(device)[0], rowwise)
         if rowwise:
             scales = [scale[own.start : own.stop] for scale, own in zip(scales, chosen[name].own, strict=True)]
-        products[name].scales = [scale.to(device, copy=True) for scale in scales]
+        products[name].scales = [scale.clone() for scale in scales]
         return packed[region]
 
     return _Converted(weights, {name: tuple(one.weight.shape) for name, one in chosen.items()}, convert)

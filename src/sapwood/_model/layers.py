@@ -49,18 +49,26 @@ class Projection(nn.Module):
         self.lora_B: Any = Holder("weight", self.outputs, rank)
         if dora:
             self.lora_magnitude_vector = empty(self.outputs)
-        self.rank, self.scale, self.dropout, self.is_dora, self.salt = rank, scale, dropout, dora, salt_of(name)
+        self.rank, self.scale, self.dropout, self.is_dora = rank, scale, dropout, dora
+        if dropout:
+            self.salt: Tensor = nn.Buffer(salt_of(name), persistent=False)
 
     def forward(self, x: Tensor, noise: Tensor | None = None) -> Tensor:
         """x: [nodes, inputs]; noise: [nodes] while dropout is on."""
-        weight = local(self.weight).T if self.transposed else local(self.weight)
-        adapter = self._adapter(x, noise) if self.rank else None
-        y = linear(x, weight, self.products, adapter)
-        if adapter is not None and self.is_dora:
-            with torch.no_grad():  # as in PEFT, no gradient goes through the norm
-                norms = (weight + adapter.scale * (adapter.up @ adapter.down)).float().norm(dim=1)
-            y = y * (self.lora_magnitude_vector / norms).to(y.dtype)
+        y = linear(x, self._matrix(), self.products, self._adapter(x, noise) if self.rank else None)
+        if self.is_dora:
+            y = y * self.dora_factors().to(y.dtype)
         return y if self.bias is None else y + (local(self.bias) * self.bias_share).to(y.dtype)
+
+    def dora_factors(self) -> Tensor:
+        """[outputs] each row's trained magnitude over its norm."""
+        with torch.no_grad():  # as in PEFT, no gradient goes through the norm
+            change = self.scale * (local(self.lora_B.weight) @ local(self.lora_A.weight))
+            norms = (self._matrix() + change).float().norm(dim=1)
+        return self.lora_magnitude_vector / norms
+
+    def _matrix(self) -> Tensor:
+        return local(self.weight).T if self.transposed else local(self.weight)
 
     def _adapter(self, x: Tensor, noise: Tensor | None) -> Adapter:
         adapter = Adapter(local(self.lora_A.weight), local(self.lora_B.weight), self.scale, None, self.in_place)

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sapwood._kernels.compiling import unaliased
+
 _functional = torch.ops._c10d_functional
 
 
@@ -37,7 +39,7 @@ class _Exchange(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, name: str, size: int, gathers: bool) -> Tensor:
         ctx.opposite = name, size, not gathers
-        return _exchange(rows, name, size, gathers)
+        return unaliased(_exchange(rows, name, size, gathers))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:

@@ -16,7 +16,8 @@ Forward = Callable[..., Any]
 _KEPT = {
     "aten::mm",
     "aten::_scaled_mm",
-    "aten::_grouped_mm",
+    "sapwood::grouped_matmul",
+    "sapwood::product_plus",
     "mkldnn::_linear_pointwise",
     "sapwood::tiled_attention",
     "torch_attn::_varlen_attn",

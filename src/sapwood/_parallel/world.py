@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from sapwood._errors import Refused, SapwoodError
 
@@ -40,7 +41,7 @@ class World:
     def __init__(self, kind: str, timeout: float = 600) -> None:
         self.size, self.rank, self.timeout = size_from_environment() or 1, int(os.environ.get("RANK", 0)), timeout
         self.device = torch.device(kind)
-        self.patient = self.saving = None
+        self.patient = self.saving = self._hosts = None
         self.groups: list[Any] = []  # those that steps use
         if kind in ("cuda", "xpu"):
             self.device = torch.device(kind, int(os.environ.get("LOCAL_RANK", 0)) % torch.accelerator.device_count())
@@ -53,7 +54,9 @@ class World:
             dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size)
         if self.size > 1:
             self.patient, self.saving = (dist.new_group(backend="gloo", timeout=_FOREVER) for _ in range(2))
+            self._hosts = dist.group.WORLD if kind == "cpu" else dist.new_group(backend="gloo")
             self.adopt(dist.group.WORLD)
+            self.adopt(self._hosts)
 
     def adopt(self, group: Any) -> None:
         """The watch notices a hang first and can say more, so the group's own time limit is only a backstop."""
@@ -68,13 +71,19 @@ class World:
             dist.destroy_process_group()
 
     def table(self, *values: float) -> list[list[float]]:
-        """Within a step: for each of the values, what every rank has for it."""
+        """Within a step: for each of the values, what every rank has for it. No device is involved."""
         if self.size == 1:
             return [[value] for value in values]
-        own = torch.tensor(values, dtype=torch.float64, device=self.device)
-        rows = [torch.empty_like(own) for _ in range(self.size)]
-        dist.all_gather(rows, own)
-        return torch.stack(rows, dim=1).tolist()
+        return self._all_gather(torch.tensor(values, dtype=torch.float64), self._hosts).tolist()
+
+    def sums(self, own: Tensor) -> list[float]:
+        """Within a step: a vector on the device, summed over the ranks in their order. The host waits once."""
+        return list(map(sum, (own[:, None] if self.size == 1 else self._all_gather(own, None)).tolist()))
+
+    def _all_gather(self, own: Tensor, group: Any) -> Tensor:
+        columns = [torch.empty_like(own) for _ in range(self.size)]
+        dist.all_gather(columns, own, group)
+        return torch.stack(columns, dim=1)
 
     def gather(self, value: T, saving: bool = False) -> list[T]:
         values = [value] * self.size

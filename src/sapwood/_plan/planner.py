@@ -1,6 +1,7 @@
 """Resolves every speed and memory `auto` to the fastest choice that fits. None of them changes the result."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -87,16 +88,16 @@ def _candidates(
     precision = _precision(config, hardware)
     first = Plan(layout, precision, 0, _attention(config, hardware, precision), peak_rate=hardware.peak(precision))
     first = replace(first, shares_prefixes=config.batch.share_prefixes)
-    # Experts make shapes that depend on the data, which no whole graph can hold.
-    is_dense = not any(layer.experts for layer in census.model.shape.layers)
-    if config.compile is True and not is_dense:
-        raise Refused("A mixture of experts can't be compiled. Use compile=auto.")
     if isinstance(census.model, Foreign):
         _refuse_what_it_lacks(config, layout, census.model.reason)
-        first, is_dense = replace(first, attention="transformers", shares_prefixes=False), False
+        first = replace(first, attention="transformers", shares_prefixes=False)
         memory = memory.model_copy(update={"mlp_chunk": "none"})
-    compiles = hardware.flash and (work.steps or _STEPS_THAT_REPAY_COMPILING) >= _STEPS_THAT_REPAY_COMPILING
-    compiles = is_dense and (compiles or (first.is_fp8 and not is_cpu)) if config.compile == "auto" else config.compile
+    else:
+        compiles = _compiles(config, hardware, first, work)
+        has_experts = any(layer.experts for layer in census.model.shape.layers)
+        # No graph can hold a loop over experts. Before Ampere the loop is better: Triton uses no tensor cores there.
+        groups = has_experts and (compiles or hardware.flash)
+        first = replace(first, compile=compiles, compile_loss=compiles, grouped_experts=groups)
     if memory.offload in ("activations", "all") and memory.recompute not in ("auto", "full"):
         raise Refused(f"memory.offload={memory.offload} moves the inputs that memory.recompute=full keeps. Use that.")
     # Room for the longest example's relatives beside it. A CPU gains from more only if each forest gathers the weights.
@@ -104,6 +105,7 @@ def _candidates(
     sizes = [work.longest + (room_on_cpu if is_cpu else 8192 * layout.per_forest)]
     while sizes[-1] > max(work.longest, 128):
         sizes.append(max(sizes[-1] * 3 // 4, work.longest))
+    sizes = list(dict.fromkeys(_evened(size, work, layout.streams) for size in sizes))
     # Each from the fastest to the smallest.
     options: list[Sequence[Any]] = [
         sizes if config.batch.micro_tokens == "auto" else [config.batch.micro_tokens],
@@ -119,7 +121,23 @@ def _candidates(
         is_pointless = memory.mlp_chunk == "auto" and chunk is not None and (chunk >= size or recompute == "selective")
         if (recompute == "full" or offload in ("none", "optimizer")) and not is_pointless:
             choices = {"recompute": recompute, "offload": offload, "mlp_chunk": chunk, "keep_gathered": keep_gathered}
-            yield replace(first, micro_tokens=size, compile=compiles, logit_chunk=logit_chunk, **choices)
+            yield replace(first, micro_tokens=size, logit_chunk=logit_chunk, **choices)
+
+
+def _evened(size: int, work: Work, streams: int) -> int:
+    """Examples of one length are dealt evenly, so a forest needs room for no more than its share of them."""
+    if work.mean_length < work.longest:
+        return size
+    examples = math.ceil(work.step_tokens / work.longest / streams)
+    forests = math.ceil(examples / (size // work.longest))
+    return size if forests == 1 else math.ceil(examples / forests) * work.longest
+
+
+def _compiles(config: Config, hardware: Hardware, plan: Plan, work: Work) -> bool:
+    if config.compile != "auto":
+        return config.compile
+    repays = (work.steps or _STEPS_THAT_REPAY_COMPILING) >= _STEPS_THAT_REPAY_COMPILING
+    return (hardware.flash and repays) or (plan.is_fp8 and hardware.kind != "cpu")
 
 
 def _refuse_what_it_lacks(config: Config, layout: Layout, reason: str) -> None:

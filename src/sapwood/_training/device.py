@@ -27,6 +27,13 @@ def set_up_allocator(device: torch.device) -> None:
         torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
 
 
+def forget_memory(device: torch.device) -> None:
+    """Gives back what the allocator holds unused, and starts its peak anew."""
+    if device.type in ("cuda", "xpu"):
+        torch.accelerator.empty_cache()
+        torch.accelerator.reset_peak_memory_stats()
+
+
 def peak_memory(device: torch.device) -> int:
     """The most that the allocator has held; on a CPU, the most that the process has."""
     if device.type == "mps":

@@ -56,10 +56,8 @@ class Meter:
             self._clock.clear()
 
     def read(self, step: Step, forests: list[Forest], is_last: bool) -> dict[str, Any]:
-        """Every rank calls it."""
+        """Every rank calls it. A device may still be updating the weights, which then counts in the next step."""
         world, sharing = self._world, self._layout.per_forest
-        if world.device.type != "cpu":
-            torch.accelerator.synchronize()
         times, flops, nodes, memory, busy = world.table(
             time.perf_counter() - self._started,
             sum(map(self._flops.of_forest, forests)) / sharing,

@@ -61,6 +61,12 @@ class Optimizer:
             total += _squared_norm(alike) / copies
         return total
 
+    def gradient_sizes(self) -> Tensor:
+        """[weights] zero where this rank's part of a weight has no gradient at all."""
+        gradients, nothing = self.gradients(), torch.zeros(1, device=self._mesh.world.device)
+        own = [gradients.get(name, nothing) for name in self.weights]
+        return torch.stack(torch._foreach_norm(own, 1, dtype=torch.float32))
+
     @torch.no_grad()
     def update(self, lr: float, norm: float, loss_scale: float = 1.0) -> None:
         """`norm` is the whole gradient's, without the loss scale."""
@@ -142,6 +148,8 @@ class Optimizer:
     @torch.no_grad()
     def parts(self) -> dict[str, Part]:
         """This rank's part of all that a checkpoint holds."""
+        if self._on_host and self._mesh.world.device.type == "cuda":
+            torch.accelerator.synchronize()
         own = {name: Part(local(w).detach(), self._regions[name], tuple(w.shape)) for name, w in self.weights.items()}
         return own | dict(self._state_parts())
 

@@ -4,10 +4,12 @@ import math
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from sapwood._errors import Refused
+from sapwood._kernels.transfer import to_device
 
 
 @cache
@@ -21,7 +23,12 @@ def torchao() -> Any:
 
 def store(target: Tensor, values: Tensor) -> None:
     """Rounds to bf16 at random, so that updates smaller than its spacing still add up."""
-    target.copy_(torchao()._fp32_to_bf16_sr(values) if target.dtype == torch.bfloat16 else values)
+    _copy(target, torchao()._fp32_to_bf16_sr(values) if target.dtype == torch.bfloat16 else values)
+
+
+def _copy(target: Tensor, values: Tensor) -> None:
+    """State on the host is written without a wait, so the host must wait for the device before it reads any."""
+    target.copy_(values, non_blocking=values.is_cuda)
 
 
 def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, on_host: bool) -> Tensor:
@@ -61,13 +68,13 @@ class EightBitAverage(Average):
 
     def write(self, rows: slice, values: Tensor) -> None:
         scaled, scales = torchao().scale_tensor(values, self._block)
-        self.tensors["-codes"][rows] = torchao().quantize_8bit_with_qmap(scaled, self._levels)
-        self.tensors["-scales"][rows] = scales.view(*values.shape[:-1], -1)
+        _copy(self.tensors["-codes"][rows], torchao().quantize_8bit_with_qmap(scaled, self._levels))
+        _copy(self.tensors["-scales"][rows], scales.view(*values.shape[:-1], -1))
 
 
 @cache
 def _levels(signed: bool, device: torch.device) -> Tensor:
-    return torch.tensor(torchao().create_dynamic_map(signed=signed), dtype=torch.float32, device=device)
+    return to_device(np.array(torchao().create_dynamic_map(signed=signed), np.float32), device)
 
 
 def eight_bit_block(shape: tuple[int, ...], column_pieces: int) -> int | None:

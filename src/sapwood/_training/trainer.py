@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain, compress, repeat
 
 import torch
 
@@ -18,17 +19,23 @@ from sapwood._data.pool import Pool
 from sapwood._data.steps import Step
 from sapwood._forest import Forest
 from sapwood._hashing import seed_of
+from sapwood._kernels.compiling import Compiler
+from sapwood._model.decoder import Decoder
 from sapwood._model.foreign import Foreign
 from sapwood._model.interface import Model, Staged
 from sapwood._model.weights import Weights
 from sapwood._parallel.failures import is_out_of_memory
 from sapwood._parallel.mesh import Mesh
 from sapwood._plan.flops import Flops
+from sapwood._training.device import set_up_allocator
 from sapwood._training.objectives import NextToken, Objective
 from sapwood._training.optimizer import Optimizer
 from sapwood._training.placement import place
+from sapwood._training.selfcheck import proven
+from sapwood._training.unreached import Unreached
 
 _EVALUATED_TOGETHER = 256
+_SHRINKAGES = 7 / 8, 3 / 4, 1 / 2  # of a step's forests, each time that memory runs out; the last repeats
 
 
 @dataclass
@@ -52,6 +59,7 @@ class Outcome:
     grad_norm: float
     forests: list[Forest]
     loss_scale: float = 1.0  # that the gradient carries
+    reached: frozenset[str] = frozenset()  # in a run's first steps: the weights whose gradient isn't all zero
 
     @property
     def is_finite(self) -> bool:
@@ -61,17 +69,22 @@ class Outcome:
 class Trainer:
     def __init__(self, model: Model, weights: Weights, config: Config, plan: Plan, mesh: Mesh) -> None:
         """Takes the model from the meta device to its devices."""
+        set_up_allocator(mesh.world.device)
+        if isinstance(model, Decoder):
+            plan = proven(model, config, plan, mesh)
         self.model, self.mesh, self.plan, self.flops, self._config = model, mesh, plan, Flops.of(model), config
         self.objective: Objective = NextToken(plan.layout.tensor, model.balance)
         self.loss_scale = LossScale() if plan.precision == "fp16" else None
         self.cutter = Cutter(
             plan.micro_tokens, plan.shares_prefixes, mesh.stream, plan.layout.streams, self.flops.key_cost
         )
-        self._sharding = place(model, weights, config, plan, mesh)
+        compiler = Compiler(lambda cause: warn(f"torch.compile failed, so the run goes on without it: {cause}"))
+        self._sharding = place(model, weights, config, plan, mesh, compiler)
+        self._unreached = Unreached(model)
         self._weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         if isinstance(model, Foreign):
             self._decide_packing(model)
-        self._ahead: dict[int, list[Staged]] = {}
+        self._ahead: dict[tuple[int, Cutter], list[Staged]] = {}  # by the step's number, and what cut it
 
     def _decide_packing(self, model: Foreign) -> None:
         try:
@@ -99,23 +112,26 @@ class Trainer:
         """The steps, each read, cut and copied to the device while the one before it runs."""
         remaining = iter(steps)
 
-        def fetch() -> tuple[Step, list[Staged]] | None:
+        def fetch() -> tuple[Step, Cutter, list[Staged]] | None:
             if self.mesh.world.device.index is not None:  # each thread has its own current device
                 torch.accelerator.set_device_index(self.mesh.world.device.index)
             step = next(remaining, None)
-            return None if step is None else (step, self.stage(step))
+            return None if step is None else (step, self.cutter, self.stage(step))
 
         with ThreadPoolExecutor(1) as thread:
             coming = thread.submit(fetch)
             while fetched := coming.result():
-                coming, self._ahead = thread.submit(fetch), {fetched[0].number: fetched[1]}
-                yield fetched[0]
+                step, cutter, staged = fetched
+                coming, self._ahead = thread.submit(fetch), {(step.number, cutter): staged}
+                yield step
 
     def take(self, step: Step, lr: float) -> Outcome:
         """A gradient that isn't finite never reaches the weights."""
         outcome = self.gradient(step)
         if outcome.is_finite:
             self.optimizer.update(lr, outcome.grad_norm, outcome.loss_scale)
+            if self._unreached.is_watching and lr and step.targets:
+                self._unreached.note(outcome.reached)
         self.optimizer.clear()
         return outcome
 
@@ -131,7 +147,8 @@ class Trainer:
 
     def _within_memory(self, step: Step, loss_scale: float) -> Outcome:
         """Ranks can't agree in the middle of a step to start it again, so only a device on its own does."""
-        staged, optimizer = self._ahead.pop(step.number, None) or self.stage(step), self.optimizer
+        staged = self._ahead.pop((step.number, self.cutter), None) or self.stage(step)
+        optimizer, shrinkages = self.optimizer, chain(_SHRINKAGES, repeat(_SHRINKAGES[-1]))
         while True:
             try:
                 return self._backward(step, staged, loss_scale)
@@ -141,7 +158,8 @@ class Trainer:
                     raise
             optimizer.clear()
             gc.collect()
-            self.cutter = replace(self.cutter, budget=max(min(largest, self.cutter.budget) // 2, 1))
+            budget = int(min(largest, self.cutter.budget) * next(shrinkages))
+            self.cutter = replace(self.cutter, budget=max(budget, 1))
             warn(
                 f"memory ran out in step {step.number}, which is done again with batch.micro_tokens="
                 f"{self.cutter.budget}, as later steps will be. The gradient is the same."
@@ -149,16 +167,20 @@ class Trainer:
             staged = self.stage(step)
 
     def _backward(self, step: Step, staged: list[Staged], loss_scale: float) -> Outcome:
-        scale, sums = loss_scale / self.objective.weight(step), []
+        scale, sums, names = loss_scale / self.objective.weight(step), [], self.objective.names
         for one in staged:
             self._sharding.before_forest(last=one is staged[-1])
             loss, figures = self.objective.loss(self.model, one, step, scale)
             loss.backward()
             sums.append(figures)
-        own = torch.cat([torch.stack(sums).sum(0), self.optimizer.complete_gradients()[None]])
-        *totals, squared_norm = map(sum, self.mesh.world.table(*own.tolist()))  # the step's one wait for the device
-        means = {name: total / loss_scale for name, total in zip(self.objective.names, totals, strict=True)}
-        return Outcome(means, math.sqrt(squared_norm) / loss_scale, [one.forest for one in staged], loss_scale)
+            del loss  # a compiled graph holds some activations until it is gone
+        own = [self.optimizer.complete_gradients()[None], torch.stack(sums).sum(0)]
+        if self._unreached.is_watching:
+            own.append(self.optimizer.gradient_sizes())
+        squared_norm, *totals = self.mesh.world.sums(torch.cat(own))  # the step's one wait for the device
+        means = {name: total / loss_scale for name, total in zip(names, totals, strict=False)}
+        reached = frozenset(compress(self._weights, totals[len(names) :]))
+        return Outcome(means, math.sqrt(squared_norm) / loss_scale, [one.forest for one in staged], loss_scale, reached)
 
     @contextmanager
     def inferring(self) -> Iterator[None]:
