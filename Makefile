@@ -1,6 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 CPU_TORCH := torch==2.13.0
+# The least that pyproject.toml allows, and whatever pip finds today. On Linux both bring PyTorch's CUDA build.
+VERSIONS_oldest := 'torch==2.11.*' 'transformers==5.17.*' 'numpy==2.0.*'
+VERSIONS_newest := --upgrade torch transformers
+GRADIENT_TESTS := $(addprefix tests/test_,standin.py compiled.py gradients.py experts.py selfcheck.py fast_path.py)
 WHEELS_PYTHON ?= 3.12
 WHEELS_MACHINE ?= x86_64
 
@@ -13,7 +17,7 @@ GPU_SETUP := build/site
 GPU_PYTHON := PYTHONPATH="$(CURDIR)/src:$(CURDIR)/build/site$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
 endif
 
-.PHONY: quickstart test test-slow lint bench bench-data bench-ranks bench-memory bench-overheads
+.PHONY: quickstart test test-slow test-oldest test-newest lint bench bench-counts bench-data bench-ranks bench-memory bench-overheads
 .PHONY: bench-gpu test-gpu wheels build/site
 
 quickstart: .venv/.product
@@ -24,6 +28,9 @@ test: .venv/.dev
 
 test-slow: .venv/.dev
 	$(BIN)/pytest -n 2 --dist loadfile -m "slow and not gpu"
+
+test-oldest test-newest: test-%: build/%/.ready
+	build/$*/bin/pytest -n 2 --dist worksteal $(GRADIENT_TESTS) $(ARGS)
 
 # By its path, since the other test files import packages that the wheels leave out.
 test-gpu: $(GPU_SETUP)
@@ -41,6 +48,9 @@ bench: .venv/.dev
 bench-data bench-ranks bench-memory bench-overheads: bench-%: .venv/.dev
 	$(BIN)/python -m bench.$* $(ARGS)
 
+bench-counts: build/oldest/.ready
+	build/oldest/bin/python -m bench.counts $(ARGS)
+
 bench-gpu: $(GPU_SETUP)
 	$(GPU_PYTHON) -m bench.gpu $(ARGS)
 
@@ -49,6 +59,11 @@ wheels:
 
 build/site:
 	$(PYTHON) tools/wheels.py install
+
+build/oldest/.ready build/newest/.ready: build/%/.ready: pyproject.toml
+	$(PYTHON) -m venv build/$*
+	build/$*/bin/pip install -q --no-compile $(VERSIONS_$*) -e '.[torchao]' peft pytest pytest-xdist
+	touch $@
 
 # Without a GPU, a bare `torch` would bring gigabytes of CUDA. pip prefers this release's CPU build wherever it sees one.
 .venv/.torch:

@@ -6,6 +6,7 @@ def llama(width: int, mlp: int, layers: int, heads: int, groups: int, vocabulary
     return {"model_type": "llama", "num_attention_heads": heads, "num_key_value_heads": groups, **sizes, **more}
 
 
+EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
 SHAPES = {
     "small": llama(256, 768, 8, 4, 2, 4096),
     "small-tied": llama(256, 768, 8, 4, 2, 16384, tie_word_embeddings=True),
@@ -13,5 +14,6 @@ SHAPES = {
     "Llama-2.65B": llama(2560, 6912, 32, 20, 20, 50368, tie_word_embeddings=True),
     "Mistral-7B": llama(4096, 14336, 32, 32, 8, 32768),
     "Llama-8B": llama(4096, 14336, 32, 32, 8, 128256),
+    "Qwen3-30B-A3B": llama(2048, 6144, 48, 32, 4, 151936, model_type="qwen3_moe", head_dim=128, **EXPERTS),
     "Llama-70B": llama(8192, 28672, 80, 64, 8, 128256),
 }

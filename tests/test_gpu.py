@@ -48,6 +48,13 @@ def test_a_config_verifies(job, capsys, more):
     assert "Warning" not in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("more", [{}, {"precision": "fp16", "lora": {"rank": 3}}, {"compile": True}], ids=str)
+def test_grouped_experts_pass_the_start_up_check(job, models, capsys, more):
+    """PyTorch's kernel where the GPU has it, and ours in fp16. A router's near ties make `verify` too coarse here."""
+    assert sapwood.train(job, more, model=models("qwen3-moe", **WIDE))["step"] == 3
+    assert "Warning" not in capsys.readouterr().err
+
+
 def test_a_step_never_waits_for_the_device_before_its_end(job, monkeypatch):
     backward, tolist = Trainer._backward, torch.Tensor.tolist
 

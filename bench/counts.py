@@ -1,0 +1,170 @@
+"""Counts a step's work on the stand-in CUDA driver, and from that estimates its time on an H100. No GPU is involved.
+
+The estimate is the sum of three times: matmuls' FLOPs at the H100's measured rate, attention's at its kernel's
+published rate, and all other kernels' bytes at the measured bandwidth. It assumes that the host keeps ahead.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from bench import gpu
+from bench.gpu import Case
+from bench.shapes import SHAPES
+from bench.traffic import Traffic
+from tests import standin
+
+MATMUL_RATE, BANDWIDTH = 795e12, 3.0e12
+FP8_RATE = 2 * MATMUL_RATE  # assumed, as the peaks are in that ratio
+# Causal, heads 128 wide, 4,096 tokens: read off the H100 charts in the FlashAttention-3 paper (Shah et al., 2024).
+ATTENTION_RATES = {
+    ("flash", "forward"): 319e12,
+    ("flash", "backward"): 310e12,
+    ("cudnn", "forward"): 518e12,
+    ("cudnn", "backward"): 499e12,
+}
+STEPS = 4  # the last is counted; the first three also look for weights that get no gradient
+NARROW = 100  # FLOPs for each byte; a matmul with fewer, as LoRA's are, is far from the matmul rate
+
+
+@dataclass(frozen=True)
+class Counted:
+    gpu: str
+    case: Case
+    more: tuple[str, ...] = ()
+
+
+CASES = {name: Counted("H100", case) for name, case in gpu.CASES.items() if not case.shared} | {
+    "7b-qlora-t4": Counted("T4", Case("Mistral-7B", 2048, 8, precision="fp16"), ("lora.quantize=nf4",)),
+    "30b-moe-lora": Counted("H100", Case("Qwen3-30B-A3B", 2048, 4)),
+}
+
+
+class Unset:
+    """Weights with whatever values are there, since the stand-in computes none."""
+
+    def __init__(self, shapes: dict[str, tuple[int, ...]]) -> None:
+        self.shapes = shapes
+
+    def read(self, name: str, region: tuple[slice, ...] = ()) -> torch.Tensor:
+        return torch.empty((), dtype=torch.bfloat16, device="cuda").expand(self.shapes[name])[region]
+
+
+def sapwood_steps(counted: Counted, folder: Path, facts: dict) -> Iterator[None]:
+    """Plans and trains as `sapwood train` does, with the settings of `make bench-gpu`, but reads no weights."""
+    from sapwood._commands.job import Job
+    from sapwood._commands.plan import Planning
+    from sapwood._config.layout import Layout
+    from sapwood._config.load import load
+    from sapwood._model.weights import shapes_of
+    from sapwood._parallel.mesh import Mesh
+    from sapwood._parallel.world import World
+    from sapwood._plan.hardware import present
+    from sapwood._training.meters import Meter
+    from sapwood._training.trainer import Trainer
+
+    case = counted.case
+    (folder / "config.json").write_text(json.dumps(SHAPES[case.shape] | {"max_position_embeddings": 8192}))
+    gpu.write_tokenizer(folder)
+    rows = gpu.write_rows(case, folder / "rows.jsonl", STEPS)
+    places = {"model": folder, "data.train": rows, "data.cache": folder / "cache"}
+    job = Job(load([gpu.settings(case, "cuda") | places, *counted.more]))
+    assessment = Planning(job, present("cuda"), Layout()).assessment
+    model = job.outline(assessment.plan)
+    trainer = Trainer(model, Unset(shapes_of(model)), job.config, assessment.plan, Mesh(World("cuda"), Layout()))
+    assert trainer.plan == assessment.plan, "a part of the fast path failed"
+    facts |= {"planned": assessment.memory.total, "plan": str(trainer.plan)}
+    meter = Meter(trainer, trainer.plan)
+    for step in job.steps():
+        meter.read(step, trainer.take(step, gpu.LEARNING_RATE).forests, is_last=False)
+        assert trainer.cutter.budget == trainer.plan.micro_tokens, "memory ran out"
+        yield
+
+
+def count(name: str) -> dict:
+    """In a process on the stand-in."""
+    from torch._dynamo.utils import counters
+
+    counted, facts, traffic = CASES[name], {}, Traffic()
+    with tempfile.TemporaryDirectory() as folder:
+        is_peer = name.endswith("-peer")
+        steps = gpu.peer(counted.case, "cuda", STEPS) if is_peer else sapwood_steps(counted, Path(folder), facts)
+        for _ in range(STEPS - 1):
+            next(steps)
+        before = {kind: standin.counter(kind) for kind in ("waits", "launches")}
+        with traffic.counting():
+            next(steps)
+    facts |= {kind: standin.counter(kind) - earlier for kind, earlier in before.items()}
+    facts |= {"graphs": counters["stats"]["unique_graphs"], "peak": torch.cuda.max_memory_reserved()}
+    return facts | {"largest": traffic.other.most_common(25)} | estimate(traffic, counted.case)
+
+
+def estimate(traffic: Traffic, case: Case) -> dict[str, float]:
+    """For each token: bytes, and seconds."""
+    matmuls = narrow = 0.0
+    for (is_fp8, flops, moved), calls in traffic.matmuls.items():
+        seconds = flops / (FP8_RATE if is_fp8 else MATMUL_RATE)
+        matmuls += calls * seconds
+        narrow += calls * (moved / BANDWIDTH - seconds) * (flops < NARROW * moved)
+    attention = 0.0
+    for (kernel, direction), elements in traffic.attention.items():  # FLOPs as the published rates count them
+        flops = 2 * elements * case.length * (1 if direction == "forward" else 2.5)
+        attention += flops / ATTENTION_RATES[kernel, direction]
+    moved, tokens = traffic.other.total(), case.examples * case.length
+    found = {"bytes": moved, "matmuls": matmuls, "attention": attention, "other": moved / BANDWIDTH, "narrow": narrow}
+    return {key: value / tokens for key, value in found.items()}
+
+
+def measure(name: str) -> dict:
+    program = f"import json; from bench.counts import count; print(json.dumps(count({name!r})))"
+    environment = standin.environment(CASES[name].gpu)
+    done = subprocess.run(
+        [sys.executable, "-c", program], cwd=gpu.ROOT, env=environment, capture_output=True, text=True
+    )
+    if done.returncode:
+        raise RuntimeError(f"{name} failed:\n{done.stderr[-4000:]}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def tokens_per_second(facts: dict, with_narrow: bool = False) -> float:
+    return 1 / (facts["matmuls"] + facts["attention"] + facts["other"] + with_narrow * facts["narrow"])
+
+
+def row(name: str, facts: dict) -> str:
+    planned = f"{facts['planned'] / 2**30:.1f}" if "planned" in facts else ""
+    cells = [name, facts["waits"], f"{facts['launches']:,}", facts["graphs"], f"{facts['peak'] / 2**30:.1f}", planned]
+    cells.append(f"{facts['bytes'] / 1e6:.1f}")
+    if CASES[name].gpu == "H100":
+        cells.append(" + ".join(f"{facts[part] * 1e6:.1f}" for part in ("matmuls", "attention", "other")))
+        cells += [f"{round(tokens_per_second(facts, with_narrow), -2):,.0f}" for with_narrow in (False, True)]
+    return f"| {' | '.join(map(str, cells))} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
+    parser.add_argument("--kernels", action="store_true", help="also the plan, and the kernels that move most")
+    options = parser.parse_args()
+    if unknown := [name for name in options.cases if name not in CASES]:
+        parser.error(f"there is no case {unknown[0]}; the cases are {', '.join(CASES)}")
+    print(f"Counted on the stand-in driver, with torch {torch.__version__}. Speeds are estimates.")
+    columns = "Case", "Host waits", "Launches", "Graphs", "Peak GiB", "Planned GiB", "Other MB a token"
+    columns += "µs a token", "Tokens/s", "With narrow matmuls at the bandwidth"
+    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+    for name in options.cases:
+        print(row(name, facts := measure(name)), flush=True)
+        if options.kernels:
+            tokens = CASES[name].case.examples * CASES[name].case.length
+            print(facts.get("plan", ""))
+            print(*(f"{moved / tokens / 1e6:8.2f} MB  {kernel[:130]}" for kernel, moved in facts["largest"]), sep="\n")
+
+
+if __name__ == "__main__":
+    main()
