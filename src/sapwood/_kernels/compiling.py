@@ -10,6 +10,8 @@ from torch import Tensor
 from sapwood._errors import first_line
 
 Function = Callable[..., Any]
+# Each of these optimizations holds only for a range of sizes, and a forest outside it would be compiled anew.
+_ANY_SIZE = {"shape_padding": False, "triton.mix_order_reduction": False}
 
 
 def unaliased(output: Tensor) -> Tensor:
@@ -31,7 +33,7 @@ def compile_for_any_size(function: Function, fixed: Collection[int] = ()) -> Fun
     config.force_non_lazy_backward_lowering = True  # or the backward pass would fail later, with no way back
     # Graphs differ by the kind of layer and of forest, and between training and evaluation.
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
-    compiled = torch.compile(function, fullgraph=True, dynamic=False)
+    compiled = torch.compile(function, fullgraph=True, dynamic=False, options=dict(_ANY_SIZE))
 
     def call(*arguments: Any) -> Any:
         varying = tuple(argument for number, argument in enumerate(arguments) if number not in fixed)
