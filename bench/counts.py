@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -76,7 +76,8 @@ def sapwood_steps(counted: Counted, folder: Path, facts: dict) -> Iterator[None]
     rows = gpu.write_rows(case, folder / "rows.jsonl", STEPS)
     places = {"model": folder, "data.train": rows, "data.cache": folder / "cache"}
     job = Job(load([gpu.settings(case, "cuda") | places, *counted.more]))
-    assessment = Planning(job, present("cuda"), Layout()).assessment
+    hardware = replace(present("cuda"), host_memory=None)  # nothing is saved, so this machine's memory mustn't count
+    assessment = Planning(job, hardware, Layout()).assessment
     model = job.outline(assessment.plan)
     trainer = Trainer(model, Unset(shapes_of(model)), job.config, assessment.plan, Mesh(World("cuda"), Layout()))
     assert trainer.plan == assessment.plan, "a part of the fast path failed"
@@ -144,6 +145,8 @@ def row(name: str, facts: dict) -> str:
     if CASES[name].gpu == "H100":
         cells.append(" + ".join(f"{facts[part] * 1e6:.1f}" for part in ("matmuls", "attention", "other")))
         cells += [f"{round(tokens_per_second(facts, with_narrow), -2):,.0f}" for with_narrow in (False, True)]
+    else:
+        cells += [""] * 3
     return f"| {' | '.join(map(str, cells))} |"
 
 
