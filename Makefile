@@ -4,7 +4,8 @@ CPU_TORCH := torch==2.13.0
 # The least that pyproject.toml allows, and whatever pip finds today. On Linux both bring PyTorch's CUDA build.
 VERSIONS_oldest := 'torch==2.11.*' 'transformers==5.17.*' 'numpy==2.0.*'
 VERSIONS_newest := --upgrade torch transformers
-GRADIENT_TESTS := $(addprefix tests/test_,standin.py compiled.py gradients.py experts.py selfcheck.py fast_path.py)
+GRADIENT_TESTS := tests/cuda/test_standin.py tests/kernels tests/models/test_gradients.py tests/models/test_experts.py
+GRADIENT_TESTS += tests/training/test_selfcheck.py
 WHEELS_PYTHON ?= 3.12
 WHEELS_MACHINE ?= x86_64
 
@@ -34,7 +35,7 @@ test-oldest test-newest: test-%: build/%/.ready
 
 # By its path, since the other test files import packages that the wheels leave out.
 test-gpu: $(GPU_SETUP)
-	$(GPU_PYTHON) -m pytest tests/test_gpu.py $(ARGS)
+	$(GPU_PYTHON) -m pytest tests/cuda/test_gpu.py $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

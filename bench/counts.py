@@ -19,7 +19,7 @@ from bench import gpu
 from bench.gpu import Case
 from bench.shapes import SHAPES
 from bench.traffic import Traffic
-from tests import standin
+from tests.support import standin
 
 MATMUL_RATE, BANDWIDTH = 795e12, 3.0e12
 FP8_RATE = 2 * MATMUL_RATE  # assumed, as the peaks are in that ratio
@@ -30,7 +30,7 @@ ATTENTION_RATES = {
     ("cudnn", "forward"): 518e12,
     ("cudnn", "backward"): 499e12,
 }
-STEPS = 4  # the last is counted; the first three also look for weights that get no gradient
+STEPS = 4  # the last is counted
 NARROW = 100  # FLOPs for each byte; a matmul with fewer, as LoRA's are, is far from the matmul rate
 
 
@@ -60,15 +60,16 @@ class Unset:
 def sapwood_steps(counted: Counted, folder: Path, facts: dict) -> Iterator[None]:
     """Plans and trains as `sapwood train` does, with the settings of `make bench-gpu`, but reads no weights."""
     from sapwood._commands.job import Job
-    from sapwood._commands.plan import Planning
-    from sapwood._config.layout import Layout
+    from sapwood._commands.plan import Planner
     from sapwood._config.load import load
-    from sapwood._model.weights import shapes_of
+    from sapwood._config.parallel_dims import ParallelDims
+    from sapwood._models.sources import shapes_of
     from sapwood._parallel.mesh import Mesh
-    from sapwood._parallel.world import World
-    from sapwood._plan.hardware import present
+    from sapwood._planner.hardware import present
+    from sapwood._runtime.world import World
     from sapwood._training.meters import Meter
-    from sapwood._training.trainer import Trainer
+    from sapwood._training.optimizer import Optimizer
+    from sapwood._training.runner import ModelRunner
 
     case = counted.case
     (folder / "config.json").write_text(json.dumps(SHAPES[case.shape] | {"max_position_embeddings": 8192}))
@@ -77,15 +78,20 @@ def sapwood_steps(counted: Counted, folder: Path, facts: dict) -> Iterator[None]
     places = {"model": folder, "data.train": rows, "data.cache": folder / "cache"}
     job = Job(load([gpu.settings(case, "cuda") | places, *counted.more]))
     hardware = replace(present("cuda"), host_memory=None)  # nothing is saved, so this machine's memory mustn't count
-    assessment = Planning(job, hardware, Layout()).assessment
-    model = job.outline(assessment.plan)
-    trainer = Trainer(model, Unset(shapes_of(model)), job.config, assessment.plan, Mesh(World("cuda"), Layout()))
-    assert trainer.plan == assessment.plan, "a part of the fast path failed"
-    facts |= {"planned": assessment.memory.total, "plan": str(trainer.plan)}
-    meter = Meter(trainer, trainer.plan)
-    for step in job.steps():
-        meter.read(step, trainer.take(step, gpu.LEARNING_RATE).forests, is_last=False)
-        assert trainer.cutter.budget == trainer.plan.micro_tokens, "memory ran out"
+    estimate, mesh = Planner(job, hardware, ParallelDims()).estimate, Mesh(World("cuda"), ParallelDims())
+    runner = ModelRunner(job.spec, Unset(shapes_of(job.spec.meta_model)), job.config, estimate.plan, mesh)
+    assert runner.plan == estimate.plan, "a part of the fast path failed"
+    facts |= {"planned": estimate.memory.total, "plan": str(runner.plan)}
+    meter, optimizer = (
+        Meter(runner),
+        Optimizer(runner.weights, job.config.optimizer, mesh, runner.plan.offloads("optimizer")),
+    )
+    for batch in job.batches():
+        result = runner.forward_backward(job.objective, batch)
+        optimizer.step(gpu.LEARNING_RATE, result.grad_norm, result.loss_scale)
+        optimizer.zero_grad()
+        meter.read(batch, result.forests, is_last=False)
+        assert runner.packer.budget == runner.plan.micro_tokens, "memory ran out"
         yield
 
 

@@ -42,9 +42,9 @@ def sapwood(file: str) -> dict:
 
     began = time.perf_counter()
     job = Job(load([{"model": MODEL, "data": {"train": file, "cache": f"{file}.cache"}, "steps": 2 * 10**6}]))
-    next(iter(job.steps()))
+    next(iter(job.batches()))
     ready = time.perf_counter()
-    next(iter(job.steps(10**6, 16 * 10**6)))
+    next(iter(job.batches(10**6, 16 * 10**6)))
     return {"seconds": ready - began, "seek": time.perf_counter() - ready, "memory": peak_memory()}
 
 

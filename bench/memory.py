@@ -21,20 +21,22 @@ from torch.utils._pytree import tree_leaves
 
 from bench.shapes import SHAPES
 from sapwood._commands.job import Job
-from sapwood._commands.plan import Planning, layout_for
+from sapwood._commands.plan import Planner, layout_for
 from sapwood._config.load import load
+from sapwood._data.batches import Batch
 from sapwood._data.examples import TARGET, Example
-from sapwood._data.steps import Step
 from sapwood._kernels import nf4
-from sapwood._model.weights import Drawn, shapes_of
-from sapwood._parallel import recompute
+from sapwood._models.layers import projections
+from sapwood._models.sources import RandomInit, shapes_of
+from sapwood._parallel import parallelize, recompute
 from sapwood._parallel.mesh import Mesh
-from sapwood._parallel.world import World
-from sapwood._plan.census import Census
-from sapwood._plan.hardware import described, present
-from sapwood._plan.memory import Load, MemoryModel
-from sapwood._training import placement
-from sapwood._training.trainer import Trainer
+from sapwood._planner.hardware import described, present
+from sapwood._planner.memory import ForestLoad, MemoryModel
+from sapwood._planner.param_stats import ParamStats
+from sapwood._runtime.world import World
+from sapwood._training import gradients
+from sapwood._training.optimizer import Optimizer
+from sapwood._training.runner import ModelRunner
 
 # A shape, the GPUs to trace for (none: a real run here), the sequence length, and overrides.
 CASES = [
@@ -132,16 +134,16 @@ def faked(ranks: int) -> Iterator[World]:
             dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
             stack.callback(dist.destroy_process_group)
             world.size = ranks
-            stack.enter_context(mock.patch.multiple(world, adopt=lambda _: None, gather=lambda value: [value]))
+            stack.enter_context(
+                mock.patch.multiple(world, adopt=lambda _: None, all_gather_object=lambda value: [value])
+            )
         yield world
 
 
-def fill_with_nothing(model, weights, device, _) -> None:
-    model.to_empty(device=device)
-    model.device = device
-    for module in model.modules():
-        if hasattr(module, "products"):
-            module.products.scales = [torch.ones(len(own), 1) for own in module.own]
+def load_nothing(model) -> None:
+    model.to_empty(device="cpu")
+    for one in projections(model).values():
+        one.matmuls.scales = [torch.ones(len(own), 1) for own in (one.shard.outputs, one.shard.inputs)]
 
 
 def measure(shape: str, gpus: str | None, length: int, overrides: str) -> tuple[int, int, str]:
@@ -150,35 +152,37 @@ def measure(shape: str, gpus: str | None, length: int, overrides: str) -> tuple[
         Path(folder, "config.json").write_text(json.dumps(SHAPES[shape] | {"max_position_embeddings": length}))
         config = load([folder, f"data.max_length={length}", f"batch.micro_tokens={length}", *overrides.split()])
         job, hardware = Job(config), described(gpus) if gpus else present("cpu")
-        found = Planning(job, hardware, layout := layout_for(config, hardware)).assessment
+        found = Planner(job, hardware, layout := layout_for(config, hardware)).estimate
     assert found.fits
     plan = replace(found.plan, attention="tiled", compile=False, compile_loss=False, grouped_experts=False)
-    census = Census.of(job.outline(plan), layout.tensor, config.is_quantized)
-    predicted = MemoryModel(census, config, plan, Load(length, length)).tensors().total
-    tokens = np.random.default_rng(0).integers(0, 999, (2 * layout.streams, length), np.uint32) | TARGET
-    step, model, storages = Step(1, list(map(Example, tokens))), job.outline(plan), Storages()
+    stats = ParamStats.of(job.spec.meta_model, layout.tensor, config.is_quantized)
+    predicted = MemoryModel(stats, config.optimizer.name, plan, ForestLoad(length, length)).tensors().total
+    tokens = np.random.default_rng(0).integers(0, 999, (2 * layout.dp_size, length), np.uint32) | TARGET
+    batch, storages = Batch(1, list(map(Example, tokens))), Storages()
     nf4._levels()
     with faked(layout.devices) as world, ExitStack() as stack:
         mesh = Mesh(world, layout)
         if gpus:
-            stack.enter_context(mock.patch.object(placement, "fill", lambda *_: None))
+            stack.enter_context(mock.patch.object(parallelize, "load_weights"))
         else:
             stack.enter_context(storages.watching())
-        trainer = Trainer(model, Drawn(shapes_of(model), 0, 0.02), config, plan, mesh)
+        runner = ModelRunner(job.spec, RandomInit(shapes_of(job.spec.meta_model), 0, 0.02), config, plan, mesh)
         if gpus:
             stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
             stack.enter_context(storages.watching())
             with mock.patch("torch.nn.modules.module.torch.utils.swap_tensors", side_effect=swap):
-                fill_with_nothing(model, None, world.device, None)
-            trainer._weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-        optimizer, staged = trainer.optimizer, trainer.stage(step)
+                load_nothing(runner.model)
+        weights = {name: weight for name, weight in runner.model.named_parameters() if weight.requires_grad}
+        optimizer = Optimizer(weights, config.optimizer, mesh, plan.offloads("optimizer"))
+        forests = runner.prepare_inputs(batch)
         storages.peak = storages.live
-        for one in staged:
-            trainer._sharding.before_forest(last=one is staged[-1])
-            model(one, 1.0).loss.backward()
-        optimizer.complete_gradients()
+        for inputs in forests:
+            runner._sharding.before_forest(last=inputs is forests[-1])
+            runner.model(inputs, 1.0).loss.backward()
+        gradients.sum_over_tensor_ranks(weights, mesh)
+        gradients.squared_norm(weights, mesh)
         if not gpus:  # in a large model, the update's pieces are too small to matter and too many to trace
-            optimizer.update(1e-3, 1.0)
+            optimizer.step(1e-3, 1.0)
     choices = {"recompute": plan.recompute, "offload": plan.offload, "mlp_chunk": plan.mlp_chunk or "none"}
     return predicted, storages.peak, " ".join(f"{key}={value}" for key, value in choices.items() if value != "none")
 

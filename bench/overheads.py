@@ -32,12 +32,12 @@ def forests(file: Path, rows: list[dict]) -> float:
     """For one rank of 512 to read a step of four million tokens, and build its own forests."""
     from sapwood._commands.job import Job
     from sapwood._config.load import load
-    from sapwood._data.cut import Cutter
+    from sapwood._data.packer import ForestPacker
 
     file.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    steps = iter(Job(load([f"model={MODEL}", f"data.train={file}", f"batch.tokens={2**22}", "steps=3"])).steps())
-    cutter = Cutter(8192, rank=7, ranks=512, key_cost=1e-4)
-    return min(timeit.repeat(lambda: cutter.forests(next(steps).examples), number=1, repeat=3))
+    steps = iter(Job(load([f"model={MODEL}", f"data.train={file}", f"batch.tokens={2**22}", "steps=3"])).batches())
+    packer = ForestPacker(8192, rank=7, ranks=512, key_cost=1e-4)
+    return min(timeit.repeat(lambda: packer.forests(next(steps).examples), number=1, repeat=3))
 
 
 def one_step(folder: Path, length: int, examples: int) -> dict:

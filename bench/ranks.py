@@ -31,32 +31,34 @@ def speed(name: str, steps: int) -> None:
 
 def state() -> None:
     """On each rank, with all weights training: the bytes that it holds, and how long a save holds it up."""
+    from sapwood._checkpoint.checkpointer import Checkpointer
+    from sapwood._checkpoint.run import Run
     from sapwood._commands.job import Job
-    from sapwood._config.layout import Layout
     from sapwood._config.load import load
+    from sapwood._config.parallel_dims import ParallelDims
     from sapwood._config.plan import Plan
+    from sapwood._data.batches import Batch
     from sapwood._data.examples import TARGET, Example
-    from sapwood._data.steps import Step
-    from sapwood._model.build import first_weights
+    from sapwood._objectives.sft import SFT
     from sapwood._parallel.mesh import Mesh
-    from sapwood._parallel.world import World
-    from sapwood._training.run import Run
-    from sapwood._training.saving import Saver
-    from sapwood._training.trainer import Trainer
+    from sapwood._runtime.world import World
+    from sapwood._training.gradients import local_gradients
+    from sapwood._training.optimizer import Optimizer
+    from sapwood._training.runner import ModelRunner
 
     job, world = Job(load([MODEL])), World("cpu")
-    model = job.outline(plan := Plan(layout := Layout(shards=world.size), "fp32", 64))
-    trainer = Trainer(model, first_weights(model, job.base, "pretrained", 0), job.config, plan, Mesh(world, layout))
-    trainer.gradient(Step(1, [Example(torch.arange(32).numpy().astype("uint32") | TARGET)]))
-    parts = trainer.optimizer.parts()
+    mesh = Mesh(world, ParallelDims(shards=world.size))
+    runner = ModelRunner(job.spec, job.initial_weights(), job.config, Plan(mesh.layout, "fp32", 64), mesh)
+    runner.forward_backward(SFT(job.config), Batch(1, [Example(torch.arange(32).numpy().astype("uint32") | TARGET)]))
+    parts = Optimizer(runner.weights, job.config.optimizer, mesh, on_host=False).parts()
     tensors = [part.values for part in parts.values()]
-    held = sum(tensor.nbytes for tensor in (*tensors, *trainer.optimizer.gradients().values()))
+    held = sum(tensor.nbytes for tensor in (*tensors, *local_gradients(runner.weights).values()))
     print(f"Rank {world.rank} of {world.size}: {held / 2**20:,.0f} MiB of weights, gradients and optimizer state")
     if world.size == 1:
         copies, saves = [], []
         with (
             tempfile.TemporaryDirectory() as folder,
-            Saver(run := Run(Path(folder)), job.config.checkpoint, world) as saver,
+            Checkpointer(run := Run(Path(folder)), job.config.checkpoint, world) as saver,
         ):
             run.rewind(0)
             for step in range(1, 7):

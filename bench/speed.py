@@ -55,10 +55,10 @@ def sapwood_run(name: str, precision: str, steps: int, *overrides: str) -> list[
 def matmul_rate(precision: str) -> float:
     """FLOPs a second in a large product, by the faster of PyTorch's two libraries."""
     x = torch.randn(2048, 2048, dtype=torch.bfloat16 if precision == "bf16" else torch.float32)
-    products = [lambda: x @ x.T]
+    matmuls = [lambda: x @ x.T]
     if torch.backends.mkldnn.is_available() and precision == "fp32":
-        products.append(lambda: torch.ops.mkldnn._linear_pointwise(x, x, None, "none", [], ""))
-    return 2 * len(x) ** 3 / min(statistics.median(timeit.repeat(one, number=1, repeat=11)) for one in products)
+        matmuls.append(lambda: torch.ops.mkldnn._linear_pointwise(x, x, None, "none", [], ""))
+    return 2 * len(x) ** 3 / min(statistics.median(timeit.repeat(one, number=1, repeat=11)) for one in matmuls)
 
 
 def compare(name: str, precision: str, steps: int) -> None:

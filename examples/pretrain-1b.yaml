@@ -1,4 +1,4 @@
-# A Llama shape of 1,055,991,808 parameters, sharded over every GPU. See first: sapwood plan examples/pretrain-1b.yaml
+# A Llama of 1,055,991,808 parameters, sharded over every GPU. See first: sapwood plan examples/pretrain-1b.yaml
 model: llama
 init: random
 model_config:

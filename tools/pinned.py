@@ -89,7 +89,10 @@ def train_for_resuming() -> None:
 
 
 def run(step: str, source: Path, folder: Path) -> None:
-    environment = os.environ | {"PYTHONPATH": f"{source}:{ROOT / 'tests'}:{ROOT / 'tools'}", "OMP_NUM_THREADS": "1"}
+    environment = os.environ | {
+        "PYTHONPATH": f"{source}:{ROOT / 'tests/support'}:{ROOT / 'tools'}",
+        "OMP_NUM_THREADS": "1",
+    }
     command = [sys.executable, "-c", f"import pinned; pinned.{step}()"]
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     if done.returncode:

@@ -31,7 +31,7 @@ PLATFORMS = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in range(17, 29
 
 
 def needed() -> list[Requirement]:
-    """By Sapwood, tests/test_gpu.py and bench/gpu.py."""
+    """By Sapwood, tests/cuda/test_gpu.py and bench/gpu.py."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     lines = [*project["dependencies"], *project["optional-dependencies"]["torchao"], "peft", "pytest"]
     return [Requirement(line) for line in lines]

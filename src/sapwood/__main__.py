@@ -1,3 +1,5 @@
+"""`python -m sapwood`."""
+
 from sapwood._cli.app import main
 
 if __name__ == "__main__":

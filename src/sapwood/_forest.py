@@ -20,6 +20,8 @@ Array = NDArray[Any]
 
 @dataclass(frozen=True)
 class Forest:
+    """The one kind of microbatch. It may be empty, and may end in filler."""
+
     tokens: Array  # [nodes]
     positions: Array  # [nodes] depth in the tree
     subtree_end: Array  # [nodes] one past the node's last descendant

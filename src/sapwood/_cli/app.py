@@ -112,7 +112,7 @@ def export(
     to: Annotated[Path, typer.Option(help="A new or empty folder; for GGUF, also a new .gguf file.")],
     format: Annotated[str, typer.Option(metavar="hf|peft|gguf", help="For transformers, PEFT or llama.cpp.")] = "hf",
     step: Annotated[int | None, typer.Option(metavar="N", help="A checkpoint, in place of the result.")] = None,
-    quantize: Annotated[str | None, typer.Option(metavar="f16|q8_0", help="GGUF's number format.")] = None,
+    quantize: Annotated[str | None, typer.Option(metavar="f16|q8_0", help="The dtype of GGUF's matrices.")] = None,
 ) -> None:
     """Write the result for other software."""
     print(_api.export(*settings, to=to, format=format, step=step, quantize=quantize))

@@ -74,12 +74,18 @@ def evaluation(result: Result) -> None:
 
 
 def verification(result: Result) -> None:
-    _rows(
-        ("Checked", f"{count(result['examples'], 'example')} on {result['layout']}, in {result['precision']}"),
-        ("Loss error", f"{result['loss_error']:.1e} (at most {result['loss_tolerance']:g})"),
-        ("Gradient error", f"{result['gradient_error']:.1e} (at most {result['gradient_tolerance']:g})"),
-        ("Worst tensor", f"{result['worst_tensor']}, of {result['tensors']:,}"),
-    )
+    print(f"Checked {count(result['examples'], 'example')} on {result['layout']}, in {result['precision']}.")
+    for name, found in result["checks"].items():
+        print(f"\n{name[0].upper()}{name[1:]}, {count(found['tensors'], 'tensor')}:{'' if found['ok'] else ' FAILED'}")
+        scale = f"{found['scale_error']:.1e} (at most {found['scale_tolerance']:.2g})"
+        direction = f"{found['direction_error']:.1e} (at most {found['gradient_tolerance']:g})"
+        loss = [("Loss error", f"{found['loss_error']:.1e} (at most {found['loss_tolerance']:g})")]
+        _rows(
+            *(loss if found["loss_tolerance"] else []),
+            ("Scale error", f"{scale} in {found['worst_scale_tensor']}"),
+            ("Direction error", f"{direction} in {found['worst_direction_tensor']}"),
+        )
+    print()
     print("This config gives the reference's gradient." if result["ok"] else "This config did NOT verify.")
 
 

@@ -4,34 +4,34 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from sapwood._commands.job import Job
+from sapwood._commands.model_files import ModelFiles, inference_dtype_and_device
 from sapwood._config.schema import Config
 from sapwood._console import say
 from sapwood._data.messages import link_calls, read_tools, structured
 from sapwood._data.records import BadRow, Chat, Message
 from sapwood._data.template import Template
 from sapwood._errors import Refused, first_line
-from sapwood._results.calls import calls_in
-from sapwood._results.generate import Generator
+from sapwood._generation.calls import calls_in
+from sapwood._generation.generator import Generator
 
 _LONGEST_REPLY = 512
 
 
 def chat(config: Config, run: Path | None, prompt: str | None, tools_file: Path | None) -> str:
-    job = Job.of_result(config, run)
-    template, most = job.template, config.eval.max_new_tokens
+    files = ModelFiles.of_result(config, run)
+    template, most = files.template, config.eval.max_new_tokens
     tools = _tools(tools_file, template) if tools_file else None
-    generator = Generator(job.base, template, *job.inference())
-    messages: list[Message] = [{"role": "system", "content": job.system}] if job.system else []
+    generator = Generator(files.base, template, *inference_dtype_and_device(files))
+    messages: list[Message] = [{"role": "system", "content": files.system}] if files.system else []
 
     def answer(streaming: bool) -> str:
         try:
             context = template.tokenizer.encode(template.prompt(Chat(link_calls(messages), tools)))
         except BadRow as bad:
             raise Refused(f"The prompt can't be used: {bad}.") from None
-        room = job.base.context - len(context)
+        room = files.base.context - len(context)
         if not context or room < 1:
-            raise Refused(f"The chat has {len(context):,} tokens, and the model takes 1 to {job.base.context - 1:,}.")
+            raise Refused(f"The chat has {len(context):,} tokens, and the model takes 1 to {files.base.context - 1:,}.")
         show = partial(print, end="", flush=True) if streaming else None
         return generator.reply(context, min(_LONGEST_REPLY if most == "auto" else most, room), show)
 

@@ -12,10 +12,10 @@ def data(config: Config, show: int) -> dict[str, Any]:
     if show < 0:
         raise Refused("--show takes a number of examples, zero or more.")
     job = Job(config)
-    steps = job.steps()
-    result = summary.counts(job.data, steps) | summary.details(job.data, steps, config.batch.share_prefixes)
+    batches = job.batches()
+    result = summary.counts(job.data, batches) | summary.details(job.data, batches, config.batch.share_prefixes)
     summary.warn_of_repeats(result, 0 if config.steps else config.epochs)
     if show:
         examples = summary.first_examples(job.data, show)
-        result["shown"] = [summary.as_text(example, job.template.tokenizer) for example in examples]
+        result["shown"] = [summary.as_text(example, job.files.template.tokenizer) for example in examples]
     return result

@@ -7,24 +7,23 @@ from pathlib import Path
 import numpy as np
 
 from sapwood import _files
+from sapwood._checkpoint.format import Checkpoint
+from sapwood._checkpoint.resume import checkpoints_at
+from sapwood._checkpoint.run import Run, step_of
 from sapwood._commands.job import Job
 from sapwood._config.load import load
 from sapwood._config.schema import Config
 from sapwood._console import say
 from sapwood._errors import Refused, SapwoodError, did_you_mean
-from sapwood._model.adapters import Merged
-from sapwood._model.base import Base
-from sapwood._model.build import as_stored, base_shapes, merging, outline, renames_weights
-from sapwood._model.foreign import Foreign
-from sapwood._model.formats import as_rounded_by_nf4
-from sapwood._model.interface import Model
-from sapwood._model.weights import Held, Layered, Stored, Weights
-from sapwood._results.card import model_card
-from sapwood._results.export import export_dtype, stop_settings, write_adapter, write_model
-from sapwood._results.ollama import modelfile
-from sapwood._training.checkpoint import Checkpoint
-from sapwood._training.resume import checkpoints_at
-from sapwood._training.run import Run, step_of
+from sapwood._export.card import model_card
+from sapwood._export.huggingface import export_dtype, write_adapter, write_model
+from sapwood._export.ollama import modelfile
+from sapwood._generation.stops import stop_settings
+from sapwood._models.adapters import MergedSource
+from sapwood._models.causal_lm import Feature
+from sapwood._models.formats import as_rounded_by_nf4
+from sapwood._models.pretrained import PretrainedModel
+from sapwood._models.sources import ChainedSource, SafetensorsSource, TensorSource
 
 _FORMATS = ("hf", "peft", "gguf")
 
@@ -60,7 +59,7 @@ def export(config: Config, folder: Path, format: str, to: Path, step: int | None
     return to
 
 
-def write_result(job: Job, trained: Weights, run: Run, step: int) -> None:
+def write_result(job: Job, trained: TensorSource, run: Run, step: int) -> None:
     if job.config.lora:
         _write(job, trained, run, step, "peft", run.folder / "adapter")
     if job.config.export.merge:
@@ -70,16 +69,16 @@ def write_result(job: Job, trained: Weights, run: Run, step: int) -> None:
 
 
 def check_base(job: Job, run: Run) -> None:
-    if job.base.fingerprint(job.config.init == "pretrained") != run.record()["identity"]["base"]:
+    if job.files.base.fingerprint(job.config.init == "pretrained") != run.record()["identity"]["base"]:
         raise Refused(f"{job.config.model} is no longer the model that {run.folder} was trained from.")
 
 
-def trained_weights(run: Run, step: int | None, result: str) -> tuple[Weights, int]:
+def trained_weights(run: Run, step: int | None, result: str) -> tuple[TensorSource, int]:
     """And their step. From a checkpoint if there is one, since `model/` may have been rounded to a smaller type."""
     record = run.record()
     if step is None and record.get("finished"):
         if not run.checkpoint(step := record["result_step"]).exists():
-            return Stored(Base(result, run.folder / result).weight_files()), step
+            return SafetensorsSource(PretrainedModel(result, run.folder / result).weight_files()), step
     elif step is None and run.checkpoints():
         say(f"The run hasn't finished, so this is its newest checkpoint, {run.checkpoints()[0].name}.")
     found = checkpoints_at(str(run.folder if step is None else run.checkpoint(step)))
@@ -89,49 +88,49 @@ def trained_weights(run: Run, step: int | None, result: str) -> tuple[Weights, i
     return checkpoint.weights, step_of(found[0])
 
 
-def whole_weights(job: Job, model: Model, trained: Weights) -> Weights:
+def whole_weights(job: Job, trained: TensorSource) -> TensorSource:
     """With all that didn't train, and adapters merged in."""
-    if job.config.lora:
-        base = job.first_weights(model)
-        base = as_rounded_by_nf4(model, base) if job.config.is_quantized else base
-        return Merged(base, trained, merging(model, job.base, job.config.lora))
-    lacks_buffers = not trained.shapes.keys() >= base_shapes(model).keys()  # which a transformers class may save
-    return Layered(trained, job.first_weights(model)) if lacks_buffers else trained
+    spec = job.spec
+    if spec.lora:
+        base = job.initial_weights()
+        base = as_rounded_by_nf4(spec.meta_model, base) if job.config.is_quantized else base
+        return MergedSource(base, trained, spec.merge_config(spec.lora))
+    lacks_buffers = not trained.shapes.keys() >= spec.base_shapes.keys()  # which a transformers class may save
+    return ChainedSource(trained, job.initial_weights()) if lacks_buffers else trained
 
 
 def _write(
-    job: Job, trained: Weights, run: Run, step: int, format: str, folder: Path, quantize: str | None = None
+    job: Job, trained: TensorSource, run: Run, step: int, format: str, folder: Path, quantize: str | None = None
 ) -> None:
-    config, model = job.config, outline(job.base, job.config.lora)
+    config, model = job.config, job.spec.meta_model
     with _files.drafting(folder) as draft:
         if config.lora and format == "peft":
-            write_adapter(draft, job.origin, trained, config.lora, model)
+            write_adapter(draft, job.files.origin, trained, config.lora, model)
         elif format == "gguf":
             _write_gguf(job, trained, draft / "model.gguf", quantize)
         else:
-            weights, names = whole_weights(job, model, trained), list(base_shapes(model))
-            if isinstance(model, Foreign) and renames_weights(model.inner):
-                weights = Held(as_stored(model.inner, {name: weights.read(name) for name in names}))
-                names = list(weights.shapes)
-            write_model(draft, job.origin, weights, names, export_dtype(job.base, config.export.dtype))
-        _files.write_text(draft / "README.md", model_card(config, job.base, format, step, run.record(), run.metrics()))
+            weights, names = model.as_published(whole_weights(job, trained), list(job.spec.base_shapes))
+            write_model(draft, job.files.origin, weights, names, export_dtype(job.files.base, config.export.dtype))
+        _files.write_text(
+            draft / "README.md", model_card(config, job.files.base, format, step, run.record(), run.metrics())
+        )
 
 
-def _write_gguf(job: Job, trained: Weights, file: Path, quantize: str | None) -> None:
+def _write_gguf(job: Job, trained: TensorSource, file: Path, quantize: str | None) -> None:
     """With a Modelfile beside it."""
-    from sapwood._results.gguf import write_gguf
+    from sapwood._export.gguf import write_gguf
 
-    model, template = outline(job.base, job.config.lora), job.template
-    if isinstance(model, Foreign):
-        raise Refused(f"Because of {model.reason}, this model can't be put in GGUF. Use --format hf.")
+    model, template = job.spec.meta_model, job.files.template
+    if not model.supports(Feature.GGUF):
+        raise Refused(f"Because of {model.limiting_reason}, this model can't be put in GGUF. Use --format hf.")
     kind = quantize or {"bf16": "bf16", "fp32": "f32"}.get(job.config.export.dtype, "f16")
-    write_gguf(file, job.origin, model.shape, whole_weights(job, model, trained), list(base_shapes(model)), kind)
-    ends = np.atleast_1d(stop_settings(job.base, template)["eos_token_id"]).tolist()
+    write_gguf(file, job.files.origin, model.config, whole_weights(job, trained), list(job.spec.base_shapes), kind)
+    ends = np.atleast_1d(stop_settings(job.files.base, template)["eos_token_id"]).tolist()
     stops = list(dict.fromkeys([template.end_of_turn, *(template.tokenizer.decode([end]) for end in ends)]))
-    _files.write_text(file.with_name("Modelfile"), modelfile(file.name, template, job.system, stops))
+    _files.write_text(file.with_name("Modelfile"), modelfile(file.name, template, job.files.system, stops))
 
 
-def _write_gguf_file(job: Job, trained: Weights, file: Path, quantize: str | None) -> None:
+def _write_gguf_file(job: Job, trained: TensorSource, file: Path, quantize: str | None) -> None:
     names = (file.with_name("Modelfile"), file.with_suffix(".Modelfile"))
     if not (beside := next((name for name in names if not name.exists()), None)):
         raise Refused(f"{names[1]} already exists. Name a new place with --to.")

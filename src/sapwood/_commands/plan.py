@@ -8,19 +8,17 @@ from typing import Any
 import numpy as np
 
 from sapwood._commands.job import Job
-from sapwood._config.layout import Layout
 from sapwood._config.load import load
+from sapwood._config.parallel_dims import ParallelDims
 from sapwood._config.schema import Config, Lora
 from sapwood._console import size, warn
-from sapwood._data.cut import Cutter
+from sapwood._data.packer import ForestPacker
 from sapwood._data.prepare import rules_for
 from sapwood._errors import Refused
-from sapwood._model.build import outline
-from sapwood._model.foreign import LACKS, Foreign
-from sapwood._plan import advice
-from sapwood._plan.census import Census
-from sapwood._plan.hardware import Hardware, described, present
-from sapwood._plan.planner import Assessment, Work, assess
+from sapwood._planner import advice
+from sapwood._planner.hardware import Hardware, described, present
+from sapwood._planner.param_stats import ParamStats
+from sapwood._planner.planner import PlanEstimate, Workload, choose_plan
 
 
 def plan(config: Config, gpu: str | None) -> dict[str, Any]:
@@ -28,70 +26,75 @@ def plan(config: Config, gpu: str | None) -> dict[str, Any]:
         raise Refused(f"--gpu and device={config.device} contradict each other.")
     hardware = described(gpu) if gpu else present(config.device)
     job = Job(config, is_sketch=not config.data.train and "vocab_size" in config.overrides)
-    if config.data.train and job.lacks_tokenizer:
+    if config.data.train and job.files.lacks_tokenizer:
         warn("the model has no tokenizer, so the data isn't read, and every example counts as data.max_length long.")
         job = Job(config.model_copy(update={"data": config.data.model_copy(update={"train": None})}))
-    return Planning(job, hardware, layout_for(config, hardware)).summary()
+    return Planner(job, hardware, layout_for(config, hardware)).summary()
 
 
-def layout_for(config: Config, hardware: Hardware, started: int | None = None) -> Layout:
+def layout_for(config: Config, hardware: Hardware, started: int | None = None) -> ParallelDims:
     """A CPU counts as many devices as the layout needs."""
     parallel = config.parallel
     own = parallel.replicas * parallel.context * parallel.tensor if hardware.kind == "cpu" else hardware.count
-    return Layout.of(parallel, started or (own if parallel.devices == "auto" else parallel.devices))
+    return ParallelDims.of(parallel, started or (own if parallel.devices == "auto" else parallel.devices))
 
 
-class Planning:
-    def __init__(self, job: Job, hardware: Hardware, layout: Layout) -> None:
+class Planner:
+    """Plans a job for some hardware, from its model's config and its data's totals. It loads no weights."""
+
+    def __init__(self, job: Job, hardware: Hardware, layout: ParallelDims) -> None:
         if hardware.kind == "cpu" and hardware.count == 1:  # ranks on one machine divide its memory
             hardware = replace(hardware, count=int(os.environ.get("LOCAL_WORLD_SIZE", layout.devices)))
         self._job, self._hardware, self._layout = job, hardware, layout
-        self._census = cache(self._count)
+        self._stats = cache(self._count)
 
-    def _count(self, lora: Lora | None, tensor: int) -> Census:
-        return Census.of(outline(self._job.base, lora), tensor, bool(lora and lora.quantize != "none"))
+    def _count(self, lora: Lora | None, tensor: int) -> ParamStats:
+        spec = self._job.spec if lora == self._job.spec.lora else replace(self._job.spec, lora=lora)
+        return ParamStats.of(spec.meta_model, tensor, bool(lora and lora.quantize != "none"))
 
     @cached_property
-    def work(self) -> Work:
+    def work(self) -> Workload:
         job, config = self._job, self._job.config
         if not config.data.train:
-            length = rules_for(config.data, job.base.context, 0).window
+            length = rules_for(config.data, job.files.base.context, 0).window
             tokens = config.batch.tokens or (config.batch.examples or 1) * length
-            return Work(length, tokens, length, config.steps, config.steps and config.steps * tokens)
-        steps, pools = job.steps(), job.data.whole
-        longest = max(pool.totals.longest for pool in (*pools, *job.data.evals.values()))
-        largest = max(pool.totals.largest for pool in pools)
+            return Workload(length, tokens, length, config.steps, config.steps and config.steps * tokens)
+        batches, datasets = job.batches(), job.data.whole
+        longest = max(dataset.totals.longest for dataset in (*datasets, *job.data.evals.values()))
+        largest = max(dataset.totals.largest for dataset in datasets)
         most = config.batch.tokens + largest if config.batch.tokens else (config.batch.examples or 1) * largest
-        mean = sum(pool.totals.tokens for pool in pools) / sum(map(len, pools))
-        examples = next(iter(steps)).examples[:256]
-        (forest,) = Cutter(most, config.batch.share_prefixes).forests(examples)
+        mean = sum(dataset.totals.tokens for dataset in datasets) / sum(map(len, datasets))
+        examples = next(iter(batches)).examples[:256]
+        (forest,) = ForestPacker(most, config.batch.share_prefixes).forests(examples)
         computed = len(forest) / sum(map(len, examples))
         predicting = min(2 * len(np.unique(forest.target_nodes)) / len(forest), 1)
-        return Work(longest, most, min(mean, longest), steps.total, round(steps.end * mean), computed, predicting)
+        return Workload(
+            longest, most, min(mean, longest), batches.total, round(batches.end * mean), computed, predicting
+        )
 
-    def _assess(self, config: Config, layout: Layout, frugal: bool = False) -> Assessment:
+    def _estimate(self, config: Config, layout: ParallelDims, frugal: bool = False) -> PlanEstimate:
         work = self.work
         if config.data.max_length != self._job.config.data.max_length:
             work = replace(work, longest=min(work.longest, int(config.data.max_length)))
-        return assess(config, self._hardware, layout, self._census(config.lora, layout.tensor), work, frugal)
+        return choose_plan(config, self._hardware, layout, self._stats(config.lora, layout.tensor), work, frugal)
 
     @cached_property
-    def assessment(self) -> Assessment:
-        return self._assess(self._job.config, self._layout)
+    def estimate(self) -> PlanEstimate:
+        return self._estimate(self._job.config, self._layout)
 
     def suggestions(self) -> list[advice.Suggestion]:
         config, devices = self._job.config, self._layout.devices
 
         def fits(*overrides: str) -> bool:
             changed = load([config.model_dump(mode="json", by_alias=True), {"parallel.devices": devices}, *overrides])
-            return self._assess(changed, layout_for(changed, self._hardware), frugal=True).fits
+            return self._estimate(changed, layout_for(changed, self._hardware), frugal=True).fits
 
         return (
-            [] if self.assessment.fits else advice.suggestions(config, self._hardware, devices, self.work.longest, fits)
+            [] if self.estimate.fits else advice.suggestions(config, self._hardware, devices, self.work.longest, fits)
         )
 
     def refuse_unless_it_fits(self) -> None:
-        found = self.assessment
+        found = self.estimate
         if found.fits:
             return
         if found.memory.total > (found.limit or 0):
@@ -111,21 +114,19 @@ class Planning:
         )
 
     def summary(self) -> dict[str, Any]:
-        config, found, suggestions = self._job.config, self.assessment, self.suggestions()
-        census, plan = self._census(config.lora, self._layout.tensor), found.plan
-        seconds, assumption = advice.time_range(self._hardware, found, census, self.work)
+        config, found, suggestions = self._job.config, self.estimate, self.suggestions()
+        stats, plan = self._stats(config.lora, self._layout.tensor), found.plan
+        seconds, assumption = advice.time_range(self._hardware, found, stats, self.work)
         reasons = advice.reasons(config, self._hardware, found)
         return {
             "fits": found.fits,
             "device": self._hardware.name,
             "devices": self._layout.devices,
             "layout": str(self._layout),
-            "path": f"transformers, because of {census.model.reason}; it lacks {LACKS}"
-            if isinstance(census.model, Foreign)
-            else "tuned",
-            "parameters": census.parameters,
-            "active_parameters": census.active,
-            "trainable_parameters": census.trainable,
+            "path": stats.model.path,
+            "parameters": stats.parameters,
+            "active_parameters": stats.active,
+            "trainable_parameters": stats.trainable,
             **{key: getattr(plan, key) for key in ("precision", "attention", "compile", "recompute", "offload")},
             "micro_tokens": plan.micro_tokens,
             "mlp_chunk": plan.mlp_chunk,
@@ -134,7 +135,7 @@ class Planning:
             "memory_limit_bytes": found.limit,
             "memory_bytes": {part: int(value) for part, value in asdict(found.memory).items()},
             "host_memory_bytes": found.host_memory,
-            "flops_per_token": round(census.flops.per_token(round(self.work.mean_length))),
+            "flops_per_token": round(stats.flops.per_token(round(self.work.mean_length))),
             "steps": self.work.steps,
             "seconds": seconds,
             "time_assumption": assumption,

@@ -4,17 +4,17 @@ from collections.abc import Callable
 from typing import Any
 
 from sapwood._commands.plan import layout_for
-from sapwood._config.layout import Layout
+from sapwood._config.parallel_dims import ParallelDims
 from sapwood._config.schema import Config
 from sapwood._errors import Refused, SapwoodError
-from sapwood._parallel.launch import launch
-from sapwood._parallel.world import World, launcher_folder, size_from_environment
-from sapwood._plan.hardware import Hardware, present
+from sapwood._planner.hardware import Hardware, present
+from sapwood._runtime.launch import launch
+from sapwood._runtime.world import World, launcher_folder, size_from_environment
 
 Result = dict[str, Any]
 
 
-def on_every_device(command: str, config: Config, work: Callable[[World, Hardware, Layout], Result]) -> Result:
+def on_every_device(command: str, config: Config, work: Callable[[World, Hardware, ParallelDims], Result]) -> Result:
     started, hardware = size_from_environment(), present(config.device)
     layout = layout_for(config, hardware, started)
     devices, restarts = layout.devices, config.parallel.restarts
@@ -31,7 +31,9 @@ def on_every_device(command: str, config: Config, work: Callable[[World, Hardwar
         return launch("sapwood._commands.rank", request, devices, restarts)
     world = World(hardware.kind, config.parallel.timeout_seconds)
     try:
-        result = work(world, world.gather(hardware)[0], layout)  # one view of the hardware, so that plans agree
+        result = work(
+            world, world.all_gather_object(hardware)[0], layout
+        )  # one view of the hardware, so that plans agree
     except SapwoodError:
         world.close()
         raise

@@ -8,19 +8,21 @@ import psutil
 import torch
 
 from sapwood import _files
+from sapwood._checkpoint.run import Run, step_of
 from sapwood._commands.export import check_base, trained_weights, whole_weights
 from sapwood._commands.job import Job
+from sapwood._commands.model_files import inference_dtype_and_device
 from sapwood._config.load import flattened, load
 from sapwood._config.schema import Config
 from sapwood._data import summary
 from sapwood._data.examples import Example
 from sapwood._errors import Refused, SapwoodError, first_line
-from sapwood._model.build import base_shapes, outline
-from sapwood._model.weights import Weights
-from sapwood._results.generate import Generator
-from sapwood._results.report.page import page
-from sapwood._results.report.seen import Answer, Seen
-from sapwood._training.run import Run, step_of
+from sapwood._generation.generator import Generator
+from sapwood._models.initial_weights import initial_weights
+from sapwood._models.sources import TensorSource
+from sapwood._models.spec import ModelSpec
+from sapwood._report.page import page
+from sapwood._report.seen import Answer, Seen
 
 _LONGEST_ANSWER, _OPENING = 64, 32
 
@@ -53,7 +55,7 @@ def _seen(run: Run, name: str, wanted: int) -> Seen:
         job = Job(config, record["revisions"])
         if job.data.fingerprint != record["identity"]["data"]:
             raise Refused("the data has changed since the run")
-        data = data | summary.details(job.data, job.steps(), config.batch.share_prefixes)
+        data = data | summary.details(job.data, job.batches(), config.batch.share_prefixes)
         answers, about = _answers(job, run, wanted) if wanted else ([], "None were asked for.")
     except (SapwoodError, OSError) as error:  # a run that is going on removes its old checkpoints
         about = f"None can be shown: {first_line(error)}"
@@ -63,29 +65,27 @@ def _seen(run: Run, name: str, wanted: int) -> Seen:
 
 def _answers(job: Job, run: Run, wanted: int) -> tuple[list[Answer], str]:
     """A run that may still be going keeps its device to itself."""
-    config, model = job.config, outline(job.base, job.config.lora)
+    config = job.config
     check_base(job, run)
     trained, step = trained_weights(run, None, "adapter" if config.lora else "model")
-    parameters = sum(map(math.prod, base_shapes(model).values()))
-    dtype, device = job.inference(parameters, "auto" if run.record()["finished"] else "cpu")
+    parameters = sum(map(math.prod, job.spec.base_shapes.values()))
+    dtype, device = inference_dtype_and_device(job.files, parameters, "auto" if run.record()["finished"] else "cpu")
     room = psutil.virtual_memory().available
     if device.type in ("cuda", "xpu"):
         room = min(room, 2 * torch.accelerator.get_memory_info()[0])
     if 2.5 * parameters * dtype.itemsize > room:
         raise Refused("the model is too large for the memory that is free.")
-    pool = next(iter(job.data.evals.values()), job.data.train[0][1])
-    contexts, expected = zip(*map(_turn, next(pool.in_order(wanted, wanted))), strict=True)
+    dataset = next(iter(job.data.evals.values()), job.data.train[0][1])
+    contexts, expected = zip(*map(_turn, next(dataset.in_order(wanted, wanted))), strict=True)
     asked = config.eval.max_new_tokens
-    most = min(_LONGEST_ANSWER if asked == "auto" else asked, max(job.base.context - max(map(len, contexts)), 1))
+    most = min(_LONGEST_ANSWER if asked == "auto" else asked, max(job.files.base.context - max(map(len, contexts)), 1))
 
-    def replies(weights: Weights) -> list[str]:
-        return Generator(job.base, job.template, dtype, device, weights).replies(contexts, most)
+    def replies(weights: TensorSource) -> list[str]:
+        return Generator(job.files.base, job.files.template, dtype, device, weights).replies(contexts, most)
 
-    before, after = (
-        replies(job.first_weights(outline(job.base, None), False)),
-        replies(whole_weights(job, model, trained)),
-    )
-    decode, end = job.template.tokenizer.decode, job.template.end_of_turn
+    before = replies(initial_weights(ModelSpec(job.files.base), config.init, config.seed))
+    after = replies(whole_weights(job, trained))
+    decode, end = job.files.template.tokenizer.decode, job.files.template.end_of_turn
     texts = zip(
         map(decode, contexts), (decode(reply).removesuffix(end) for reply in expected), before, after, strict=True
     )

@@ -4,38 +4,36 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from sapwood._checkpoint import resume
+from sapwood._checkpoint.format import Checkpoint
+from sapwood._checkpoint.run import Run
 from sapwood._commands.job import Job
 from sapwood._console import say
-from sapwood._data.steps import Steps
+from sapwood._data.batches import StoredBatches
 from sapwood._errors import Refused
-from sapwood._parallel.world import World
-from sapwood._plan.planner import learning_rate
-from sapwood._training import resume
-from sapwood._training.checkpoint import Checkpoint
-from sapwood._training.run import Run
+from sapwood._models.spec import ModelSpec
+from sapwood._runtime.world import World
 from sapwood._training.schedule import in_steps
 
 
 @dataclass(frozen=True)
 class Start:
-    steps: Steps
+    """Where a run begins: the batches that are left, and the checkpoint if there is one, its own or another run's."""
+
+    batches: StoredBatches
     warmup: int
     identity: resume.Identity
     checkpoint: Checkpoint | None = None
     is_own: bool = False
 
 
-def find_start(job: Job, run: Run, record: dict[str, Any], world: World) -> Start | None:
+def find_start(job: Job, reference: ModelSpec | None, run: Run, record: dict[str, Any], world: World) -> Start | None:
     """Nothing, if the run has finished and no more is asked of it."""
-    config, whole = job.config, job.steps()
-    base = world.on_first(lambda: job.base.fingerprint(with_weights=config.init == "pretrained"))
-    reference = world.on_first(lambda: job.reference.base.fingerprint(with_weights=True) if job.reference else None)
-    lr = learning_rate(config, job.base.text_config.hidden_size, job.has_pairs)
-    contents = {"data": job.data.fingerprint, "base": base, "reference": reference}
-    identity = resume.identity_of(config, lr, contents, job.has_pairs)
-    if len(set(world.gather(identity["data"]))) > 1:
+    config, whole = job.config, job.batches()
+    identity = _identity(job, reference, world)
+    if len(set(world.all_gather_object(identity["data"]))) > 1:
         raise Refused("The machines hold different data under the same names. Give them the same files.")
-    warmup, own = in_steps(config.schedule.warmup, whole.total), world.on_first(run.checkpoints)
+    warmup, own = in_steps(config.schedule.warmup, whole.total), world.run_on_rank0(run.checkpoints)
 
     if own or record.get("saved"):
         resume.refuse_changes(run, resume.changes(record["identity"], identity))
@@ -45,29 +43,39 @@ def find_start(job: Job, run: Run, record: dict[str, Any], world: World) -> Star
             resume.refuse_changes(run, [f"its length (was {record['unbroken_steps']} steps, is {whole.total})"])
         checkpoint = resume.newest_whole(own, world)
         saved = checkpoint.manifest
-        return Start(job.steps(saved["step"], saved["position"]), saved["warmup"], identity, checkpoint, is_own=True)
+        return Start(job.batches(saved["step"], saved["position"]), saved["warmup"], identity, checkpoint, is_own=True)
     if record:
         say(f"{run.folder} stopped before its first checkpoint, so it starts again.")
     if not config.resume_from:
         return Start(whole, warmup, identity)
 
-    checkpoint = resume.newest_whole(world.on_first(lambda: resume.checkpoints_at(config.resume_from or "")), world)
+    checkpoint = resume.newest_whole(world.run_on_rank0(lambda: resume.checkpoints_at(config.resume_from or "")), world)
     saved = checkpoint.manifest
     if changed := resume.changes(saved["identity"], identity):
         say(f"This branch differs from {checkpoint.folder} in {'; '.join(changed)}.")
     same_data = saved["identity"]["data"] == identity["data"]
-    steps = job.steps(saved["step"], saved["position"] if same_data else 0)
-    if steps.total == steps.done:
+    batches = job.batches(saved["step"], saved["position"] if same_data else 0)
+    if batches.total == batches.done:
         raise Refused(f"{checkpoint.folder} is already at the end of this run. Raise steps or epochs.")
     same_warmup = saved["identity"]["schedule.warmup"] == identity["schedule.warmup"]
-    return Start(steps, saved["warmup"] if same_warmup else warmup, identity, checkpoint)
+    return Start(batches, saved["warmup"] if same_warmup else warmup, identity, checkpoint)
+
+
+def _identity(job: Job, reference: ModelSpec | None, world: World) -> resume.Identity:
+    has_weights = job.config.init == "pretrained"
+    contents = {
+        "data": job.data.fingerprint,
+        "base": world.run_on_rank0(lambda: job.files.base.fingerprint(has_weights)),
+        "reference": world.run_on_rank0(lambda: reference.base.fingerprint(with_weights=True) if reference else None),
+    }
+    return resume.identity_of(job.config, job.peak_lr, contents, job.objective.identity())
 
 
 def is_complete(job: Job, record: dict[str, Any]) -> bool:
     """A run that stopped early goes on once it is given more patience."""
     lost = record.get("lost_patience")
     wants_more = lost and (job.config.eval.patience or math.inf) > lost
-    return bool(record.get("finished")) and job.steps().total == record["unbroken_steps"] and not wants_more
+    return bool(record.get("finished")) and job.batches().total == record["unbroken_steps"] and not wants_more
 
 
 def _has_result(job: Job, run: Run) -> bool:

@@ -5,50 +5,49 @@ import os
 import signal
 import uuid
 from contextlib import ExitStack
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from sapwood import _files
+from sapwood._checkpoint.checkpointer import Checkpointer
+from sapwood._checkpoint.format import Checkpoint
+from sapwood._checkpoint.run import Run, step_of
 from sapwood._commands.export import write_result
 from sapwood._commands.job import Job
-from sapwood._commands.plan import Planning
-from sapwood._commands.preference import ReferencePass, check_preferences
+from sapwood._commands.plan import Planner
 from sapwood._commands.ranks import Result, on_every_device
+from sapwood._commands.reference_pass import ReferencePass, named_reference
 from sapwood._commands.start import Start, find_start, is_complete
-from sapwood._config.layout import Layout
 from sapwood._config.load import RUN_CONFIG, dump
+from sapwood._config.parallel_dims import ParallelDims
 from sapwood._config.paths import anchored
 from sapwood._config.plan import Plan
 from sapwood._config.schema import Config
 from sapwood._config.values import step_range
 from sapwood._console import count, progress, say, size, warn
 from sapwood._data import summary
-from sapwood._data.steps import Step
 from sapwood._errors import Refused, Stopped
-from sapwood._model.build import DTYPES
-from sapwood._model.interface import Model
-from sapwood._model.weights import Layered, Weights, shapes_of
+from sapwood._export.huggingface import export_dtype
+from sapwood._models.execution import DTYPES
+from sapwood._models.sources import ChainedSource, TensorSource, shapes_of
+from sapwood._models.spec import ModelSpec
 from sapwood._parallel.mesh import Mesh
-from sapwood._parallel.stop import StopRequest
-from sapwood._parallel.watch import watched
-from sapwood._parallel.world import World
-from sapwood._plan.hardware import Hardware
-from sapwood._results.export import export_dtype
+from sapwood._planner.hardware import Hardware
+from sapwood._runtime.stop import StopRequest
+from sapwood._runtime.watch import watched
+from sapwood._runtime.world import World
 from sapwood._trackers.board import Board
 from sapwood._trackers.followers import check_trackers, following
-from sapwood._training.checkpoint import Checkpoint
 from sapwood._training.evaluation import Best, Evaluator
-from sapwood._training.log import Log, Writer
-from sapwood._training.loop import Loop
+from sapwood._training.logger import Logger, Writer
 from sapwood._training.meters import Meter
-from sapwood._training.preference import Preference
+from sapwood._training.optimizer import Optimizer
 from sapwood._training.profiling import Profiler
-from sapwood._training.run import Run, step_of
-from sapwood._training.saving import Saver
-from sapwood._training.schedule import Rates
-from sapwood._training.trainer import LossScale, Trainer
+from sapwood._training.runner import LossScale, ModelRunner
+from sapwood._training.schedule import LRSchedule
+from sapwood._training.trainer import Trainer
+from sapwood._training.unreached import Unreached
 
 
 def train(config: Config) -> Result:
@@ -56,92 +55,102 @@ def train(config: Config) -> Result:
     return on_every_device("train", config, partial(_train, config))
 
 
-def _train(config: Config, world: World, hardware: Hardware, layout: Layout) -> Result:
+def _train(config: Config, world: World, hardware: Hardware, layout: ParallelDims) -> Result:
+    """On every rank. All that can be refused is refused before any weight loads."""
     run = Run(Path(config.output or "").expanduser())
     with ExitStack() as stack:
-        world.on_first(lambda: stack.enter_context(run.claimed()))
-        record = world.on_first(run.record)
+        world.run_on_rank0(lambda: stack.enter_context(run.claimed()))
+        record = world.run_on_rank0(run.record)
         job = Job(config, record.get("revisions", {}))
-        world.first_then_rest(job.steps)
-        planning = Planning(job, hardware, layout)
+        world.rank0_first(job.batches)
+
+        planner = Planner(job, hardware, layout)
         if not is_complete(job, record):
-            world.on_first(planning.refuse_unless_it_fits)
-        plan = world.on_first(lambda: planning.assessment.plan)
-        world.first_then_rest(lambda: check_preferences(job, plan))
-        model = job.outline(plan)
-        weights = world.first_then_rest(lambda: job.first_weights(model))
-        start = find_start(job, run, record, world)
+            world.run_on_rank0(planner.refuse_unless_it_fits)
+        plan = world.run_on_rank0(lambda: planner.estimate.plan)
+        reference = world.rank0_first(lambda: named_reference(job, plan))
+        weights = world.rank0_first(job.initial_weights)
+
+        start = find_start(job, reference, run, record, world)
         if start is None:
             say(f"{run.folder} has already finished, after {count(record['saved'], 'step')}. Nothing was changed.")
-            return world.on_first(lambda: _result(run))
+            return world.run_on_rank0(lambda: _result(run))
         if start.checkpoint:
-            weights = Layered(_matching(start.checkpoint, model), weights)
-        run.prove_saving(world, _room_needed(job, model, start))
-        world.on_first(lambda: _begin(job, run, planning.summary(), start))
+            weights = ChainedSource(_matching(start.checkpoint, job.spec), weights)
+        run.prove_saving(world, _room_needed(job, start.batches.total))
+
+        world.run_on_rank0(lambda: _begin(job, run, planner.summary(), start))
         if world.rank == 0:
-            stack.enter_context(following(config.log, run.folder, run.record()["tracker_id"], start.steps.done))
+            stack.enter_context(following(config.log, run.folder, run.record()["tracker_id"], start.batches.done))
         with watched(world, run.folder):
-            trainer = _ready(job, run, start, model, weights, plan, Mesh(world, layout))
+            runner = _runner(job, reference, run, start, weights, plan, Mesh(world, layout))
+            optimizer = _optimizer(job, start, runner)
             with StopRequest() as stop:
-                if stopped := _run_loop(job, run, start, trainer, stop):
+                if stopped := _run_trainer(job, run, start, runner, optimizer, stop):
                     name, last = signal.Signals(stopped).name, run.checkpoints()[0]
                     raise Stopped(f"Stopped by {name}, and saved {last}. Run the same command to go on.", stopped)
-                world.on_first(lambda: _finish(job, run))
-        return world.on_first(lambda: _result(run))
+                world.run_on_rank0(lambda: _finish(job, run))
+        return world.run_on_rank0(lambda: _result(run))
 
 
-def _ready(job: Job, run: Run, start: Start, model: Model, weights: Weights, plan: Plan, mesh: Mesh) -> Trainer:
-    reference = ReferencePass(job, run.folder, start.identity, start.steps, mesh)
-    if start.checkpoint or job.reference:
-        reference.run_apart(plan)
-    trainer = Trainer(model, weights, job.config, plan, mesh)
-    if job.has_pairs:
-        reference.run(trainer)
-        if reference.seconds:
-            mesh.world.on_first(lambda: run.note(reference_seconds=reference.seconds))
-        trainer.objective = Preference(job.config.dpo, reference.scores, mesh, model.balance)
+def _runner(
+    job: Job, reference: ModelSpec | None, run: Run, start: Start, weights: TensorSource, plan: Plan, mesh: Mesh
+) -> ModelRunner:
+    """The model on its devices, with the objective's reference scores found."""
+    if job.objective.reference is None:
+        return ModelRunner(job.spec, weights, job.config, plan, mesh)
+    scoring = ReferencePass(job, job.objective.reference, run.folder, start.identity, start.batches, mesh)
+    if start.checkpoint or reference:
+        scoring.run_apart(reference, plan)
+    runner = ModelRunner(job.spec, weights, job.config, plan, mesh)
+    scoring.run(runner)
+    if scoring.seconds:
+        mesh.world.run_on_rank0(lambda: run.note(reference_seconds=scoring.seconds))
+    return runner
+
+
+def _optimizer(job: Job, start: Start, runner: ModelRunner) -> Optimizer:
+    """With a checkpoint's state, and its loss scale given to the runner."""
+    optimizer = Optimizer(runner.weights, job.config.optimizer, runner.mesh, runner.plan.offloads("optimizer"))
     if start.checkpoint:
         saved = start.checkpoint.manifest
-        with mesh.world.together():
-            trainer.optimizer.restore(start.checkpoint, saved["updates"])
-        if trainer.loss_scale and saved["loss_scale"]:
-            trainer.loss_scale = LossScale(**saved["loss_scale"])
-    return trainer
+        with runner.mesh.world.sync_errors():
+            optimizer.restore(start.checkpoint, saved["updates"])
+        if runner.loss_scale and saved["loss_scale"]:
+            runner.loss_scale = LossScale(**saved["loss_scale"])
+    return optimizer
 
 
-def _run_loop(job: Job, run: Run, start: Start, trainer: Trainer, stop: StopRequest) -> int:
-    config, world, steps = job.config, trainer.mesh.world, start.steps
+def _run_trainer(job: Job, run: Run, start: Start, runner: ModelRunner, optimizer: Optimizer, stop: StopRequest) -> int:
+    config, world, batches = job.config, runner.mesh.world, start.batches
     writers: list[Writer] = [run.log] if world.rank == 0 else []
     if writers and config.log.tensorboard:
-        writers.append(Board(run.folder / "tensorboard", steps.done).write)
-
-    def facts(step: Step) -> dict[str, Any]:
-        return {
-            "step": step.number,
-            "position": step.end,
-            "updates": trainer.optimizer.updates,
-            "loss_scale": trainer.loss_scale and asdict(trainer.loss_scale),
-            "warmup": start.warmup,
-            "identity": start.identity,
-        }
-
-    saver = Saver(run, config.checkpoint, world)
-    with progress("Training", steps.total, steps.done, every_update=True) as show, saver:
-        rates = Rates(config.schedule, start.identity["optimizer.lr"], steps.total, start.warmup)
-        log = Log(writers, config.log.every, steps.total, show)
-        best = start.checkpoint.manifest.get("best") if start.checkpoint and start.is_own else None
-        evaluator = Evaluator(trainer, job.data.evals, config.eval, best)
-        profiler = Profiler(step_range(config.log.profile) if config.log.profile else range(0), run.folder, world)
-        meter = Meter(trainer, trainer.plan)
-        return Loop(trainer, rates, meter, profiler, log, evaluator, saver, stop, config.skips, facts).run(steps)
-
-
-def _trainable(model: Model) -> dict[str, tuple[int, ...]]:
-    return {name: shape for name, shape in shapes_of(model).items() if model.get_parameter(name).requires_grad}
+        writers.append(Board(run.folder / "tensorboard", batches.done).write)
+    best = start.checkpoint.manifest.get("best") if start.checkpoint and start.is_own else None
+    with (
+        progress("Training", batches.total, batches.done, every_update=True) as show,
+        Checkpointer(run, config.checkpoint, world) as checkpointer,
+    ):
+        return Trainer(
+            batches=batches,
+            objective=job.objective,
+            runner=runner,
+            optimizer=optimizer,
+            schedule=LRSchedule(config.schedule, start.identity["optimizer.lr"], batches.total, start.warmup),
+            meter=Meter(runner),
+            profiler=Profiler(step_range(config.log.profile) if config.log.profile else range(0), run.folder, world),
+            logger=Logger(writers, config.log.every, batches.total, show),
+            unreached=Unreached(runner.model),
+            evaluator=Evaluator(runner, job.objective, job.data.evals, config.eval, best),
+            checkpointer=checkpointer,
+            stop=stop,
+            is_skipped=config.skips,
+            identity=start.identity,
+        ).run()
 
 
-def _matching(checkpoint: Checkpoint, model: Model) -> Weights:
-    saved, wanted = checkpoint.weights.shapes, _trainable(model)
+def _matching(checkpoint: Checkpoint, spec: ModelSpec) -> TensorSource:
+    saved, wanted = checkpoint.weights.shapes, spec.trainable_shapes
     if odd := [name for name in wanted | saved if saved.get(name) != wanted.get(name)]:
         raise Refused(
             f"{checkpoint.folder} trains other weights than this config does, such as {odd[0]}. "
@@ -150,40 +159,46 @@ def _matching(checkpoint: Checkpoint, model: Model) -> Weights:
     return checkpoint
 
 
-def _room_needed(job: Job, model: Model, start: Start) -> int:
-    """One checkpoint more than is kept exists while the newest is written."""
-    config, steps = job.config, start.steps
-    trained = sum(map(math.prod, _trainable(model).values()))
-    every, milestones = config.checkpoint.every, steps.total // (config.checkpoint.keep_every or math.inf)
-    saves = -(-steps.total // every) if isinstance(every, int) else steps.total
-    saves += steps.total // (config.eval.every or steps.total + 1)
-    checkpoints = min(min(config.checkpoint.keep + 1 + bool(config.eval.every), saves) + int(milestones), steps.total)
-    merged = sum(map(math.prod, shapes_of(model).values())) * export_dtype(job.base, config.export.dtype).itemsize
-    each = DTYPES[config.optimizer.dtype].itemsize * (1.6 if config.optimizer.name == "adamw8bit" else 3)
-    return int(each * trained) * checkpoints + merged * config.export.merge + 4 * trained * bool(config.lora)
+def _room_needed(job: Job, steps: int) -> int:
+    """Bytes on disk, for the checkpoints and the result."""
+    config = job.config
+    trained = sum(map(math.prod, job.spec.trainable_shapes.values()))
+    with_moments = DTYPES[config.optimizer.dtype].itemsize * (1.6 if config.optimizer.name == "adamw8bit" else 3)
+    parameters = sum(map(math.prod, shapes_of(job.spec.meta_model).values()))
+    model = parameters * export_dtype(job.files.base, config.export.dtype).itemsize if config.export.merge else 0
+    adapter = 4 * trained if config.lora else 0
+    return int(with_moments * trained) * _most_checkpoints(config, steps) + model + adapter
+
+
+def _most_checkpoints(config: Config, steps: int) -> int:
+    """One more than is kept exists while the newest is written, and the best evaluation's is kept too."""
+    every, milestones = config.checkpoint.every, int(steps // (config.checkpoint.keep_every or math.inf))
+    saves = -(-steps // every) if isinstance(every, int) else steps
+    saves += steps // (config.eval.every or steps + 1)
+    return min(min(config.checkpoint.keep + 1 + bool(config.eval.every), saves) + milestones, steps)
 
 
 def _begin(job: Job, run: Run, plan: dict[str, Any], start: Start) -> None:
-    config, steps = job.config, start.steps
-    counts = summary.counts(job.data, job.steps())
+    config, batches = job.config, start.batches
+    counts = summary.counts(job.data, job.batches())
     run.note(
         identity=start.identity,
-        steps=steps.total,
+        steps=batches.total,
         unbroken_steps=counts["steps"],
         finished=False,
         tracker_id=(start.is_own and run.record().get("tracker_id")) or uuid.uuid4().hex[:16],
-        revisions=job.revisions,
+        revisions=job.files.revisions,
         data=counts,
         plan=plan,
     )
     _files.write_text(run.folder / RUN_CONFIG, dump(anchored(config)))
-    run.rewind(steps.done if start.is_own else 0)
+    run.rewind(batches.done if start.is_own else 0)
     summary.warn_of_repeats(counts, 0 if config.steps else config.epochs)
     if restart := int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)):
         say(f"Restart {restart}, after the failure described in {run.folder / 'failures'}.")
     say(
-        f"{count(counts['examples'], 'example')}, {count(counts['tokens'], 'token')}; {count(steps.total, 'step')} at "
-        f"a peak rate of {start.identity['optimizer.lr']:g}."
+        f"{count(counts['examples'], 'example')}, {count(counts['tokens'], 'token')}; "
+        f"{count(batches.total, 'step')} at a peak learning rate of {start.identity['optimizer.lr']:g}."
     )
     choices = ", ".join(
         f"{key}={one['value']}" for key, one in plan["choices"].items() if one["value"] not in ("none", False)

@@ -1,40 +1,41 @@
 """`sapwood verify`: this config's loss and gradient on the user's own data, against a plain reference."""
 
+import gc
 import math
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
 
-import torch
-
 from sapwood._commands.job import Job
-from sapwood._commands.plan import Planning
-from sapwood._commands.preference import check_preferences
+from sapwood._commands.plan import Planner
 from sapwood._commands.ranks import Result, on_every_device
-from sapwood._config.layout import Layout
+from sapwood._commands.reference_pass import named_reference
+from sapwood._config.parallel_dims import ParallelDims
+from sapwood._config.plan import Plan
 from sapwood._config.schema import Config
 from sapwood._console import say
-from sapwood._data.steps import Step
+from sapwood._data.batches import Batch
 from sapwood._hashing import seed_of
-from sapwood._model.base import Base
-from sapwood._model.build import first_weights, outline
-from sapwood._model.formats import as_rounded_by_nf4
-from sapwood._model.overrides import overridden
-from sapwood._model.weights import Drawn, Held, Layered, Weights, shapes_of
-from sapwood._parallel.mesh import Mesh, region_of
-from sapwood._parallel.watch import watched
-from sapwood._parallel.world import World
-from sapwood._plan.hardware import Hardware, host_memory
-from sapwood._training.preference import Preference, ReferenceScores
-from sapwood._training.reference import Reference, relative_errors
-from sapwood._training.trainer import Trainer
+from sapwood._models.formats import as_rounded_by_nf4
+from sapwood._models.initial_weights import initial_weights
+from sapwood._models.overrides import overridden
+from sapwood._models.plain import PlainModel
+from sapwood._models.plain_fp8 import compare_fp8_matmuls
+from sapwood._models.pretrained import PretrainedModel
+from sapwood._models.sources import ChainedSource, InMemorySource, RandomInit, TensorSource, shapes_of
+from sapwood._models.spec import ModelSpec
+from sapwood._objectives.registry import objective_for
+from sapwood._parallel.mesh import Mesh
+from sapwood._planner.hardware import Hardware, host_memory
+from sapwood._runtime.watch import watched
+from sapwood._runtime.world import World
+from sapwood._training.agreement import TOLERANCES, Agreement, Gradient, InnerProducts, compare, judge
+from sapwood._training.runner import ModelRunner
 
-# Of the loss, and of the worst gradient tensor.
-TOLERANCES = {"fp32": (1e-5, 5e-4), "fp16": (2e-3, 3e-2), "bf16": (2e-2, 2e-1), "fp8": (1e-1, 6e-1)}
 _MOST_TOKENS = 8192
 _MOST_PARAMETERS = 1.5e9
 _BYTES_FOR_A_PARAMETER = 48  # two models with their gradients, and room to work
@@ -44,75 +45,84 @@ def verify(config: Config) -> Result:
     return on_every_device("verify", config, partial(_verify, config))
 
 
-def _verify(config: Config, world: World, hardware: Hardware, layout: Layout) -> Result:
+def _verify(config: Config, world: World, hardware: Hardware, layout: ParallelDims) -> Result:
     job = Job(config)
-    step = _shortened(next(iter(world.first_then_rest(job.steps))))
-    plan = world.on_first(lambda: Planning(job, hardware, layout).assessment.plan)
-    world.first_then_rest(lambda: check_preferences(job, plan))
-    if config.dpo.reference:
+    batch = _shortened(next(iter(world.rank0_first(job.batches))))
+    plan = world.run_on_rank0(lambda: Planner(job, hardware, layout).estimate.plan)
+    if world.rank0_first(lambda: named_reference(job, plan)):
         say("Both sides take the model itself as the reference, since dpo.reference only supplies constants.")
-    base, is_narrowed = _cut_down(
-        job.base, world.on_first(lambda: min(_MOST_PARAMETERS, host_memory() / _BYTES_FOR_A_PARAMETER))
-    )
-    config, model = job.config, job.outline(plan, base)
-    shapes = shapes_of(model)
-    if is_narrowed:
-        start = first_weights(model, base, "random", config.seed, config.lora)
-    else:
-        start = world.first_then_rest(lambda: job.first_weights(job.outline(plan)))
-    weights = Layered(_moved_adapters(shapes, config.seed), start)
-    plain = as_rounded_by_nf4(model, weights) if config.is_quantized else weights
+    spec, weights = _model_to_check(job, world)
 
     with _scratch(world) as folder, watched(world, folder):
-        trainer = Trainer(model, weights, config, plan, Mesh(world, layout))
-        if job.has_pairs:
-            (scores := ReferenceScores()).add(trainer, step.examples)
-            trainer.objective = Preference(config.dpo, scores, trainer.mesh, model.balance)
-        outcome = trainer.gradient(step)
-        loss, expected = math.nan, dict[str, torch.Tensor]()
-        if world.rank == 0:
-            reference = Reference(base, plain, config.lora)
-            loss, expected = reference.gradient(step, trainer.dropout_seed(step), model.balance, config.dpo)
-        differences = _differences(trainer, outcome.loss_scale, expected)
+        check = _Check(job, spec, weights, batch, Mesh(world, layout))
+        checks = {"the step": check.step(plan)}
+        if plan.is_fp8:  # whose rounding would hide a small fault, so its two halves are also checked apart
+            checks["the step in bf16"] = check.step(replace(plan, precision="bf16"))
+            checks["the FP8 matmuls"] = check.fp8_matmuls(plan)
 
-    def judge() -> Result:
-        errors = {name: _or_huge(error) for name, error in relative_errors(differences, expected).items()}
-        worst, loss_error = max(errors, key=errors.__getitem__), _or_huge(abs(outcome.figures["loss"] / loss - 1))
-        loss_tolerance, tolerance = TOLERANCES[plan.precision.removesuffix("_rowwise")]
-        return {
-            "ok": loss_error <= loss_tolerance and errors[worst] <= tolerance,
-            "loss_error": loss_error,
-            "gradient_error": errors[worst],
-            "worst_tensor": worst,
-            "loss_tolerance": loss_tolerance,
-            "gradient_tolerance": tolerance,
-            "tensors": len(errors),
-            "examples": len(step.examples),
-            "precision": plan.precision,
-            "layout": str(layout),
-            "cut_down": base is not job.base,
-        }
-
-    return world.on_first(judge)
+    return asdict(checks["the step"]) | {
+        "ok": all(agreement.ok for agreement in checks.values()),
+        "checks": {name: asdict(agreement) for name, agreement in checks.items()},
+        "examples": len(batch.examples),
+        "precision": plan.precision,
+        "layout": str(layout),
+        "cut_down": spec is not job.spec,
+    }
 
 
-def _or_huge(error: float) -> float:
-    """JSON has no infinity."""
-    return error if math.isfinite(error) else 1e30
+class _Check:
+    """Every rank runs Sapwood's side. The first also runs the reference, once."""
+
+    def __init__(self, job: Job, spec: ModelSpec, weights: TensorSource, batch: Batch, mesh: Mesh) -> None:
+        self._job, self._spec, self._weights, self._batch, self._mesh = job, spec, weights, batch, mesh
+        self._expected = Gradient(math.nan, {})
+
+    def step(self, plan: Plan) -> Agreement:
+        gc.collect()  # an earlier step's model
+        world, objective, batch = self._mesh.world, objective_for(self._job.config, self._job.data), self._batch
+        runner = ModelRunner(self._spec, self._weights, self._job.config, plan, self._mesh)
+        if objective.reference:
+            objective.reference.add(batch.examples, runner.score(Batch(0, batch.examples)))
+        batch = objective.move_off_start(batch)
+        result = runner.forward_backward(objective, objective.prepare(batch))
+        if world.rank == 0 and not self._expected.tensors:
+            weights = as_rounded_by_nf4(self._spec.meta_model, self._weights) if plan.is_nf4 else self._weights
+            model = PlainModel(self._spec, weights, runner.dropout_seed(batch))
+            self._expected = Gradient(*model.gradient(objective.plain_losses(model, batch), batch.targets))
+        products = compare(runner.weights, result.loss_scale, self._expected.tensors, self._mesh)
+        tolerance = TOLERANCES[plan.precision.removesuffix("_rowwise")]
+        return world.run_on_rank0(lambda: judge(products, tolerance, result.metrics["loss"], self._expected.loss))
+
+    def fp8_matmuls(self, plan: Plan) -> Agreement:
+        def check() -> Agreement:
+            found = compare_fp8_matmuls(self._spec, self._weights, plan.precision, self._mesh.world.device)
+            products = {name: InnerProducts.of(ours, plain) for name, ours, plain in found}
+            return judge(products, TOLERANCES["same format"])
+
+        return self._mesh.world.run_on_rank0(check)
 
 
-def _shortened(step: Step) -> Step:
-    """The reference is slow, so a large step gives only its shorter examples."""
-    examples = sorted(step.examples, key=len)
+def _model_to_check(job: Job, world: World) -> tuple[ModelSpec, TensorSource]:
+    """The job's own, or as much of it as the reference has room for, with its adapters away from their start."""
+    most_parameters = world.run_on_rank0(lambda: min(_MOST_PARAMETERS, host_memory() / _BYTES_FOR_A_PARAMETER))
+    base, is_narrowed = _cut_down(job.spec.base, most_parameters)
+    spec = job.spec if base is job.spec.base else replace(job.spec, base=base)
+    start = initial_weights(spec, "random", job.config.seed) if is_narrowed else world.rank0_first(job.initial_weights)
+    return spec, ChainedSource(_moved_adapters(shapes_of(spec.meta_model), job.config.seed), start)
+
+
+def _shortened(batch: Batch) -> Batch:
+    """The reference is slow, so a large batch gives only its shorter examples."""
+    examples = sorted(batch.examples, key=len)
     fitting = sum(tokens <= _MOST_TOKENS for tokens in accumulate(map(len, examples)))
-    return replace(step, examples=examples[: max(fitting, 1)])
+    return replace(batch, examples=examples[: max(fitting, 1)])
 
 
-def _cut_down(base: Base, most_parameters: float) -> tuple[Base, bool]:
+def _cut_down(base: PretrainedModel, most_parameters: float) -> tuple[PretrainedModel, bool]:
     """First to its first layers; if that isn't enough, narrower too, which leaves no use for its weights."""
 
-    def is_too_large(candidate: Base) -> bool:
-        return sum(map(math.prod, shapes_of(outline(candidate, None)).values())) > most_parameters
+    def is_too_large(candidate: PretrainedModel) -> bool:
+        return sum(map(math.prod, shapes_of(ModelSpec(candidate).meta_model).values())) > most_parameters
 
     if not is_too_large(base):
         return base, False
@@ -134,32 +144,17 @@ def _cut_down(base: Base, most_parameters: float) -> tuple[Base, bool]:
     return small, divisor > 1
 
 
-def _moved_adapters(shapes: dict[str, tuple[int, ...]], seed: int) -> Weights:
+def _moved_adapters(shapes: dict[str, tuple[int, ...]], seed: int) -> TensorSource:
     """LoRA's B starts at zero, where a broken backward pass would pass."""
-    drawn = Drawn({name.replace("lora_B", "moved"): shape for name, shape in shapes.items()}, seed_of(seed), 0.01)
-    return Held({name: drawn.read(name.replace("lora_B", "moved")) for name in shapes if "lora_B" in name})
-
-
-def _differences(trainer: Trainer, loss_scale: float, expected: dict[str, torch.Tensor]) -> dict[str, float]:
-    """On the first rank, each tensor's distance from the reference. Every copy of every part is compared."""
-    world, found = trainer.mesh.world, {}
-    for name, gradient in trainer.optimizer.gradients().items():
-        weight = trainer.optimizer.weights[name]
-        parts = world.gather((region_of(weight), gradient.cpu().float() / loss_scale))
-        if world.rank == 0:
-            squares = sum(
-                float((part - (expected[name][region] if name in expected else 0)).double().square().sum())
-                for region, part in parts
-            )
-            found[name] = math.sqrt(squares / trainer.mesh.copies(weight))
-    return found | {name: math.inf for name in expected if name not in found}
+    drawn = RandomInit({name.replace("lora_B", "moved"): shape for name, shape in shapes.items()}, seed_of(seed), 0.01)
+    return InMemorySource({name: drawn.read(name.replace("lora_B", "moved")) for name in shapes if "lora_B" in name})
 
 
 @contextmanager
 def _scratch(world: World) -> Iterator[Path]:
     """For the traces of a failure. It is here, where all machines are likeliest to see it, and goes if it is empty."""
     folder = Path(
-        world.on_first(lambda: tempfile.mkdtemp(prefix="sapwood-verify-", dir="." if world.size > 1 else None))
+        world.run_on_rank0(lambda: tempfile.mkdtemp(prefix="sapwood-verify-", dir="." if world.size > 1 else None))
     )
     try:
         yield folder.absolute()

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 
-from sapwood._config.layout import Layout
+from sapwood._config.parallel_dims import ParallelDims
 
 
 @dataclass(frozen=True)
 class Plan:
-    layout: Layout
+    """How a run is carried out. Only `precision`, `trained_dtype` and `is_nf4`, which users set, change its result."""
+
+    layout: ParallelDims
     precision: str
     micro_tokens: int
     attention: str = "tiled"
@@ -20,15 +22,17 @@ class Plan:
     logit_chunk: int = 512
     keep_gathered: bool = False  # a frozen model isn't sharded, and its adapters are gathered once a step
     shares_prefixes: bool = True
-    peak_rate: float | None = None  # FLOP/s of one device in this precision, if it is known
+    trained_dtype: str = "fp32"  # of the weights that train
+    is_nf4: bool = False  # the frozen projections
+    peak_flops: float | None = None  # FLOP/s of one device in this precision, if it is known
 
     @property
     def is_fp8(self) -> bool:
         return self.precision.startswith("fp8")
 
     @property
-    def arithmetic(self) -> str:
-        """The type of activations."""
+    def dtype(self) -> str:
+        """Of activations."""
         return "bf16" if self.is_fp8 else self.precision
 
     def offloads(self, what: str) -> bool:
@@ -38,5 +42,5 @@ class Plan:
         """Fused kernels work on blocks of 128 nodes. Each device gets at least two, as one would need its own graph."""
         if not self.compile and self.attention != "flash":
             return nodes
-        unit = 128 * self.layout.tensor * (2 * self.layout.context if self.layout.per_forest > 1 else 1)
+        unit = 128 * self.layout.tensor * (2 * self.layout.context if self.layout.ranks_per_forest > 1 else 1)
         return max(-(-nodes // unit) * unit, 256)

@@ -27,6 +27,8 @@ from sapwood._config.values import (
 
 
 class Columns(Section):
+    """Which of a row's columns to train on."""
+
     prompt: Text | None = None
     """With `response`: a column name, or text with `{column}` fields."""
     response: Text | None = None
@@ -46,6 +48,8 @@ class Columns(Section):
 
 
 class Source(Columns):
+    """Where some of the data comes from."""
+
     path: Text
     """A file, folder, glob or hub data set."""
     weight: Positive | None = None
@@ -79,6 +83,8 @@ Evaluation = Annotated[
 
 
 class Data(Columns):
+    """What to train and evaluate on, and how it is tokenized."""
+
     train: Sources | None = None
     """A source, or a list of them."""
     eval: Evaluation | None = None
@@ -112,12 +118,14 @@ class Data(Columns):
 
 
 class Batch(Section):
+    """How large a step is, and how it is cut."""
+
     examples: Count | None = None
     """Examples in an optimizer step, over all devices; 16 by default."""
     tokens: Count | None = None
     """Tokens in a step instead, counted as if nothing were shared."""
     micro_tokens: Count | Auto = "auto"
-    """Most tokens in one forward pass."""
+    """Most tokens in one forward pass. It takes the place of gradient accumulation steps."""
     share_prefixes: bool = True
     """Compute a prefix that examples share only once."""
 
@@ -133,24 +141,28 @@ class Batch(Section):
 
 
 class Optimizer(Section):
+    """How the weights are updated."""
+
     name: Literal["adamw", "adamw8bit", "muon"] = "adamw"
     """`muon` takes the blocks' matrices, with the first beta as its momentum, and AdamW the rest.
-    `adamw8bit` keeps the averages in eight bits, which changes the result a little."""
+    `adamw8bit` keeps Adam's moments in eight bits, which changes the result a little."""
     lr: Amount | Auto = "auto"
     """The peak learning rate."""
     weight_decay: Amount = 0.0
     """Skips norms and biases."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
-    """Decay rates of Adam's two averages."""
+    """Decay rates of Adam's two moments."""
     eps: Positive = 1e-8
     """Added to Adam's denominator."""
     clip: Positive | None = 1.0
     """The largest gradient norm; `null` turns clipping off."""
     dtype: Literal["fp32", "bf16"] = "fp32"
-    """Of trainable weights and optimizer state. `bf16` is rounded at random, and changes the result a little."""
+    """Of trainable weights and optimizer state. `bf16` uses stochastic rounding, and changes the result a little."""
 
 
 class Schedule(Section):
+    """How the learning rate changes over the run."""
+
     name: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
     """The shape after the warm-up; `wsd` holds the peak and then falls in a line."""
     warmup: Whole | Fraction = 0.05
@@ -158,7 +170,7 @@ class Schedule(Section):
     decay: Whole | Fraction | None = None
     """The length of `wsd`'s fall, in the same form; 0.2 by default."""
     floor: Share = 0.0
-    """The last rate, as a fraction of the peak."""
+    """The last learning rate, as a fraction of the peak."""
 
     @model_validator(mode="after")
     def _all_used(self) -> Self:
@@ -170,8 +182,10 @@ class Schedule(Section):
 
 
 class Lora(Section):
+    """Adapters on a frozen model."""
+
     rank: Count = 16
-    """The adapters' inner width."""
+    """The adapters' rank, PEFT's `r`."""
     alpha: Positive | Auto = "auto"
     """Adapters are scaled by alpha / rank. `auto`: twice the rank."""
     dropout: Fraction = 0.0
@@ -206,6 +220,8 @@ class Lora(Section):
 
 
 class Dpo(Section):
+    """Preference tuning."""
+
     beta: Positive = 0.1
     """How closely the model is held to the reference. For `simpo` it scales the reward, and 2 is usual."""
     loss: Literal["sigmoid", "ipo", "simpo"] = "sigmoid"
@@ -231,8 +247,10 @@ class Dpo(Section):
 
 
 class Memory(Section):
+    """Ways to fit, none of which changes the result."""
+
     recompute: Literal["auto", "none", "selective", "full"] = "auto"
-    """What the backward pass computes again: `selective` keeps attention and the matrix products."""
+    """Activation (gradient) checkpointing. `selective` keeps the results of attention and matmuls."""
     offload: Literal["auto", "none", "optimizer", "activations", "all"] = "auto"
     """What waits in the machine's memory instead of the device's."""
     mlp_chunk: Count | Literal["auto", "none"] = "auto"
@@ -242,6 +260,8 @@ class Memory(Section):
 
 
 class Parallel(Section):
+    """How devices divide the work."""
+
     devices: Count | Auto = "auto"
     """On all machines. What replicas, tensor and context leave over shards the model. `auto`: every GPU."""
     replicas: Count = 1
@@ -261,6 +281,8 @@ class Parallel(Section):
 
 
 class Checkpoint(Section):
+    """When checkpoints are saved, and which are kept."""
+
     every: Count | Duration = "15m"
     """A duration or a step count. A run also saves when it ends or is asked to stop."""
     keep: Count = 2
@@ -270,6 +292,8 @@ class Checkpoint(Section):
 
 
 class Eval(Section):
+    """When and how much to evaluate."""
+
     every: Count | None = None
     """Steps between evaluations, besides those before the first step and after the last."""
     limit: Count | None = None
@@ -281,13 +305,17 @@ class Eval(Section):
 
 
 class Export(Section):
+    """What a finished run leaves."""
+
     merge: bool = True
     """`false` leaves `model/` out of a LoRA run."""
     dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """The number format of `model/`. `auto`: the base model's."""
+    """The dtype of `model/`. `auto`: the base model's."""
 
 
 class Wandb(Section):
+    """Where in Weights & Biases the metrics go."""
+
     project: Text = "sapwood"
     """The key comes from `wandb login` or `WANDB_API_KEY`."""
     name: Text | None = None
@@ -299,6 +327,8 @@ class Wandb(Section):
 
 
 class Mlflow(Section):
+    """Where in MLflow the metrics go."""
+
     uri: Text | None = None
     """The server; `MLFLOW_TRACKING_URI` by default."""
     experiment: Text = "sapwood"
@@ -323,6 +353,8 @@ def _tracker(key: str) -> BeforeValidator:
 
 
 class Log(Section):
+    """Where metrics go, and what is profiled."""
+
     every: Count = 1
     """Steps between entries in `metrics.jsonl`."""
     tensorboard: bool = True
@@ -336,10 +368,12 @@ class Log(Section):
 
 
 class Config(Section):
+    """Every setting, checked. Its keys are public, and keep working in later releases."""
+
     model: Text
     """A hub name, a folder, a PEFT adapter or an earlier run; with `init: random`, also a family such as `llama`."""
     overrides: Annotated[dict[str, Any], BeforeValidator(with_numbers)] = Field({}, alias="model_config")
-    """Changes to fields of config.json, such as the shape, RoPE or length. They are exported."""
+    """Changes to fields of config.json, such as the sizes, RoPE or length. They are exported."""
     trust_remote_code: bool = False
     """Lets a model that transformers doesn't know run the code that comes with it."""
     tokenizer: Text | None = None
@@ -366,13 +400,15 @@ class Config(Section):
     schedule: Schedule = Schedule()
     lora: Lora | None = None
     """Absent or `null`: all weights train."""
+    objective: Text = "auto"
+    """`sft` is next-token cross-entropy, and `dpo` preference tuning. `auto`: `dpo` for preference pairs."""
     dpo: Dpo = Dpo()
     load_balance: Amount | Auto = "auto"
     """The weight of the experts' load-balancing term. `auto`: the model's own from random weights, else 0."""
     device: Literal["auto", "cpu", "cuda", "mps", "xpu"] = "auto"
     """`auto`: an accelerator if there is one."""
     precision: Literal["auto", "fp32", "bf16", "fp16", "fp8", "fp8_rowwise"] = "auto"
-    """The number format of the arithmetic. `auto` never picks `fp8`, which changes the result."""
+    """The dtype of activations and matmuls. `auto` never picks `fp8`, which changes the result."""
     attention: Literal["auto", "flash", "tiled"] = "auto"
     """`flash` is PyTorch's fused GPU kernels; `tiled` runs anywhere."""
     compile: bool | Auto = "auto"
@@ -387,7 +423,7 @@ class Config(Section):
     @model_validator(mode="before")
     @classmethod
     def _fill_in(cls, given: Any) -> Any:
-        """A section with nothing under it has its defaults, and a shape alone is a Llama's."""
+        """A section with nothing under it has its defaults, and sizes alone are a Llama's."""
         sections = {name for name, field in cls.model_fields.items() if isinstance(field.default, Section)}
         given = {key: value for key, value in given.items() if value is not None or key not in sections}
         if given.get("init") == "random" and "model" not in given and isinstance(given.get("model_config"), dict):

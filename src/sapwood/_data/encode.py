@@ -79,10 +79,10 @@ class Encoder:
         self._unwindowed = np.zeros(0, np.uint32)
 
     def examples(self, rows: Iterable[containers.Row], limit: int | None = None) -> Iterator[Example]:
-        with ThreadPoolExecutor(1) as pool:
+        with ThreadPoolExecutor(1) as dataset:
             pending = None
             for batch in _batches(self._drafts(rows, limit)):
-                ready, pending = pending, (batch, pool.submit(self.tokenizer.encode_pieces, _pieces(batch)))
+                ready, pending = pending, (batch, dataset.submit(self.tokenizer.encode_pieces, _pieces(batch)))
                 if ready:
                     yield from self._finished(ready[0], ready[1].result())
             if pending:

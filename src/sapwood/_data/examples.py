@@ -15,6 +15,8 @@ _TOKEN = STARTS_REPLY - np.uint32(1)
 
 @dataclass(frozen=True)
 class Example:
+    """Usually one sequence. A pair has two, and a chat whose template rewrites earlier turns one for each turn."""
+
     packed: Array  # [tokens] uint32
     is_pair: bool = False  # its two sequences are the chosen and the rejected
     file: str = ""
@@ -35,6 +37,10 @@ class Example:
     def sequences(self) -> list[tuple[Array, Array]]:
         """Each sequence's tokens, and which of them are targets."""
         return [(packed & _TOKEN, packed >= TARGET) for packed in self._split()]
+
+    def groups(self) -> list[list[tuple[Array, Array]]]:
+        """Its sequences, in the groups that must each stand in one forest."""
+        return [self.sequences()] if self.is_pair else [[sequence] for sequence in self.sequences()]
 
     def last_reply(self) -> tuple[list[int], list[int]] | None:
         """The context and tokens of the last trained turn; of a pair, the chosen one's. Plain text has none."""

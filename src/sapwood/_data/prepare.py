@@ -1,4 +1,4 @@
-"""From the `data` settings to checked pools of examples: the one path that every command takes."""
+"""From the `data` settings to checked datasets of examples: the one path that every command takes."""
 
 import os
 from collections import Counter
@@ -9,9 +9,9 @@ from pathlib import Path
 
 from sapwood._config.schema import Columns, Data, Source
 from sapwood._console import count, progress, say, warn
+from sapwood._data.dataset import TokenDataset, hold_out
 from sapwood._data.encode import Rules
-from sapwood._data.order import Stream
-from sapwood._data.pool import Pool, hold_out
+from sapwood._data.sampler import MixtureSampler
 from sapwood._data.sources import parts_of
 from sapwood._data.store import Store, open_store
 from sapwood._data.template import Template
@@ -23,29 +23,33 @@ _CAUSES_SHOWN, _ROWS_SHOWN = 8, 3
 
 
 @dataclass(frozen=True)
-class Prepared:
-    train: list[tuple[Source, Pool]]
-    evals: dict[str, Pool]
+class Datasets:
+    """A run's training sources and evaluation sets, tokenized and checked."""
+
+    train: list[tuple[Source, TokenDataset]]
+    evals: dict[str, TokenDataset]
     shuffle: bool
 
     @property
     def fingerprint(self) -> str:
-        """Of all that decides the stream but the seed."""
+        """Of all that decides their order but the seed."""
         weights = [source.weight for source, _ in self.train if source.weight]
-        return digest([pool.fingerprint for pool in self.whole], weights, self.shuffle)
+        return digest([dataset.fingerprint for dataset in self.whole], weights, self.shuffle)
 
     @cached_property
-    def whole(self) -> list[Pool]:
-        """The training sources as the stream takes them: apart when they have weights, else as one."""
-        pools = [pool for _, pool in self.train]
+    def whole(self) -> list[TokenDataset]:
+        """The training sources as the sampler takes them: apart when they have weights, else as one."""
+        datasets = [dataset for _, dataset in self.train]
         if self.train[0][0].weight:
-            return pools
-        return [Pool([store for pool in pools for store in pool.stores], self.shuffle, pools[0].digests)]
+            return datasets
+        return [
+            TokenDataset([store for dataset in datasets for store in dataset.stores], self.shuffle, datasets[0].digests)
+        ]
 
-    def stream(self, seed: int) -> Stream:
-        pools = self.whole
-        weights = [source.weight or 1 for source, _ in self.train[: len(pools)]]
-        return Stream(pools, weights, seed if self.shuffle else None)
+    def sampler(self, seed: int) -> MixtureSampler:
+        datasets = self.whole
+        weights = [source.weight or 1 for source, _ in self.train[: len(datasets)]]
+        return MixtureSampler(datasets, weights, seed if self.shuffle else None)
 
 
 def rules_for(data: Data, context: int, vocabulary: int) -> Rules:
@@ -54,7 +58,7 @@ def rules_for(data: Data, context: int, vocabulary: int) -> Rules:
     return Rules(data.max_length, data.max_length, vocabulary, data.train_on, data.long_rows)
 
 
-def prepare(data: Data, template: Template, rules: Rules, eval_only: bool = False) -> Prepared:
+def prepare(data: Data, template: Template, rules: Rules, eval_only: bool = False) -> Datasets:
     training = () if eval_only and isinstance(data.eval, dict) else data.train or ()
     named = data.eval if isinstance(data.eval, dict) else {}
     train = [_stores(source, data, template, rules) for source in training]
@@ -65,18 +69,21 @@ def prepare(data: Data, template: Template, rules: Rules, eval_only: bool = Fals
     stores = list({store.folder: store for group in (*train, *evals.values()) for store in group}.values())
     _report(stores, data.bad_rows == "skip", rules)
 
-    pools = [Pool(group, data.shuffle) for group in train]
-    held = {name: Pool(group) for name, group in evals.items()}
+    datasets = [TokenDataset(group, data.shuffle) for group in train]
+    held = {name: TokenDataset(group) for name, group in evals.items()}
     if isinstance(data.eval, float):
         together = [store for group in train for store in group]
         kept, held_out = hold_out(together, data.eval)
-        pools, held = [Pool(group, data.shuffle, kept) for group in train], {"eval": Pool(together, digests=held_out)}
+        datasets, held = (
+            [TokenDataset(group, data.shuffle, kept) for group in train],
+            {"eval": TokenDataset(together, digests=held_out)},
+        )
     names = [source.path for source in training] + [f"The evaluation set {name}" for name in held]
-    for name, pool in zip(names, [*pools, *held.values()], strict=True):
-        if not len(pool):
+    for name, dataset in zip(names, [*datasets, *held.values()], strict=True):
+        if not len(dataset):
             after = " once data.eval is held out" if isinstance(data.eval, float) else ""
             raise Refused(f"{name} has no examples{after}.")
-    return Prepared(list(zip(training, pools, strict=True)), held, data.shuffle)
+    return Datasets(list(zip(training, datasets, strict=True)), held, data.shuffle)
 
 
 def _stores(source: Source, data: Data, template: Template, rules: Rules) -> list[Store]:

@@ -35,6 +35,8 @@ class Text:
 
 @dataclass(frozen=True)
 class Chat:
+    """Messages in OpenAI's form, and the tools on offer."""
+
     messages: list[Message]
     tools: list[dict[str, Any]] | None = None
     from_columns: bool = False  # a prompt and a response, which mean something even without a template
@@ -42,12 +44,16 @@ class Chat:
 
 @dataclass(frozen=True)
 class Pair:
+    """Two chats that differ in their last replies."""
+
     chosen: Chat
     rejected: Chat
 
 
 @dataclass(frozen=True)
 class Tokens:
+    """A row that came already tokenized."""
+
     ids: list[int]
     is_target: list[bool] | None
 

@@ -21,6 +21,8 @@ _HUB_ROWS_IN_A_PART = 1_000_000
 
 @dataclass(frozen=True)
 class Part:
+    """A file, or a span of a hub data set: what one token store is made from."""
+
     name: str
     identity: object  # changes when the rows may have
     size: int  # in the unit that `read` reports its advance in
@@ -100,4 +102,4 @@ def _hub_parts(source: Source) -> list[Part]:
     table = load(streaming=False)
     starts = range(0, len(table), _HUB_ROWS_IN_A_PART)
     spans = [range(start, min(start + _HUB_ROWS_IN_A_PART, len(table))) for start in starts]
-    return [part(table._fingerprint, rows, partial(table.select, rows)) for rows in spans]
+    return [part(table._fingerprint, rows, partial(table.select, rows)) for rows in spans]  # noqa: SLF001

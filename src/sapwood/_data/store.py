@@ -38,6 +38,8 @@ _TOKENS = np.dtype("<u4")
 
 @dataclass(frozen=True)
 class Store:
+    """One file's tokens and index, in the cache."""
+
     folder: Path
     file: str
     examples: int

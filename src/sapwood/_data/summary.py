@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from sapwood._console import warn
-from sapwood._data.cut import Cutter
+from sapwood._data.batches import StoredBatches
+from sapwood._data.dataset import TokenDataset
 from sapwood._data.examples import Example
-from sapwood._data.pool import Pool
-from sapwood._data.prepare import Prepared
-from sapwood._data.steps import Steps
+from sapwood._data.packer import ForestPacker
+from sapwood._data.prepare import Datasets
 from sapwood._data.tokenizer import Tokenizer
 from sapwood._forest import Array
 
@@ -20,23 +20,23 @@ _MOST_DIGESTS_HELD = 2**23
 _TOKENS_SAMPLED = 2**21
 
 
-def counts(data: Prepared, steps: Steps) -> dict[str, Any]:
+def counts(data: Datasets, batches: StoredBatches) -> dict[str, Any]:
     """What is known without reading any index."""
     sources: list[dict[str, Any]] = [
         {
             "path": source.path,
-            "examples": len(pool),
-            "tokens": pool.totals.tokens,
-            "target_tokens": pool.totals.targets,
-            "truncated": sum(store.findings.truncated for store in pool.stores),
-            "skipped": sum(store.findings.bad.total() for store in pool.stores),
+            "examples": len(dataset),
+            "tokens": dataset.totals.tokens,
+            "target_tokens": dataset.totals.targets,
+            "truncated": sum(store.findings.truncated for store in dataset.stores),
+            "skipped": sum(store.findings.bad.total() for store in dataset.stores),
             "passes": round(passes, 4),
         }
-        for (source, pool), passes in zip(data.train, _passes(data, steps), strict=True)
+        for (source, dataset), passes in zip(data.train, _passes(data, batches), strict=True)
     ]
     sums = {key: sum(source[key] for source in sources) for key in sources[0] if key not in ("path", "passes")}
-    evals = {name: len(pool) for name, pool in data.evals.items()}
-    return sums | {"steps": steps.total, "sources": sources, "eval_examples": evals}
+    evals = {name: len(dataset) for name, dataset in data.evals.items()}
+    return sums | {"steps": batches.total, "sources": sources, "eval_examples": evals}
 
 
 def warn_of_repeats(summary: dict[str, Any], epochs_asked: float) -> None:
@@ -45,24 +45,24 @@ def warn_of_repeats(summary: dict[str, Any], epochs_asked: float) -> None:
             warn(f"the run makes {source['passes']:,.1f} passes over {source['path']}, and may learn it by heart.")
 
 
-def details(data: Prepared, steps: Steps, share: bool) -> dict[str, Any]:
-    pools = [pool for _, pool in data.train]
+def details(data: Datasets, batches: StoredBatches, share: bool) -> dict[str, Any]:
+    datasets = [dataset for _, dataset in data.train]
     # In a large corpus, only the examples whose digest falls in one class are compared. Duplicates fall together.
-    one_in = -(-sum(map(len, pools)) // _MOST_DIGESTS_HELD)
-    digests = _digests(pools, one_in)
+    one_in = -(-sum(map(len, datasets)) // _MOST_DIGESTS_HELD)
+    digests = _digests(datasets, one_in)
     distinct = np.unique(digests)
     return {
-        "longest": max(pool.totals.longest for pool in pools),
-        "histogram": _histogram(pools),
-        "sharing_saves": _sharing(steps) if share else 0.0,
+        "longest": max(dataset.totals.longest for dataset in datasets),
+        "histogram": _histogram(datasets),
+        "sharing_saves": _sharing(batches) if share else 0.0,
         "duplicates": (len(digests) - len(distinct)) * one_in,
         "eval_overlap": int(np.isin(_digests(list(data.evals.values()), one_in), distinct).sum()) * one_in,
         "estimated": one_in > 1,
     }
 
 
-def first_examples(data: Prepared, count: int) -> list[Example]:
-    batches = (batch for _, pool in data.train for batch in pool.in_order(count, count, spread=False))
+def first_examples(data: Datasets, count: int) -> list[Example]:
+    batches = (batch for _, dataset in data.train for batch in dataset.in_order(count, count, spread=False))
     return list(islice((example for batch in batches for example in batch), count))
 
 
@@ -89,34 +89,35 @@ def as_text(example: Example, tokenizer: Tokenizer) -> dict[str, Any]:
     }
 
 
-def _passes(data: Prepared, steps: Steps) -> list[float]:
-    pools = steps.stream.pools
-    if len(pools) == 1:
-        return [steps.end / len(pools[0])] * len(data.train)
+def _passes(data: Datasets, batches: StoredBatches) -> list[float]:
+    datasets = batches.sampler.datasets
+    if len(datasets) == 1:
+        return [batches.end / len(datasets[0])] * len(data.train)
     return [
-        tokens / pool.totals.tokens for tokens, pool in zip(steps.stream.tokens_by_pool(steps.end), pools, strict=True)
+        tokens / dataset.totals.tokens
+        for tokens, dataset in zip(batches.sampler.tokens_by_dataset(batches.end), datasets, strict=True)
     ]
 
 
-def _digests(pools: Sequence[Pool], one_in: int) -> Array:
-    chunks = (entries["digest"] for pool in pools for _, entries in pool.chunks())
+def _digests(datasets: Sequence[TokenDataset], one_in: int) -> Array:
+    chunks = (entries["digest"] for dataset in datasets for _, entries in dataset.chunks())
     return np.concatenate([np.zeros(0, np.uint64), *(chunk[chunk % np.uint64(one_in) == 0] for chunk in chunks)])
 
 
-def _histogram(pools: Sequence[Pool]) -> list[dict[str, int]]:
+def _histogram(datasets: Sequence[TokenDataset]) -> list[dict[str, int]]:
     bins = np.zeros(32, np.int64)
-    for pool in pools:
-        for _, entries in pool.chunks():
+    for dataset in datasets:
+        for _, entries in dataset.chunks():
             bins += np.bincount(np.ceil(np.log2(entries["longest"])).astype(np.int64), minlength=len(bins))
     used = np.flatnonzero(bins)
     return [{"up_to": 2**power, "examples": int(bins[power])} for power in range(used[0], used[-1] + 1)]
 
 
-def _sharing(steps: Steps) -> float:
+def _sharing(batches: StoredBatches) -> float:
     """The share of tokens that needn't be computed, in the run's first steps."""
     tokens = nodes = 0
-    for step in islice(steps, 50):
-        tokens, nodes = tokens + step.tokens, nodes + sum(map(len, Cutter(step.tokens).forests(step.examples)))
+    for batch in islice(batches, 50):
+        tokens, nodes = tokens + batch.tokens, nodes + sum(map(len, ForestPacker(batch.tokens).forests(batch.examples)))
         if tokens > _TOKENS_SAMPLED:
             break
     return 1 - nodes / tokens

@@ -31,12 +31,16 @@ NO_TEMPLATE = "the model has no chat template (set data.chat_template=basic for 
 
 @dataclass(frozen=True)
 class Turn:
+    """An assistant turn as the template renders it, and all that comes before it."""
+
     context: str
     reply: str
     trained: bool
 
 
 class Template:
+    """A chat template. It finds what to train on by rendering, and needs no marks in the template."""
+
     def __init__(self, tokenizer: Tokenizer, choice: str | None, arguments: dict[str, Any]) -> None:
         """`choice` is `data.chat_template`."""
         self.tokenizer = tokenizer
@@ -180,18 +184,18 @@ class Template:
         return Chat(messages, self.tokenizer.escape(chat.tools)), notes
 
     def _what_is_dropped(self, chat: Chat, trained: Collection[int]) -> str | None:
-        """Renders a chat of the same outline with a marker in every field, and looks for the markers."""
+        """Renders a chat of the same structure with a marker in every field, and looks for the markers."""
         messages = chat.messages[: max(trained) + 1]
-        outline = (
+        structure = (
             tuple((m["role"], bool(m["content"].strip()), len(m.get("tool_calls", ())), *m) for m in messages),
             bool(chat.tools),
             tuple(trained),
         )
-        if outline not in self._dropped:
+        if structure not in self._dropped:
             marked, markers = _with_markers(Chat(messages, chat.tools), trained)
             text = "".join(turn.context + turn.reply for turn in (self._turn(marked, i, True) for i in trained))
-            self._dropped[outline] = next((what for marker, what in markers.items() if marker not in text), None)
-        return self._dropped[outline]
+            self._dropped[structure] = next((what for marker, what in markers.items() if marker not in text), None)
+        return self._dropped[structure]
 
 
 def _with_markers(chat: Chat, trained: Collection[int]) -> tuple[Chat, dict[str, str]]:

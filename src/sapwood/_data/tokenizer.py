@@ -17,6 +17,8 @@ Piece = str | int  # text with no special token in it, or a special token's id
 
 
 class Tokenizer:
+    """Wraps transformers' tokenizer so that users' text that spells a special token can stay text."""
+
     def __init__(self, pretrained: Any, parse_special: bool = False) -> None:
         """`pretrained` is transformers' tokenizer."""
         if not hasattr(pretrained, "backend_tokenizer"):

@@ -1,29 +1,22 @@
 """Forest attention: query `q` sees key `k` exactly when `k <= q < subtree_end[k]`, and within the window."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from sapwood._forest import Array, Forest
+from sapwood._kernels.scores import ScoreConfig
 from sapwood._kernels.tiled import tiled_attention
 
 
-class Scoring(NamedTuple):
-    """How a query and a key make a score."""
-
-    scale: float
-    cap: float = 0.0  # scores are softly held within plus and minus this; zero for none
-    slopes: Tensor | None = None  # [heads] ALiBi's penalty for each step of distance
-
-
-class Attend(Protocol):
+class AttentionKernel(Protocol):
     """A kernel made ready for one forest."""
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
-        """q and the result: [queries, heads, width]; k, v: [nodes, groups, width]."""
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scoring: ScoreConfig) -> Tensor:
+        """q and the result: [queries, num_heads, head_dim]; k, v: [nodes, num_kv_heads, head_dim]."""
 
 
 @dataclass(frozen=True)
@@ -32,12 +25,12 @@ class _Tiled:
     queries: Tensor
     window: int
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scoring: ScoreConfig) -> Tensor:
         settings = scoring.slopes, self.window, scoring.scale, scoring.cap
         return tiled_attention(q, k, v, self.tree, self.queries, *settings)[0]
 
 
-def prepare(kernel: str, forest: Forest, queries: Array, window: int | None, device: torch.device) -> Attend:
+def prepare(kernel: str, forest: Forest, queries: Array, window: int | None, device: torch.device) -> AttentionKernel:
     """`queries` are the nodes, ascending, whose output this device computes.
 
     The kernel is `tiled`, `flex`, or `flash`: variable-length where the forest allows, which takes no score changes.

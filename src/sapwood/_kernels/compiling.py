@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sapwood import _compat
 from sapwood._errors import first_line
 
 Function = Callable[..., Any]
 # Each of these optimizations holds only for a range of sizes, and a forest outside it would be compiled anew.
 _ANY_SIZE = {"shape_padding": False, "triton.mix_order_reduction": False}
+_MOST_GRAPHS = 64  # they differ by the kind of layer and of forest, and between training and evaluation
 
 
 def unaliased(output: Tensor) -> Tensor:
@@ -28,11 +30,7 @@ def compile_for_any_size(function: Function, fixed: Collection[int] = ()) -> Fun
 
     Of the others, an activation varies in its rows, and a table of integers in all its dimensions.
     """
-    from torch._functorch import config
-
-    config.force_non_lazy_backward_lowering = True  # or the backward pass would fail later, with no way back
-    # Graphs differ by the kind of layer and of forest, and between training and evaluation.
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+    _compat.configure_compiler(_MOST_GRAPHS)
     compiled = torch.compile(function, fullgraph=True, dynamic=False, options=dict(_ANY_SIZE))
 
     def call(*arguments: Any) -> Any:
@@ -41,7 +39,7 @@ def compile_for_any_size(function: Function, fixed: Collection[int] = ()) -> Fun
             for dim in range(1 if tensor.is_floating_point() else tensor.ndim):
                 if tensor.shape[dim] < 2:  # would need a graph of its own, for next to no work
                     return function(*arguments)
-                torch._dynamo.maybe_mark_dynamic(tensor, dim)
+                _compat.mark_dynamic(tensor, dim)
         return compiled(*arguments)
 
     return call
@@ -63,7 +61,7 @@ class Compiler:
 
     def __call__(self, function: Function, fixed: Collection[int] = ()) -> Function:
         compiled = compile_for_any_size(function, fixed)
-        failures = torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit
+        failures = _compat.compiler_failures()
 
         def call(*arguments: Any) -> Any:
             if not self._has_failed:

@@ -1,6 +1,5 @@
 """Forest attention on PyTorch's fused GPU kernels: variable-length flash without branches, FlexAttention with them."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -12,18 +11,20 @@ from torch import Tensor
 from torch.nn.attention import varlen
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from sapwood import _compat
 from sapwood._forest import Array, Forest
-from sapwood._kernels.attention import Scoring
 from sapwood._kernels.compiling import compile_for_any_size
+from sapwood._kernels.scores import ScoreConfig
 from sapwood._kernels.transfer import to_device
 
 BLOCK = 128
-# PyTorch 2.11 has no such option, and takes grouped keys and values as they are.
-_GQA: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters else {}
+_GQA = _compat.varlen_gqa_options()
 
 
 @dataclass(frozen=True)
 class Varlen:
+    """Variable-length flash attention, made ready for a forest without branches."""
+
     bounds: Tensor  # [sequences + 1] int32
     window: int | None
 
@@ -39,7 +40,7 @@ class Varlen:
         starts = np.flatnonzero(forest.positions[: forest.computed + 1] == 0)
         return cls(to_device(np.append(starts, len(forest)).astype(np.int32), device), window)
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scoring: ScoreConfig) -> Tensor:
         reach = (self.window - 1 if self.window else -1, 0)  # without the zero it isn't causal
         # The forest's size stands in for the longest sequence's, which would be one more thing to compile for.
         out: Any = varlen.varlen_attn(
@@ -111,11 +112,11 @@ class Flex:
     def _distance(self, query: Tensor, key: Tensor) -> Tensor:
         return self.query_depths[query] - self.key_depths[key]
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
-        attend = Flex._attend if torch.compiler.is_compiling() or not q.is_cuda else _compiled_flex()
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scoring: ScoreConfig) -> Tensor:
+        attend = Flex.attend if torch.compiler.is_compiling() or not q.is_cuda else _compiled_flex()
         return attend(self, q, k, v, scoring)
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scoring: ScoreConfig) -> Tensor:
         def change(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             if scoring.cap:
                 score = scoring.cap * torch.tanh(score / scoring.cap)
@@ -132,4 +133,4 @@ class Flex:
 @cache
 def _compiled_flex() -> Callable[..., Any]:
     """Uncompiled, FlexAttention holds every score."""
-    return compile_for_any_size(Flex._attend, fixed=[4])
+    return compile_for_any_size(Flex.attend, fixed=[4])

@@ -1,4 +1,4 @@
-"""Products in eight bits. Every scale comes from the tensor at hand, so recomputation has no state to disturb."""
+"""Matmuls in FP8. Every scale comes from the tensor at hand, so recomputation has no state to disturb."""
 
 from collections.abc import Sequence
 from typing import Self
@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sapwood._kernels.matmul import LowRank, Products
+from sapwood import _compat
+from sapwood._kernels.matmul import LowRank, Matmuls
 
-MULTIPLE = 16  # that the hardware needs of every dimension but a product's rows
+MULTIPLE = 16  # that the hardware needs of every dimension but the rows of a matmul's left side
 
 Cast = tuple[Tensor, Tensor]  # values: [rows, inner], and what to multiply them by: [] or [rows, 1]
 
@@ -44,18 +45,20 @@ def _plus(y: Tensor, term: LowRank | None) -> Tensor:
     return y if term is None else term.added_to(y)
 
 
-def _scaled_product(a: Cast, b: Cast, dtype: torch.dtype) -> Tensor:
+def _scaled_matmul(a: Cast, b: Cast, dtype: torch.dtype) -> Tensor:
     """`a @ b.T`."""
     (left, left_scale), (right, right_scale) = a, b
     left, right = left.contiguous(), right.contiguous().T
     if left.device.type == "cpu" and left_scale.ndim:  # which has no rowwise kernel
         one = left_scale.new_ones(())
-        return (torch._scaled_mm(left, right, one, one, out_dtype=dtype) * left_scale * right_scale.T).to(dtype)
+        return (_compat.scaled_mm(left, right, one, one, dtype) * left_scale * right_scale.T).to(dtype)
     scales = (left_scale, right_scale.view(1, -1)) if left_scale.ndim else (left_scale, right_scale)
-    return torch._scaled_mm(left, right, *scales, out_dtype=dtype)
+    return _compat.scaled_mm(left, right, *scales, dtype)
 
 
-class FP8(Products):
+class FP8(Matmuls):
+    """Casts both sides of each matmul, with a scale for the tensor or for each row."""
+
     def __init__(self, rowwise: bool, device: torch.device) -> None:
         self._rowwise = rowwise
         self._precise, wide = formats(device)
@@ -68,50 +71,49 @@ class FP8(Products):
     def _right(self, tensor: Tensor) -> Cast:
         return cast(_padded(tensor, pads_rows=True), self._precise, self._rowwise)
 
-    def _product(self, left: Tensor, right: Tensor, is_gradient: bool) -> Tensor:
-        result = _scaled_product(self._left(left, is_gradient), self._right(right), left.dtype)
+    def _matmul(self, left: Tensor, right: Tensor, is_gradient: bool) -> Tensor:
+        result = _scaled_matmul(self._left(left, is_gradient), self._right(right), left.dtype)
         return _trimmed(result, left.shape[0], right.shape[0])
 
     def forward(self, x: Tensor, weight: Tensor, term: LowRank | None) -> Tensor:
-        return _plus(self._product(x, weight, is_gradient=False), term)
+        return _plus(self._matmul(x, weight, is_gradient=False), term)
 
     def grad_input(self, grad: Tensor, weight: Tensor, term: LowRank | None) -> Tensor:
-        return _plus(self._product(grad, weight.T, is_gradient=True), term)
+        return _plus(self._matmul(grad, weight.T, is_gradient=True), term)
 
     def grad_weight(self, grad: Tensor, x: Tensor) -> Tensor:
-        return self._product(grad.T, x.T, is_gradient=True)
-
-
-def pack(weight: Tensor, dtype: torch.dtype, rowwise: bool) -> tuple[Tensor, list[Tensor]]:
-    """A frozen weight cast once: [outputs, inputs / 2, casts] of raw bytes in bf16, and each cast's scale.
-
-    Rowwise scales run along the dimension that isn't summed over, so each direction needs a cast of its own.
-    """
-    forward = cast(weight, dtype, rowwise)
-    casts = [forward]
-    if rowwise:
-        values, scale = cast(weight.T, dtype, rowwise)
-        casts.append((values.T, scale))
-    words = [values.contiguous().view(torch.int16) for values, _ in casts]
-    return torch.stack(words, dim=-1).view(torch.bfloat16), [scale for _, scale in casts]
+        return self._matmul(grad.T, x.T, is_gradient=True)
 
 
 class FrozenFP8(FP8):
-    """For a weight that `pack` has cast. Its dimensions on this device must be multiples of sixteen."""
+    """For a frozen weight that is cast once. Its dimensions on this device must be multiples of sixteen."""
 
-    scales: list[Tensor]
+    scales: list[Tensor]  # of each cast
+
+    def pack(self, weight: Tensor, outputs: range, inputs: range) -> Tensor:
+        """The whole weight as [outputs, inputs / 2, casts] of raw bytes in bf16. Keeps this device's scales.
+
+        Rowwise scales run along the dimension that isn't summed over, so each direction needs a cast of its own.
+        """
+        values, scale = cast(weight, self._precise, self._rowwise)
+        casts, self.scales = [values], [scale]
+        if self._rowwise:
+            transposed, by_input = cast(weight.T, self._precise, rowwise=True)
+            casts.append(transposed.T)
+            self.scales = [scale[outputs.start : outputs.stop].clone(), by_input[inputs.start : inputs.stop].clone()]
+        return torch.stack([one.contiguous().view(torch.int16) for one in casts], dim=-1).view(torch.bfloat16)
 
     def _stored(self, weight: Tensor, which: int) -> Tensor:
         return weight.view(torch.int16)[..., which].contiguous().view(self._precise)
 
     def forward(self, x: Tensor, weight: Tensor, term: LowRank | None) -> Tensor:
         stored = self._stored(weight, 0), self.scales[0]
-        y = _scaled_product(self._left(x, is_gradient=False), stored, x.dtype)
+        y = _scaled_matmul(self._left(x, is_gradient=False), stored, x.dtype)
         return _plus(_trimmed(y, x.shape[0], y.shape[1]), term)
 
     def grad_input(self, grad: Tensor, weight: Tensor, term: LowRank | None) -> Tensor:
         stored = self._stored(weight, -1).T, self.scales[-1]
-        grad_x = _scaled_product(self._left(grad, is_gradient=True), stored, grad.dtype)
+        grad_x = _scaled_matmul(self._left(grad, is_gradient=True), stored, grad.dtype)
         return _plus(_trimmed(grad_x, grad.shape[0], grad_x.shape[1]), term)
 
     def unpack_stack(self, stack: Tensor, experts: Sequence[Self], dtype: torch.dtype) -> Tensor:

@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 
 from sapwood._kernels.compiling import unaliased
-from sapwood._kernels.matmul import LowRank, Products, product
+from sapwood._kernels.matmul import LowRank, Matmuls, matmul
 
 
 class Adapter(NamedTuple):
+    """A LoRA adapter's tensors, for one call."""
+
     down: Tensor  # [rank, inputs]; PEFT's A
     up: Tensor  # [outputs, rank]; PEFT's B
     scale: float
@@ -17,9 +19,9 @@ class Adapter(NamedTuple):
     in_place: bool = True
 
 
-def linear(x: Tensor, weight: Tensor, products: Products, adapter: Adapter | None) -> Tensor:
-    """x: [rows, inputs], weight: [outputs, inputs]. The arithmetic is in x's type, whatever the weights' is."""
-    return _Linear.apply(x, weight, products, *(adapter or (None, None, 0.0, None, True)))
+def linear(x: Tensor, weight: Tensor, matmuls: Matmuls, adapter: Adapter | None) -> Tensor:
+    """x: [rows, inputs], weight: [outputs, inputs]. The arithmetic is in x's dtype, whatever the weights' is."""
+    return _Linear.apply(x, weight, matmuls, *(adapter or (None, None, 0.0, None, True)))
 
 
 class _Linear(torch.autograd.Function):
@@ -28,7 +30,7 @@ class _Linear(torch.autograd.Function):
         ctx: Any,
         x: Tensor,
         weight: Tensor,
-        products: Products,
+        matmuls: Matmuls,
         down: Tensor | None,
         up: Tensor | None,
         scale: float,
@@ -37,24 +39,24 @@ class _Linear(torch.autograd.Function):
     ) -> Tensor:
         inner = term = None
         if down is not None and up is not None:
-            inner = product(x if kept is None else x * kept, down.to(x.dtype)) * scale
+            inner = matmul(x if kept is None else x * kept, down.to(x.dtype)) * scale
             term = LowRank(inner, up.to(x.dtype).T, in_place)
         ctx.save_for_backward(x if weight.requires_grad or down is not None else None, weight, down, up, inner, kept)
-        ctx.products, ctx.scale = products, scale
-        return unaliased(products.forward(x, weight, term))
+        ctx.matmuls, ctx.scale = matmuls, scale
+        return unaliased(matmuls.forward(x, weight, term))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, down, up, inner, kept = ctx.saved_tensors
-        grad_weight = ctx.products.grad_weight(grad, x) if ctx.needs_input_grad[1] else None
+        grad_weight = ctx.matmuls.grad_weight(grad, x) if ctx.needs_input_grad[1] else None
         grad_x = grad_down = grad_up = term = None
         if down is not None:
-            grad_inner = product(grad, up.to(grad.dtype).T).mul_(ctx.scale)
+            grad_inner = matmul(grad, up.to(grad.dtype).T).mul_(ctx.scale)
             grad_up = grad.T @ inner
             grad_down = ((x if kept is None else x * kept).T @ grad_inner).T  # a narrow result is the faster
             term = LowRank(grad_inner, down.to(grad.dtype))
         if ctx.needs_input_grad[0]:
-            grad_x = ctx.products.grad_input(grad, weight, term if kept is None else None)
+            grad_x = ctx.matmuls.grad_input(grad, weight, term if kept is None else None)
             if term is not None and kept is not None:
                 grad_x.addcmul_(term.left @ term.right, kept.to(grad.dtype))
         return grad_x, grad_weight, None, grad_down, grad_up, None, None, None

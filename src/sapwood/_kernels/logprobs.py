@@ -8,37 +8,40 @@ import torch
 from torch import Tensor
 
 from sapwood._kernels.compiling import unaliased
-from sapwood._kernels.matmul import product
+from sapwood._kernels.matmul import matmul
 
 
 class Targets(NamedTuple):
+    """The tokens to be predicted."""
+
     rows: Tensor  # [targets] the row of `hidden` that predicts each; rows may repeat
     tokens: Tensor  # [targets]
     weights: Tensor | None = None  # [targets]
 
 
 class Scores(NamedTuple):
+    """What the head gives."""
+
     log_probs: Tensor  # [targets]; carries the gradient when no weights were given
     loss: Tensor  # minus the weighted sum of the log-probs; carries the gradient when weights were given
 
 
-def _alone(tensor: Tensor, operation: str) -> Tensor:
-    return tensor
-
-
 @dataclass(frozen=True)
-class Head:
+class HeadConfig:
     """What the kernel needs to know besides tensors."""
 
     chunk: int = 512  # rows at a time
     cap: float = 0.0  # logits are softly held within plus and minus this; zero for none
     first_token: int = 0  # where the vocabulary is sharded: of this device's rows of the weight
-    reduce: Callable[[Tensor, str], Tensor] = _alone  # takes the "max" or "sum" over the vocabulary's shards
+    all_reduce: Callable[[Tensor, str], Tensor] | None = None  # takes the "max" or "sum" over the vocabulary's shards
     compiled: Callable[..., Any] | None = None  # `score_chunk`, compiled
 
+    def reduce(self, own: Tensor, operation: str) -> Tensor:
+        return own if self.all_reduce is None else self.all_reduce(own, operation)
 
-def log_probs(hidden: Tensor, weight: Tensor, targets: Targets, head: Head) -> Scores:
-    """hidden: [rows, width]; weight: [vocabulary, width].
+
+def log_probs(hidden: Tensor, weight: Tensor, targets: Targets, head: HeadConfig) -> Scores:
+    """hidden: [rows, hidden_size]; weight: [vocab_size, hidden_size].
 
     Given the targets' weights, the gradient is formed here, while each chunk's logits are at hand. Without them, the
     logits are computed again in the backward pass.
@@ -50,7 +53,7 @@ def log_probs(hidden: Tensor, weight: Tensor, targets: Targets, head: Head) -> S
 
 
 def score_chunk(
-    hidden: Tensor, weight: Tensor, rows: Tensor, tokens: Tensor, weights: Tensor | None, head: Head
+    hidden: Tensor, weight: Tensor, rows: Tensor, tokens: Tensor, weights: Tensor | None, head: HeadConfig
 ) -> tuple[Tensor, Tensor | None]:
     """The log-probs of the targets in this chunk, zero for the others, and the loss's gradient in the logits.
 
@@ -60,7 +63,7 @@ def score_chunk(
     columns = tokens - head.first_token
     here = in_chunk & (columns >= 0) & (columns < len(weight))
     rows, columns = rows.clamp(0, len(hidden) - 1), columns.clamp(0, len(weight) - 1)
-    logits = product(hidden, weight).float()
+    logits = matmul(hidden, weight).float()
     slope = None
     if head.cap:
         slope = 1 - logits.div_(head.cap).tanh_().square()
@@ -79,7 +82,7 @@ def score_chunk(
 
 
 def _sweep(
-    hidden: Tensor, weight: Tensor, targets: Targets, head: Head, train_weight: bool
+    hidden: Tensor, weight: Tensor, targets: Targets, head: HeadConfig, train_weight: bool
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The log-probs and, given weights, the loss's gradients. With no rows these are zeros, for other ranks' sake."""
     found = hidden.new_zeros(len(targets.rows), dtype=torch.float32)
@@ -94,14 +97,14 @@ def _sweep(
         part, grad = score(chunk, weight, targets.rows - start, targets.tokens, targets.weights, head)
         found += part
         if grad is not None and grad_hidden is not None:
-            grad_hidden[start : start + size] = product(grad, weight.T)
+            grad_hidden[start : start + size] = matmul(grad, weight.T)
         if grad is not None and grad_weight is not None:
-            _add_product(grad_weight, grad.T, chunk)
+            _add_matmul(grad_weight, grad.T, chunk)
         del grad  # before the next chunk's logits are made
     return found, grad_hidden, grad_weight
 
 
-def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+def _add_matmul(total: Tensor, a: Tensor, b: Tensor) -> None:
     if total.dtype == a.dtype:
         total.addmm_(a, b)
     else:
@@ -110,7 +113,7 @@ def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
 
 class _Weighted(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Targets, head: Head) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Targets, head: HeadConfig) -> tuple[Tensor, Tensor]:
         assert targets.weights is not None
         found, *ctx.gradients = _sweep(hidden, weight, targets, head, ctx.needs_input_grad[1])
         ctx.mark_non_differentiable(found)
@@ -124,7 +127,7 @@ class _Weighted(torch.autograd.Function):
 
 class _Unweighted(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Targets, head: Head) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Targets, head: HeadConfig) -> Tensor:
         ctx.save_for_backward(hidden, weight)
         ctx.targets, ctx.head = targets, head
         return unaliased(_sweep(hidden, weight, targets._replace(weights=None), head, train_weight=False)[0])

@@ -1,7 +1,7 @@
 """Frozen weights in four bits, in torchao's NF4 format.
 
 A weight is kept as [outputs, blocks, words]: each block's codes and then its scale, as raw bytes in a tensor of the
-arithmetic's type. FSDP can then shard and gather it like any other weight, and no layout changes the rounding.
+activations' dtype. FSDP can then shard and gather it like any other weight, and no layout changes the rounding.
 """
 
 import math
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from sapwood._errors import Refused
-from sapwood._kernels.matmul import Products
+from sapwood._kernels.matmul import Matmuls
 
 _ROWS_AT_A_TIME = 256
 
@@ -49,7 +49,9 @@ def pack(weight: Tensor, block: int, dtype: torch.dtype) -> Tensor:
     return packed.view(dtype)
 
 
-class NF4(Products):
+class NF4(Matmuls):
+    """Unpacks the weight for each matmul, and keeps no copy."""
+
     def __init__(self, block: int, device: torch.device) -> None:
         self._block = block
         self._pairs = torch.cartesian_prod(_levels(), _levels()).to(device)  # the two values of each byte

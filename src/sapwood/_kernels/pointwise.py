@@ -27,7 +27,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """RoPE. x: [nodes, heads, head_width]; cos: [nodes, 1, head_width]; sin: [nodes, 1, half the rotated width]."""
+    """RoPE. x: [nodes, heads, head_dim]; cos: [nodes, 1, head_dim]; sin: [nodes, 1, half the rotated width]."""
     return _Rotate.apply(x, cos, sin)
 
 

@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from sapwood import _compat
 from sapwood._kernels.transfer import to_device
 
 TILE = 128
 _LEAST_ROWS_IN_A_PIECE = 32
 _MOST_MASK_ENTRIES_KEPT = 2**22
-_aten = torch.ops.aten
 
 
 @dataclass(frozen=True)
@@ -89,21 +89,21 @@ def _tiling(tree: Tensor, queries: Tensor, window: int, device: torch.device) ->
     return _Tiling(tree.numpy(), queries.numpy(), window, device)
 
 
-def _for_fused(groups: int, *tensors: Tensor) -> Iterator[Tensor]:
+def _for_fused(kv_heads: int, *tensors: Tensor) -> Iterator[Tensor]:
     """The CPU's fused kernel is fastest in fp32, with a group's heads stacked as the rows of one."""
-    return (_grouped(tensor, groups).float()[None] for tensor in tensors)
+    return (_grouped(tensor, kv_heads).float()[None] for tensor in tensors)
 
 
-def _grouped(tensor: Tensor, groups: int) -> Tensor:
-    """[queries, heads, width] to [groups, queries of all the group's heads, width]."""
-    return tensor.transpose(0, 1).reshape(groups, -1, tensor.shape[-1])
+def _grouped(tensor: Tensor, kv_heads: int) -> Tensor:
+    """[queries, heads, head_dim] to [kv_heads, queries of all the heads that share it, head_dim]."""
+    return tensor.transpose(0, 1).reshape(kv_heads, -1, tensor.shape[-1])
 
 
 def _ungrouped(tensor: Tensor, heads: int) -> Tensor:
     return tensor.reshape(heads, -1, tensor.shape[-1]).transpose(0, 1)
 
 
-def _wide_product(a: Tensor, b: Tensor) -> Tensor:
+def _fp32_matmul(a: Tensor, b: Tensor) -> Tensor:
     """In fp32: some models' scores overflow fp16, and lose their differences in bf16."""
     if a.is_cuda and a.dtype != torch.float32 and not torch.version.hip:
         return torch.bmm(a, b, out_dtype=torch.float32)
@@ -114,7 +114,7 @@ def _scores(
     q: Tensor, k: Tensor, tiling: _Tiling, tile: _Tile, cap: float, slopes: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
     """[heads, queries, keys] in fp32, from scaled queries; and the slope of the soft cap at each score."""
-    scores = _wide_product(_grouped(q, k.shape[1]), k.permute(1, 2, 0)).view(q.shape[1], len(q), len(k))
+    scores = _fp32_matmul(_grouped(q, k.shape[1]), k.permute(1, 2, 0)).view(q.shape[1], len(q), len(k))
     slope = None
     if cap:
         slope = 1 - scores.div_(cap).tanh_().square()
@@ -125,22 +125,22 @@ def _scores(
 
 
 def _fused_backward(mask: Tensor, scale: float, *tensors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The kernel gives each thread whole groups, so a group's rows are cut into pieces until the threads come out even.
+    """The kernel gives each thread whole key heads, so a head's rows are cut until the threads come out even.
 
     Rows of zeros, which add nothing, make the pieces equal.
     """
     grad, q, k, v, out, lse = tensors
-    _, groups, rows, _ = q.shape
+    _, kv_heads, rows, _ = q.shape
     threads = torch.get_num_threads()
-    pieces = min(threads // math.gcd(threads, groups), -(-rows // _LEAST_ROWS_IN_A_PIECE))
+    pieces = min(threads // math.gcd(threads, kv_heads), -(-rows // _LEAST_ROWS_IN_A_PIECE))
 
     def cut(tensor: Tensor) -> Tensor:
         tensor = functional.pad(tensor, (0, 0, 0, -rows % pieces)) if rows % pieces else tensor
         return tensor[0].unflatten(1, (pieces, -1)).transpose(0, 1)
 
     k, v = (tensor.expand(pieces, -1, -1, -1) for tensor in (k, v))
-    for_queries, for_keys, for_values = _aten._scaled_dot_product_flash_attention_for_cpu_backward(
-        cut(grad), cut(q), k, v, cut(out), cut(lse)[..., 0], 0.0, False, attn_mask=cut(mask[None, None]), scale=scale
+    for_queries, for_keys, for_values = _compat.cpu_flash_attention_backward(
+        cut(grad), cut(q), k, v, (cut(out), cut(lse)[..., 0]), cut(mask[None, None]), scale
     )
     for_keys, for_values = (reduce(torch.add, part.transpose(1, 2)) for part in (for_keys, for_values))
     return for_queries.transpose(0, 1).flatten(1, 2)[:, :rows], for_keys, for_values
@@ -164,23 +164,22 @@ def tiled_attention(
 ) -> tuple[Tensor, Tensor]:
     """The output and each query's log-sum-exp.
 
-    q: [queries, heads, width]; k, v: [nodes, groups, width]. On the host, tree: [2, nodes] holds `subtree_end` and
-    `positions`, and queries: [queries] the nodes that q is for, ascending. A `window` or `cap` of zero is none.
+    q: [queries, heads, head_dim]; k, v: [nodes, kv_heads, head_dim]. On the host, tree: [2, nodes] holds `subtree_end`
+    and `positions`, and queries: [queries] the nodes that q is for, ascending. A `window` or `cap` of zero is none.
     """
-    tiling, heads, groups = _tiling(tree, queries, window, q.device), q.shape[1], k.shape[1]
+    tiling, heads, kv_heads = _tiling(tree, queries, window, q.device), q.shape[1], k.shape[1]
     out, lse = _outputs(q)
     for tile in tiling.tiles:
         own, keys, values = q[tile.rows], tile.gather(k), tile.gather(v)
         if _is_fused(q, cap, slopes):
-            part, part_lse = _aten._scaled_dot_product_flash_attention_for_cpu(
-                *_for_fused(groups, own, keys, values), attn_mask=tiling.mask(tile, heads // groups), scale=scale
-            )
+            own, keys, values = _for_fused(kv_heads, own, keys, values)
+            part, part_lse = _compat.cpu_flash_attention(own, keys, values, tiling.mask(tile, heads // kv_heads), scale)
             out[tile.rows], lse[tile.rows] = _ungrouped(part, heads), part_lse.reshape(heads, -1).T
             continue
         scores, _ = _scores(own * scale, keys, tiling, tile, cap, slopes)
         top = scores.amax(-1, keepdim=True)
         total = scores.sub_(top).exp_().sum(-1, keepdim=True)
-        weights = scores.div_(total).to(q.dtype).view(groups, -1, len(keys))
+        weights = scores.div_(total).to(q.dtype).view(kv_heads, -1, len(keys))
         out[tile.rows] = _ungrouped(weights @ values.transpose(0, 1), heads)
         lse[tile.rows] = (top + total.log())[..., 0].T
     return out, lse
@@ -201,27 +200,27 @@ def _tiled_attention_backward(
     scale: float,
     cap: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    tiling, heads, groups = _tiling(tree, queries, window, q.device), q.shape[1], k.shape[1]
+    tiling, heads, kv_heads = _tiling(tree, queries, window, q.device), q.shape[1], k.shape[1]
     grad_q = q.new_empty(q.shape)
     grad_k, grad_v = (tensor.new_zeros(tensor.shape, dtype=torch.float32) for tensor in (k, v))
     for tile in tiling.tiles:
         rows, keys, values = tile.rows, tile.gather(k), tile.gather(v)
         if _is_fused(q, cap, slopes):
-            inputs = _for_fused(groups, grad[rows], q[rows], keys, values, out[rows], lse[rows, :, None])
-            for_queries, for_keys, for_values = _fused_backward(tiling.mask(tile, heads // groups), scale, *inputs)
+            inputs = _for_fused(kv_heads, grad[rows], q[rows], keys, values, out[rows], lse[rows, :, None])
+            for_queries, for_keys, for_values = _fused_backward(tiling.mask(tile, heads // kv_heads), scale, *inputs)
             grad_q[rows] = _ungrouped(for_queries, heads)
         else:
-            scaled, incoming = q[rows] * scale, _grouped(grad[rows], groups)
+            scaled, incoming = q[rows] * scale, _grouped(grad[rows], kv_heads)
             scores, slope = _scores(scaled, keys, tiling, tile, cap, slopes)
             weights = scores.sub_(lse[rows].T[..., None]).exp_()
-            for_values = (weights.to(q.dtype).view(groups, -1, len(keys)).mT @ incoming).transpose(0, 1)
-            for_scores = _wide_product(incoming, values.permute(1, 2, 0)).view_as(weights)
+            for_values = (weights.to(q.dtype).view(kv_heads, -1, len(keys)).mT @ incoming).transpose(0, 1)
+            for_scores = _fp32_matmul(incoming, values.permute(1, 2, 0)).view_as(weights)
             for_scores.sub_((grad[rows].float() * out[rows]).sum(-1).T[..., None]).mul_(weights)
             if slope is not None:
                 for_scores.mul_(slope)
-            for_scores = for_scores.to(q.dtype).view(groups, -1, len(keys))
+            for_scores = for_scores.to(q.dtype).view(kv_heads, -1, len(keys))
             grad_q[rows] = _ungrouped(for_scores @ keys.transpose(0, 1), heads) * scale
-            for_keys = (for_scores.mT @ _grouped(scaled, groups)).transpose(0, 1)
+            for_keys = (for_scores.mT @ _grouped(scaled, kv_heads)).transpose(0, 1)
         tile.add(grad_k, for_keys)
         tile.add(grad_v, for_values)
     return grad_q, grad_k.to(k.dtype), grad_v.to(v.dtype)

@@ -1,1 +1,1 @@
-"""The ranks, their mesh, sharding a model over it, and launching and watching them."""
+"""Device meshes, and applying a layout to a model that was written for one device."""

@@ -5,9 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sapwood import _compat
 from sapwood._kernels.compiling import unaliased
-
-_functional = torch.ops._c10d_functional
 
 
 class Group:
@@ -16,23 +15,21 @@ class Group:
     def __init__(self, group: Any) -> None:
         self.name, self.size = group.group_name, group.size()
 
-    def gather(self, rows: Tensor) -> Tensor:
+    def all_gather(self, rows: Tensor) -> Tensor:
         """Every rank's rows, in rank order. Each rank's gradient is the sum of what all ranks have for its rows."""
         return _Exchange.apply(rows, self.name, self.size, True)
 
-    def scatter(self, rows: Tensor) -> Tensor:
-        """This rank's piece of the sum over ranks."""
+    def reduce_scatter(self, rows: Tensor) -> Tensor:
+        """This rank's chunk of the sum over ranks."""
         return _Exchange.apply(rows, self.name, self.size, False)
 
-    def reduce(self, tensor: Tensor, operation: str = "sum") -> Tensor:
+    def all_reduce(self, tensor: Tensor, operation: str = "sum") -> Tensor:
         """Outside autograd."""
-        return _functional.wait_tensor(_functional.all_reduce(tensor.detach().contiguous(), operation, self.name))
+        return _compat.all_reduce(tensor.detach().contiguous(), operation, self.name)
 
 
 def _exchange(rows: Tensor, name: str, size: int, gathers: bool) -> Tensor:
-    if gathers:
-        return _functional.wait_tensor(_functional.all_gather_into_tensor(rows.contiguous(), size, name))
-    return _functional.wait_tensor(_functional.reduce_scatter_tensor(rows.contiguous(), "sum", size, name))
+    return (_compat.all_gather if gathers else _compat.reduce_scatter)(rows.contiguous(), size, name)
 
 
 class _Exchange(torch.autograd.Function):

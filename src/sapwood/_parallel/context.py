@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from sapwood._forest import Array, Forest
-from sapwood._kernels.attention import Attend, Scoring
+from sapwood._kernels.attention import AttentionKernel
+from sapwood._kernels.scores import ScoreConfig
 from sapwood._kernels.transfer import to_device
-from sapwood._model.decoder import Decoder, Share
+from sapwood._models.execution import ForestSharding, TensorShard, TokenShard
 from sapwood._parallel.collectives import Group
 from sapwood._parallel.mesh import Mesh
 
@@ -27,45 +28,59 @@ def deal(nodes: int, hands: int, multiple: int) -> Array:
 
 @dataclass(frozen=True)
 class _WithAllKeys:
-    attend: Attend
+    kernel: AttentionKernel
     groups: tuple[Group, ...]
     order: Tensor  # where each of the forest's nodes stands among those gathered
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scoring: ScoreConfig) -> Tensor:
         both = torch.stack([k, v], dim=1)
         for group in self.groups:
-            both = group.gather(both)
+            both = group.all_gather(both)
         both = both.index_select(0, self.order)
-        return self.attend(q, both[:, 0], both[:, 1], scoring)
+        return self.kernel(q, both[:, 0], both[:, 1], scoring)
 
 
-def divide_nodes(model: Decoder, mesh: Mesh, splits: tuple[bool, bool]) -> None:
-    layout, alone = mesh.layout, model.prepare_attention
-    by_heads, by_columns = splits
-    hands = layout.context if by_heads else layout.per_forest
-    groups = [] if by_heads else [Group(mesh.tensor.get_group())]
-    groups += [Group(mesh.context_group)] if layout.context > 1 else []
+class DividedForests(ForestSharding):
+    """Context ranks each take blocks of a forest's nodes, and tensor ranks divide those again between sublayers."""
 
-    def dealt(nodes: int) -> Array:
-        return deal(max(nodes, 1), hands, layout.per_forest // hands).reshape(layout.context, layout.tensor, -1)
+    def __init__(self, mesh: Mesh, tensor: TensorShard) -> None:
+        self._mesh, self._tensor, self.ranks = mesh, tensor, mesh.layout.ranks_per_forest
+        self._tensor_groups = () if mesh.tensor is None else (Group(mesh.tensor.get_group()),)
+        self._context_groups = () if mesh.context_group is None else (Group(mesh.context_group),)
 
-    def share(forest: Forest) -> Share:
-        pieces = dealt(len(forest))
-        own, part = pieces[mesh.context_rank, mesh.tensor_rank], pieces[mesh.context_rank].ravel()
-        targets = np.flatnonzero(np.isin(forest.target_nodes, part))
-        return Share(
-            forest.padded(pieces.size), part, own, part if by_heads else own, part if by_columns else own, targets
+    def _dealt(self, nodes: int) -> Array:
+        """[context, tensor, nodes each]. Tensor ranks that can't divide the heads divide the queries instead."""
+        layout = self._mesh.layout
+        hands = layout.context if self._tensor.splits_attention else self.ranks
+        return deal(max(nodes, 1), hands, self.ranks // hands).reshape(layout.context, layout.tensor, -1)
+
+    def shard(self, forest: Forest) -> TokenShard:
+        dealt, mesh = self._dealt(len(forest)), self._mesh
+        own, gathered = dealt[mesh.context_rank, mesh.tensor_rank], dealt[mesh.context_rank].ravel()
+        return TokenShard(
+            forest=forest.padded(dealt.size),
+            nodes=gathered,
+            between=own,
+            attention=gathered if self._tensor.splits_attention else own,
+            mlp=gathered if self._tensor.splits_mlp else own,
+            targets=np.flatnonzero(np.isin(forest.target_nodes, gathered)),
         )
 
-    def prepare_attention(forest: Forest, queries: Array, window: int | None, device: torch.device) -> Attend:
-        order = to_device(np.argsort(dealt(len(forest)).ravel()), device)
-        return _WithAllKeys(alone(forest, queries, window, device), tuple(groups), order)
+    def with_all_keys(self, kernel: AttentionKernel, forest: Forest) -> AttentionKernel:
+        groups = self._context_groups if self._tensor.splits_attention else self._tensor_groups + self._context_groups
+        if not groups:
+            return kernel
+        order = to_device(np.argsort(self._dealt(len(forest)).ravel()), self._mesh.world.device)
+        return _WithAllKeys(kernel, groups, order)
 
-    def sum_over_nodes(own: Tensor) -> Tensor:
-        for group in filter(None, (mesh.tensor and mesh.tensor.get_group(), mesh.context_group)):
-            own = Group(group).reduce(own)
-        return own
+    def sum_over_nodes(self, own: Tensor) -> Tensor:
+        return _sum_over(self._tensor_groups + self._context_groups, own)
 
-    model.share, model.sum_over_nodes = share, sum_over_nodes
-    if groups:
-        model.prepare_attention = prepare_attention
+    def sum_over_targets(self, own: Tensor) -> Tensor:
+        return _sum_over(self._context_groups, own)
+
+
+def _sum_over(groups: tuple[Group, ...], own: Tensor) -> Tensor:
+    for group in groups:
+        own = group.all_reduce(own)
+    return own.detach()

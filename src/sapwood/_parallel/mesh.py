@@ -4,16 +4,18 @@ from typing import Any
 
 from torch import Tensor
 
-from sapwood._config.layout import Layout
-from sapwood._model.weights import Region
-from sapwood._parallel.collectives import Group
-from sapwood._parallel.world import World
+from sapwood._config.parallel_dims import ParallelDims
+from sapwood._models.execution import chunk_of
+from sapwood._models.sources import Region
+from sapwood._runtime.world import World
 
 
 class Mesh:
-    def __init__(self, world: World, layout: Layout) -> None:
+    """The process groups of a layout. A dimension of size one has none."""
+
+    def __init__(self, world: World, layout: ParallelDims) -> None:
         self.world, self.layout = world, layout
-        self.stream, within = divmod(world.rank, layout.per_forest)
+        self.dp_rank, within = divmod(world.rank, layout.ranks_per_forest)
         self.context_rank, self.tensor_rank = divmod(within, layout.tensor)
         self.weights: Any = None  # the DeviceMesh that FSDP shards over
         self.tensor: Any = None
@@ -34,11 +36,7 @@ class Mesh:
         if layout.tensor > 1:
             self.tensor = mesh["tensor"]
         if layout.context > 1:
-            self.context_group = make(stream=layout.streams, context=layout.context, part=layout.tensor).get_group(1)
-
-    def sum_over_context(self, own: Tensor) -> Tensor:
-        """Outside autograd."""
-        return own.detach() if self.context_group is None else Group(self.context_group).reduce(own)
+            self.context_group = make(data=layout.dp_size, context=layout.context, part=layout.tensor).get_group(1)
 
     def copies(self, weight: Tensor) -> int:
         """How many ranks hold the part of this weight that this rank holds."""
@@ -50,17 +48,11 @@ def is_split(weight: Any) -> bool:
     return hasattr(weight, "device_mesh") and "tensor" in weight.device_mesh.mesh_dim_names
 
 
-def piece(length: int, index: int, count: int) -> range:
-    """As `torch.chunk` divides: the last pieces may be short or empty."""
-    size = -(-length // count)
-    return range(length)[index * size : (index + 1) * size]
-
-
 def region_of(weight: Any) -> Region:
-    """The part of the whole weight that this rank holds. Tensor parallelism cuts first, and FSDP cuts that piece."""
+    """The part of the whole weight that this rank holds. Tensor parallelism cuts first, and FSDP cuts that chunk."""
     spans = [range(length) for length in weight.shape]
     for axis, placement in reversed(list(enumerate(getattr(weight, "placements", ())))):
         if (dim := getattr(placement, "dim", None)) is not None:
-            own = piece(len(spans[dim]), weight.device_mesh.get_local_rank(axis), weight.device_mesh.size(axis))
+            own = chunk_of(len(spans[dim]), weight.device_mesh.get_local_rank(axis), weight.device_mesh.size(axis))
             spans[dim] = spans[dim][own.start : own.stop]
     return tuple(slice(span.start, span.stop) for span in spans)

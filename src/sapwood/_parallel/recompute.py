@@ -5,39 +5,31 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from sapwood._model.decoder import Decoder
-from sapwood._model.interface import Model
-from sapwood._model.lora import projections
+from sapwood import _compat
+from sapwood._models.causal_lm import CausalLM
 
 Forward = Callable[..., Any]
-_KEPT = {
-    "aten::mm",
-    "aten::_scaled_mm",
+_KEPT = _compat.MATMUL_AND_ATTENTION_OPS | {
     "sapwood::grouped_matmul",
-    "sapwood::product_plus",
-    "mkldnn::_linear_pointwise",
+    "sapwood::matmul_plus",
     "sapwood::tiled_attention",
-    "torch_attn::_varlen_attn",
-    "flex_attention",
 }
 _checkpoint = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
 
 
-def wrap_blocks(model: Model, wrap: Callable[[Forward], Forward]) -> None:
-    """Inside the module's call, so that names stay as they are and FSDP's hooks stay outside."""
-    for block in model.blocks:
-        block.forward = wrap(block.forward)
+def wrap_forward(module: nn.Module, wrap: Callable[[Forward], Forward]) -> None:
+    """Inside the module's call, so that parameters keep their names and FSDP's hooks stay outside."""
+    module.forward = wrap(module.forward)
 
 
-def recompute_blocks(model: Model, selective: bool) -> None:
+def recompute_blocks(model: CausalLM, selective: bool) -> None:
+    """Activation checkpointing. If it is selective, the results of matmuls and attention are kept."""
     options: dict[str, Any] = (
         {"context_fn": partial(create_selective_checkpoint_contexts, _keep_the_costly)} if selective else {}
     )
-    for projection in projections(model).values():
-        projection.in_place = not selective
 
     def wrap(forward: Forward) -> Forward:
         def recomputed(*arguments: Any, **keywords: Any) -> Any:
@@ -46,14 +38,15 @@ def recompute_blocks(model: Model, selective: bool) -> None:
 
         return recomputed
 
-    wrap_blocks(model, wrap)
+    for block in model.blocks:
+        wrap_forward(block, wrap)
 
 
 def _keep_the_costly(_: object, operation: Any, *arguments: Any, **keywords: Any) -> CheckpointPolicy:
     return CheckpointPolicy.MUST_SAVE if operation.name() in _KEPT else CheckpointPolicy.PREFER_RECOMPUTE
 
 
-def chunk_mlps(model: Decoder, rows: int) -> None:
+def chunk_mlps(model: CausalLM, rows: int) -> None:
     """Each chunk's wide activations are computed again when its turn comes, so only one chunk's ever exist."""
 
     def wrap(forward: Forward) -> Forward:
@@ -65,7 +58,7 @@ def chunk_mlps(model: Decoder, rows: int) -> None:
         return chunked
 
     for block in model.blocks:
-        block.mlp.forward = wrap(block.mlp.forward)
+        wrap_forward(block.sublayers[1], wrap)
 
 
 def to_host(tensor: Tensor) -> tuple[Tensor, torch.device]:
@@ -77,9 +70,13 @@ def from_host(saved: tuple[Tensor, torch.device]) -> Tensor:
     return saved[0].to(saved[1], non_blocking=True)
 
 
-def offloading_input(forward: Forward) -> Forward:
-    """For a block that is recomputed in full, whose input is all that it saves."""
+def offload_block_inputs(model: CausalLM) -> None:
+    """For blocks that are recomputed in full, whose inputs are all that they save."""
+    for block in model.blocks:
+        wrap_forward(block, _offloading_input)
 
+
+def _offloading_input(forward: Forward) -> Forward:
     def offloading(hidden: Tensor, *rest: Any, **keywords: Any) -> Any:
         shape = hidden.shape  # a hook that held the tensor itself would keep it on the device
 

@@ -6,25 +6,28 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sapwood._model.interface import Model
+from sapwood._models.causal_lm import CausalLM
 from sapwood._parallel.mesh import Mesh
 
 
 class Sharding:
     """Shards the model, and later tells FSDP what can wait until a step's last forest."""
 
-    def __init__(self, model: Model, mesh: Mesh, keep_gathered: bool) -> None:
+    def __init__(self, model: CausalLM, mesh: Mesh, keep_gathered: bool) -> None:
         self._units: list[Any] = []
         self._keep_gathered = keep_gathered
         if mesh.weights is None:
             return
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-        policy = MixedPrecisionPolicy(model.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        policy = MixedPrecisionPolicy(model.execution.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         whole = {weight for weight in model.parameters() if keep_gathered and not weight.requires_grad}
         shard = partial(fully_shard, mesh=mesh.weights, mp_policy=policy, ignored_params=whole)
         # Tied weights must be in one group, so they stay with the root. What runs last is needed again at once.
-        early: list[nn.Module] = [*([] if model.shape.tied else model.embeddings[:1]), *model.blocks[:-1]]
+        early: list[nn.Module] = [
+            *([] if model.config.tie_word_embeddings else model.embeddings[:1]),
+            *model.blocks[:-1],
+        ]
         self._units = [shard(module, reshard_after_forward=not keep_gathered) for module in early]
         self._units += [shard(module, reshard_after_forward=False) for module in (*model.blocks[-1:], model)]
         for unit in self._units:  # losses are sums, and these aren't inherited from the root

@@ -1,77 +1,69 @@
-"""Tensor parallelism. Between sublayers each rank holds a piece of the nodes, so norms are sharded by sequence.
+"""Tensor parallelism. Between sublayers each rank holds a chunk of the nodes, so norms are sequence parallel.
 
-A sublayer that can be split gathers the nodes, works on its own heads or columns, and scatters the sum. One that
-can't keeps whole weights and works on its own nodes. Either way no work is done twice, and the gradient of every
-weight that isn't split is a partial sum, which the optimizer completes once a step.
+A sublayer that can be split all-gathers the nodes, works on its own heads or columns, and reduce-scatters the result.
+One that can't keeps whole weights and works on its own nodes. Either way no work is done twice, and the gradient of
+every weight that isn't split is a partial sum, which is completed once a step.
 """
 
-from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Shard
 
-from sapwood._model.decoder import Decoder
-from sapwood._model.layers import Projection
+from sapwood._models.causal_lm import CausalLM
+from sapwood._models.execution import chunk_of
+from sapwood._models.layers import Projection
 from sapwood._parallel.collectives import Group
-from sapwood._parallel.mesh import piece
 
 
-def split_tensors(model: Decoder, mesh: Any, splits: tuple[bool, bool]) -> None:
-    group = Group(mesh.get_group())
+def apply_tensor_parallel(model: CausalLM, mesh: Any) -> None:
+    """Makes the split weights DTensors, and hooks the collectives around the modules that own them."""
+    group, tensor = Group(mesh.get_group()), model.execution.tensor
 
-    def gather_input(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-        return group.gather(inputs[0]), *inputs[1:]
+    def all_gather_input(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        return group.all_gather(inputs[0]), *inputs[1:]
 
-    def scatter_output(_: nn.Module, inputs: object, output: Tensor) -> Tensor:
-        return group.scatter(output)
+    def reduce_scatter_output(_: nn.Module, inputs: object, output: Tensor) -> Tensor:
+        return group.reduce_scatter(output)
 
     for block in model.blocks:
-        for sublayer, can_split in zip(block.sublayers, splits, strict=True):
-            if can_split:
-                for projection in sublayer.widening:
-                    _split_outputs(projection, mesh)
-                for projection in sublayer.narrowing:
-                    _split_inputs(projection, mesh)
-                sublayer.register_forward_pre_hook(gather_input)
-                sublayer.register_forward_hook(scatter_output)
+        for sublayer in compress(block.sublayers, (tensor.splits_attention, tensor.splits_mlp)):
+            for projection in sublayer.colwise:
+                _colwise(projection, mesh)
+            for projection in sublayer.rowwise:
+                _rowwise(projection, mesh)
+            sublayer.register_forward_pre_hook(all_gather_input)
+            sublayer.register_forward_hook(reduce_scatter_output)
     for table in model.embeddings:
-        table.first_row = _split(table, "weight", 0, mesh)
-        table.register_forward_hook(scatter_output)
-    head, embedding = model.lm_head, model.embeddings[0]
-    if model.shape.tied:
-        head.weight = embedding.weight
+        _distribute(table, "weight", 0, mesh)
+        table.register_forward_hook(reduce_scatter_output)
+    if model.config.tie_word_embeddings:
+        model.lm_head.weight = model.embeddings[0].weight
     else:
-        _split(head, "weight", 0, mesh)
-    head.first_row = embedding.first_row
-    head.settings = replace(head.settings, first_token=head.first_row, reduce=group.reduce)
-    head.register_forward_pre_hook(gather_input)
-    model.prune = False  # the nodes that predict aren't spread evenly over the ranks' pieces
+        _distribute(model.lm_head, "weight", 0, mesh)
+    model.lm_head.register_forward_pre_hook(all_gather_input)
 
 
-def _split_outputs(projection: Projection, mesh: Any) -> None:
-    _split(projection, "weight", projection.output_dim, mesh)
-    projection.own = piece(projection.outputs, mesh.get_local_rank(), mesh.size()), projection.own[1]
+def _colwise(projection: Projection, mesh: Any) -> None:
+    _distribute(projection, "weight", 1 if projection.transposed else 0, mesh)
     if projection.bias is not None:
-        _split(projection, "bias", 0, mesh)
+        _distribute(projection, "bias", 0, mesh)
     if projection.rank:
-        _split(projection.lora_B, "weight", 0, mesh)
+        _distribute(projection.lora_B, "weight", 0, mesh)
 
 
-def _split_inputs(projection: Projection, mesh: Any) -> None:
-    _split(projection, "weight", projection.input_dim, mesh)
-    projection.own = projection.own[0], piece(projection.inputs, mesh.get_local_rank(), mesh.size())
-    projection.bias_share = 1 / mesh.size()
+def _rowwise(projection: Projection, mesh: Any) -> None:
+    _distribute(projection, "weight", 0 if projection.transposed else 1, mesh)
     if projection.rank:
-        _split(projection.lora_A, "weight", 1, mesh)
+        _distribute(projection.lora_A, "weight", 1, mesh)
 
 
-def _split(module: nn.Module, name: str, dim: int, mesh: Any) -> int:
-    """Makes a weight on the meta device a DTensor, and gives the first index of this rank's piece."""
+def _distribute(module: nn.Module, name: str, dim: int, mesh: Any) -> None:
+    """For a weight on the meta device."""
     whole = getattr(module, name)
-    own = piece(whole.shape[dim], mesh.get_local_rank(), mesh.size())
+    own = chunk_of(whole.shape[dim], mesh.get_local_rank(), mesh.size())
     part = torch.empty_like(whole.narrow(dim, own.start, len(own)), memory_format=torch.contiguous_format)
     split = DTensor.from_local(part, mesh, [Shard(dim)], shape=whole.shape, stride=whole.stride())
     setattr(module, name, nn.Parameter(split, whole.requires_grad))
-    return own.start

@@ -23,6 +23,8 @@ _ENTRIES_AT_A_TIME = 32
 
 
 class Wandb:
+    """Sends metrics to Weights & Biases."""
+
     def __init__(self, request: dict[str, Any], folder: Path, scratch: str) -> None:
         os.environ["WANDB_ERROR_REPORTING"] = "false"  # which would connect even when offline
         import wandb

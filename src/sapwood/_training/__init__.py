@@ -1,1 +1,1 @@
-"""The loop, objectives, optimizer, checkpoints and meters."""
+"""The loop, the model runner, the optimizer, the schedule and the meters."""

@@ -7,12 +7,11 @@ from typing import Any
 
 import torch
 
-from sapwood._config.plan import Plan
 from sapwood._console import warn
-from sapwood._data.steps import Step
+from sapwood._data.batches import Batch
 from sapwood._forest import Forest
-from sapwood._training.device import peak_memory
-from sapwood._training.trainer import Trainer
+from sapwood._runtime.device import peak_memory
+from sapwood._training.runner import ModelRunner
 
 _SLOWER, _STEPS_SLOWER, _LEAST_LAG = 1.5, 5, 0.02
 
@@ -20,10 +19,10 @@ _SLOWER, _STEPS_SLOWER, _LEAST_LAG = 1.5, 5, 0.02
 class _BlockClock:
     """Time inside the blocks' forward passes. Ranks wait for each other, so a step's time shows no straggler."""
 
-    def __init__(self, trainer: Trainer) -> None:
-        self._device = trainer.mesh.world.device
+    def __init__(self, runner: ModelRunner) -> None:
+        self._device = runner.mesh.world.device
         self._marks: list[Any] = []
-        for block in trainer.model.blocks:
+        for block in runner.model.blocks:
             block.register_forward_pre_hook(self._mark)
             block.register_forward_hook(self._mark, prepend=True)
 
@@ -43,10 +42,13 @@ class _BlockClock:
 
 
 class Meter:
-    def __init__(self, trainer: Trainer, plan: Plan) -> None:
-        self._flops, self._world, self._layout = trainer.flops, trainer.mesh.world, plan.layout
-        self._peak = plan.peak_rate
-        self._clock = _BlockClock(trainer) if self._world.size > 1 else None
+    """Measures each step from `start` to `read`, and warns of ranks that are slow or idle."""
+
+    def __init__(self, runner: ModelRunner) -> None:
+        plan = runner.plan
+        self._flops, self._world, self._layout = runner.flops, runner.mesh.world, plan.layout
+        self._peak = plan.peak_flops
+        self._clock = _BlockClock(runner) if self._world.size > 1 else None
         self._slow_steps, self._warned_of_idling = Counter[int](), False
         self.start()
 
@@ -55,10 +57,10 @@ class Meter:
         if self._clock:
             self._clock.clear()
 
-    def read(self, step: Step, forests: list[Forest], is_last: bool) -> dict[str, Any]:
+    def read(self, batch: Batch, forests: list[Forest], is_last: bool) -> dict[str, Any]:
         """Every rank calls it. A device may still be updating the weights, which then counts in the next step."""
-        world, sharing = self._world, self._layout.per_forest
-        times, flops, nodes, memory, busy = world.table(
+        world, sharing = self._world, self._layout.ranks_per_forest
+        times, flops, nodes, memory, busy = world.all_gather_scalars(
             time.perf_counter() - self._started,
             sum(map(self._flops.of_forest, forests)) / sharing,
             sum(forest.computed for forest in forests) / sharing,
@@ -66,16 +68,16 @@ class Meter:
             self._clock.take() if self._clock else 0,
         )
         seconds = max(times)
-        rate = sum(flops) / seconds / world.size
+        achieved = sum(flops) / seconds / world.size
         reading: dict[str, Any] = {
-            "examples": len(step.examples),
-            "tokens": step.tokens,
+            "examples": len(batch.examples),
+            "tokens": batch.tokens,
             "computed_tokens": round(sum(nodes)),
-            "target_tokens": step.targets,
+            "target_tokens": batch.targets,
             "seconds": seconds,
-            "tokens_per_second_per_device": step.tokens / seconds / world.size,
-            "tflops_per_device": rate / 1e12,
-            "mfu": rate / self._peak if self._peak else None,
+            "tokens_per_second_per_device": batch.tokens / seconds / world.size,
+            "tflops_per_device": achieved / 1e12,
+            "mfu": achieved / self._peak if self._peak else None,
             "peak_memory_bytes": int(max(memory)),
         }
         if world.size > 1:
@@ -83,7 +85,7 @@ class Meter:
             reading["rank_peak_memory_bytes"] = list(map(int, memory))
             self._name_stragglers(busy, flops)
             if not is_last:
-                self._warn_of_idling(step, nodes)
+                self._warn_of_idling(batch, nodes)
         return reading
 
     def _name_stragglers(self, busy: list[float], flops: list[float]) -> None:
@@ -97,10 +99,10 @@ class Meter:
                 if self._slow_steps[rank] == _STEPS_SLOWER:
                     warn(f"rank {rank} is a straggler: it computes {pace / usual_pace:.1f} times slower than the rest.")
 
-    def _warn_of_idling(self, step: Step, nodes: list[float]) -> None:
+    def _warn_of_idling(self, batch: Batch, nodes: list[float]) -> None:
         if not self._warned_of_idling and (idle := nodes.count(0)):
             self._warned_of_idling = True
             warn(
-                f"the batch leaves {idle} of {len(nodes)} ranks idle in step {step.number}. "
+                f"the batch leaves {idle} of {len(nodes)} ranks idle in step {batch.step}. "
                 "Raise batch.examples, or divide each forest with parallel.context."
             )

@@ -1,4 +1,4 @@
-"""Muon: momentum, made orthogonal. Its updates are scaled to the size of AdamW's, so that one rate serves both."""
+"""Muon: momentum, made orthogonal. Its updates have the size of AdamW's, so one learning rate serves both."""
 
 import math
 

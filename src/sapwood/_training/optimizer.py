@@ -8,78 +8,56 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
+from sapwood import _compat
+from sapwood._checkpoint.format import STATE_PREFIX, Part
 from sapwood._config import schema
 from sapwood._errors import Refused
 from sapwood._hashing import seed_of
 from sapwood._kernels.matmul import local
-from sapwood._model.weights import Weights
-from sapwood._parallel.collectives import Group
-from sapwood._parallel.mesh import Mesh, is_split, region_of
-from sapwood._plan.memory import WIDENED_AT_A_TIME
-from sapwood._training.checkpoint import STATE_PREFIX, Part
+from sapwood._models.sources import TensorSource
+from sapwood._parallel.mesh import Mesh, region_of
+from sapwood._planner.memory import UPCAST_AT_A_TIME
+from sapwood._training.gradients import clear_gradients, local_gradients
+from sapwood._training.moments import EightBitMoment, Moment, eight_bit_block, store
 from sapwood._training.muon import direction
-from sapwood._training.state import Average, EightBitAverage, eight_bit_block, store
 
 
 class Optimizer:
+    """AdamW or Muon. Its state is sharded as the weights are, and is stored under their names."""
+
     def __init__(self, weights: dict[str, nn.Parameter], settings: schema.Optimizer, mesh: Mesh, on_host: bool) -> None:
         self.weights, self.settings, self._mesh, self._on_host = weights, settings, mesh, on_host
         self._regions = {name: region_of(weight) for name, weight in weights.items()}
-        self._averages = {name: self._new_averages(name) for name in weights}
+        self._moments = {name: self._new_moments(name) for name in weights}
         self.updates = 0
 
     def _takes_muon(self, name: str) -> bool:
         """The blocks' matrices; they alone have a number in their name."""
         return self.settings.name == "muon" and self.weights[name].ndim == 2 and bool(re.search(r"\.\d+\.", name))
 
-    def _new_averages(self, name: str) -> dict[str, Average]:
+    def _new_moments(self, name: str) -> dict[str, Moment]:
         weight = self.weights[name]
         own, (columns, whole) = local(weight.detach()), (self._regions[name][-1], weight.shape[-1])
         pieces = 1 if columns.stop - columns.start == whole else self._mesh.layout.tensor
         if self._takes_muon(name):
-            return {"momentum": Average(own, self._on_host)}
+            return {"momentum": Moment(own, self._on_host)}
         if self.settings.name == "adamw8bit" and (block := eight_bit_block(weight.shape, pieces)):
-            return {kind: EightBitAverage(own, self._on_host, block, kind == "mean") for kind in ("mean", "variance")}
-        return {kind: Average(own, self._on_host) for kind in ("mean", "variance")}
+            return {kind: EightBitMoment(own, self._on_host, block, kind == "mean") for kind in ("mean", "variance")}
+        return {kind: Moment(own, self._on_host) for kind in ("mean", "variance")}
 
     @torch.no_grad()
-    def gradients(self) -> dict[str, Tensor]:
-        return {name: local(weight.grad) for name, weight in self.weights.items() if weight.grad is not None}
-
-    def complete_gradients(self) -> Tensor:
-        """Sums what tensor parallelism leaves partial, and gives this rank's share of the gradient's squared norm."""
-        mesh, gradients = self._mesh, self.gradients()
-        if mesh.tensor is not None:
-            partial = [gradient for name, gradient in gradients.items() if not is_split(self.weights[name])]
-            for bucket in _buckets(partial):
-                total = Group(mesh.tensor.get_group()).reduce(torch.cat([gradient.flatten() for gradient in bucket]))
-                for gradient, summed in zip(bucket, total.split([part.numel() for part in bucket]), strict=True):
-                    gradient.copy_(summed.view_as(gradient))
-        total = torch.zeros((), device=mesh.world.device)
-        for copies in {mesh.copies(self.weights[name]) for name in gradients}:
-            alike = [gradient for name, gradient in gradients.items() if mesh.copies(self.weights[name]) == copies]
-            total += _squared_norm(alike) / copies
-        return total
-
-    def gradient_sizes(self) -> Tensor:
-        """[weights] zero where this rank's part of a weight has no gradient at all."""
-        gradients, nothing = self.gradients(), torch.zeros(1, device=self._mesh.world.device)
-        own = [gradients.get(name, nothing) for name in self.weights]
-        return torch.stack(torch._foreach_norm(own, 1, dtype=torch.float32))
-
-    @torch.no_grad()
-    def update(self, lr: float, norm: float, loss_scale: float = 1.0) -> None:
+    def step(self, lr: float, norm: float, loss_scale: float = 1.0) -> None:
         """`norm` is the whole gradient's, without the loss scale."""
         settings, device = self.settings, self._mesh.world.device
         divisor = loss_scale * (max((norm + 1e-6) / settings.clip, 1) if settings.clip else 1)
-        gradients = self.gradients()
+        gradients = local_gradients(self.weights)
         for name in list(filter(self._takes_muon, gradients)):
             self._muon(name, gradients.pop(name) / divisor, lr)
         gradients = {name: gradient for name, gradient in gradients.items() if gradient.numel()}
         if settings.name != "adamw8bit" and settings.dtype == "fp32" and not self._on_host:
             for decays in (True, False):
                 names = [name for name, gradient in gradients.items() if (gradient.ndim > 1) == decays]
-                self._adamw([self._widened(name, gradients[name], slice(None)) for name in names], lr, divisor, decays)
+                self._adamw([self._in_fp32(name, gradients[name], slice(None)) for name in names], lr, divisor, decays)
         else:
             with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
                 for name, gradient in gradients.items():
@@ -88,32 +66,32 @@ class Optimizer:
 
     def _muon(self, name: str, gradient: Tensor, lr: float) -> None:
         """Every rank puts the whole matrix together, and keeps its own part of the update."""
-        weight, average, beta = self.weights[name], self._averages[name]["momentum"], self.settings.betas[0]
-        momentum = average.read(slice(None)).lerp_(gradient, 1 - beta)
-        average.write(slice(None), momentum)
+        weight, moment, beta = self.weights[name], self._moments[name]["momentum"], self.settings.betas[0]
+        momentum = moment.read(slice(None)).lerp_(gradient, 1 - beta)
+        moment.write(slice(None), momentum)
         whole = gradient.new_zeros(weight.shape)
         whole[self._regions[name]] = gradient.lerp(momentum, beta)
         if self._mesh.world.size > 1:
             torch.distributed.all_reduce(whole)  # copies only scale it, which changes no direction
         local(weight).mul_(1 - lr * self.settings.weight_decay).sub_(direction(whole)[self._regions[name]], alpha=lr)
 
-    def _widened(self, name: str, gradient: Tensor, rows: slice) -> tuple[Tensor, ...]:
-        """The weight, its gradient and its averages in fp32 on the device: themselves, where they already are."""
-        averages = (average.read(rows) for average in self._averages[name].values())
-        return local(self.weights[name])[rows].float(), gradient[rows].float(), *averages
+    def _in_fp32(self, name: str, gradient: Tensor, rows: slice) -> tuple[Tensor, ...]:
+        """The weight, its gradient and Adam's moments in fp32 on the device: themselves, where they already are."""
+        moments = (moment.read(rows) for moment in self._moments[name].values())
+        return local(self.weights[name])[rows].float(), gradient[rows].float(), *moments
 
     def _update_in_pieces(self, name: str, gradient: Tensor, lr: float, divisor: float) -> None:
         if self.settings.dtype == "bf16":  # ranks that hold the same part must round it alike
             seed = seed_of(self.updates, name, self._regions[name])
             generators = torch.cuda.default_generators if gradient.is_cuda else None
             (generators[gradient.device.index].manual_seed if generators else torch.manual_seed)(seed)
-        step = max(WIDENED_AT_A_TIME // math.prod(gradient.shape[1:]), 1)
+        step = max(UPCAST_AT_A_TIME // math.prod(gradient.shape[1:]), 1)
         for rows in (slice(start, start + step) for start in range(0, len(gradient), step)):
-            weight, _, *averages = widened = self._widened(name, gradient, rows)
-            self._adamw([widened], lr, divisor, decays=gradient.ndim > 1)
+            weight, _, *moments = in_fp32 = self._in_fp32(name, gradient, rows)
+            self._adamw([in_fp32], lr, divisor, decays=gradient.ndim > 1)
             store(local(self.weights[name])[rows], weight)
-            for average, values in zip(self._averages[name].values(), averages, strict=True):
-                average.write(rows, values)
+            for moment, values in zip(self._moments[name].values(), moments, strict=True):
+                moment.write(rows, values)
 
     def _adamw(self, tensors: list[tuple[Tensor, ...]], lr: float, divisor: float, decays: bool) -> None:
         if not tensors:
@@ -121,7 +99,7 @@ class Optimizer:
         settings, device = self.settings, self._mesh.world.device
         weights, gradients, means, variances = map(list, zip(*tensors, strict=True))
         if divisor != 1 and device.type not in ("cpu", "cuda"):  # only those two kernels are known to take a scale
-            torch._foreach_div_(gradients, divisor)
+            _compat.foreach_div_(gradients, divisor)
             divisor = 1
         adamw(
             weights,
@@ -141,9 +119,8 @@ class Optimizer:
             maximize=False,
         )
 
-    def clear(self) -> None:
-        for weight in self.weights.values():
-            weight.grad = None
+    def zero_grad(self) -> None:
+        clear_gradients(self.weights)
 
     @torch.no_grad()
     def parts(self) -> dict[str, Part]:
@@ -153,7 +130,7 @@ class Optimizer:
         own = {name: Part(local(w).detach(), self._regions[name], tuple(w.shape)) for name, w in self.weights.items()}
         return own | dict(self._state_parts())
 
-    def restore(self, checkpoint: Weights, updates: int) -> None:
+    def restore(self, checkpoint: TensorSource, updates: int) -> None:
         self.updates = updates
         for key, part in self._state_parts():
             if key not in checkpoint.shapes:
@@ -161,28 +138,10 @@ class Optimizer:
             part.values.copy_(checkpoint.read(key, part.region))
 
     def _state_parts(self) -> Iterator[tuple[str, Part]]:
-        for name, averages in self._averages.items():
+        for name, moments in self._moments.items():
             (*rows, columns), (*height, width) = self._regions[name], self.weights[name].shape
-            for kind, average in averages.items():
-                for suffix, values in average.tensors.items():
+            for kind, moment in moments.items():
+                for suffix, values in moment.tensors.items():
                     block = math.gcd(width, 64) if suffix == "-scales" else 1
                     region = (*rows, slice(columns.start // block, columns.stop // block))
                     yield f"{STATE_PREFIX}{kind}{suffix}/{name}", Part(values, region, (*height, width // block))
-
-
-def _squared_norm(tensors: list[Tensor]) -> Tensor:
-    if tensors[0].device.type == "cpu":  # where a norm sums in one long fp32 chain, and is both slow and inexact
-        pieces = (flat.float() for tensor in tensors for flat in tensor.flatten().split(2**20))
-        return torch.stack([piece @ piece for piece in pieces]).sum()
-    return torch.stack(torch._foreach_norm(tensors, 2, dtype=torch.float32)).square().sum()
-
-
-def _buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
-    bucket: list[Tensor] = []
-    for tensor in tensors:
-        if bucket and sum(map(torch.numel, bucket)) + tensor.numel() > WIDENED_AT_A_TIME:
-            yield bucket
-            bucket = []
-        bucket.append(tensor)
-    if bucket:
-        yield bucket

@@ -1,29 +1,33 @@
 """`log.profile`: a trace and a memory snapshot of chosen steps, and a short table of where the time went."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from sapwood import _files
+from sapwood import _compat, _files
 from sapwood._console import say
-from sapwood._parallel.world import World
+from sapwood._runtime.world import World
 
 _ROWS = 10
 
 
 class Profiler:
+    """Records the chosen steps, and costs nothing in the others."""
+
     def __init__(self, steps: range, run: Path, world: World) -> None:
         self._steps, self._folder, self._world = steps, run / "profile", world
         self._running: Any = None
+        self._recording = ExitStack()
 
     @contextmanager
     def around(self, step: int, is_last: bool) -> Iterator[None]:
         if step in self._steps and self._running is None:
             if self._world.device.type == "cuda":
-                torch.cuda.memory._record_memory_history(max_entries=100_000)
+                snapshot = self._folder / f"memory-rank-{self._world.rank}.pickle"
+                self._recording.enter_context(_compat.recording_cuda_memory(snapshot))
             self._running = torch.profiler.profile(profile_memory=True, record_shapes=True, acc_events=True)
             self._running.start()
         yield
@@ -31,7 +35,7 @@ class Profiler:
             self._running.stop()
             self._write(self._running, step)
             self._running = None
-            self._world.wait()
+            self._world.barrier()
 
     def _write(self, profile: Any, step: int) -> None:
         folder, rank, on_cpu = self._folder, self._world.rank, self._world.device.type == "cpu"
@@ -39,8 +43,7 @@ class Profiler:
         profile.export_chrome_trace(str(folder / f"trace-rank-{rank}.json"))
         events = profile.key_averages()
         if self._world.device.type == "cuda":
-            torch.cuda.memory._dump_snapshot(str(folder / f"memory-rank-{rank}.pickle"))
-            torch.cuda.memory._record_memory_history(enabled=None)
+            self._recording.close()
         else:  # only CUDA's allocator takes snapshots
             used = {e.key: e.self_cpu_memory_usage if on_cpu else e.self_device_memory_usage for e in events}
             _files.write_json(

@@ -7,14 +7,16 @@ from sapwood._config.schema import Schedule
 
 
 @dataclass(frozen=True)
-class Rates:
+class LRSchedule:
+    """A linear warmup, then the decay that the settings name."""
+
     schedule: Schedule
     peak: float
     total: int
     warmup: int
 
-    def at(self, step: int) -> float:
-        """Steps count from 1. The rate reaches the floor just after the last, so that no step is wasted."""
+    def lr(self, step: int) -> float:
+        """Steps count from 1. It reaches the floor just after the last, so that no step is wasted."""
         if step <= self.warmup:
             return self.peak * step / self.warmup
         name, floor, decay = self.schedule.name, self.schedule.floor, self.schedule.decay

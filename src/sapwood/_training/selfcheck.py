@@ -15,10 +15,13 @@ from sapwood._console import warn
 from sapwood._errors import Refused, SapwoodError, first_line
 from sapwood._forest import Array, Forest
 from sapwood._kernels import attention
-from sapwood._model.decoder import Decoder
-from sapwood._parallel.failures import is_out_of_memory
+from sapwood._models.attention import fused_kernel, score_config
+from sapwood._models.config import ModelConfig
+from sapwood._models.execution import DTYPES
+from sapwood._models.spec import ModelSpec
 from sapwood._parallel.mesh import Mesh
-from sapwood._training.device import forget_memory
+from sapwood._runtime.device import forget_memory
+from sapwood._runtime.failures import is_out_of_memory
 from sapwood._training.probe import OUTPUT, run_probe
 
 
@@ -53,11 +56,11 @@ class _Fault(NamedTuple):
     is_compilers: bool = False  # the compiler gave up, so nothing wrong was computed
 
 
-def proven(model: Decoder, config: Config, plan: Plan, mesh: Mesh) -> Plan:
-    """The plan without whichever parts are wrong here. Every rank calls it, with the model on the meta device."""
+def proven(spec: ModelSpec, config: Config, plan: Plan, mesh: Mesh) -> Plan:
+    """The plan without whichever parts are wrong here. Every rank calls it."""
     if not (parts := _parts(config, plan)):
         return plan
-    faults = _Check(model, config, plan, mesh, parts).faults()
+    faults = _Check(spec, plan, mesh, parts).faults()
     gc.collect()
     forget_memory(mesh.world.device)
     for part, fault in faults.items():
@@ -72,10 +75,13 @@ def proven(model: Decoder, config: Config, plan: Plan, mesh: Mesh) -> Plan:
 def _parts(config: Config, plan: Plan) -> list[_Part]:
     """What the plan turned on. A part may rest on those before it."""
     compile_asked = "compile=auto" if config.compile is True else None
+    plain_attention = "tiled" if plan.attention == "flash" else plan.attention
     parts = [
-        _Part("fused attention", "attention", "tiled", "attention=tiled" if config.attention == "flash" else None),
+        _Part(
+            "fused attention", "attention", plain_attention, "attention=tiled" if config.attention == "flash" else None
+        ),
         _Part("grouped experts", "grouped_experts", False, compile_asked),
-        _Part("FP8", "precision", plan.arithmetic, "precision=bf16"),
+        _Part("FP8", "precision", plan.dtype, "precision=bf16"),
         _Part("compiled blocks", "compile", False, compile_asked),
         _Part("the compiled loss", "compile_loss", False, compile_asked),
     ]
@@ -87,15 +93,15 @@ def _without(plan: Plan, *parts: _Part) -> Plan:
 
 
 class _Check:
-    def __init__(self, model: Decoder, config: Config, plan: Plan, mesh: Mesh, parts: list[_Part]) -> None:
-        self._model, self._config, self._plan, self._mesh, self._parts = model, config, plan, mesh, parts
-        self._expected = run_probe(model, config, _without(plan, *parts), mesh, warn)
+    def __init__(self, spec: ModelSpec, plan: Plan, mesh: Mesh, parts: list[_Part]) -> None:
+        self._spec, self._plan, self._mesh, self._parts = spec, plan, mesh, parts
+        self._expected = run_probe(spec, _without(plan, *parts), mesh, warn)
 
     def faults(self) -> dict[_Part, _Fault]:
         """All the parts are tried together. Only if that fails are they turned on one by one, to find which."""
         faults: dict[_Part, _Fault] = {}
         if self._plan.attention == "flash":
-            cause = fault_in_flash(self._model, self._mesh.world.device)
+            cause = fault_in_flash(self._spec.meta_model.config, DTYPES[self._plan.dtype], self._mesh.world.device)
             if fault := self._on_any_rank(_Fault(cause) if cause else None):
                 faults[self._parts[0]] = fault
         suspects = [part for part in self._parts if part not in faults]
@@ -113,7 +119,7 @@ class _Check:
 
         gc.collect()  # the last probe
         try:
-            found = run_probe(self._model, self._config, plan, self._mesh, on_compiler_failure)
+            found = run_probe(self._spec, plan, self._mesh, on_compiler_failure)
         except Exception as error:  # a kernel or a driver can raise anything
             if isinstance(error, SapwoodError) or is_out_of_memory(error):
                 raise
@@ -121,11 +127,11 @@ class _Check:
         return self._on_any_rank(faults[0] if faults else None) or self._difference(found, plan.precision)
 
     def _on_any_rank(self, own: _Fault | None) -> _Fault | None:
-        return next(filter(None, self._mesh.world.gather(own)), None)
+        return next(filter(None, self._mesh.world.all_gather_object(own)), None)
 
     def _difference(self, found: Mapping[str, Tensor], precision: str) -> _Fault | None:
         own = torch.stack([_inner_products(found[name], plain) for name, plain in self._expected.items()]).cpu()
-        plain, error, along = np.sum(self._mesh.world.gather(own.double().numpy()), axis=0).T
+        plain, error, along = np.sum(self._mesh.world.all_gather_object(own.double().numpy()), axis=0).T
         is_wrong = _is_wrong(plain, error, along, _TOLERANCES[precision.removesuffix("_rowwise")])
         if not is_wrong.any():
             return None
@@ -153,22 +159,22 @@ def _inner_products(found: Tensor, plain: Tensor) -> Tensor:
     return torch.stack([plain.square().sum(), error.square().sum(), error.mul_(plain).sum()])
 
 
-def fault_in_flash(model: Decoder, device: torch.device) -> str | None:
+def fault_in_flash(config: ModelConfig, dtype: torch.dtype, device: torch.device) -> str | None:
     """What is wrong, if anything, with the output or a gradient, for the model's own heads, windows and scores."""
-    shape, generator = model.shape, torch.Generator().manual_seed(0)
-    windows = {layer.window and min(layer.window, 100) for layer in shape.layers}
-    scoring = model.scoring(device)
+    generator = torch.Generator().manual_seed(0)
+    windows = {layer.window and min(layer.window, 100) for layer in config.layers}
+    scoring = score_config(config, device)
     for shared, window in ((shared, window) for shared in (0, 150) for window in windows):
         sequences = [np.r_[np.arange(shared), np.full(length, length)] for length in (7, 130, 170)]
         forest = Forest.grow([(n, tokens, tokens > 0) for n, tokens in enumerate(sequences)]).padded(512)
         q, k, v, grad = (
-            torch.randn(len(forest), heads, shape.head_width, generator=generator).to(device, model.dtype)
-            for heads in (shape.heads, shape.groups, shape.groups, shape.heads)
+            torch.randn(len(forest), heads, config.head_dim, generator=generator).to(device, dtype)
+            for heads in (config.num_heads, config.num_kv_heads, config.num_kv_heads, config.num_heads)
         )
         grad[forest.computed :] = 0
         inputs, results = [tensor.requires_grad_() for tensor in (q, k, v)], []
         try:
-            for kernel in "tiled", model.flash_kernel:
+            for kernel in "tiled", fused_kernel(config):
                 out = attention.prepare(kernel, forest, np.arange(len(forest)), window, device)(q, k, v, scoring)
                 results.append((out[: forest.computed], *torch.autograd.grad(out, inputs, grad)))
         except Exception as error:  # a compiler or a driver can raise anything

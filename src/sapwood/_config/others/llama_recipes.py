@@ -64,7 +64,7 @@ def translate(sheet: Sheet) -> None:
     if (gamma := sheet.take("gamma", 0.85)) != 1 and (epochs := sheet.ours["epochs"]) > 1 and not batches:
         sheet.put("schedule.name", "linear")
         sheet.put("schedule.floor", round(max(2 * (1 - gamma**epochs) / (1 - gamma) / epochs - 1, 0), 4))
-        sheet.note(f"The rate fell by gamma={gamma} after each epoch. Here it falls in a line, with the same mean.")
+        sheet.note(f"The learning rate fell by gamma={gamma} each epoch. Here it decays linearly, with the same mean.")
     _method(sheet)
     sheet.choose("precision", "use_fp16", {True: "fp16", False: None})
     sheet.choose("optimizer.dtype", "pure_bf16", {True: "bf16", False: None})

@@ -59,7 +59,7 @@ def _model(sheet: Sheet, length: int) -> None:
     sheet.copy("model_config.vocab_size", "model.vocab_size", 50368)
     sheet.copy("model_config.max_position_embeddings", "model.max_seq_len", length)
     if not has_alibi:
-        sheet.note("MPT with learned positions is GPT-2's shape. For its exact GELU, set activation_function: gelu.")
+        sheet.note("MPT with learned positions is built as GPT-2. For its exact GELU, set activation_function: gelu.")
         if (ratio := sheet.take("model.expansion_ratio", 4)) != 4:
             sheet.put("model_config.n_inner", round(ratio * sheet.ours["model_config.hidden_size"]))
 
@@ -100,7 +100,7 @@ def _optimizer(sheet: Sheet) -> None:
     sheet.copy("optimizer.eps", "optimizer.eps")
     sheet.put("optimizer.weight_decay", float(f"{sheet.take('optimizer.weight_decay', 1e-5) / lr:.6g}"))
     if sheet.ours["optimizer.weight_decay"]:
-        sheet.note("Composer doesn't multiply the weight decay by the peak rate, so here it is divided by that.")
+        sheet.note("Composer doesn't multiply the weight decay by the peak learning rate, so here it is divided by it.")
     sheet.put("optimizer.clip", None)
     if sheet.peek("algorithms.gradient_clipping.clipping_type") == "norm":
         sheet.take("algorithms.gradient_clipping.clipping_type")

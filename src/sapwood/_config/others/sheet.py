@@ -15,6 +15,8 @@ _SECRET = re.compile(r"(^|[._])(key|token|password|secret)$")
 
 
 class Sheet:
+    """Another trainer's settings as they are translated. It remembers which were read, so none is dropped unsaid."""
+
     def __init__(self, theirs: dict[str, Any], devices: int | None) -> None:
         self._theirs = dict(flattened(with_numbers(theirs)))
         self._left, self._devices = dict.fromkeys(self._theirs), devices

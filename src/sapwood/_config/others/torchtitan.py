@@ -7,7 +7,7 @@ def translate(sheet: Sheet) -> None:
     sheet.put("model", sheet.take("model.hf_assets_path") or sheet.take("model.tokenizer_path"))
     sheet.put("init", "pretrained" if sheet.take("checkpoint.initial_load_in_hf") else "random")
     flavor = f"{sheet.take('model.name', 'llama3')} {sheet.take('model.flavor', 'debugmodel')}"
-    sheet.note(f"The shape comes from the config.json in model, which should be that of {flavor}.")
+    sheet.note(f"The architecture comes from the config.json in model, which should be that of {flavor}.")
     sheet.copy("output", "job.dump_folder")
     sheet.copy("seed", "training.seed")
     if path := sheet.take("training.dataset_path"):

@@ -1,0 +1,1 @@
+"""Saving, finding and loading a run's state."""

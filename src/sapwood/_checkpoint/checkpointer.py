@@ -1,0 +1,144 @@
+"""Saves checkpoints in the background, and clears away old ones once a new one is whole."""
+
+import shutil
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any, Self
+
+import torch
+from torch.distributed.checkpoint import CheckpointException
+
+from sapwood import _compat, _files
+from sapwood._checkpoint.format import Part, write_manifest, write_tensors
+from sapwood._checkpoint.run import Run, step_of
+from sapwood._config import schema
+from sapwood._config.values import seconds
+from sapwood._console import warn
+from sapwood._errors import SapwoodError, first_line
+from sapwood._runtime.world import World
+
+
+class Checkpointer:
+    """Training waits only while the state is copied, and for an earlier save that is still being written."""
+
+    def __init__(self, run: Run, settings: schema.Checkpoint, world: World) -> None:
+        self._run, self._settings, self._world = run, settings, world
+        self._thread = ThreadPoolExecutor(1)
+        self._writing: Future[str | None] | None = None
+        self._staged: dict[str, Part] = {}
+        self._last = time.monotonic()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        """A save under way is finished if the ranks can still work together."""
+        if kind is None or issubclass(kind, SapwoodError if self._world.size > 1 else Exception):
+            self.wait()
+        self._thread.shutdown(wait=False)
+
+    def is_due(self, step: int) -> bool:
+        every = self._settings.every
+        if self._is_milestone(step) or (isinstance(every, int) and step % every == 0):
+            return True
+        busy = self._writing is not None and not self._writing.done()
+        return isinstance(every, str) and not busy and time.monotonic() - self._last >= seconds(every)
+
+    def save(self, parts: dict[str, Part], state: dict[str, Any]) -> None:
+        """Every rank calls it."""
+        self.wait()
+        self._stage(parts)
+        self._last = time.monotonic()
+        self._writing = self._thread.submit(self._write, state)
+
+    def wait(self) -> str | None:
+        """Until the save under way, if any, has ended on every rank. Says why it failed, if it did."""
+        writing, self._writing = self._writing, None
+        if writing is None:
+            return None
+        failure = writing.result()
+        self._world.barrier()
+        return failure
+
+    def finish(self) -> None:
+        """For the save that a run ends with, whose failure is the run's."""
+        failure = self.wait()
+        self._staged = {}
+        if failure:
+            raise SapwoodError("The run has stopped without its last steps. Mend that, and run the same command.")
+
+    def _stage(self, parts: dict[str, Part]) -> None:
+        device = self._world.device
+        self._staged = self._staged or {
+            name: replace(part, values=torch.empty_like(part.values, device="cpu", pin_memory=device.type == "cuda"))
+            for name, part in parts.items()
+        }
+        rooms, values = ([part.values for part in group.values()] for group in (self._staged, parts))
+        _compat.foreach_copy_(rooms, values, non_blocking=device.type == "cuda")
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+
+    def _write(self, state: dict[str, Any]) -> str | None:
+        folder = self._run.checkpoint(state["step"])
+        draft, first = _files.draft_of(folder), self._world.rank == 0
+        files: dict[str, dict[str, Any]] = {}
+
+        def prepare() -> None:
+            for name, part in self._staged.items():
+                if part.values.numel() and not torch.stack(part.values.aminmax()).isfinite().all():
+                    raise SapwoodError(f"{name} isn't finite")
+            if first:
+                shutil.rmtree(draft, ignore_errors=True)
+                draft.mkdir(parents=True)
+
+        def publish() -> None:
+            if first:
+                write_manifest(draft, state, files)
+                self._run.sync_metrics()
+                _files.publish(folder)
+                self._run.note(saved=state["step"])
+                self._prune(state.get("best", {}).get("step"))
+
+        failure = self._agree(prepare) or self._agree(
+            lambda: files.update(write_tensors(draft, self._staged, self._world))
+        )
+        if not failure:
+            files = {
+                name: file for own in self._world.all_gather_object(files, saving=True) for name, file in own.items()
+            }
+            failure = self._agree(publish)
+        if failure and first:
+            shutil.rmtree(draft, ignore_errors=True)
+            kept = self._run.checkpoints()
+            last = f"the last checkpoint is still {kept[0]}" if kept else "there is no checkpoint yet"
+            warn(f"step {state['step']} couldn't be saved ({failure}); {last}.")
+        return failure
+
+    def _agree(self, work: Callable[[], None]) -> str | None:
+        """The first failure on any rank."""
+        failure = None
+        try:
+            work()
+        except (OSError, SapwoodError, CheckpointException) as error:
+            failure = _root_cause(error)
+        return next(filter(None, self._world.all_gather_object(failure, saving=True)), None)
+
+    def _is_milestone(self, step: int) -> bool:
+        return self._settings.keep_every is not None and step % self._settings.keep_every == 0
+
+    def _prune(self, best: int | None) -> None:
+        for folder in self._run.checkpoints()[self._settings.keep :]:
+            if not self._is_milestone(step := step_of(folder)) and step != best:
+                _files.remove(folder)
+
+
+def _root_cause(error: BaseException) -> str:
+    if isinstance(error, CheckpointException):
+        error = next(iter(error.failures.values()))[0]
+    while not isinstance(error, OSError) and error.__context__:  # torch.save hides a full disk behind its own error
+        error = error.__context__
+    if "unexpected pos" in str(error):  # all that is left of it once another rank has sent it here
+        return "the disk is full or refuses to be written to"
+    return getattr(error, "strerror", None) or first_line(error)

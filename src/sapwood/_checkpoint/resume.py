@@ -1,0 +1,78 @@
+"""Where a run starts: from nothing, from its own newest whole checkpoint, or from another run's."""
+
+from pathlib import Path
+from typing import Any
+
+from sapwood._checkpoint.format import MANIFEST, Checkpoint
+from sapwood._checkpoint.run import Run
+from sapwood._config.load import flattened
+from sapwood._config.schema import Config
+from sapwood._console import warn
+from sapwood._errors import Refused
+from sapwood._runtime.world import World
+
+# What decides the result. The data and the base model are known by their content instead, wherever they lie.
+_DECISIVE = {
+    "seed": True,
+    "init": True,
+    "batch": {"examples", "tokens"},
+    "optimizer": True,
+    "schedule": True,
+    "lora": True,
+}
+_CONTENTS = {"data": "the training data, as tokenized", "base": "the base model", "reference": "dpo.reference"}
+
+Identity = dict[str, Any]
+
+
+def identity_of(config: Config, lr: float, contents: dict[str, str | None], objective: dict[str, Any]) -> Identity:
+    """`contents` are fingerprints, and `objective` is the objective's own identity."""
+    settings = config.model_dump(mode="json", by_alias=True, include=_DECISIVE)  # type: ignore[arg-type]
+    if config.lora:
+        settings["lora"] |= {"alpha": config.lora.effective_alpha, "targets": sorted(config.lora.targets)}
+        settings["lora"]["quantize"] = config.lora.quantize if config.is_quantized else None
+    settings |= objective | {
+        "new_tokens": list(config.new_tokens),
+        "load_balance": config.load_balance != "auto" and [config.load_balance],
+    }
+    return dict(flattened(settings)) | {"optimizer.lr": lr, **contents}
+
+
+def changes(before: Identity, now: Identity) -> list[str]:
+    """A setting that an earlier release didn't have is absent from its runs: it is unchanged while it is off."""
+    keys = [key for key in before | now if (before.get(key) or None) != (now.get(key) or None)]
+    return [_CONTENTS.get(key) or f"{key} (was {before.get(key)}, is {now.get(key)})" for key in keys]
+
+
+def refuse_changes(run: Run, changed: list[str]) -> None:
+    if changed:
+        kept = run.checkpoints()
+        onward = f"resume_from={kept[0]}" if kept else f"model={run.folder}"
+        raise Refused(
+            "\n  ".join([f"{run.folder} holds a run that differs from this one in:", *changed[:8]])
+            + f"\nTo start afresh, choose another output. To go on with the changes, also set {onward}"
+        )
+
+
+def newest_whole(folders: list[Path], world: World) -> Checkpoint:
+    faults: list[str] = []
+    for folder in folders:
+        checkpoint = Checkpoint(folder)
+        with world.sync_errors():
+            damage = checkpoint.damage(world.rank, world.size)
+        if not (damage := next(filter(None, world.all_gather_object(damage)), None)):
+            for fault in faults:
+                warn(f"{fault}. Going back to {folder.name}.")
+            return checkpoint
+        faults.append(f"{folder} is damaged: {damage}")
+    raise Refused("\n".join([*faults[:8], "No checkpoint is whole. Restore one, or start afresh in another output."]))
+
+
+def checkpoints_at(name: str) -> list[Path]:
+    """A checkpoint's folder, or a run's."""
+    path = Path(name).expanduser()
+    found = [path] if (path / MANIFEST).exists() else Run(path).checkpoints()
+    if not found:
+        others = ", ".join(folder.name for folder in Run(path.parent.parent).checkpoints())
+        raise Refused(f"There is no checkpoint at {name}." + (f" That run has {others}." if others else ""))
+    return found

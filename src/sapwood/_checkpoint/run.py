@@ -1,0 +1,155 @@
+"""The run folder. Only the first rank changes it, apart from each rank's own files in a checkpoint."""
+
+import fcntl
+import json
+import re
+import shutil
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+from sapwood import _files
+from sapwood._console import size, warn
+from sapwood._errors import Refused
+from sapwood._runtime.world import World
+
+FORMAT = 1
+_RECORD, _METRICS, _LOCK = "run.json", "metrics.jsonl", ".lock"
+_SECONDS_FOR_THE_LOCK = 5
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
+
+
+def _take(lock: IO[str]) -> None:
+    """A run that was just killed holds its lock until the system has freed its memory."""
+    deadline = time.monotonic() + _SECONDS_FOR_THE_LOCK
+    while True:
+        try:
+            return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.1)
+
+
+class Run:
+    """A run's record, metrics and checkpoints, by their places in its folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def record(self) -> dict[str, Any]:
+        """What the run has noted about itself; nothing, if it hasn't begun."""
+        try:
+            record = _files.read_json(self.folder / _RECORD)
+            newer = record["format"] > FORMAT
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+        except (ValueError, LookupError, TypeError):
+            raise Refused(f"{self.folder / _RECORD} is damaged, or isn't Sapwood's. Choose another output.") from None
+        if newer:
+            raise Refused(f"{self.folder} has format {record['format']}, from a newer Sapwood. Upgrade to open it.")
+        return record
+
+    def note(self, **facts: Any) -> None:
+        _files.write_json(self.folder / _RECORD, {"format": FORMAT} | self.record() | facts)
+
+    def checkpoint(self, step: int) -> Path:
+        return self.folder / "checkpoints" / f"step-{step}"
+
+    def checkpoints(self) -> list[Path]:
+        """Newest first."""
+        found = [path for path in self.folder.glob("checkpoints/step-*") if re.fullmatch(r"step-\d+", path.name)]
+        return sorted(found, key=step_of, reverse=True)
+
+    def metrics(self) -> list[dict[str, Any]]:
+        """Without a last line that is still being written, or that a crash tore."""
+        entries = []
+        with suppress(FileNotFoundError):
+            for line in (self.folder / _METRICS).read_bytes().splitlines():
+                with suppress(ValueError):
+                    entries.append(json.loads(line))
+        return entries
+
+    def log(self, entry: dict[str, Any]) -> None:
+        with (self.folder / _METRICS).open("a") as file:
+            file.write(json.dumps(entry, allow_nan=False) + "\n")
+
+    def sync_metrics(self) -> None:
+        _files.sync(self.folder / _METRICS)
+
+    def rewind(self, step: int) -> None:
+        """Forgets what came after this step, which is about to be done again."""
+        kept = [entry for entry in self.metrics() if entry["step"] <= step and step]
+        _files.write_text(self.folder / _METRICS, "".join(json.dumps(entry) + "\n" for entry in kept))
+        for folder in self.checkpoints():
+            if step_of(folder) > step:
+                _files.remove(folder)
+        for leftover in (*self.folder.glob("checkpoints/.step-*"), *self.folder.glob(".*.partial")):
+            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Holds a lock that the system releases however the process ends."""
+        folder, is_new = self.folder, not self.folder.exists()
+        if not is_new and not self.record() and (folder.is_file() or self._holds_other_files()):
+            raise Refused(f"{folder} holds something that isn't a Sapwood run. Choose another output.")
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            lock = (folder / _LOCK).open("a")
+        except OSError as error:
+            raise Refused(f"Can't write to {folder}: {error.strerror}. Choose another output.") from None
+        with lock:
+            try:
+                _take(lock)
+            except BlockingIOError:
+                raise Refused(f"Another run is using {folder}. Wait for it, or choose another output.") from None
+            except OSError:
+                warn(f"{folder}'s file system has no locks, so nothing keeps a second run out of it.")
+            try:
+                yield
+            finally:
+                if not (folder / _RECORD).exists():  # it never began
+                    with suppress(OSError):
+                        (folder / _LOCK).unlink()
+                        if is_new:
+                            folder.rmdir()
+
+    def _holds_other_files(self) -> bool:
+        ours = (_LOCK, ".probe-", f".{_RECORD}.", "lost+found")
+        return any(not path.name.startswith(ours) for path in self.folder.iterdir())
+
+    def prove_saving(self, world: World, needed: int) -> None:
+        """That every rank can write here, that it is one folder for all of them, and that `needed` bytes fit."""
+        token = world.run_on_rank0(lambda: uuid.uuid4().hex)
+        probes = [self.folder / f".probe-{token}-{rank}.partial" for rank in range(world.size)]
+        apart = f"{self.folder} isn't the same folder on every machine. Put output on a shared file system."
+        try:
+            with world.sync_errors():
+                try:
+                    probes[world.rank].write_text(token)
+                    _files.sync(probes[world.rank])
+                except OSError as error:
+                    unwritable = f"Can't write to {self.folder}: {error.strerror}."
+                    raise Refused(apart if isinstance(error, FileNotFoundError) else unwritable) from None
+            with world.sync_errors():
+                if not all(probe.exists() for probe in (probes if world.rank == 0 else probes[:1])):
+                    raise Refused(apart)
+        finally:
+            with suppress(OSError):
+                probes[world.rank].unlink()
+        world.run_on_rank0(lambda: self._check_room(needed))
+
+    def _check_room(self, needed: int) -> None:
+        held = sum(file.stat().st_size for file in self.folder.rglob("*") if file.is_file())
+        free = shutil.disk_usage(self.folder).free
+        if free + held < needed:
+            raise Refused(
+                f"The checkpoints and the result need {size(needed)}, and {self.folder} has room for "
+                f"{size(free + held)}. Choose another output, or lower checkpoint.keep or raise checkpoint.keep_every."
+            )

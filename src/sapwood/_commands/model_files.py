@@ -1,0 +1,180 @@
+"""The model that a config names: its config, tokenizer and chat template, each fetched on first use."""
+
+import logging
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sapwood._config.load import load
+from sapwood._config.schema import Config, Lora
+from sapwood._console import on_terminal, warn
+from sapwood._data.template import Template, template_source
+from sapwood._data.tokenizer import Tokenizer
+from sapwood._errors import Refused
+from sapwood._export.huggingface import Origin
+from sapwood._models.adapters import lora_of, trained_rows
+from sapwood._models.execution import DTYPES
+from sapwood._models.overrides import overridden
+from sapwood._models.pretrained import NOWHERE, PretrainedModel, find_pretrained
+from sapwood._models.sources import SafetensorsSource
+from sapwood._models.tokens import add_tokens, has_tokenizer, load_tokenizer
+from sapwood._planner.hardware import present
+from sapwood._planner.planner import inference_precision
+
+
+class ModelFiles:
+    """Reads no weights. Its `config` is the one given, with the settings of an adapter that goes on training."""
+
+    def __init__(self, config: Config, revisions: dict[str, str] | None = None, is_sketch: bool = False) -> None:
+        """`revisions` pins hub models by name, and gains those that are found. A sketch needs no tokenizer."""
+        self.config, self.revisions, self._is_sketch = config, {} if revisions is None else revisions, is_sketch
+        _quiet_libraries()
+        if config.lora and config.init == "pretrained" and self._found.adapter:
+            self._continue_adapter(config.lora, self._found.adapter)
+
+    @classmethod
+    def of_result(cls, config: Config, run: Path | None) -> "ModelFiles":
+        """For using a model. A run stands for its result, which carries the tokenizer and template that it had."""
+        if run is None:
+            if config.lora or config.init == "random":
+                raise Refused("lora and init say how to train. To use the result, name the run's folder instead.")
+            return cls(config)
+        as_run = load([run])
+        changes: dict[str, object] = {"lora": None, "init": "pretrained"}
+        if config.model == as_run.model:
+            changes |= {"model": str(run), "new_tokens": ()}
+            if (run / "model").exists() and config.overrides == as_run.overrides:
+                changes["overrides"] = {}
+            if config.tokenizer == as_run.tokenizer:
+                changes["tokenizer"] = None
+            if config.data.chat_template == as_run.data.chat_template != "none":
+                changes["data"] = config.data.model_copy(update={"chat_template": None})
+        return cls(config.model_copy(update=changes))
+
+    def _find(self, name: str) -> PretrainedModel:
+        found = find_pretrained(name, self.revisions.get(name), self.config.trust_remote_code)
+        if revision := (found.adapter or found).revision:
+            self.revisions[name] = revision
+        return found
+
+    @cached_property
+    def _found(self) -> PretrainedModel:
+        """The model as it is stored, or a bare architecture."""
+        from transformers import CONFIG_MAPPING
+
+        config = self.config
+        if (
+            config.init == "random"
+            and config.overrides
+            and config.model in CONFIG_MAPPING
+            and not Path(config.model).exists()
+        ):
+            return PretrainedModel(config.model, NOWHERE, changes={"model_type": config.model})
+        return self._find(config.model)
+
+    def _continue_adapter(self, asked: Lora, adapter: PretrainedModel) -> None:
+        """The adapter's own settings stand in for those that the user left out."""
+        own = lora_of(adapter, SafetensorsSource(adapter.weight_files()))
+        given = asked.model_dump(include=asked.model_fields_set)
+        lora = own.model_copy(update={key: given[key] for key in given if key in ("dropout", "quantize")})
+        for key in given.keys() & {"rank", "alpha", "dora", "rslora"}:
+            if given[key] not in (getattr(own, key), "auto"):
+                raise Refused(f"lora.{key} is {given[key]}, but the adapter that is to go on has {getattr(own, key)}.")
+        targets = asked.targets if "targets" in given else own.targets
+        self.config = self.config.model_copy(update={"lora": lora.model_copy(update={"targets": targets})})
+
+    @cached_property
+    def base(self) -> PretrainedModel:
+        """With the config's changes, and room for every token."""
+        config, base = self.config, self._found
+        if base.folder == NOWHERE:
+            base = base.changed(self._settings_for_an_architecture(base))
+        base = overridden(base, config.overrides)
+        base = replace(base, length=None if config.data.max_length == "auto" else config.data.max_length)
+        spellings = self._tokenizer[1] if config.new_tokens else {}
+        if base.adapter and (rows := trained_rows(base.adapter)):
+            if spellings:
+                raise Refused("The adapter already adds tokens. Merge it first, with `sapwood export`, to add more.")
+            spellings = {row: [0] for row in rows}  # the adapter has the values
+        if spellings and max(spellings) >= base.text_config.vocab_size:
+            base = base.changed({"vocab_size": max(spellings) + 1})
+        return replace(base, spellings=spellings)
+
+    def _settings_for_an_architecture(self, base: PretrainedModel) -> dict[str, Any]:
+        from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as classes
+
+        settings: dict[str, Any] = {"architectures": [classes.get(base.name)]}
+        if self.config.tokenizer and not self._is_sketch:
+            tokenizer = self._tokenizer[0]
+            settings |= {f"{kind}_token_id": getattr(tokenizer, f"{kind}_token_id") for kind in ("bos", "eos")}
+            settings |= {"pad_token_id": None, "vocab_size": len(tokenizer)}
+        return settings
+
+    @cached_property
+    def _tokenizer_place(self) -> Path:
+        name = self.config.tokenizer
+        if name and Path(name).expanduser().is_file():
+            file = Path(name).expanduser().absolute()
+            return file.parent if file.suffix == ".json" else file
+        if not name and self._found.folder == NOWHERE:
+            raise Refused("A model that is only an architecture has no tokenizer. Name one with tokenizer=...")
+        return (self._find(name) if name else self._found).tokenizer_folder
+
+    @property
+    def lacks_tokenizer(self) -> bool:
+        return not self.config.tokenizer and not has_tokenizer(self._found.tokenizer_folder)
+
+    @cached_property
+    def _tokenizer(self) -> tuple[Any, dict[int, list[int]]]:
+        """transformers' tokenizer, and how each new token used to be spelled."""
+        config = self.config
+        tokenizer = load_tokenizer(self._tokenizer_place, config.trust_remote_code)
+        template = template_source(config.data.chat_template, tokenizer.chat_template)
+        return tokenizer, add_tokens(tokenizer, config.new_tokens, str(template))
+
+    @cached_property
+    def template(self) -> Template:
+        data = self.config.data
+        tokenizer = Tokenizer(self._tokenizer[0], data.special_tokens == "parse")
+        template = Template(tokenizer, data.chat_template, data.template_args)
+        if data.chat_template and len(tokenizer.encode(mark := template.end_of_turn, at_start=False)) > 1:
+            warn(f"{mark} ends a turn but isn't one token, so the result stops at that text. Add it to new_tokens.")
+        return template
+
+    @property
+    def system(self) -> str | None:
+        """The system prompt that the config gives every row."""
+        sources = self.config.data.train or ()
+        return (len(sources) == 1 and sources[0].system) or self.config.data.system
+
+    @property
+    def origin(self) -> Origin:
+        return Origin(self.base, self.template, self._tokenizer_place, bool(self.config.new_tokens))
+
+    @property
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._tokenizer[0].get_vocab())
+
+
+def inference_dtype_and_device(
+    files: ModelFiles, parameters: int | None = None, device: str | None = None
+) -> tuple[torch.dtype, torch.device]:
+    """For using the model on one device. Without `parameters`, its size is taken from its files."""
+    hardware = present(device or files.config.device)
+    weight_bytes = 2 * parameters if parameters else sum(file.stat().st_size for file in files.base.weight_files())
+    return DTYPES[inference_precision(files.config.precision, hardware, weight_bytes)], torch.device(hardware.kind)
+
+
+def _quiet_libraries() -> None:
+    import huggingface_hub.utils
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    for name in "torch.utils._pytree", "torchao":  # importing torchao warns of kernels that aren't used here
+        logging.getLogger(name).setLevel(logging.ERROR)
+    if on_terminal():
+        huggingface_hub.utils.enable_progress_bars()

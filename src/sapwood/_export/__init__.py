@@ -1,0 +1,1 @@
+"""Weights out, in the forms that other software reads."""

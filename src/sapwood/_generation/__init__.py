@@ -1,0 +1,1 @@
+"""Replies from a model, and the tool calls in them."""

@@ -1,1 +1,0 @@
-"""One decoder, a short description per family, and weights in and out. Written for one device."""

@@ -1,0 +1,138 @@
+"""What the rest of Sapwood may ask of a model, whether it is the tuned decoder or a transformers class."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from sapwood._forest import Array, Forest
+from sapwood._kernels.attention import AttentionKernel
+from sapwood._kernels.logprobs import Scores, Targets
+from sapwood._kernels.transfer import to_device
+from sapwood._models.config import ModelConfig
+from sapwood._models.costs import ActivationSizes, Flops, SublayerMemory
+from sapwood._models.execution import Execution
+from sapwood._models.sources import TensorSource
+
+
+class Feature(Enum):
+    """What only some models can do. Ask `model.supports(feature)`, never for the model's class."""
+
+    SHARED_PREFIXES = auto()
+    CHUNKED_LOSS = auto()
+    CHUNKED_MLP = auto()
+    ATTENTION_KERNELS = auto()
+    SHARDED_FORESTS = auto()  # tensor and context parallelism
+    COMPILATION = auto()
+    LOW_BIT_PROJECTIONS = auto()  # FP8 and NF4
+    LORA_DROPOUT = auto()
+    GGUF = auto()
+
+
+@dataclass(frozen=True)
+class ModelInputs:
+    """A forest as one device needs it, already there."""
+
+    forest: Forest
+    tokens: Tensor
+    positions: Tensor | None
+    rows: Tensor  # which of `tokens` predict
+    targets: Targets
+    target_places: Tensor  # of this device's targets among the forest's
+    kernels: dict[int | None, AttentionKernel] = field(default_factory=dict)  # by window
+    attention_positions: Tensor | None = None
+    noises: tuple[Tensor, Tensor] | tuple[None, None] = (None, None)  # dropout's, for attention's nodes and the MLP's
+    paths: tuple[Tensor, Tensor] | None = None  # [sequences, nodes] over their lengths, and [sequences] their weights
+
+
+class ModelOutput(NamedTuple):
+    """The gradient is carried by `loss` if the forward pass was given a scale, and by `log_probs` if not."""
+
+    log_probs: Tensor  # [targets] zero for another device's
+    loss: Tensor  # the cross-entropy summed over this device's targets, times the scale
+    load_balance: Tensor | None = None  # this device's part of the experts' load-balancing term, times the scale
+
+
+class CausalLM(nn.Module, ABC):
+    """Takes a forest to its targets' log-probs. It is whole, on the meta device, when its constructor returns."""
+
+    lm_head: Any
+    path = "tuned"  # how it trains, as `plan` says it
+    limiting_reason = ""  # what in the model's config makes it lack features
+
+    def __init__(self, config: ModelConfig, execution: Execution, load_balance: float = 0.0) -> None:
+        """`load_balance` is the weight of the experts' load-balancing term."""
+        super().__init__()
+        self.config, self.execution, self.load_balance = config, execution, load_balance
+
+    @property
+    @abstractmethod
+    def blocks(self) -> list[Any]: ...
+
+    @property
+    @abstractmethod
+    def embeddings(self) -> list[Any]:
+        """The tokens' first."""
+
+    @property
+    def trains_all(self) -> bool:
+        return bool(self.embeddings[0].weight.requires_grad)
+
+    def put(self, array: Array) -> Tensor:
+        """Copies to the model's device, without a wait."""
+        return to_device(array, self.execution.device)
+
+    # The forward pass
+
+    @abstractmethod
+    def prepare_inputs(self, forest: Forest, dropout_seed: int | None = None) -> ModelInputs: ...
+
+    @abstractmethod
+    def embed(self, inputs: ModelInputs) -> Tensor: ...
+
+    @abstractmethod
+    def run_layers(
+        self, hidden: Tensor, inputs: ModelInputs, layers: range | None = None
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Through those layers, or all. Also gives what each router chose, if load balancing is on."""
+
+    @abstractmethod
+    def head(self, hidden: Tensor, inputs: ModelInputs, scale: float | None) -> Scores: ...
+
+    def forward(self, inputs: ModelInputs, scale: float | None = None) -> ModelOutput:
+        """Given the `scale` of a cross-entropy loss, the head forms its gradient while the logits are at hand."""
+        hidden, _ = self.run_layers(self.embed(inputs), inputs)
+        return ModelOutput(*self.head(hidden, inputs, scale))
+
+    # What it can do
+
+    def supports(self, feature: Feature) -> bool:
+        return True
+
+    def why_limited(self) -> str:
+        """The end of a sentence that refuses a feature."""
+        return ""
+
+    def splits(self, ranks: int, quantized: bool) -> tuple[bool, bool]:
+        """Whether tensor parallelism can divide the attention, and the MLP."""
+        return ranks == 1, ranks == 1
+
+    def check_packing(self, on_all_ranks: Callable[[bool], bool]) -> bool:
+        """Once the weights are loaded: whether a forest may hold several examples. Every rank calls it."""
+        return True
+
+    def as_published(self, weights: TensorSource, names: list[str]) -> tuple[TensorSource, list[str]]:
+        """The named tensors, under the names and in the shapes that the family's published files have."""
+        return weights, names
+
+    # What it costs
+
+    @abstractmethod
+    def flops(self) -> Flops: ...
+
+    @abstractmethod
+    def block_memory(self, sizes: ActivationSizes) -> tuple[SublayerMemory, SublayerMemory]:
+        """Of the last block's mixer and MLP."""

@@ -1,0 +1,85 @@
+"""How a model is to run: all that a plan and a layout decide, as the one argument that its constructor takes for it."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sapwood._forest import Array, Forest
+from sapwood._kernels.attention import AttentionKernel
+from sapwood._kernels.logprobs import HeadConfig
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def chunk_of(length: int, index: int, count: int) -> range:
+    """As `torch.chunk` divides: the last chunks may be short or empty."""
+    size = -(-length // count)
+    return range(length)[index * size : (index + 1) * size]
+
+
+@dataclass(frozen=True)
+class TensorShard:
+    """This device's place in tensor parallelism."""
+
+    rank: int = 0
+    size: int = 1
+    splits_attention: bool = True  # a sublayer that isn't split keeps whole weights, and works on its own nodes
+    splits_mlp: bool = True
+
+    def chunk(self, length: int) -> range:
+        return chunk_of(length, self.rank, self.size)
+
+
+@dataclass(frozen=True)
+class TokenShard:
+    """Which of a forest's nodes this device works on."""
+
+    forest: Forest  # with whatever filler the division needs
+    nodes: Array  # embedded and scored
+    between: Array  # held between sublayers
+    attention: Array  # ascending
+    mlp: Array
+    targets: Array  # which of the forest's targets `nodes` predict
+
+
+class ForestSharding:
+    """How the devices that work on one forest divide its nodes. In this base class there is one, which has them all."""
+
+    ranks = 1
+
+    def shard(self, forest: Forest) -> TokenShard:
+        forest = forest.padded(1)
+        nodes = np.arange(len(forest))
+        return TokenShard(forest, nodes, nodes, nodes, nodes, np.arange(len(forest.target_nodes)))
+
+    def with_all_keys(self, kernel: AttentionKernel, forest: Forest) -> AttentionKernel:
+        """From a kernel that takes every node's keys and values, one that takes only this device's."""
+        return kernel
+
+    def sum_over_nodes(self, own: Tensor) -> Tensor:
+        """Completes a sum over the nodes that this device holds between sublayers. No gradient goes through."""
+        return own.detach()
+
+    def sum_over_targets(self, own: Tensor) -> Tensor:
+        """Completes a sum over the targets that this device scores. No gradient goes through."""
+        return own.detach()
+
+
+@dataclass(frozen=True)
+class Execution:
+    """Apart from the rounding of its dtypes and formats, nothing here changes what the model computes."""
+
+    dtype: torch.dtype = torch.float32  # of activations and frozen weights
+    trained_dtype: torch.dtype = torch.float32
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    projection_format: str | None = None  # "nf4", "fp8" or "fp8_rowwise"
+    fused_attention: bool = False
+    grouped_experts: bool = False
+    lora_in_place: bool = True  # selective recomputation refuses a matmul whose result is changed afterwards
+    prunes_last_block: bool = True  # after its attention, it goes on only with the nodes that predict
+    row_multiple: int = 1  # that the number of those is rounded up to
+    head: HeadConfig = field(default_factory=HeadConfig)
+    tensor: TensorShard = field(default_factory=TensorShard)
+    forests: ForestSharding = field(default_factory=ForestSharding)

@@ -1,0 +1,216 @@
+"""Any causal model that the tuned decoder doesn't implement, through its transformers class."""
+
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from sapwood._config.schema import Lora
+from sapwood._errors import Refused
+from sapwood._forest import Array, Forest
+from sapwood._kernels.logprobs import Scores, Targets
+from sapwood._models.causal_lm import CausalLM, Feature, ModelInputs
+from sapwood._models.config import LayerConfig, ModelConfig, NormConfig
+from sapwood._models.costs import ActivationSizes, Flops, SublayerMemory
+from sapwood._models.execution import Execution
+from sapwood._models.factory import ModuleFactory
+from sapwood._models.hf_classes import as_stored, new_transformers_model
+from sapwood._models.layers import Projection, projections
+from sapwood._models.lora import adapter_for
+from sapwood._models.pretrained import PretrainedModel
+from sapwood._models.sources import InMemorySource, TensorSource
+
+_LACKS = "shared prefixes, the chunked loss, tensor and context parallelism, compilation, FP8, NF4 and LoRA dropout"
+_READ_DIRECTLY = ("dt_proj", "gate", "router")  # such layers' owners use the weight without calling them
+
+
+class HFCausalLM(CausalLM):
+    """It takes forests without branches.
+
+    The class goes from token ids to logits in one call, so `embed` passes the ids on, and `run_layers` gives logits.
+    """
+
+    def __init__(
+        self, base: PretrainedModel, lora: Lora | None, execution: Execution, is_frozen: bool, reason: str
+    ) -> None:
+        """`reason` is what the tuned decoder lacks."""
+        # Only the weights go to the meta device: buffers such as RoPE's frequencies are in no file.
+        with torch.nn.modules.module.register_module_parameter_registration_hook(_to_meta):  # type: ignore[arg-type]
+            inner = new_transformers_model(base).eval()
+        blocks = _blocks_of(inner)
+        super().__init__(_estimated_config(base, inner, len(blocks)), execution)
+        if lora and base.new_rows:
+            raise Refused("This model trains through transformers, where new_tokens needs all weights to train.")
+        _use_our_projections(inner, blocks, lora, execution)
+        # Its children are registered here and it is not, so that parameters have the names that they have in it.
+        self._held, self._blocks = (inner,), blocks
+        for name, child in inner.named_children():
+            self.add_module(name, child)
+        self.limiting_reason, self._arguments = reason, inspect.signature(inner.forward).parameters
+        self.path = f"transformers, because of {reason}; it lacks {_LACKS}"
+        self._packs = False  # until `check_packing` has shown that sequences can go end to end in one row
+        ModuleFactory(self.config, lora, execution, is_frozen).set_trainable(self)
+
+    @property
+    def _inner(self) -> Any:
+        return self._held[0]
+
+    @property
+    def blocks(self) -> list[Any]:
+        return self._blocks
+
+    @property
+    def embeddings(self) -> list[Any]:
+        return [self._inner.get_input_embeddings()]
+
+    def prepare_inputs(self, forest: Forest, dropout_seed: int | None = None) -> ModelInputs:
+        return self._inputs(forest, self._packs)
+
+    def _inputs(self, forest: Forest, packs: bool) -> ModelInputs:
+        """Sequences go end to end in one line, or each in a line of its own with the padding after it."""
+        padded, put = forest.padded(1), self.put
+        line, column = np.cumsum(padded.positions == 0) - 1, padded.positions
+        if packs:
+            line, column = np.zeros_like(line), np.arange(len(padded))
+        tokens, positions = np.zeros((2, line.max() + 1, column.max() + 1), np.int64)
+        tokens[line, column], positions[line, column] = padded.tokens, padded.positions
+        columns, column_of_target = np.unique(column[padded.target_nodes], return_inverse=True)
+        rows = line[padded.target_nodes] * len(columns) + column_of_target
+        targets = Targets(put(rows), put(padded.target_tokens), put(padded.target_weights))
+        places = put(np.arange(len(rows)))
+        return ModelInputs(forest, put(tokens), put(positions) if packs else None, put(columns), targets, places)
+
+    def embed(self, inputs: ModelInputs) -> Tensor:
+        return inputs.tokens
+
+    def run_layers(
+        self, hidden: Tensor, inputs: ModelInputs, layers: range | None = None
+    ) -> tuple[Tensor, list[Tensor]]:
+        if layers not in (None, range(len(self.blocks))):
+            raise Refused(f"The layers can't be run apart: {self.why_limited()}.")
+        options: dict[str, Any] = {} if inputs.positions is None else {"position_ids": inputs.positions}
+        if "logits_to_keep" in self._arguments:
+            options["logits_to_keep"] = inputs.rows
+        device, dtype = self.execution.device, self.execution.dtype
+        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False):
+            logits = self._inner(input_ids=hidden, use_cache=False, **options).logits
+        return logits if "logits_to_keep" in options else logits[:, inputs.rows], []
+
+    def head(self, hidden: Tensor, inputs: ModelInputs, scale: float | None) -> Scores:
+        rows, tokens, weights = inputs.targets
+        log_probs = -functional.cross_entropy(hidden.flatten(0, 1)[rows].float(), tokens, reduction="none")
+        return Scores(log_probs, -(log_probs * weights).sum() * (scale or 1))  # type: ignore[operator]
+
+    def supports(self, feature: Feature) -> bool:
+        return False
+
+    def why_limited(self) -> str:
+        return (
+            f"because of {self.limiting_reason}, this model trains through its transformers class, which lacks {_LACKS}"
+        )
+
+    def check_packing(self, on_all_ranks: Callable[[bool], bool]) -> bool:
+        self._packs = on_all_ranks(self._keeps_sequences_apart())
+        return self._packs
+
+    @torch.no_grad()
+    def _keeps_sequences_apart(self) -> bool:
+        """Whether a packed sequence scores as it does alone, and is unmoved by the one before it.
+
+        Refuses a model that isn't causal at all. Every rank runs the same passes, which may hold collectives.
+        """
+        tokens = np.random.default_rng(0).integers(0, self.config.vocab_size, (3, 12))
+
+        def scores(*sequences: Array, packs: bool) -> Tensor:
+            forest = Forest.grow([(n, one, np.ones(len(one), bool)) for n, one in enumerate(sequences)], share=False)
+            return self(self._inputs(forest, packs)).log_probs
+
+        slack = 1e-3 if self.execution.dtype == torch.float32 else 0.3
+        alone = scores(tokens[0], packs=False)
+        with_another_end = scores(np.r_[tokens[0, :6], tokens[1, 6:]], packs=False)
+        if not torch.allclose(with_another_end[:5], alone[:5], atol=slack):
+            raise Refused("This model's tokens see those after them, so it can't be trained as a causal model.")
+        if "position_ids" not in self._arguments:
+            return False
+        first, second = (scores(before, tokens[0], packs=True)[-len(alone) :] for before in tokens[1:])
+        return torch.equal(first, second) and torch.allclose(first, alone, atol=slack)
+
+    def as_published(self, weights: TensorSource, names: list[str]) -> tuple[TensorSource, list[str]]:
+        own = self._inner.state_dict()
+        if as_stored(self._inner, own).keys() == own.keys():
+            return weights, names
+        converted = as_stored(self._inner, {name: weights.read(name) for name in names})
+        return InMemorySource(converted), list(converted)
+
+    def flops(self) -> Flops:
+        """All that is known of the class is its matrices."""
+        config = self.config
+        matrices = [weight for block in self.blocks for weight in block.parameters() if weight.ndim > 1]
+        per_node = sum(weight.numel() * (6 if weight.requires_grad else 4) for weight in matrices)
+        head = 2 * config.vocab_size * config.hidden_size * (2 + self.trains_all)
+        return Flops(per_node, head, {math.inf: 12 * config.num_heads * config.head_dim * len(config.layers)})
+
+    def block_memory(self, sizes: ActivationSizes) -> tuple[SublayerMemory, SublayerMemory]:
+        """A generous guess, since the class's code is unknown."""
+        outputs = sum(projection.outputs for projection in projections(self.blocks[-1]).values())
+        results = sizes.rows * max(outputs, 12 * sizes.hidden_size) * sizes.itemsize
+        return SublayerMemory(3 * results, results, results), SublayerMemory(sizes.hidden, 0, 0)
+
+
+class _BatchedProjection(Projection):
+    """Takes any leading dimensions, and follows autocast."""
+
+    def forward(self, x: Tensor, noise: Tensor | None = None) -> Tensor:
+        dtype = torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
+        return super().forward(x.reshape(-1, self.inputs).to(dtype)).view(*x.shape[:-1], self.outputs).clone()
+
+
+def _to_meta(module: nn.Module, name: str, weight: nn.Parameter | None) -> nn.Parameter | None:
+    return None if weight is None or weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
+
+
+def _blocks_of(model: nn.Module) -> list[Any]:
+    """The list of layers that holds the most weights."""
+    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    return list(max(lists, key=lambda layers: sum(map(torch.numel, layers.parameters())), default=[]))
+
+
+def _estimated_config(base: PretrainedModel, inner: Any, layers: int) -> ModelConfig:
+    """Enough for the planner. The tables count as tied, since FSDP must keep them together if they are."""
+    config = base.config.get_text_config()
+    (vocab_size, hidden_size), heads = (
+        inner.get_input_embeddings().weight.shape,
+        getattr(config, "num_attention_heads", 0),
+    )
+    return ModelConfig(
+        vocab_size=vocab_size,
+        hidden_size=hidden_size,
+        intermediate_size=4 * hidden_size,
+        num_heads=heads,
+        num_kv_heads=heads,
+        head_dim=hidden_size // max(heads, 1),
+        layers=(LayerConfig(),) * layers,
+        tie_word_embeddings=True,
+        norm=NormConfig(0),
+        init_std=getattr(config, "initializer_range", 0.02),
+    )
+
+
+def _use_our_projections(inner: nn.Module, blocks: list[Any], lora: Lora | None, execution: Execution) -> None:
+    """In place of the blocks' linear layers, so that they can have adapters."""
+    in_blocks = {module for block in blocks for module in block.modules()}
+    for path, owner in list(inner.named_modules()):
+        for name, layer in list(owner.named_children()) if owner in in_blocks else ():
+            transposed = type(layer).__name__ == "Conv1D"
+            if name not in _READ_DIRECTLY and (transposed or type(layer).__name__ in ("Linear", "FalconLinear")):
+                weight: Any = layer.weight
+                inputs, outputs = weight.shape if transposed else reversed(weight.shape)
+                adapter = adapter_for(f"{path}.{name}", lora, execution.lora_in_place)
+                projection = _BatchedProjection(inputs, outputs, layer.bias is not None, transposed, adapter)
+                projection.weight = weight  # which may be tied to another
+                setattr(owner, name, projection)

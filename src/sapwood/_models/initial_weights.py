@@ -1,0 +1,100 @@
+"""The weights that a model starts from: pretrained or random, with or without an adapter that came with them."""
+
+import math
+
+import torch
+
+from sapwood._errors import Refused, first_line
+from sapwood._models import mistral
+from sapwood._models.adapters import AdapterInit, MergedSource, ResizedEmbeddings, lora_of
+from sapwood._models.causal_lm import CausalLM
+from sapwood._models.decoder import Decoder
+from sapwood._models.hf_causal_lm import HFCausalLM
+from sapwood._models.hf_classes import new_transformers_model
+from sapwood._models.layers import Norm
+from sapwood._models.pretrained import PretrainedModel
+from sapwood._models.sources import (
+    ChainedSource,
+    InMemorySource,
+    RandomInit,
+    RenamedSource,
+    SafetensorsSource,
+    TensorSource,
+    check_shapes,
+    shapes_of,
+)
+from sapwood._models.spec import ModelSpec
+
+_HARMLESS_EXTRAS = ("lm_head.weight", "rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
+
+
+def initial_weights(spec: ModelSpec, init: str = "pretrained", seed: int = 0) -> TensorSource:
+    """An adapter that comes with the base goes on training if the spec has LoRA, and is otherwise merged in."""
+    model, adapter = spec.meta_model, spec.base.adapter if init == "pretrained" else None
+    drawn = RandomInit(shapes_of(model), seed, model.config.init_std, _init_factors(model))
+    if init == "pretrained":
+        base = _pretrained(spec)
+    else:
+        base = _drawn_by_transformers(spec.base, seed) if isinstance(model, HFCausalLM) else drawn
+
+    stored_adapter: TensorSource = InMemorySource({})
+    if adapter:
+        stored_adapter = SafetensorsSource(adapter.weight_files())
+        merged = MergedSource(base, stored_adapter, spec.merge_config(lora_of(adapter, stored_adapter)))
+        if not spec.lora:
+            return ChainedSource(merged, drawn)
+        wanted = {name: shape for name, shape in drawn.shapes.items() if ".lora_" in name}
+        check_shapes(wanted, stored_adapter, adapter.name, ["trainable_tokens_delta"])
+    if not spec.lora:
+        return ChainedSource(base, drawn)
+    return ChainedSource(stored_adapter, AdapterInit(base, drawn.shapes, spec.merge_config(spec.lora)), base, drawn)
+
+
+def _init_factors(model: CausalLM) -> dict[str, float]:
+    """What to multiply the usual first values by. A deep model's sublayers each add less to the sum of them all."""
+    names = {module: f"{name}.weight" for name, module in model.named_modules()}
+    factors = {names[module]: 0.0 for module in names if isinstance(module, Norm) and module.norm.offset}
+    if isinstance(model, Decoder):
+        blocks = model.blocks
+        rowwise = (one for block in blocks for sublayer in block.sublayers for one in sublayer.rowwise)
+        factors |= {names[projection]: 1 / math.sqrt(2 * len(blocks)) for projection in rowwise}
+    return factors
+
+
+def _pretrained(spec: ModelSpec) -> TensorSource:
+    base, config, wanted = spec.base, spec.meta_model.config, spec.base_shapes
+    is_tuned, files = isinstance(spec.meta_model, Decoder), base.weight_files()
+    weights: TensorSource = SafetensorsSource(files)
+    if files[0].name == mistral.WEIGHTS:
+        weights = mistral.MistralSource(weights, config.head_dim)
+    trunk = next(iter(wanted)).partition(".")[0]
+    if not any(name.startswith(f"{trunk}.") for name in weights.shapes):  # saved without its head, as GPT-2 was
+        weights = RenamedSource(weights, {f"{trunk}.{name}": name for name in weights.shapes})
+    if not is_tuned and not wanted.keys() <= weights.shapes.keys():
+        weights = _loaded_by_transformers(base)
+    if base.spellings:
+        tables = [name for name, shape in wanted.items() if shape[0] == config.vocab_size and ".layers." not in name]
+        weights = ResizedEmbeddings(weights, tables, base.spellings)
+    check_shapes(wanted, weights, base.name, _HARMLESS_EXTRAS if is_tuned else [""])
+    return weights
+
+
+def _loaded_by_transformers(base: PretrainedModel) -> TensorSource:
+    """Where the class renames or fuses what the files hold. Each rank then has the whole model on its host."""
+    from transformers import AutoModelForCausalLM
+
+    try:
+        model, found = AutoModelForCausalLM.from_pretrained(
+            base.folder, trust_remote_code=base.runs_code, output_loading_info=True
+        )
+    except (OSError, RuntimeError, ValueError) as error:
+        raise Refused(f"transformers can't load {base.name}: {first_line(error)[:200]}") from None
+    return InMemorySource(
+        {name: tensor for name, tensor in model.state_dict().items() if name not in found["missing_keys"]}
+    )
+
+
+def _drawn_by_transformers(base: PretrainedModel, seed: int) -> TensorSource:
+    with torch.random.fork_rng([]):
+        torch.manual_seed(seed)
+        return InMemorySource(new_transformers_model(base).state_dict())

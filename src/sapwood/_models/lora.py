@@ -1,0 +1,27 @@
+"""Which projections get an adapter."""
+
+from torch import nn
+
+from sapwood._config.schema import Lora
+from sapwood._errors import Refused, did_you_mean
+from sapwood._models.layers import AdapterConfig, projections
+
+
+def _is_named(name: str, target: str) -> bool:
+    return target == "all" or f".{name}".endswith(f".{target}")
+
+
+def adapter_for(name: str, lora: Lora | None, in_place: bool) -> AdapterConfig | None:
+    if lora is None or not any(_is_named(name, target) for target in lora.targets):
+        return None
+    return AdapterConfig(name, lora.rank, lora.scale, lora.dropout, lora.dora, in_place)
+
+
+def check_targets(model: nn.Module, lora: Lora) -> None:
+    names = list(projections(model))
+    for target in lora.targets:
+        if not any(_is_named(name, target) for name in names):
+            kinds = dict.fromkeys(name.rpartition(".")[2] for name in names)
+            raise Refused(
+                f"lora.targets names {target}{did_you_mean(target, kinds)}; the model has {', '.join(kinds)}."
+            )

@@ -1,0 +1,70 @@
+"""The feed-forward sublayer, with a gate or without."""
+
+from torch import Tensor
+
+from sapwood._kernels.pointwise import ACTIVATIONS, gate
+from sapwood._models.costs import ActivationSizes, SublayerMemory
+from sapwood._models.factory import ModuleFactory
+from sapwood._models.layers import Projection
+from sapwood._models.sublayer import Sublayer
+
+
+class FeedForward(Sublayer):
+    """A sublayer that works on each node alone, and so can take a forest in chunks."""
+
+    def _routing_memory(self, hidden: float) -> tuple[float, float]:
+        """What a router adds to the bytes saved and to those worked in, given the bytes of the input."""
+        return 0, 0
+
+    def memory(self, sizes: ActivationSizes) -> SublayerMemory:
+        colwise, rowwise, copies = self.active_path
+        rows, ranks = sizes.within(is_split := sizes.splits[1])
+        hidden = rows * sizes.hidden_size * sizes.itemsize
+        inner = rows * copies * rowwise.inputs / ranks * sizes.itemsize
+        by_projections, matmul_results = self._projection_memory(sizes, is_split, saves_inner=True)
+        by_activation = inner * sum(one.outputs for one in colwise) / rowwise.inputs
+        # Three inner gradients exist at once, unless the projections' saved inputs have made room for one.
+        gradients = max(3 * inner - by_projections + sizes.hidden + hidden, 2 * inner)
+        saved_by_routing, working_in_routing = self._routing_memory(hidden)
+        saved = by_projections + by_activation + saved_by_routing
+        working = gradients + sizes.gathered_hidden + working_in_routing
+        if sizes.mlp_chunk is None:
+            return SublayerMemory(saved, matmul_results, working)
+        one_chunk = min(sizes.mlp_chunk / rows, 1) * (saved - sizes.hidden + working)
+        return SublayerMemory(sizes.hidden + hidden, matmul_results, one_chunk + 2 * sizes.hidden)
+
+
+class MLP(FeedForward):
+    """A dense block's MLP, or one expert."""
+
+    def __init__(self, make: ModuleFactory, intermediate_size: int) -> None:
+        super().__init__(config := make.config)
+        bias, is_split = "mlp" in config.biased, make.execution.tensor.splits_mlp
+        for role in config.mlp:
+            outputs = 2 * intermediate_size if role == "gate_up" else intermediate_size
+            self.add(role, make.projection(role, config.hidden_size, outputs, bias, "colwise", is_split))
+        self.add("down", make.projection("down", intermediate_size, config.hidden_size, bias, "rowwise", is_split))
+
+    @property
+    def colwise(self) -> list[Projection]:
+        return [self.child(role) for role in self.config.mlp]
+
+    @property
+    def rowwise(self) -> list[Projection]:
+        return [self.child("down")]
+
+    def can_split(self, ranks: int) -> bool:
+        """Chunks may be uneven, but none may be empty."""
+        return self.config.mlp != ("gate_up",) and self.child("down").inputs >= ranks**2
+
+    def activate(self, parts: list[Tensor]) -> Tensor:
+        """From the results of the colwise projections."""
+        if self.config.mlp == ("up",):
+            return ACTIVATIONS[self.config.activation][0](parts[0])
+        gates, values = parts if len(parts) == 2 else parts[0].chunk(2, dim=1)
+        return gate(gates, values, self.config.activation)
+
+    def forward(self, hidden: Tensor, noise: Tensor | None) -> Tensor:
+        """hidden: [nodes, hidden_size]; noise: [nodes] while LoRA dropout is on."""
+        inner = self.activate([projection(hidden, noise) for projection in self.colwise])
+        return self.child("down")(inner, noise)

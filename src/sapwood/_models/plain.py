@@ -1,0 +1,97 @@
+"""The plain way to a gradient, which `verify` trusts: transformers' own model in fp32, one sequence at a time."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from sapwood._config.schema import Lora
+from sapwood._errors import Refused
+from sapwood._forest import Array, Forest
+from sapwood._kernels.linear import dropout_mask
+from sapwood._models.adapters import adapted, is_adapter
+from sapwood._models.decoder import Decoder, node_noise
+from sapwood._models.hf_classes import as_stored, transformers_model
+from sapwood._models.layers import salt_of
+from sapwood._models.sources import TensorSource, shapes_of
+from sapwood._models.spec import ModelSpec
+
+
+class PlainModel:
+    """Adapters are added into the weights, and the chain rule takes the weights' gradients back to them.
+
+    Dropout can't be put that way, so under it they run beside their layers.
+    """
+
+    def __init__(self, spec: ModelSpec, weights: TensorSource, dropout_seed: int | None = None) -> None:
+        ours, lora = spec.meta_model, spec.lora
+        if lora and lora.dropout and ours.config.has_experts:
+            raise Refused("The reference has no LoRA dropout for experts. Verify with lora.dropout=0.")
+        self._is_tuned, self._load_balance, self._seed = isinstance(ours, Decoder), spec.load_balance, dropout_seed
+        self._noise: Tensor | None = None
+        self._balance_terms: list[Tensor] = []
+        adapters = filter(is_adapter, shapes_of(ours))
+        self._adapters = {name: weights.read(name).float().clone().requires_grad_() for name in adapters}
+        self._weights = {name: weights.read(name).float() for name in spec.base_shapes}
+        if lora:
+            self._merge_adapters(spec, lora)
+        plain = {name: weight.detach().contiguous() for name, weight in self._weights.items()}
+        self._model = transformers_model(spec.base, plain, torch.float32, attn_implementation="eager").eval()
+        if self._is_tuned:
+            _fix_rope(self._model, spec.base.length or spec.base.context)
+        if lora and lora.dropout:
+            for module in {name.partition(".lora_")[0] for name in self._adapters if ".lora_" in name}:
+                self._model.get_submodule(module).register_forward_hook(partial(self._add_adapter, module, lora))
+
+    def _merge_adapters(self, spec: ModelSpec, lora: Lora) -> None:
+        merged = {name: tensor for name, tensor in self._adapters.items() if not (lora.dropout and ".lora_" in name)}
+        how = spec.merge_config(lora)
+        self._weights = {name: adapted(name, weight, merged.get, how) for name, weight in self._weights.items()}
+
+    def _add_adapter(self, name: str, lora: Lora, _: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+        x, down, up = inputs[0], self._adapters[f"{name}.lora_A.weight"], self._adapters[f"{name}.lora_B.weight"]
+        if self._noise is not None:
+            x = x * dropout_mask(self._noise, salt_of(name), x.shape[-1], lora.dropout) / (1 - lora.dropout)
+        return output + lora.scale * (x @ down.T @ up.T)
+
+    def log_probs(self, tokens: Array, is_target: Array) -> Tensor:
+        """[targets] of one sequence. Under `torch.no_grad()` there is no dropout."""
+        trains, self._noise = torch.is_grad_enabled(), None
+        if trains and self._seed is not None:
+            self._noise = torch.from_numpy(node_noise(Forest.grow([(0, tokens, is_target)]), self._seed))
+        options = {"output_router_logits": True} if trains and self._load_balance else {}
+        ids, trained = torch.from_numpy(tokens.astype(np.int64)), torch.from_numpy(is_target[1:])
+        output = self._model(input_ids=ids[None], use_cache=False, **options)
+        if options:
+            self._balance_terms.append(self._load_balance * trained.sum() * output.aux_loss)
+        return -nn.functional.cross_entropy(output.logits[0, :-1][trained], ids[1:][trained], reduction="none")
+
+    def gradient(self, losses: Iterable[Tensor], targets: int) -> tuple[float, dict[str, Tensor]]:
+        """The sum of the losses, and its gradient with that of load balancing, by our own names for the weights."""
+        total = 0.0
+        for loss in losses:
+            (loss + sum(self._balance_terms) / targets).backward()
+            self._balance_terms.clear()
+            total += loss.item()
+        gradients = {name: weight.grad for name, weight in self._model.named_parameters() if weight.grad is not None}
+        if self._is_tuned:
+            gradients = as_stored(self._model, gradients)
+        if not self._adapters:
+            return total, gradients
+        merged = [name for name, weight in self._weights.items() if weight.requires_grad and name in gradients]
+        torch.autograd.backward([self._weights[name] for name in merged], [gradients[name] for name in merged])
+        return total, {name: tensor.grad for name, tensor in self._adapters.items() if tensor.grad is not None}
+
+
+def _fix_rope(model: Any, length: int) -> None:
+    """transformers rescales some kinds of RoPE for each sequence. A run fixes them once, for its longest."""
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    for module in model.modules():
+        if getattr(module, "rope_type", None) in ("dynamic", "longrope"):
+            scaled = ROPE_INIT_FUNCTIONS[module.rope_type](model.config, "cpu", length)
+            module.inv_freq, module.attention_scaling = scaled
+            module.rope_type = "default"

@@ -1,0 +1,187 @@
+"""The base model's files: from a hub name, a folder, an adapter or an earlier run."""
+
+import copy
+import hashlib
+import json
+import os
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from sapwood import _files
+from sapwood._errors import Refused, did_you_mean, first_line
+from sapwood._models import mistral
+from sapwood._models.tokens import has_tokenizer
+
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "*.tiktoken",
+    "additional_chat_templates/*.jinja",
+)
+ADAPTER_CONFIG = "adapter_config.json"
+_SAMPLES, _SAMPLE_BYTES = 4096, 2**14
+_SMALL_FILES = ("config.json", "generation_config.json", "model.safetensors.index.json", ADAPTER_CONFIG, mistral.PARAMS)
+_GGUF = "in GGUF, which is for running models. Name the Hugging Face model that it was made from."
+NOWHERE = Path(os.devnull)  # the folder of a model that is only an architecture
+_UNBOUNDED_CONTEXT = 2048
+
+
+@dataclass(frozen=True)
+class PretrainedModel:
+    """A model as it is published, with the run's changes to its config. Weights are fetched only when asked for."""
+
+    name: str  # what loads it again: a hub name or an absolute path
+    folder: Path
+    revision: str | None = None  # the commit, for a hub model
+    adapter: "PretrainedModel | None" = None  # a PEFT folder that belongs on top
+    changes: dict[str, Any] = field(default_factory=dict)  # to config.json
+    spellings: dict[int, list[int]] = field(default_factory=dict)  # new tokens' ids, and the ids that spelled them
+    length: int | None = None  # the run's `data.max_length`, for the kinds of RoPE that depend on it
+    runs_code: bool = False
+
+    @property
+    def new_rows(self) -> range:
+        return range(min(self.spellings), max(self.spellings) + 1) if self.spellings else range(0)
+
+    @property
+    def is_mistrals(self) -> bool:
+        return not (self.folder / "config.json").exists() and (self.folder / mistral.PARAMS).exists()
+
+    def changed(self, changes: dict[str, Any]) -> "PretrainedModel":
+        return replace(self, changes=self.changes | changes)
+
+    def fingerprint(self, with_weights: bool) -> str:
+        """Of its content, wherever it lies. A large file is sampled: reading it whole at every start is too slow."""
+        content = hashlib.sha256(json.dumps(self.settings, sort_keys=True).encode())
+        owners = [self, self.adapter] if self.adapter else [self]
+        for file in (file for owner in owners if with_weights for file in owner.weight_files()):
+            size = file.stat().st_size
+            with file.open("rb") as weights:
+                for start in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
+                    weights.seek(start)
+                    content.update(weights.read(_SAMPLE_BYTES))
+        return content.hexdigest()[:32]
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """config.json as it is written, with the changes."""
+        if self.folder == NOWHERE:
+            return dict(self.changes)
+        file = self.folder / (mistral.PARAMS if self.is_mistrals else "config.json")
+        try:
+            settings = dict(_files.read_json(file))
+        except FileNotFoundError:
+            if next(self.folder.glob("*.gguf"), None) or "gguf" in self.name.lower():
+                raise Refused(f"{self.name} is {_GGUF}") from None
+            raise Refused(f"{self.name} has no config.json, so it isn't a Hugging Face model.") from None
+        except (ValueError, TypeError) as error:
+            raise Refused(f"{self.name}'s {file.name} can't be read: {first_line(error)}") from None
+        if settings.get("quantization_config") or settings.get("quantization"):
+            raise Refused(f"{self.name} is already quantized. Name the original, and set lora.quantize=nf4.")
+        return (mistral.settings_from(settings) if self.is_mistrals else settings) | self.changes
+
+    @cached_property
+    def config(self) -> Any:
+        """transformers' reading of it, with the family's defaults."""
+        from transformers import CONFIG_MAPPING, AutoConfig
+
+        settings = copy.deepcopy(self.settings)
+        is_known = settings.get("model_type") in CONFIG_MAPPING
+        if not is_known and "auto_map" in settings and not self.runs_code:
+            raise Refused(f"{self.name} brings its own code. If you trust that, set trust_remote_code=true.")
+        if not is_known and "auto_map" not in settings:
+            raise Refused(f"{self.name}'s model_type, {settings.get('model_type')}, isn't one that transformers knows.")
+        try:
+            if is_known:
+                return AutoConfig.for_model(**settings)
+            return AutoConfig.from_pretrained(self.folder, trust_remote_code=True, **self.changes)
+        except Exception as error:  # each family validates in its own way
+            raise Refused(f"{self.name}'s config can't be used: {' '.join(str(error).split())[:200]}") from None
+
+    @property
+    def text_config(self) -> Any:
+        return self.config.get_text_config()
+
+    @property
+    def context(self) -> int:
+        """The length that the model takes as it stands. LongRoPE goes further, but changes every position to do so."""
+        config = self.text_config
+        rope = getattr(config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":
+            return int(rope.get("original_max_position_embeddings") or config.original_max_position_embeddings)
+        length = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+        return int(length) if length and length > 0 else _UNBOUNDED_CONTEXT
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        return self.adapter.folder if self.adapter and has_tokenizer(self.adapter.folder) else self.folder
+
+    def weight_files(self) -> list[Path]:
+        """Downloads them, if they aren't here yet."""
+        index = self.folder / "model.safetensors.index.json"
+        if (self.folder / ADAPTER_CONFIG).exists():
+            names = ["adapter_model.safetensors"]
+        elif self.is_mistrals:
+            names = [mistral.WEIGHTS]
+        else:
+            names = (
+                sorted(set(_files.read_json(index)["weight_map"].values())) if index.exists() else ["model.safetensors"]
+            )
+        if self.revision and not all((self.folder / name).exists() for name in names):
+            _download(self.name, self.revision, names)
+        if missing := [name for name in names if not (self.folder / name).exists()]:
+            raise Refused(f"{self.name} has no {missing[0]}. Weights must be safetensors; init=random needs none.")
+        return [self.folder / name for name in names]
+
+
+def find_pretrained(name: str, revision: str | None = None, runs_code: bool = False) -> PretrainedModel:
+    """Fetches everything but the weights."""
+    found = _find(name, revision, runs_code)
+    if not (found.folder / ADAPTER_CONFIG).exists():
+        return found
+    needs = _files.read_json(found.folder / ADAPTER_CONFIG)
+    if not needs.get("base_model_name_or_path"):
+        raise Refused(f"{name} is an adapter that doesn't name its base model in {ADAPTER_CONFIG}.")
+    return replace(_find(needs["base_model_name_or_path"], needs.get("revision"), runs_code), adapter=found)
+
+
+def _find(name: str, revision: str | None, runs_code: bool) -> PretrainedModel:
+    path = Path(name).expanduser().absolute()
+    if (path / "config.yaml").exists() and not (path / "config.json").exists():
+        results = [path / part for part in ("model", "adapter") if (path / part).is_dir()]
+        if not results:
+            raise Refused(f"The run {name} has no result yet. Finish it with: sapwood train {name}")
+        path = results[0]
+    if path.is_dir():
+        return PretrainedModel(str(path), path, runs_code=runs_code)
+    if path.suffix.lower() == ".gguf":
+        raise Refused(f"{name} is {_GGUF}")
+    if path.exists():
+        raise Refused(f"{name} is a file. Name the model's folder, which holds config.json and safetensors weights.")
+    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        beside = os.listdir(path.parent) if path.parent.is_dir() else []
+        raise Refused(f"There is no folder {name}{did_you_mean(path.name, beside)}.")
+    folder = _download(name, revision, [*_SMALL_FILES, *TOKENIZER_FILES, *["*.py"] * runs_code])
+    return PretrainedModel(name, folder, folder.name, runs_code=runs_code)
+
+
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+    except errors.GatedRepoError:
+        raise Refused(f"{name} is gated: accept its terms on its hub page, then run `hf auth login`.") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise Refused(f"{name} is neither a folder nor a hub model that you can see. Check the spelling.") from None
+    except (OSError, errors.HfHubHTTPError) as error:
+        cause = first_line(error.__cause__ or error)[:120]
+        raise Refused(f"{name} is neither a folder nor in the cache, and the hub didn't give it ({cause}).") from None

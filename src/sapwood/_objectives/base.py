@@ -1,0 +1,112 @@
+"""What the trainer asks of an objective. A loss is a sum over forests, divided once by the whole batch's normalizer."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from sapwood._config.schema import Config
+from sapwood._data.batches import Batch
+from sapwood._forest import Array, Forest
+from sapwood._models.causal_lm import CausalLM, ModelInputs
+from sapwood._models.plain import PlainModel
+from sapwood._objectives.reference_scores import ReferenceScores
+
+
+class ForestLoss(NamedTuple):
+    """Both are already multiplied by the scale."""
+
+    loss: Tensor  # to go back from
+    metrics: dict[str, Tensor]  # summed over all forests and ranks, each is the batch's mean; "loss" is among them
+
+
+class Objective(ABC):
+    """A training method. Most are easiest to write as a `LogProbObjective`."""
+
+    takes_pairs: ClassVar[bool] = False  # whether its examples are preference pairs
+    reference: ReferenceScores | None = None  # if it needs a reference model's scores, which are found before training
+    reference_model: str | None = None  # if that isn't the model that the run starts from
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+
+    def identity(self) -> dict[str, Any]:
+        """Its settings that decide the result. A run is refused if it is resumed with others."""
+        return {"objective": self.config.objective}
+
+    def fine_tuning_lr(self) -> float:
+        """What `optimizer.lr=auto` is for a pretrained model."""
+        return 2e-4 if self.config.lora else 2e-5
+
+    def prepare(self, batch: Batch) -> Batch:
+        """Once for each batch, before any of its forests runs: adds the extras that `loss` reads."""
+        return batch
+
+    @abstractmethod
+    def normalizer(self, batch: Batch) -> int:
+        """What the batch's summed loss is divided by, such as its targets or its examples."""
+
+    @abstractmethod
+    def loss(self, model: CausalLM, inputs: ModelInputs, batch: Batch, scale: float) -> ForestLoss:
+        """Runs one of the batch's forests forward. `scale` is the loss scale over the normalizer."""
+
+    def move_off_start(self, batch: Batch) -> Batch:
+        """For `verify`, if the loss is special at a run's start: takes this objective and the batch away from it."""
+        return batch
+
+    @abstractmethod
+    def plain_losses(self, model: PlainModel, batch: Batch) -> Iterator[Tensor]:
+        """For `verify`: terms that add up to the batch's mean loss, written with none of `loss`'s code."""
+
+
+class ForestScores:
+    """One forest's log-probs, whole on every rank that works on it. Its sequences are in the batch's order."""
+
+    def __init__(self, model: CausalLM, forest: Forest, own_log_probs: Tensor) -> None:
+        self._model, self._forest, self._own = model, forest, own_log_probs
+        self.sequences: Array = np.sort(forest.sequence_ids)  # [sequences] their numbers in the batch
+
+    @cached_property
+    def log_probs(self) -> Tensor:
+        """[targets]"""
+        return self._completed(self._own)
+
+    @cached_property
+    def sequence_log_probs(self) -> Tensor:
+        """[sequences] each the sum over the sequence's targets."""
+        return self._completed(sum_by_sequence(self._model, self._forest, self._own))
+
+    def select(self, values: Array) -> Tensor:
+        """From a value for each of the batch's sequences, [sequences] those of this forest, in fp32 on the device."""
+        return self._model.put(values[self.sequences].astype(np.float32))
+
+    def _completed(self, own: Tensor) -> Tensor:
+        """The value is all ranks' sum, and the gradient goes to this rank's part."""
+        return own + (self._model.execution.forests.sum_over_targets(own) - own.detach())
+
+
+class LogProbObjective(Objective):
+    """A loss that is a function of the targets' log-probs. Scaling, layouts and load balancing are done here."""
+
+    @abstractmethod
+    def sums(self, scores: ForestScores, batch: Batch) -> dict[str, Tensor]:
+        """The forest's summed "loss", and the sum for any other metric. The forest may be empty."""
+
+    def loss(self, model: CausalLM, inputs: ModelInputs, batch: Batch, scale: float) -> ForestLoss:
+        output = model(inputs)
+        sums = self.sums(ForestScores(model, inputs.forest, output.log_probs), batch)
+        loss, ranks = sums["loss"], model.execution.forests.ranks
+        metrics = {name: total.detach().float() / ranks for name, total in sums.items()}
+        if output.load_balance is not None:  # a mean over targets, whatever the objective's normalizer
+            balance = output.load_balance * self.normalizer(batch) / batch.targets
+            loss, metrics["load_balance"] = loss + model.load_balance * balance, balance.detach()
+        return ForestLoss(loss * scale, {name: value * scale for name, value in metrics.items()})
+
+
+def sum_by_sequence(model: CausalLM, forest: Forest, values: Tensor) -> Tensor:
+    """From [targets] to [sequences], in the batch's order."""
+    places = np.searchsorted(np.sort(forest.sequence_ids), forest.target_sequences)
+    return values.new_zeros(len(forest.sequence_ids)).index_add(0, model.put(places), values)

@@ -1,0 +1,33 @@
+"""Next-token cross-entropy, for pretraining and supervised fine-tuning alike."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from sapwood._data.batches import Batch
+from sapwood._models.causal_lm import CausalLM, ModelInputs
+from sapwood._models.plain import PlainModel
+from sapwood._objectives.base import ForestLoss, Objective
+
+
+class SFT(Objective):
+    """Every target's weight is known before the forward pass, so the head never computes its logits twice."""
+
+    def identity(self) -> dict[str, Any]:
+        return {}
+
+    def normalizer(self, batch: Batch) -> int:
+        return batch.targets
+
+    def loss(self, model: CausalLM, inputs: ModelInputs, batch: Batch, scale: float) -> ForestLoss:
+        _, loss, balance = model(inputs, scale)
+        metrics = {"loss": loss.detach() / model.execution.tensor.size}  # tensor ranks all score the same targets
+        if balance is None:
+            return ForestLoss(loss, metrics)
+        return ForestLoss(loss + model.load_balance * balance, metrics | {"load_balance": balance.detach()})
+
+    def plain_losses(self, model: PlainModel, batch: Batch) -> Iterator[Tensor]:
+        for example in batch.examples:
+            for tokens, is_target in example.sequences():
+                yield -model.log_probs(tokens, is_target).sum() / batch.targets

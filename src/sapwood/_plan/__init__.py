@@ -1,1 +1,0 @@
-"""Hardware facts, the FLOP and memory models, and every `auto` choice."""

@@ -1,0 +1,1 @@
+"""Hardware facts, the memory and time models, and every `auto` choice."""

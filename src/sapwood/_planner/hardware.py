@@ -1,0 +1,152 @@
+"""What is known about devices, and what a device that is present says about itself."""
+
+import math
+import re
+import time
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import psutil
+import torch
+
+from sapwood._errors import Refused
+from sapwood._models.execution import DTYPES
+from sapwood._runtime.device import limit_onednn_caches
+
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """One kind of device, as the planner sees it."""
+
+    name: str
+    kind: str  # PyTorch's device type
+    memory: int  # bytes that a process can have
+    dtypes: tuple[str, ...]  # that its arithmetic is fast in
+    half_peak: float | None = None  # dense TFLOP/s in bf16 or fp16; never another device's
+    fp8_peak: float | None = None
+    flash: bool = False  # whether FlexAttention and the variable-length flash kernel run on it
+    count: int = 1  # on one machine
+    host_memory: int | None = None  # of that machine, if it is at hand
+
+    def peak(self, precision: str) -> float | None:
+        """In FLOP/s. No fp32 rates are on record."""
+        tflops = None if precision == "fp32" else self.fp8_peak if precision.startswith("fp8") else self.half_peak
+        return tflops * 1e12 if tflops else None
+
+
+def _gpu(name: str, gib: float, half: float, fp8: float | None = None, modern: bool = True) -> Hardware:
+    dtypes = ("fp32", "fp16", *(["bf16"] if modern else []), *(["fp8"] if fp8 else []))
+    return Hardware(name, "cuda", int(gib * GIB), dtypes, half, fp8, flash=modern)
+
+
+# A name's words must all stand in the driver's name for the device. Memory is a little under what the label says,
+# as drivers report it. The rates are gathered from other trainers' tables, not from datasheets.
+GPUS = (
+    _gpu("T4", 14.5, 65, modern=False),
+    _gpu("V100", 15.7, 125, modern=False),
+    _gpu("V100-32GB", 31.7, 125, modern=False),
+    _gpu("V100-PCIe", 15.7, 112, modern=False),
+    _gpu("V100-PCIe-32GB", 31.7, 112, modern=False),
+    _gpu("A10G", 22.0, 70),
+    _gpu("L4", 22.0, 121, 242),
+    _gpu("L40S", 44.3, 362, 733),
+    _gpu("A100", 79.1, 312),
+    _gpu("A100-40GB", 39.3, 312),
+    _gpu("A800", 79.1, 312),
+    _gpu("A800-40GB", 39.3, 312),
+    _gpu("H100", 79.1, 989, 1979),
+    _gpu("H100-PCIe", 79.1, 756, 1513),
+    _gpu("H200", 139.7, 989, 1979),
+    _gpu("B200", 178.3, 2250, 4500),
+    _gpu("RTX-3090", 23.5, 71),
+    _gpu("RTX-4090", 23.5, 165, 330),
+    _gpu("MI250X", 63.9, 191.5),
+    _gpu("MI300X", 191.5, 1307, 2615),
+)
+_OTHER_VARIANTS = {"nvl", "ti", "d", "laptop", "mig"}  # words that make a listed name another device
+
+
+def known_gpu(name: str) -> Hardware | None:
+    """The most particular entry that the name fits. Words match whole: an L40S is no L4."""
+
+    def words(text: str) -> set[str]:
+        return set(re.findall(r"[a-z0-9]+", text.lower()))
+
+    if words(name) & _OTHER_VARIANTS:
+        return None
+    return max((gpu for gpu in GPUS if words(gpu.name) <= words(name)), key=lambda gpu: len(gpu.name), default=None)
+
+
+def described(text: str) -> Hardware:
+    """From words such as `4xT4` or `A100-40GB`."""
+    count, name = re.fullmatch(r"(?:([1-9]\d*) ?[x*] ?)?(.*)", text.strip(), re.IGNORECASE | re.DOTALL).groups()  # type: ignore[union-attr]
+    gpu = known_gpu(re.sub(r"^(?:RTX)?(?=[34]090)", "RTX-", name, flags=re.IGNORECASE))
+    names = [gpu.name for gpu in GPUS]
+    if gpu is None:
+        raise Refused(f"{name} isn't a GPU on record. These are: {', '.join(names)}.")
+    if (label := re.search(r"(\d+) ?GB", name, re.IGNORECASE)) and not 0.85 < gpu.memory / GIB / int(label[1]) <= 1:
+        raise Refused(f"No {gpu.name} with {label[0]} is on record. Use the nearest, and set memory.limit.")
+    return replace(gpu, count=int(count or 1))
+
+
+def present(device: str) -> Hardware:
+    """This machine's devices of the kind asked for."""
+    limit_onednn_caches()  # before a matmul is timed
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    found = accelerator.type if accelerator else "cpu"
+    kind = found if device == "auto" else device
+    if kind not in (found, "cpu"):
+        raise Refused(f"device={device}, but PyTorch {torch.__version__} finds none here. Use device={found}.")
+    if kind == "cpu":
+        dtypes = ("fp32", "bf16") if _bf16_is_faster() else ("fp32",)
+        return Hardware("CPU", kind, host_memory(), dtypes)
+    if kind == "mps":
+        return Hardware("Apple GPU", kind, torch.mps.recommended_max_memory(), ("fp32", "fp16", "bf16"))
+    facts = torch.get_device_module(kind).get_device_properties(0)
+    asked = Hardware(facts.name, kind, facts.total_memory, ("fp32", "fp16", "bf16"))
+    asked = replace(asked, count=torch.accelerator.device_count(), host_memory=host_memory())
+    return _cuda(asked, facts) if kind == "cuda" else asked
+
+
+def _cuda(asked: Hardware, facts: Any) -> Hardware:
+    if torch.version.hip:
+        chip = facts.gcnArchName.partition(":")[0]
+        modern, fp8 = chip in ("gfx90a", "gfx942", "gfx950"), chip in ("gfx942", "gfx950")
+    else:
+        modern, fp8 = facts.major >= 8, (facts.major, facts.minor) >= (8, 9)
+    dtypes = ("fp32", "fp16", *(["bf16"] if modern else []), *(["fp8"] if fp8 else []))
+    listed = known_gpu(asked.name) or asked
+    return replace(asked, dtypes=dtypes, flash=modern, half_peak=listed.half_peak, fp8_peak=listed.fp8_peak)
+
+
+def host_memory() -> int:
+    """Within a container's limit, if there is one."""
+    total = int(psutil.virtual_memory().total)
+    try:
+        with open("/sys/fs/cgroup/memory.max") as limit:
+            return min(total, int(limit.read()))
+    except (OSError, ValueError):
+        return total
+
+
+@cache
+def _bf16_is_faster() -> bool:
+    """Without bf16 instructions it is many times slower, and with them not always faster, so it is timed."""
+    features = torch.cpu.get_capabilities()
+    if not any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16")):
+        return False
+    return matmul_flops("bf16") > 1.25 * matmul_flops("fp32")
+
+
+@cache
+def matmul_flops(precision: str) -> float:
+    """This process's FLOP/s on the CPU."""
+    x, times = torch.ones(640, 640, dtype=DTYPES[precision]), [math.inf]
+    while len(times) < 7 and sum(times[1:]) < 0.2:
+        start = time.perf_counter()
+        x @ x.T
+        times.append(time.perf_counter() - start)
+    return 2 * len(x) ** 3 / min(times)

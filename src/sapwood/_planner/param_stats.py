@@ -1,0 +1,91 @@
+"""A model's weights, counted once in the ways that the memory model asks about."""
+
+import itertools
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from torch import Tensor
+
+from sapwood._models.causal_lm import CausalLM, Feature
+from sapwood._models.costs import Flops
+from sapwood._models.formats import suits_frozen_fp8, suits_nf4
+from sapwood._models.layers import projections
+
+EMBEDDING, ROOT = -2, -1
+
+
+class ParamKind(NamedTuple):
+    """Parameters of one kind cost the same memory each."""
+
+    unit: int  # a block's number, or EMBEDDING, or ROOT; FSDP gathers a unit at a time
+    trains: bool
+    is_split: bool  # by tensor parallelism
+    is_matrix: bool
+    suits_nf4: bool
+    suits_frozen_fp8: bool
+
+
+@dataclass(frozen=True)
+class ParamStats:
+    """Counted on the meta device, for one degree of tensor parallelism."""
+
+    model: CausalLM
+    kinds: dict[ParamKind, int]  # parameters of each
+    flops: Flops
+    splits: tuple[bool, bool]  # whether tensor parallelism splits the attention, and the MLP
+
+    @classmethod
+    def of(cls, model: CausalLM, tensor_ranks: int, quantized: bool) -> "ParamStats":
+        splits = model.splits(tensor_ranks, quantized)
+        units = {weight: number for number, block in enumerate(model.blocks) for weight in block.parameters()}
+        if not model.config.tie_word_embeddings:
+            units[model.embeddings[0].weight] = EMBEDDING
+        split = _split_weights(model, splits) if model.supports(Feature.SHARDED_FORESTS) else set()
+        frozen = [one for one in projections(model).values() if not one.weight.requires_grad]
+        in_nf4 = {one.weight for one in frozen if suits_nf4(one.inputs, one.transposed)}
+        in_fp8 = {
+            one.weight for one in frozen if suits_frozen_fp8(one.inputs, one.outputs, one.transposed, tensor_ranks)
+        }
+        kinds = Counter[ParamKind]()
+        for weight in model.parameters():
+            place = units.get(weight, ROOT), weight.requires_grad, weight in split
+            kinds[ParamKind(*place, weight.ndim > 1, weight in in_nf4, weight in in_fp8)] += weight.numel()
+        return cls(model, dict(kinds), model.flops(), splits)
+
+    @property
+    def parameters(self) -> int:
+        return sum(self.kinds.values())
+
+    @property
+    def trainable(self) -> int:
+        return sum(count for kind, count in self.kinds.items() if kind.trains)
+
+    @property
+    def active(self) -> int:
+        """The parameters that a token goes through."""
+        mixtures = (
+            (block, layer.moe)
+            for block, layer in zip(self.model.blocks, self.model.config.layers, strict=True)
+            if layer.moe
+        )
+        idle = (block.child("mlp").child("experts")[moe.top_k :] for block, moe in mixtures)
+        return self.parameters - sum(weight.numel() for experts in idle for weight in experts.parameters())
+
+    @cached_property
+    def largest_projection(self) -> int:
+        """With experts, all of them stacked."""
+        moe, last = self.model.config.layers[-1].moe, projections(self.model.blocks[-1]).values()
+        stacked = moe.num_experts * moe.intermediate_size * self.model.config.hidden_size if moe else 0
+        return max(stacked, *(one.weight.numel() for one in last), 0)
+
+
+def _split_weights(model: CausalLM, splits: tuple[bool, bool]) -> set[Tensor]:
+    weights = [model.lm_head.weight, *(table.weight for table in model.embeddings)]
+    for block in model.blocks:
+        for sublayer in itertools.compress(block.sublayers, splits):
+            weights += [one.weight for one in (*sublayer.colwise, *sublayer.rowwise)]
+            weights += [one.lora_B.weight for one in sublayer.colwise if one.rank]
+            weights += [one.lora_A.weight for one in sublayer.rowwise if one.rank]
+    return set(weights)

@@ -1,0 +1,84 @@
+"""What a practised eye would see in a run."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from sapwood._console import count, size
+from sapwood._report.seen import Seen
+
+_NOISE, _LEAST_NOISE = 0.02, 0.005  # in the evaluation loss: as a share of its best, and in nats
+_RECENT, _LEAST_STEPS = 20, 8
+
+
+def findings(run: Seen) -> list[tuple[str, str]]:
+    """Each has a heading and a sentence or two."""
+    return [*_evaluation(run), *_stability(run), *_data(run), *_memory(run)]
+
+
+def _evaluation(run: Seen) -> Iterator[tuple[str, str]]:
+    steps, losses = run.series("eval_loss")
+    if len(steps) < 2:
+        if not run.data["eval_examples"]:
+            yield "No evaluation", "Nothing here can show overfitting. Hold rows out with data.eval=0.05."
+        return
+    best = int(losses.argmin())
+    at = f"{losses[best]:.4f} at step {steps[best]:,}"
+    kept = f" Export that step with --step {steps[best]}." if steps[best] in run.checkpoints else ""
+    kept = " The result is from that step." if run.record.get("result_step") == steps[best] else kept
+    trained_at, trained = run.series("loss")
+    earlier, later = (trained[side] for side in (trained_at <= steps[best], trained_at > steps[best]))
+    kept_falling = (
+        len(later) and len(trained) and later[-_RECENT:].mean() < (earlier if best else trained[:1])[-_RECENT:].mean()
+    )
+    if losses[-1] - losses[best] <= max(_NOISE * losses[best], _LEAST_NOISE):
+        yield "Best step", f"The evaluation loss began at {losses[0]:.4f}, and was lowest, {at}.{kept}"
+    else:
+        rise = f"The evaluation loss was best, {at}, and has risen to {losses[-1]:.4f}"
+        if kept_falling:
+            yield "Overfitting", f"{rise} while the training loss fell.{kept} Try fewer steps, or eval.patience."
+        else:
+            yield "Getting worse", f"{rise}, and the training loss hasn't fallen.{kept} Try a lower optimizer.lr."
+
+
+def _stability(run: Seen) -> Iterator[tuple[str, str]]:
+    for key, title, factor in ("loss", "Loss", 1.5), ("grad_norm", "Gradient", 5):
+        steps, values = run.series(key)
+        if len(values) > _LEAST_STEPS:
+            recent = sliding_window_view(np.pad(values, (_RECENT, 0), "reflect"), _RECENT)[:-1]
+            usual = np.median(recent, axis=1)
+            spread = np.median(abs(recent - usual[:, None]), axis=1)
+            # A loss that is near zero leaps by large factors at any hard batch.
+            floor = 0.1 * np.median(values[:_LEAST_STEPS])
+            leaps = (values > factor * usual) & (values > usual + np.maximum(10 * spread, floor))
+            leaps[: _LEAST_STEPS // 2] = False
+            if len(starts := steps[leaps & ~np.roll(leaps, 1)]):
+                advice = "If it doesn't recover, branch from before with resume_from, and skip_steps or a lower lr."
+                yield f"{title} spikes", f"It leapt far above its recent level at {_steps(starts.tolist())}. {advice}"
+    if skipped := [entry["step"] for entry in run.metrics if entry.get("skipped") == "not finite"]:
+        yield "Skipped steps", f"The loss or gradient wasn't finite at {_steps(skipped)}. metrics.jsonl names the rows."
+
+
+def _data(run: Seen) -> Iterator[tuple[str, str]]:
+    data = run.data
+    for source in data["sources"]:
+        if source["passes"] >= 2:
+            yield "Repeated data", f"The run makes {source['passes']:,.1f} passes over {source['path']}."
+    if data.get("duplicates", 0) >= 0.01 * data["examples"]:
+        yield "Repeated data", f"{data['duplicates']:,} of the {count(data['examples'], 'example')} are duplicates."
+    if overlap := data.get("eval_overlap"):
+        yield "Leaked evaluation", f"Training also has {overlap:,} of the evaluation's examples, which flatters it."
+    if data["truncated"] or data["skipped"]:
+        yield "Lost rows", f"Cut short: {count(data['truncated'], 'row')}. Left out: {count(data['skipped'], 'row')}."
+
+
+def _memory(run: Seen) -> Iterator[tuple[str, str]]:
+    peak, planned = run.series("peak_memory_bytes")[1].max(initial=0), run.record["plan"]["peak_memory_bytes"]
+    if peak > 1.1 * planned:
+        yield "More memory than planned", f"It used {size(peak)}, and the plan said {size(planned)}."
+
+
+def _steps(steps: list[int]) -> str:
+    more = f" and {len(steps) - 5:,} more" if len(steps) > 5 else ""
+    return f"step{'s' * (len(steps) > 1)} {', '.join(map(str, steps[:5]))}{more}"

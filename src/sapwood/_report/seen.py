@@ -1,0 +1,42 @@
+"""What the report knows about a run."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sapwood._forest import Array
+
+
+@dataclass(frozen=True)
+class Answer:
+    """One prompt, with the replies before and after training."""
+
+    prompt: str
+    expected: str
+    before: str
+    after: str
+
+
+@dataclass(frozen=True)
+class Seen:
+    """All that the page shows of one run."""
+
+    name: str
+    settings: dict[str, Any]  # by dotted key
+    record: dict[str, Any]
+    metrics: list[dict[str, Any]]
+    data: dict[str, Any]  # the summary, with its details if the data is still at hand
+    checkpoints: list[int]
+    answers: list[Answer]
+    about_answers: str
+
+    @property
+    def step(self) -> int:
+        return max((entry["step"] for entry in self.metrics), default=0)
+
+    def series(self, key: str) -> tuple[Array, Array]:
+        """The steps that have this figure, and its values."""
+        found = [(entry["step"], entry[key]) for entry in self.metrics if entry.get(key) is not None]
+        steps, values = np.array(found, float).reshape(-1, 2).T
+        return steps.astype(int), values

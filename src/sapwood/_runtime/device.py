@@ -1,0 +1,56 @@
+"""Setting a device up for training, and asking how much of its memory was used."""
+
+import ctypes
+import os
+import platform
+import re
+import resource
+from pathlib import Path
+
+import torch
+
+from sapwood import _compat
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def limit_onednn_caches() -> None:
+    """oneDNN keeps a kernel, with its buffers, for each of the last 1,024 shapes, and every forest brings new shapes.
+
+    It reads these limits at its first matmul.
+    """
+    for name in "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY":
+        os.environ.setdefault(name, "64")
+
+
+def set_up_allocator(device: torch.device) -> None:
+    """Forests differ in size, which both allocators take badly by default.
+
+    glibc gives each large block back to the system, and the next forest pays a fault for every page of it. CUDA's
+    caching allocator keeps blocks that no later forest fits.
+    """
+    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    is_set = any(name.endswith("ALLOC_CONF") for name in os.environ)
+    if device.type == "cuda" and not torch.version.hip and not is_set:
+        _compat.use_expandable_segments()
+
+
+def forget_memory(device: torch.device) -> None:
+    """Gives back what the allocator holds unused, and starts its peak anew."""
+    if device.type in ("cuda", "xpu"):
+        torch.accelerator.empty_cache()
+        torch.accelerator.reset_peak_memory_stats()
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most that the allocator has held; on a CPU, the most that the process has."""
+    if device.type == "mps":
+        return torch.mps.driver_allocated_memory()
+    if device.type != "cpu":
+        return int(torch.get_device_module(device).max_memory_reserved(device))
+    if platform.system() == "Linux":  # getrusage would count the parent's peak too
+        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

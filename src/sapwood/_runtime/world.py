@@ -1,0 +1,126 @@
+"""The processes of a run, and the few things that they say to each other outside a step."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from sapwood import _compat
+from sapwood._errors import Refused, SapwoodError
+
+T = TypeVar("T")
+LAUNCHER = "SAPWOOD_LAUNCHER"  # names the folder that our own launcher shares with its ranks
+_FOREVER = timedelta(days=7)
+
+
+def size_from_environment() -> int | None:
+    """How many ranks there are, if `torchrun`, `srun` or our launcher has started this process as one of them."""
+    environment = os.environ
+    if "WORLD_SIZE" not in environment and int(environment.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+        if "MASTER_ADDR" not in environment:
+            raise Refused("Under srun, export MASTER_ADDR as the first machine's name, as examples/slurm.sh does.")
+        environment.setdefault("MASTER_PORT", "29500")
+        for ours, theirs in ("RANK", "PROCID"), ("LOCAL_RANK", "LOCALID"), ("WORLD_SIZE", "STEP_NUM_TASKS"):
+            environment[ours] = environment[f"SLURM_{theirs}"]
+    return int(environment["WORLD_SIZE"]) if "WORLD_SIZE" in environment and "RANK" in environment else None
+
+
+def launcher_folder() -> Path | None:
+    return Path(os.environ[LAUNCHER]) if LAUNCHER in os.environ else None
+
+
+class World:
+    """All the ranks of a run. One process is a world too, in which nothing is sent.
+
+    Waits outside a step go through groups of their own with no time limit: tokenizing, loading and saving take as long
+    as they take.
+    """
+
+    def __init__(self, kind: str, timeout: float = 600) -> None:
+        self.size, self.rank, self.timeout = size_from_environment() or 1, int(os.environ.get("RANK", 0)), timeout
+        self.device = torch.device(kind)
+        self.patient = self.saving = self._hosts = None
+        self.groups: list[Any] = []  # those that steps use
+        if kind in ("cuda", "xpu"):
+            self.device = torch.device(kind, int(os.environ.get("LOCAL_RANK", 0)) % torch.accelerator.device_count())
+            torch.accelerator.set_device_index(self.device.index)
+        self._owns_group = self.size > 1 and not dist.is_initialized()
+        if self._owns_group:
+            folder, attempt = launcher_folder(), os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+            store = dist.FileStore(str(folder / f"store-{attempt}"), self.size) if folder else None
+            backend = {"cpu": "gloo", "cuda": "nccl", "xpu": "xccl"}[kind]
+            dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size)
+        if self.size > 1:
+            self.patient, self.saving = (dist.new_group(backend="gloo", timeout=_FOREVER) for _ in range(2))
+            self._hosts = dist.group.WORLD if kind == "cpu" else dist.new_group(backend="gloo")
+            self.adopt(dist.group.WORLD)
+            self.adopt(self._hosts)
+
+    def adopt(self, group: Any) -> None:
+        """The watch notices a hang first and can say more, so the group's own time limit is only a backstop."""
+        if group not in self.groups:
+            _compat.set_timeout(group, 2 * self.timeout + 60)
+            self.groups.append(group)
+
+    def close(self) -> None:
+        if self._owns_group:
+            self.barrier()
+            dist.destroy_process_group()
+
+    def all_gather_scalars(self, *values: float) -> list[list[float]]:
+        """Within a step: for each of the values, what every rank has for it. No device is involved."""
+        if self.size == 1:
+            return [[value] for value in values]
+        return self._all_gather(torch.tensor(values, dtype=torch.float64), self._hosts).tolist()
+
+    def all_reduce_to_host(self, own: Tensor) -> list[float]:
+        """Within a step: a vector on the device, summed over the ranks in their order. The host waits once."""
+        return list(map(sum, (own[:, None] if self.size == 1 else self._all_gather(own, None)).tolist()))
+
+    def _all_gather(self, own: Tensor, group: Any) -> Tensor:
+        columns = [torch.empty_like(own) for _ in range(self.size)]
+        dist.all_gather(columns, own, group)
+        return torch.stack(columns, dim=1)
+
+    def all_gather_object(self, value: T, saving: bool = False) -> list[T]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self.saving if saving else self.patient)
+        return values
+
+    def barrier(self) -> None:
+        self.all_gather_object(None)
+
+    @contextmanager
+    def sync_errors(self) -> Iterator[None]:
+        """An error of ours on any rank is raised on all of them. The block may use no collective."""
+        own = None
+        try:
+            yield
+        except SapwoodError as error:
+            if self.size == 1:
+                raise
+            own = error
+        errors = self.all_gather_object(own)
+        for rank, found in enumerate(errors):
+            if found is not None:
+                raise found if rank == 0 else type(found)(f"On rank {rank}: {found}")
+
+    def run_on_rank0(self, work: Callable[[], T]) -> T:
+        """The first rank does it, and every rank gets the result."""
+        with self.sync_errors():
+            result: Any = work() if self.rank == 0 else None
+        return self.all_gather_object(result)[0]
+
+    def rank0_first(self, work: Callable[[], T]) -> T:
+        """For work that fills a cache."""
+        with self.sync_errors():
+            result: Any = work() if self.rank == 0 else None
+        with self.sync_errors():
+            return result if self.rank == 0 else work()

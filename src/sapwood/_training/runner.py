@@ -1,0 +1,195 @@
+"""Runs a batch through a model in its layout: forward and backward for a gradient, or forward alone for scores."""
+
+import gc
+import math
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import chain, compress, repeat
+
+import numpy as np
+import torch
+
+from sapwood._config.plan import Plan
+from sapwood._config.schema import Config
+from sapwood._console import say, warn
+from sapwood._data.batches import Batch
+from sapwood._data.packer import ForestPacker
+from sapwood._forest import Array, Forest
+from sapwood._hashing import seed_of
+from sapwood._kernels.compiling import Compiler
+from sapwood._models.causal_lm import ModelInputs
+from sapwood._models.sources import TensorSource
+from sapwood._models.spec import ModelSpec
+from sapwood._objectives.base import Objective, sum_by_sequence
+from sapwood._parallel.mesh import Mesh
+from sapwood._parallel.parallelize import parallelize
+from sapwood._runtime.device import set_up_allocator
+from sapwood._runtime.failures import is_out_of_memory
+from sapwood._training import gradients
+from sapwood._training.selfcheck import proven
+
+_SHRINKAGES = 7 / 8, 3 / 4, 1 / 2  # of a step's forests, each time that memory runs out; the last repeats
+
+
+@dataclass
+class LossScale:
+    """fp16 gradients are scaled up so that they don't vanish. The scale halves on overflow, and creeps back."""
+
+    value: float = 2.0**16
+    steady_steps: int = 0
+
+    def settle(self, value: float) -> None:
+        self.value, self.steady_steps = value, self.steady_steps + 1 if value == self.value else 0
+        if self.steady_steps == 500:
+            self.value, self.steady_steps = min(2 * value, 2.0**24), 0
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """What a forward and backward pass found. It is the same on every rank, but for the forests."""
+
+    metrics: dict[str, float]  # the objective's
+    grad_norm: float
+    forests: list[Forest]
+    loss_scale: float = 1.0  # that the gradient carries
+    reached: frozenset[str] = frozenset()  # if they were asked for: the weights whose gradient isn't all zero
+
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.metrics["loss"]) and math.isfinite(self.grad_norm)
+
+
+class ModelRunner:
+    """Its results don't depend on the layout or on the cut into forests. Every rank makes the same calls."""
+
+    def __init__(self, spec: ModelSpec, weights: TensorSource, config: Config, plan: Plan, mesh: Mesh) -> None:
+        """Proves the plan's fast path, then builds the model and loads it."""
+        set_up_allocator(mesh.world.device)
+        self.mesh, self.plan, self.flops = mesh, proven(spec, config, plan, mesh), spec.meta_model.flops()
+        compiler = Compiler(lambda cause: warn(f"torch.compile failed, so the run goes on without it: {cause}"))
+        self.model, self._sharding = parallelize(spec, weights, self.plan, mesh, compiler)
+        self.weights = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+        self.loss_scale = LossScale() if plan.precision == "fp16" else None
+        budget = plan.micro_tokens if self._can_pack() else 1
+        self.packer = ForestPacker(budget, plan.shares_prefixes, mesh.dp_rank, plan.layout.dp_size, self.flops.key_cost)
+        self._dropout_seed = config.seed if spec.lora and spec.lora.dropout else None
+        self._prefetched: dict[tuple[int, ForestPacker], list[ModelInputs]] = {}  # by the step, and what cut it
+
+    def _can_pack(self) -> bool:
+        with self._inferring():
+            can_pack = self.model.check_packing(lambda own: all(self.mesh.world.all_gather_object(own)))
+        if not can_pack:
+            say("This model's packed sequences would see each other, so each runs on its own.")
+        return can_pack
+
+    def dropout_seed(self, batch: Batch) -> int | None:
+        return None if self._dropout_seed is None or not batch.step else seed_of(self._dropout_seed, batch.step)
+
+    def prepare_inputs(self, batch: Batch) -> list[ModelInputs]:
+        """This rank's forests, on its device."""
+        forests, seed = self.packer.forests(batch.examples), self.dropout_seed(batch)
+        return [self.model.prepare_inputs(forest.padded(self.plan.rounded(len(forest))), seed) for forest in forests]
+
+    def prefetch(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """The same batches, each read, cut and copied to the device while the one before it runs."""
+        remaining = iter(batches)
+
+        def fetch() -> tuple[Batch, ForestPacker, list[ModelInputs]] | None:
+            if self.mesh.world.device.index is not None:  # each thread has its own current device
+                torch.accelerator.set_device_index(self.mesh.world.device.index)
+            batch = next(remaining, None)
+            return None if batch is None else (batch, self.packer, self.prepare_inputs(batch))
+
+        with ThreadPoolExecutor(1) as thread:
+            coming = thread.submit(fetch)
+            while fetched := coming.result():
+                batch, packer, forests = fetched
+                coming, self._prefetched = thread.submit(fetch), {(batch.step, packer): forests}
+                yield batch
+
+    def forward_backward(self, objective: Objective, batch: Batch, find_reached: bool = False) -> StepResult:
+        """Leaves the batch's gradient on `weights`. After an fp16 overflow, the step is done again."""
+        result = self._within_memory(objective, batch, self.loss_scale.value if self.loss_scale else 1.0, find_reached)
+        while not result.is_finite and math.isfinite(result.metrics["loss"]) and result.loss_scale > 1:
+            gradients.clear_gradients(self.weights)
+            result = self._within_memory(objective, batch, result.loss_scale / 2, find_reached)
+        if self.loss_scale and result.is_finite:
+            self.loss_scale.settle(result.loss_scale)
+        return result
+
+    def _within_memory(self, objective: Objective, batch: Batch, loss_scale: float, find_reached: bool) -> StepResult:
+        """Ranks can't agree in the middle of a step to start it again, so only a device on its own does."""
+        forests = self._prefetched.pop((batch.step, self.packer), None) or self.prepare_inputs(batch)
+        shrinkages = chain(_SHRINKAGES, repeat(_SHRINKAGES[-1]))
+        while True:
+            try:
+                return self._accumulate(objective, batch, forests, loss_scale, find_reached)
+            except (RuntimeError, MemoryError) as error:
+                divisible = (inputs.forest for inputs in forests if len(inputs.forest.sequence_ids) > 1)
+                largest = max((forest.computed for forest in divisible), default=0)
+                if not is_out_of_memory(error) or self.mesh.world.size > 1 or not largest or self.packer.budget == 1:
+                    raise
+            gradients.clear_gradients(self.weights)
+            gc.collect()
+            budget = int(min(largest, self.packer.budget) * next(shrinkages))
+            self.packer = replace(self.packer, budget=max(budget, 1))
+            warn(
+                f"memory ran out in step {batch.step}, which is done again with batch.micro_tokens="
+                f"{self.packer.budget}, as later steps will be. The gradient is the same."
+            )
+            forests = self.prepare_inputs(batch)
+
+    def _accumulate(
+        self, objective: Objective, batch: Batch, forests: list[ModelInputs], loss_scale: float, find_reached: bool
+    ) -> StepResult:
+        scale, sums = loss_scale / objective.normalizer(batch), []
+        for inputs in forests:
+            self._sharding.before_forest(last=inputs is forests[-1])
+            loss, metrics = objective.loss(self.model, inputs, batch, scale)
+            loss.backward()
+            sums.append(torch.stack(list(metrics.values())))
+            del loss  # a compiled graph holds some activations until it is gone
+        gradients.sum_over_tensor_ranks(self.weights, self.mesh)
+
+        own = [gradients.squared_norm(self.weights, self.mesh)[None], torch.stack(sums).sum(0)]
+        if find_reached:
+            own.append(gradients.gradient_sizes(self.weights, self.mesh.world.device))
+        squared_norm, *totals = self.mesh.world.all_reduce_to_host(torch.cat(own))  # the step's one wait for the device
+        return StepResult(
+            metrics={name: total / loss_scale for name, total in zip(metrics, totals, strict=False)},
+            grad_norm=math.sqrt(squared_norm) / loss_scale,
+            forests=[inputs.forest for inputs in forests],
+            loss_scale=loss_scale,
+            reached=frozenset(compress(self.weights, totals[len(metrics) :])),
+        )
+
+    @contextmanager
+    def _inferring(self) -> Iterator[None]:
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            self._sharding.release()
+
+    def score(self, batch: Batch) -> Array:
+        """[sequences] the log-prob of each sequence's targets."""
+        found = np.zeros(len(batch.sequence_targets), np.float32)
+        with self._inferring():
+            for inputs in self.prepare_inputs(batch):
+                sums = sum_by_sequence(self.model, inputs.forest, self.model(inputs).log_probs)
+                found[np.sort(inputs.forest.sequence_ids)] = sums.cpu().numpy()
+        own = found if self.mesh.tensor_rank == 0 else np.zeros_like(found)  # tensor ranks all score the same targets
+        return np.sum(self.mesh.world.all_gather_object(own), axis=0)
+
+    def evaluate(self, objective: Objective, batches: Iterable[Batch]) -> tuple[dict[str, float], int]:
+        """The objective's metrics over at least one batch, and the normalizer that they are means over."""
+        sums, normalizer = torch.zeros(1, dtype=torch.float64), 0
+        with self._inferring():
+            for batch in map(objective.prepare, batches):
+                metrics = [objective.loss(self.model, one, batch, 1.0).metrics for one in self.prepare_inputs(batch)]
+                sums = sums + torch.stack([torch.stack(list(one.values())) for one in metrics]).sum(0).cpu()
+                normalizer += objective.normalizer(batch)
+        totals = map(sum, self.mesh.world.all_gather_scalars(*sums.tolist()))
+        return {name: total / normalizer for name, total in zip(metrics[0], totals, strict=True)}, normalizer

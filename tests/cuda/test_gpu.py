@@ -1,0 +1,82 @@
+"""`make test-gpu`: the tuned path on a real GPU, against the plain reference. Needs no network."""
+
+import pytest
+import tiny
+import torch
+from reference import ours
+
+import sapwood
+from sapwood._training.runner import ModelRunner
+from sapwood._training.selfcheck import fault_in_flash
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")]
+WIDE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64}
+LORA = {"lora": {"rank": 16, "dropout": 0.1}}
+
+
+@pytest.fixture
+def job(job, models):
+    return job | {"model": str(models("llama", **WIDE)), "device": "cuda", "precision": "auto", "parallel.devices": 1}
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_the_flash_kernels_agree_with_tiled_attention(models, family):
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("this GPU has no flash kernels")
+    assert fault_in_flash(ours(models(family, **WIDE)).config, torch.bfloat16, torch.device("cuda", 0)) is None
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"precision": "fp32"},
+        {"precision": "fp16", "attention": "tiled"},
+        {"batch.share_prefixes": False},
+        {"compile": True},
+        {"compile": True, "memory.recompute": "selective", **LORA},
+        {"compile": True, "memory": {"offload": "all", "mlp_chunk": 64}, "lora.quantize": "nf4"},
+        {"precision": "fp8", "memory.recompute": "full"},
+        {"precision": "fp8_rowwise", **LORA},
+    ],
+    ids=str,
+)
+def test_a_config_verifies(job, capsys, more):
+    if "fp8" in more.get("precision", "") and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this GPU has no FP8")
+    result = sapwood.verify(job, more)
+    assert result["ok"], result
+    assert "Warning" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("more", [{}, {"precision": "fp16", "lora": {"rank": 3}}, {"compile": True}], ids=str)
+def test_grouped_experts_pass_the_start_up_check(job, models, capsys, more):
+    """PyTorch's kernel where the GPU has it, and ours in fp16. A router's near ties make `verify` too coarse here."""
+    assert sapwood.train(job, more, model=models("qwen3-moe", **WIDE))["step"] == 3
+    assert "Warning" not in capsys.readouterr().err
+
+
+def test_a_step_never_waits_for_the_device_before_its_end(job, monkeypatch):
+    backward, tolist = ModelRunner._accumulate, torch.Tensor.tolist
+
+    def strict(self, objective, batch, *rest):
+        torch.cuda.set_sync_debug_mode("error" if batch.step > 1 else "default")
+        return backward(self, objective, batch, *rest)
+
+    monkeypatch.setattr(ModelRunner, "_accumulate", strict)
+    monkeypatch.setattr(
+        torch.Tensor, "tolist", lambda self: (torch.cuda.set_sync_debug_mode("default"), tolist(self))[1]
+    )
+    assert sapwood.train(job, "batch.share_prefixes=false")["step"] == 3
+
+
+@pytest.mark.parametrize("optimizer", [{}, {"name": "adamw8bit"}, {"dtype": "bf16"}])
+def test_a_run_learns_is_profiled_and_goes_on_on_the_cpu(job, optimizer):
+    job |= {"optimizer": optimizer | {"lr": 1e-3}, "steps": 10}
+    sapwood.train(job, "log.profile=3", "memory.offload=optimizer")
+    assert sapwood.train(job, device="cpu", steps=11)["loss"] < 0.8 * tiny.metrics(job["output"])[0]["loss"]
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there is only one GPU")
+@pytest.mark.parametrize("layout", [{}, {"tensor": 2}, {"context": 2}])
+def test_two_gpus_verify(job, layout):
+    assert sapwood.verify(job, {"parallel": {"devices": 2, **layout}}, compile=True)["ok"]

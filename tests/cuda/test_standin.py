@@ -1,0 +1,132 @@
+"""Whole runs of PyTorch's CUDA build on the stand-in driver, which finds errors and counts, but computes nothing."""
+
+import json
+import math
+import random
+import subprocess
+import sys
+from functools import cache
+from itertools import pairwise
+from pathlib import Path
+
+import matrix
+import pytest
+import standin
+import tiny
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not standin.is_possible(), reason="needs a CUDA 13 build of PyTorch, as `make test-oldest` has"),
+]
+WIDE = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64, "max_position_embeddings": 4096}
+TRAINED = {
+    "all": {},
+    "lora": {"lora": {"rank": 8}, "new_tokens": ["<new>"]},
+    "dropout": {"lora": {"rank": 4, "dropout": 0.1}},
+    "dora": {"lora": {"rank": 8, "dora": True}},
+    "qlora": {"lora": {"rank": 8, "quantize": "nf4"}},
+}
+OPTIMIZERS = {"adamw": {}, "adamw8bit": {"name": "adamw8bit"}, "muon": {"name": "muon"}, "bf16": {"dtype": "bf16"}}
+LAYOUTS = {"alone": {}, "sharded": {"devices": 2}} | {
+    name: {"devices": 2, name: 2} for name in ("replicas", "context", "tensor")
+}
+OPTIONS = {
+    "gpu": list(standin.GPUS),
+    "precision": ["fp32", "fp16", "bf16", "fp8", "fp8_rowwise"],
+    "trained": list(TRAINED),
+    "optimizer": list(OPTIMIZERS),
+    "layout": list(LAYOUTS),
+    "family": ["llama", "gemma2", "qwen3-moe"],
+    "pairs": [False, True],
+    "attention": ["tiled", "flash"],
+    "compile": [False, True],
+    "recompute": ["none", "selective", "full"],
+    "offload": ["none", "activations", "optimizer", "all"],
+    "mlp_chunk": ["none", 96],
+    "share": [False, True],
+}
+
+
+def is_allowed(case):
+    """What the config and the plan refuse, with a message, is left out. So is a T4's loop over experts, which waits."""
+    gpu, precision = case["gpu"], case["precision"]
+    return not (
+        (gpu == "T4" and precision not in ("fp32", "fp16"))
+        or (gpu == "T4" and case["family"] == "qwen3-moe" and not case["compile"])
+        or (gpu == "A100" and "fp8" in precision)
+        or (case["attention"] == "flash" and (gpu == "T4" or precision == "fp32"))
+        or ("fp8" in precision and case["trained"] in ("dora", "qlora"))
+        or (case["optimizer"] == "bf16" and precision in ("fp32", "fp16"))
+        or (case["offload"] in ("activations", "all") and case["recompute"] != "full")
+    )
+
+
+@cache
+def cases():
+    return matrix.every_pair(OPTIONS, is_allowed, cost=lambda case: 1 + 2 * case["compile"])
+
+
+def train_on(gpu, settings, folder):
+    (folder / "cases.json").write_text(json.dumps(settings))
+    command, environment = [sys.executable, "-m", "standin.runs", folder], standin.environment(gpu)
+    done = subprocess.run(command, cwd=Path(matrix.__file__).parent, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-6000:]
+    return json.loads((folder / "results.json").read_text())
+
+
+def by_step(result, what):
+    return [after[what] - before[what] for before, after in pairwise(result["counts"])]
+
+
+@pytest.mark.parametrize("gpu", standin.GPUS)
+def test_every_pair_of_options_takes_three_steps_with_one_wait_each(models, chats, tmp_path, gpu):
+    pairs = tiny.write_jsonl(tmp_path / "pairs.jsonl", tiny.pairs(32))
+
+    def settings(case):
+        return TRAINED[case["trained"]] | {
+            "model": str(models(case["family"], **WIDE)),
+            "data.train": str(pairs if case["pairs"] else chats),
+            "steps": 4,  # the last also saves, which waits
+            "batch": {"examples": 8, "micro_tokens": 256, "share_prefixes": case["share"]},
+            "optimizer": OPTIMIZERS[case["optimizer"]],
+            "memory": {key: case[key] for key in ("recompute", "offload", "mlp_chunk")},
+            **{f"parallel.{key}": value for key, value in LAYOUTS[case["layout"]].items()},
+            **{key: case[key] for key in ("precision", "attention", "compile")},
+        }
+
+    own = [case for case in cases() if case["gpu"] == gpu]
+    wrong = []
+    for case, result in zip(own, train_on(gpu, list(map(settings, own)), tmp_path), strict=True):
+        if "error" in result or result["warnings"] or by_step(result, "waits") != [1, 1, 1]:
+            wrong.append(f"{case}\n{result.get('error') or (result['warnings'], by_step(result, 'waits'))}")
+    assert own and not wrong, "\n\n".join(wrong)
+
+
+@pytest.mark.parametrize(("family", "trained"), [("llama", "all"), ("qwen3-moe", "dropout")])
+def test_nothing_compiles_after_the_twentieth_of_a_hundred_varied_steps(models, tmp_path, family, trained):
+    """Forests of a few to some thousand nodes, with and without branches, and with one target or many."""
+    generator, rows = random.Random(0), []
+    for number in range(300):
+        length = round(math.exp(generator.uniform(1, math.log(200 if number < 60 else 4000))))
+        ids = [7] * 5 * (number > 60 and generator.random() < 0.5) + generator.choices(range(tiny.VOCABULARY), k=length)
+        masked = len(ids) - 1 if number % 30 < 3 else 1
+        rows.append({"input_ids": ids, "labels": [-100] * masked + ids[masked:]})
+    settings = TRAINED[trained] | {
+        "model": str(models(family, **WIDE)),
+        "data": {"train": str(tiny.write_jsonl(tmp_path / "rows.jsonl", rows)), "shuffle": False, "max_length": 4096},
+        "batch.examples": 3,
+    }
+    (result,) = train_on("H100", [settings], tmp_path)
+    assert not result.get("error") and not result["warnings"], result
+    assert result["counts"][0]["graphs"] > 0
+    assert by_step(result, "graphs") == [0] * 99
+    assert by_step(result, "waits") == [1] * 99
+
+
+@pytest.mark.parametrize("name", ["8b-lora", "7b-qlora-t4"])
+def test_the_allocators_peak_is_just_under_the_plan(name):
+    from bench import counts
+
+    found = counts.measure(name)
+    assert 0.85 * found["planned"] <= found["peak"] <= found["planned"]
+    assert found["waits"] == 1

@@ -1,0 +1,68 @@
+"""What can be checked of the fused attention kernels on any machine."""
+
+import numpy as np
+import pytest
+import torch
+from reference import random_examples
+from torch.nn.attention.flex_attention import BlockMask, create_mask
+
+from sapwood._data.packer import ForestPacker
+from sapwood._kernels import attention, flash
+from sapwood._kernels.scores import ScoreConfig
+
+CPU = torch.device("cpu")
+
+
+def random_forest(seed, share=True):
+    generator = np.random.default_rng(seed)
+    (forest,) = ForestPacker(10**6, share).forests(
+        random_examples(generator, 14, 50, longest=int(generator.choice([60, 700])))
+    )
+    forest = forest.padded(len(forest) + seed)
+    queries = np.arange(len(forest)) if seed % 2 else np.flatnonzero(np.arange(len(forest)) // 64 % 2 == 0)
+    return forest, queries, [None, 50, 300][seed % 3]
+
+
+def dense_rule(forest, queries, window):
+    keys, queries = np.arange(len(forest)), queries[:, None]
+    near = forest.positions[queries] - forest.positions < (window or np.inf)
+    return torch.from_numpy((keys <= queries) & (queries < forest.subtree_end) & near)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_block_mask_is_the_dense_rule(seed):
+    forest, queries, window = random_forest(seed)
+    mask = flash.Flex.of(forest, queries, window, CPU).mask(len(queries), len(forest))
+
+    def spread(counts, indices):
+        blocks = torch.zeros_like(indices[0, 0], dtype=torch.bool)
+        blocks.scatter_(1, indices[0, 0].long(), torch.arange(blocks.shape[1]) < counts[0, 0, :, None])
+        return blocks.repeat_interleave(128, 0).repeat_interleave(128, 1)[: len(queries), : len(forest)]
+
+    within = create_mask(mask.mask_mod, 1, 1, len(queries), len(forest), "cpu")[0, 0]
+    found = spread(mask.full_kv_num_blocks, mask.full_kv_indices) | spread(mask.kv_num_blocks, mask.kv_indices) & within
+    assert torch.equal(found, dense_rule(forest, queries, window))
+    transposed = BlockMask.from_kv_blocks(
+        mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
+    )
+    for name in "q_num_blocks", "q_indices", "full_q_num_blocks", "full_q_indices":  # which the backward pass reads
+        assert torch.equal(getattr(mask, name), getattr(transposed, name))
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("seed", range(4))
+def test_flex_attentions_forward_pass_matches_tiled_attention(seed):
+    forest, queries, window = random_forest(seed)
+    q, k, v = (torch.randn(rows, heads, 16) for rows, heads in ((len(queries), 4), (len(forest), 2), (len(forest), 2)))
+    scoring = ScoreConfig(0.3, 2.0, torch.rand(4)) if seed > 1 else ScoreConfig(0.3)
+    found, expected = (
+        attention.prepare(name, forest, queries, window, CPU)(q, k, v, scoring) for name in ("flex", "tiled")
+    )
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_only_a_forest_without_branches_goes_to_the_variable_length_kernel():
+    forest, queries, _ = random_forest(3, share=False)
+    bounds = attention.prepare("flash", forest, queries, None, CPU).bounds.tolist()
+    assert bounds == [0, *sorted(forest.sequence_ends + 1), len(forest)]
+    assert isinstance(attention.prepare("flash", *random_forest(3), CPU), flash.Flex)

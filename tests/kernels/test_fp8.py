@@ -1,0 +1,105 @@
+"""FP8 matmuls, emulated on the CPU."""
+
+import math
+from functools import partial
+
+import matrix
+import numpy as np
+import pytest
+import tiny
+import torch
+from matrix import Session
+from reference import (
+    assert_same,
+    assert_same_but_for_fp8,
+    example,
+    our_gradient,
+    ours,
+    their_gradient,
+    theirs,
+)
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import sapwood
+
+
+class ScaledMatmuls(TorchDispatchMode):
+    """Counts them, and refuses what a GPU would."""
+
+    count = 0
+
+    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+        if operation.name() == "aten::_scaled_mm":
+            left, right = arguments[:2]
+            assert left.is_contiguous() and right.T.is_contiguous() and right.shape[0] % 16 == right.shape[1] % 16 == 0
+            self.count += 1
+        return operation(*arguments, **keywords or {})
+
+
+@pytest.mark.parametrize("precision", ["fp8", "fp8_rowwise"])
+@pytest.mark.parametrize("lora", [None, {"rank": 2}])
+@pytest.mark.parametrize("family", ["llama", "llama-odd"])
+def test_fp8_gives_the_same_gradient_under_any_recomputation(models, family, lora, precision):
+    """llm-foundry's FP8 crashed as soon as activation checkpointing was on."""
+    found, counts = [], []
+    for recompute in "none", "selective", "full":
+        settings = {"model": models(family), "lora": lora, "precision": precision, "memory.recompute": recompute}
+        session = Session(settings)
+        (inputs,) = session.runner.prepare_inputs(matrix.steps()[0])
+        with ScaledMatmuls() as forward:
+            loss = session.runner.model(inputs, 1.0).loss
+        with ScaledMatmuls() as backward:
+            loss.backward()
+        found.append(session.gradients())
+        counts.append((forward.count, backward.count))
+    going_back = 14 - 3 if lora else 2 * 14  # with LoRA nothing before the first q, k and v needs a gradient
+    assert counts == [(14, going_back), (14, going_back), (14, going_back + 14)]
+    for other in found[1:]:
+        torch.testing.assert_close(other, found[0], atol=0, rtol=0)
+    exact = Session(settings | {"precision": "fp32"})
+    exact.runner.model(exact.runner.prepare_inputs(matrix.steps()[0])[0], 1.0).loss.backward()
+    assert_same_but_for_fp8(found[0], exact.gradients())
+
+
+@pytest.mark.parametrize("precision", ["fp8", "fp8_rowwise"])
+def test_fp8_gives_the_gradient_of_transformers_with_its_matmuls_rounded_alike(model, precision):
+    """With fp32 activations and one sequence, both sides round the same values by the same scales."""
+
+    def rounded(matrix, dtype):
+        peak = matrix.abs().amax(1, keepdim=True) if precision == "fp8_rowwise" else matrix.abs().max()
+        unit = peak.clamp(min=1e-12) / torch.finfo(dtype).max
+        return (matrix / unit).to(dtype).float() * unit
+
+    def matmul(left, right, is_gradient):
+        wide = is_gradient and precision == "fp8"
+        return rounded(left, torch.float8_e5m2 if wide else torch.float8_e4m3fn) @ rounded(right, torch.float8_e4m3fn).T
+
+    class Rounded(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, weight, x):
+            ctx.save_for_backward(weight, x[0])
+            return matmul(x[0], weight, False)[None]
+
+        @staticmethod
+        def backward(ctx, grad):
+            weight, x = ctx.saved_tensors
+            return matmul(grad[0].T, x.T, True), matmul(grad[0], weight.T, True)[None]
+
+    plain, examples = theirs(model), [example(np.random.default_rng(0).integers(0, tiny.VOCABULARY, 40))]
+    for layer in plain.model.layers.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.forward = partial(Rounded.apply, layer.weight)
+    found = our_gradient(ours(model, projection_format=precision, prunes_last_block=False), examples)
+    assert_same(found, their_gradient(plain, examples), 1e-4)
+
+
+@pytest.mark.slow
+def test_fp8_pretrains_to_within_two_percent(job, samples, tmp_path):
+    data = {"train": samples / "data/tinyshakespeare.txt", "max_length": 64, "eval": 0.005}
+    job |= {"init": "random", "data": data, "steps": 200, "optimizer.lr": 3e-3, "log.every": 200}
+    found = {
+        name: sapwood.train(job, precision=name, output=tmp_path / name)["eval_loss"]
+        for name in ("fp32", "fp8", "fp8_rowwise")
+    }
+    assert found["fp32"] < 0.6 * math.log(tiny.VOCABULARY)
+    assert [found["fp8"], found["fp8_rowwise"]] == pytest.approx([found["fp32"]] * 2, rel=0.02)

@@ -1,0 +1,183 @@
+"""Every layout, with every other option, gives one plain process's gradient. Real ranks; many cases to a launch."""
+
+import math
+from functools import cache
+
+import matrix
+import pytest
+import tiny
+import torch
+from matrix import whole
+from reference import assert_same_but_for_fp8, errors, plain_name, their_gradient, theirs
+
+from sapwood._config.schema import Lora
+from sapwood._parallel.context import deal
+
+pytestmark = pytest.mark.slow
+USUAL = {"lora": None, "recompute": "none", "tied": False, "share": True, "micro_tokens": 64, "family": "llama"}
+CASES = {
+    "-".join(f"{key}={value}" for key, value in case.items()).replace(" ", ""): case
+    for case in matrix.every_pair(matrix.OPTIONS)
+} | {
+    # torchtune crashes in the backward pass of the first, and llama-recipes' FLOP counter in the second.
+    "tensor-and-sharded-on-packed-masked-data": USUAL | {"layout": (1, 2, 1, 2), "share": False},
+    "sharded-lora-with-recomputation": USUAL | {"layout": (1, 2, 1, 1), "lora": {"rank": 3}, "recompute": "full"},
+    "sharded-tensor-and-context-together": USUAL | {"layout": (1, 2, 2, 2), "tied": True, "family": "qwen3"},
+}
+WIDE = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 32}  # no 8-bit block then straddles two ranks
+# Settings with no plain counterpart, each held against one Sapwood process: its tolerance, and its layouts.
+RELATIVE = {
+    "random-weights": ({"init": "random"}, 1e-5, [(1, 2, 1, 2)]),
+    "dropout": ({"lora": {"rank": 3, "dropout": 0.2}}, 1e-5, [(1, 2, 1, 2), (1, 1, 1, 4), (1, 2, 2, 1)]),
+    "bf16": ({"precision": "bf16"}, 5e-2, [(1, 2, 1, 2), (2, 1, 2, 1)]),
+    "bf16-lora": ({"precision": "bf16", "lora": {"rank": 3}}, 5e-2, [(1, 2, 1, 2)]),
+    "qlora": ({"lora": {"rank": 3, "quantize": "nf4"}}, 1e-5, [(1, 2, 1, 2), (1, 1, 2, 1)]),
+    "offload-chunks": ({"memory": {"offload": "all", "recompute": "full", "mlp_chunk": 8}}, 1e-5, [(1, 2, 1, 2)]),
+    "8-bit": ({"optimizer.name": "adamw8bit", "init": "random", "model_config": WIDE}, 1e-3, [(1, 2, 1, 2)]),
+    "bf16-state": ({"optimizer.dtype": "bf16", "precision": "bf16"}, 1e-1, [(2, 1, 1, 2)]),
+    "compiled": ({"compile": True, "lora": {"rank": 3}, "memory.recompute": "selective"}, 1e-5, [(1, 2, 1, 2)]),
+    "compiled-all": ({"compile": True, "memory.recompute": "full"}, 1e-5, [(1, 1, 2, 1)]),
+    "compiled-experts": ({"compile": True, "lora": {"rank": 3, "dropout": 0.1}}, 1e-5, [(1, 2, 1, 2)]),
+    "muon": ({"optimizer.name": "muon"}, 1e-4, [(1, 2, 1, 2)]),
+    "dora": ({"lora": {"rank": 3, "dora": True}}, 1e-5, [(1, 2, 1, 2)]),
+    "new-tokens": ({"lora": {"rank": 3}, "new_tokens": ["<a>", "<b>"]}, 1e-5, [(1, 2, 1, 2)]),
+    "dpo": ({"dpo": {"sft_weight": 0.2}}, 1e-5, [(1, 2, 1, 2), (1, 1, 2, 2), (2, 1, 2, 1), (1, 4, 1, 1)]),
+    "ipo-lora": ({"dpo": {"loss": "ipo"}, "lora": {"rank": 3, "dropout": 0.1}}, 1e-5, [(1, 2, 2, 1), (2, 1, 1, 2)]),
+    "fp16": ({"precision": "fp16"}, 1e-2, [(2, 2, 1, 1), (1, 1, 2, 2)]),
+}
+ALONE = (1, 1, 1, 1)
+EVERYTHING = CASES | {
+    f"{name}{layout}": USUAL | {"layout": layout, "more": more, "family": "mixtral" if "experts" in name else "llama"}
+    for name, (more, _, layouts) in RELATIVE.items()
+    for layout in (ALONE, *layouts)
+}
+# Each family, with LoRA and without, is held against one process; `test_families` holds that against transformers.
+FAMILIES = [
+    (family, lora) for family in tiny.FAMILIES if family not in matrix.OPTIONS["family"] for lora in (None, {"rank": 3})
+]
+EVERYTHING |= {
+    f"{family}{lora}{layout}": USUAL
+    | {"layout": layout, "family": family, "lora": lora, "tied": family in ("gpt2", "mpt")}
+    | {"more": {"load_balance": 0.5} if family in ("mixtral", "qwen3-moe") else {}}
+    for family, lora in FAMILIES
+    for layout in (ALONE, (1, 2, 1, 2))
+}
+EVERYTHING |= {
+    f"fp8-{mode}": USUAL | {"layout": (1, 2, 1, 1), "recompute": mode, "more": {"precision": "fp8"}}
+    for mode in ("none", "selective", "full")
+}
+# Scales follow the cut, so FP8 in one layout is no reference for another. These are held against fp32.
+FP8 = {"fp8": ((1, 1, 2, 2), None), "fp8_rowwise": ((1, 2, 1, 2), {"rank": 3})}
+EVERYTHING |= {
+    f"{precision}{where}": USUAL
+    | {"layout": where, "lora": lora, "more": {} if where == ALONE else {"precision": precision}}
+    for precision, (layout, lora) in FP8.items()
+    for where in (ALONE, layout)
+}
+
+
+@pytest.fixture(scope="module")
+def results(models, tmp_path_factory):
+    def settings(case):
+        return {
+            "model": str(models(case["family"], tie_word_embeddings=case["tied"])),
+            "lora": case["lora"],
+            "data.max_length": 64,
+            "memory.recompute": case["recompute"],
+            "batch": {"micro_tokens": case["micro_tokens"], "share_prefixes": case["share"]},
+            "optimizer": {"eps": 1e-3, "clip": 0.5},
+            "precision": "fp32",
+        } | case.get("more", {})
+
+    @cache
+    def launch(ranks):
+        cases = {name: (c["layout"], settings(c)) for name, c in EVERYTHING.items() if math.prod(c["layout"]) == ranks}
+        return matrix.launch(tmp_path_factory.mktemp("matrix"), ranks, cases)
+
+    def results(name):
+        ranks, done = launch(math.prod(EVERYTHING[name]["layout"]))
+        assert done.returncode == 0, done.stderr[-6000:]
+        return [rank[name] for rank in ranks]
+
+    return results
+
+
+def assert_close(parts_by_rank, expected, tolerance):
+    assert {
+        name: error for name, error in errors(whole(parts_by_rank), expected).items() if not error <= tolerance
+    } == {}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_layout_gives_the_plain_gradient_and_weights(results, models, name):
+    case, ranks = CASES[name], results(name)
+    model = theirs(
+        models(case["family"], tie_word_embeddings=case["tied"]), None, case["lora"] and Lora(**case["lora"])
+    )
+    weights = {plain_name(name): weight for name, weight in model.named_parameters() if weight.requires_grad}
+    for key, values in matrix.moved_adapters({key: weight.shape for key, weight in weights.items()}).items():
+        weights[key].data.copy_(values)
+    optimizer = torch.optim.AdamW(weights.values(), matrix.LR, eps=1e-3, weight_decay=0)
+    for index, step in enumerate(matrix.steps()):
+        loss, gradients = their_gradient(model, step.examples)
+        norm = torch.nn.utils.clip_grad_norm_(weights.values(), 0.5).item()
+        optimizer.step()
+        found = [rank["steps"][index] for rank in ranks]
+        assert [(own["loss"], own["norm"]) for own in found] == [pytest.approx((loss, norm), rel=1e-5)] * len(ranks)
+        assert_close([own["gradients"] for own in found], gradients, 1e-5)
+    assert_close([rank["weights"] for rank in ranks], {key: weight.detach() for key, weight in weights.items()}, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"), [(name, one) for name, (*_, layouts) in RELATIVE.items() for one in layouts]
+)
+def test_a_layout_gives_one_processs_gradient(results, name, layout):
+    (alone,), ranks = results(f"{name}{ALONE}"), results(f"{name}{layout}")
+    for index, step in enumerate(alone["steps"]):
+        assert ranks[0]["steps"][index]["loss"] == pytest.approx(step["loss"], rel=RELATIVE[name][1])
+        assert_close(
+            [rank["steps"][index]["gradients"] for rank in ranks], whole([step["gradients"]]), RELATIVE[name][1]
+        )
+
+
+@pytest.mark.parametrize(("family", "lora"), FAMILIES)
+def test_every_family_shards_and_splits(results, family, lora):
+    (alone,), ranks = results(f"{family}{lora}{ALONE}"), results(f"{family}{lora}{(1, 2, 1, 2)}")
+    for index, step in enumerate(alone["steps"]):
+        assert_close([rank["steps"][index]["gradients"] for rank in ranks], whole([step["gradients"]]), 1e-5)
+
+
+@pytest.mark.parametrize("precision", FP8)
+def test_fp8_is_as_near_fp32_in_a_layout_as_on_one_device(results, precision):
+    (exact,), ranks = results(f"{precision}{ALONE}"), results(f"{precision}{FP8[precision][0]}")
+    found = whole([rank["steps"][0]["gradients"] for rank in ranks])
+    assert_same_but_for_fp8(found, whole([exact["steps"][0]["gradients"]]))
+
+
+def test_sharded_fp8_gives_the_same_gradient_under_any_recomputation(results):
+    found = [
+        whole([rank["steps"][0]["gradients"] for rank in results(f"fp8-{mode}")])
+        for mode in ("none", "selective", "full")
+    ]
+    torch.testing.assert_close(found[1:], found[:1] * 2, atol=0, rtol=0)
+
+
+def test_without_sharing_every_layout_counts_the_same_flops(results):
+    by_model = {}
+    for name, case in CASES.items():
+        if not case["share"]:
+            flops = [round(step["flops"] * 1e12) for step in results(name)[0]["steps"]]
+            by_model.setdefault((case["family"], bool(case["lora"])), []).append(flops)
+    assert max(map(len, by_model.values())) > 2
+    assert all(flops == found[0] for found in by_model.values() for flops in found)
+
+
+def test_two_shards_each_hold_half(results):
+    ranks = results("sharded-lora-with-recomputation")
+    held = [sum(values.numel() for _, values in rank["weights"].values()) for rank in ranks]
+    assert max(held) <= 0.6 * sum(tensor.numel() for tensor in whole([rank["weights"] for rank in ranks]).values())
+
+
+def test_context_ranks_get_the_same_attention_work():
+    work = (deal(10_000, 4, 2) + 1).sum(1)
+    assert work.max() == work.min()

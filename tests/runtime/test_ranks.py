@@ -1,0 +1,95 @@
+"""Starting ranks."""
+
+import os
+import subprocess
+import sys
+
+import faults
+import pytest
+import tiny
+
+import sapwood
+
+
+def losses(run):
+    return [entry["loss"] for entry in tiny.metrics(run)]
+
+
+def two_tasks(port):
+    return {"SLURM_STEP_NUM_TASKS": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+
+
+def together(*commands):
+    processes = [
+        subprocess.Popen(command, env=os.environ | env, stderr=subprocess.PIPE, text=True) for command, env in commands
+    ]
+    said = [process.communicate(timeout=500)[1] for process in processes]
+    assert [process.returncode for process in processes] == [0] * len(processes), said
+    return said
+
+
+@pytest.mark.slow
+def test_smollm_on_two_torchrun_nodes_logs_one_processs_losses(job, smollm, port, tmp_path):
+    job |= {"model": smollm, "lora.rank": 4, "optimizer.lr": 1e-3, "export.merge": False}
+    sapwood.train(job, output=tmp_path / "alone")
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nnodes=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
+    said = together(
+        *[([*torchrun, f"--node-rank={n}", *tiny.command("train", job)[1:]], {"OMP_NUM_THREADS": "1"}) for n in (0, 1)]
+    )
+    assert losses(job["output"]) == pytest.approx(losses(tmp_path / "alone"), rel=1e-5)
+    assert ["step 3/3" in text for text in said] == [True, False]
+
+
+@pytest.mark.slow
+def test_ranks_that_srun_starts_name_a_straggler_and_warn_of_idling(job, port):
+    slurm = two_tasks(port) | faults.environment("slow_blocks", rank=1)
+    command = tiny.command("train", job | {"batch.examples": 7, "steps": None, "epochs": 2, "batch.micro_tokens": 4096})
+    said = together(*[(command, slurm | {"SLURM_PROCID": str(n), "SLURM_LOCALID": str(n)}) for n in (0, 1)])
+    assert "rank 1 is a straggler" in said[0]
+    assert said[1] == ""
+    assert len(tiny.metrics(job["output"])[0]["rank_tokens_per_second"]) == 2
+    done = tiny.run("train", job | {"batch.examples": 1, "parallel.devices": 2, "output": job["output"] + "2"})
+    assert "leaves 1 of 2 ranks idle" in done.stderr
+
+
+def under_srun(job, port, folders, **environment):
+    """One rank in each folder. Their exit statuses, and all that they said."""
+    environment |= two_tasks(port)
+    ranks = [
+        subprocess.Popen(
+            tiny.command("train", job),
+            env=os.environ | environment | {"SLURM_PROCID": str(rank), "SLURM_LOCALID": "0"},
+            cwd=folder,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for rank, folder in enumerate(folders)
+    ]
+    said = "".join(rank.communicate(timeout=300)[1] for rank in ranks)
+    return [rank.returncode for rank in ranks], said
+
+
+@pytest.mark.slow
+def test_machines_that_see_different_folders_are_refused_before_the_first_step(job, port, tmp_path):
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    statuses, said = under_srun(job | {"output": "run"}, port, [tmp_path, elsewhere])
+    assert (statuses, said.count("\n")) == ([2, 2], 1), said
+    assert "isn't the same folder on every machine" in said
+
+
+@pytest.mark.slow
+def test_without_our_launcher_a_failure_is_still_reported_once(job, port, tmp_path):
+    statuses, said = under_srun(job, port, [tmp_path] * 2, **faults.environment("crash", rank=1, step=2))
+    assert (statuses, said.count("Rank 1 failed first"), said.count("Traceback")) == ([1, 1], 1, 0), said
+
+
+def test_a_layout_that_doesnt_divide_the_devices_is_refused(job):
+    with pytest.raises(sapwood.Refused, match="multiple of 2"):
+        sapwood.train(job, parallel={"devices": 3, "tensor": 2})

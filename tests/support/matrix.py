@@ -1,0 +1,198 @@
+"""Cases that cover every pair of options, and the program that ranks run to work through them."""
+
+import itertools
+import json
+import random
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from sapwood._commands.job import Job
+from sapwood._commands.plan import Planner
+from sapwood._config.load import load
+from sapwood._config.parallel_dims import ParallelDims
+from sapwood._data.batches import Batch
+from sapwood._data.examples import STARTS_SEQUENCE, TARGET, Example
+from sapwood._kernels.matmul import local
+from sapwood._models.sources import ChainedSource, InMemorySource, shapes_of
+from sapwood._objectives.dpo import DPO
+from sapwood._objectives.sft import SFT
+from sapwood._parallel.mesh import Mesh, region_of
+from sapwood._planner.hardware import present
+from sapwood._runtime.world import World
+from sapwood._training import runner, selfcheck
+from sapwood._training.gradients import local_gradients
+from sapwood._training.meters import Meter
+from sapwood._training.optimizer import Optimizer
+
+LR = 1e-2
+# replicas, shards, context, tensor
+LAYOUTS = [
+    (1, 1, 1, 1),
+    *[(2, 1, 1, 1), (1, 2, 1, 1), (1, 1, 2, 1), (1, 1, 1, 2)],
+    *[(2, 2, 1, 1), (1, 4, 1, 1), (1, 2, 1, 2), (1, 2, 2, 1), (1, 1, 2, 2), (2, 1, 1, 2), (2, 1, 2, 1), (1, 1, 1, 4)],
+]
+OPTIONS = {
+    "layout": LAYOUTS,
+    "lora": [None, {"rank": 3}],
+    "recompute": ["none", "selective", "full"],
+    "tied": [False, True],
+    "share": [False, True],
+    "micro_tokens": [24, 4096],
+    "family": ["llama-biased", "llama-odd", "mistral", "qwen2", "qwen3"],
+}
+
+
+def every_pair(options, is_allowed=lambda _: True, cost=lambda _: 1):
+    """Greedily: of many random cases, the one that covers the most pairs not yet covered, for its cost."""
+    generator, cases = random.Random(0), []
+    drawn = ({key: generator.choice(values) for key, values in options.items()} for _ in range(3000))
+    candidates = [(case, set(itertools.combinations(map(repr, case.items()), 2))) for case in drawn if is_allowed(case)]
+    wanted = set().union(*(pairs for _, pairs in candidates))
+    while wanted:
+        best, pairs = max(candidates, key=lambda one: len(one[1] & wanted) / cost(one[0]))
+        cases.append(best)
+        wanted -= pairs
+    return cases
+
+
+def steps(vocabulary=331):
+    """A full step; one in which a rank gets no targets; and a short one, which leaves ranks with no examples."""
+    generator = np.random.default_rng(0)
+
+    def example(length, prefix=(), first_target=1):
+        packed = np.array([*prefix, *generator.integers(0, vocabulary, length)], np.uint32)
+        packed[first_target:] |= TARGET
+        return Example(packed)
+
+    full = [example(3 + 2 * n, range(9) if n % 3 else (), 4 + n) for n in range(1, 10)]
+    return [
+        Batch(1, full),
+        Batch(2, [example(40, first_target=40), example(40, first_target=38)]),
+        Batch(3, [example(7)]),
+    ]
+
+
+def pair_steps():
+    """The last leaves ranks with no pairs."""
+    generator = np.random.default_rng(0)
+
+    def pair(prompt):
+        sides = [
+            np.array([*prompt, *generator.integers(0, 331, generator.integers(1, 9))], np.uint32) for _ in range(2)
+        ]
+        for side in sides:
+            side[len(prompt) :] |= TARGET
+        sides[1][0] |= STARTS_SEQUENCE
+        return Example(np.concatenate(sides), is_pair=True)
+
+    pairs = [pair(range(length)) for length in range(2, 9)]
+    return [Batch(1, pairs[:6]), Batch(2, pairs[1:]), Batch(3, pairs[:1])]
+
+
+def moved_adapters(shapes):
+    generator = torch.Generator().manual_seed(0)
+    return {
+        name: torch.randn(shape, generator=generator) * 0.05
+        for name, shape in shapes.items()
+        if "lora_A" in name or "lora_B" in name
+    }
+
+
+def alone():
+    return Mesh(World("cpu"), ParallelDims())
+
+
+def planned(*settings, layout=None):
+    job = Job(load(settings))
+    return job, Planner(job, present("cpu"), layout or ParallelDims()).estimate.plan
+
+
+class Session:
+    """A runner and its optimizer, for tests that take steps by hand. Adapters start away from zero."""
+
+    def __init__(self, *settings, mesh=None, change=lambda plan: plan):
+        mesh = mesh or alone()
+        job, plan = planned(*settings, layout=mesh.layout)
+        weights = ChainedSource(InMemorySource(moved_adapters(shapes_of(job.spec.meta_model))), job.initial_weights())
+        self.config, self.objective = job.config, SFT(job.config)
+        self.runner = runner.ModelRunner(job.spec, weights, job.config, change(plan), mesh)
+        self.optimizer = Optimizer(self.runner.weights, job.config.optimizer, mesh, plan.offloads("optimizer"))
+
+    def use_dpo(self, pairs):
+        """With the model as it now is for the reference."""
+        self.objective = DPO(self.config)
+        if self.objective.reference:
+            self.objective.reference.add(pairs, self.runner.score(Batch(0, pairs)))
+
+    def forward_backward(self, batch):
+        self.optimizer.zero_grad()
+        return self.runner.forward_backward(self.objective, self.objective.prepare(batch))
+
+    def gradients(self):
+        return local_gradients(self.runner.weights)
+
+    def loss_and_gradients(self, batch):
+        return self.forward_backward(batch).metrics["loss"], self.gradients()
+
+
+def run_case(world, mesh, settings):
+    session, found = Session(settings, mesh=mesh), []
+    meter, weights = Meter(session.runner), session.runner.weights
+
+    def parts(tensors):
+        return {name: (region_of(weights[name]), local(t).detach().clone()) for name, t in tensors.items()}
+
+    if "dpo" in settings:
+        session.use_dpo([pair for batch in pair_steps() for pair in batch.examples])
+    for batch in pair_steps() if "dpo" in settings else steps():
+        result = session.forward_backward(batch)
+        gradients = parts({name: gradient / result.loss_scale for name, gradient in session.gradients().items()})
+        session.optimizer.step(LR, result.grad_norm, result.loss_scale)
+        reading = meter.read(batch, result.forests, is_last=True)
+        flops = reading["tflops_per_device"] * reading["seconds"] * world.size
+        found.append({**result.metrics, "norm": result.grad_norm, "gradients": gradients, "flops": flops})
+    return {"steps": found, "weights": parts(weights)}
+
+
+def launch(folder, ranks, cases, backend="aot_eager"):
+    """Each rank's results, and the process. `aot_eager` traces as the real compiler does, but generates no code."""
+    (folder / "cases.json").write_text(json.dumps(cases))
+    command = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}", __file__, folder, backend]
+    done = subprocess.run([sys.executable, *command], capture_output=True, text=True, timeout=900)
+    return [torch.load(file, weights_only=False) for file in sorted(folder.glob("rank-*.pt"))], done
+
+
+def whole(parts_by_rank):
+    """Put together from the ranks' parts. Copies must agree, and nothing may be missing."""
+    tensors = {}
+    for name in parts_by_rank[0]:
+        parts = [own[name] for own in parts_by_rank]
+        shape = [max(region[dim].stop for region, _ in parts) for dim in range(len(parts[0][0]))]
+        tensors[name] = torch.full(shape, torch.nan)
+        for region, values in parts:
+            assert tensors[name][region].isnan().all() or torch.equal(tensors[name][region], values.float())
+            tensors[name][region] = values
+    return tensors
+
+
+def main(folder, backend):
+    world, meshes, results = World("cpu"), {}, {}
+    torch.compile = partial(torch.compile, backend=backend)
+    selfcheck.warn = runner.warn = pytest.fail  # a fallback would pass for the fast path
+    for name, (layout, settings) in json.loads((folder / "cases.json").read_text()).items():
+        layout = ParallelDims(*layout)
+        meshes[layout] = meshes.get(layout) or Mesh(world, layout)
+        print(name, file=sys.stderr)
+        results[name] = run_case(world, meshes[layout], settings)
+    torch.save(results, folder / f"rank-{world.rank}.pt")
+    world.close()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2])

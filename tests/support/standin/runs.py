@@ -1,0 +1,81 @@
+"""The program that trains on the stand-in: `runs.py FOLDER` works through cases.json, and writes what it counted."""
+
+import json
+import os
+import sys
+import traceback
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from unittest import mock
+
+import torch.distributed as dist
+from torch._dynamo.utils import counters
+from torch._inductor import config as inductor_config
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+import sapwood
+import standin
+from sapwood._checkpoint.checkpointer import Checkpointer
+from sapwood._checkpoint.run import Run
+from sapwood._errors import SapwoodError
+from sapwood._runtime.world import World
+from sapwood._training import runner, selfcheck
+from sapwood._training.meters import Meter
+
+
+class Enough(SapwoodError):
+    """Fake ranks write no checkpoint, which would lack the other ranks' parts."""
+
+
+@contextmanager
+def fake_ranks(ranks):
+    """This process is the first of them. Collectives check their arguments, and send nothing."""
+    new_group = dist.new_group
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+    try:
+        with (
+            mock.patch.dict(os.environ, WORLD_SIZE=str(ranks), RANK="0", LOCAL_RANK="0"),
+            mock.patch.object(dist, "new_group", lambda **_: new_group(backend="fake")),
+            mock.patch.multiple(
+                World, adopt=lambda *_: None, all_gather_object=lambda _, value, saving=False: [value] * ranks
+            ),
+            mock.patch.object(Run, "prove_saving"),
+            mock.patch.object(Checkpointer, "save", side_effect=Enough("")),
+            suppress(Enough),
+        ):
+            yield
+    finally:
+        dist.destroy_process_group()
+
+
+def run(settings):
+    """The counts at the start of each step, and any word of a fallback."""
+    counts, warnings, start = [], [], Meter.start
+
+    def counting(meter):
+        counts.append({"waits": standin.counter("waits"), "graphs": counters["stats"]["unique_graphs"]})
+        start(meter)
+
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(Meter, "start", counting))
+        for module in selfcheck, runner:
+            stack.enter_context(mock.patch.object(module, "warn", warnings.append))
+        if settings.get("parallel.devices", 1) > 1:
+            stack.enter_context(fake_ranks(settings["parallel.devices"]))
+        sapwood.train(settings)
+    return {"counts": counts[1:], "warnings": warnings}  # a meter also starts when it is made
+
+
+def main(folder):
+    inductor_config.triton.autotune_pointwise = False  # nothing can be timed, so one form of each kernel is enough
+    results = []
+    for number, settings in enumerate(json.loads((folder / "cases.json").read_text())):
+        try:
+            results.append(run(settings | {"device": "cuda", "output": str(folder / f"run-{number}")}))
+        except Exception:
+            results.append({"error": traceback.format_exc()[-3000:]})
+        (folder / "results.json").write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
