@@ -3,6 +3,7 @@
 import importlib
 import pkgutil
 import re
+from functools import partial
 
 import matrix
 import numpy as np
@@ -62,6 +63,18 @@ def test_a_hand_written_backward_pass_survives_tracing(name, group):
     )
     assert all(gradient.any() for gradient in expected)
     torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "lora"), [("llama", None), ("mixtral", {"rank": 2})])
+def test_a_compiled_block_that_is_recomputed_saves_only_its_inputs(models, monkeypatch, family, lora):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    runner = matrix.Session({"model": models(family), "lora": lora}, "compile=true", "memory.recompute=full").runner
+    (inputs,), saved = runner.prepare_inputs(matrix.steps()[0]), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
+        runner.model.run_layers(hidden := runner.model.embed(inputs), inputs, range(1))
+    activations = [tensor for tensor in saved if tensor.ndim == 2 and len(tensor) >= len(hidden)]
+    assert [tensor.data_ptr() for tensor in activations if tensor.is_floating_point()] == [hidden.data_ptr()]
 
 
 @pytest.mark.slow

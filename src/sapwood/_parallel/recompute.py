@@ -27,13 +27,13 @@ def wrap_forward(module: nn.Module, wrap: Callable[[Forward], Forward]) -> None:
 
 def recompute_blocks(model: CausalLM, selective: bool) -> None:
     """Activation checkpointing. If it is selective, the results of matmuls and attention are kept."""
-    options: dict[str, Any] = (
-        {"context_fn": partial(create_selective_checkpoint_contexts, _keep_the_costly)} if selective else {}
-    )
+    with_policy = partial(create_selective_checkpoint_contexts, _keep_the_costly if selective else _keep_nothing)
 
     def wrap(forward: Forward) -> Forward:
         def recomputed(*arguments: Any, **keywords: Any) -> Any:
             call = (lambda *given: forward(*given, **keywords)) if keywords else forward
+            # Without a policy, PyTorch 2.11's compiler keeps all that an `autograd.Function` saves.
+            options: dict[str, Any] = {"context_fn": with_policy} if selective or torch.compiler.is_compiling() else {}
             return checkpoint(call, *arguments, use_reentrant=False, preserve_rng_state=False, **options)
 
         return recomputed
@@ -44,6 +44,10 @@ def recompute_blocks(model: CausalLM, selective: bool) -> None:
 
 def _keep_the_costly(_: object, operation: Any, *arguments: Any, **keywords: Any) -> CheckpointPolicy:
     return CheckpointPolicy.MUST_SAVE if operation.name() in _KEPT else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+def _keep_nothing(*arguments: Any, **keywords: Any) -> CheckpointPolicy:
+    return CheckpointPolicy.PREFER_RECOMPUTE
 
 
 def chunk_mlps(model: CausalLM, rows: int) -> None:

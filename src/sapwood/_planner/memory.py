@@ -174,10 +174,17 @@ class MemoryModel:
         mixer, mlp, layers = self._mixer, self._mlp, len(self._config.layers)
         pruned = 1 - self._load.predicting if self._layout.tensor == 1 else 0
         if self._plan.recompute == "none":
-            return layers * (mixer.saved + mlp.saved) - pruned * mlp.saved
+            return layers * (mixer.saved + mlp.saved) - pruned * mlp.saved + self._saved_casts()
         if self._plan.recompute == "selective":
             return layers * (self._sizes.hidden + mixer.kept + mlp.kept) - pruned * mlp.kept
         return 0 if self._plan.offloads("activations") else layers * self._sizes.hidden
+
+    def _saved_casts(self) -> float:
+        """A compiled block keeps its trained weights in half precision, where an eager one casts them again."""
+        if not self._plan.compile or not self._casts_weights or self._plan.is_fp8:
+            return 0
+        kinds = [(kind, count) for kind, count in self._stats.kinds.items() if kind.trains and kind.unit >= 0]
+        return self._itemsize * sum(self._after_tensor_split(kind, count) for kind, count in kinds)
 
     def _working_in_block(self) -> float:
         """Besides what is saved: a recomputed block, its backward pass's temporaries, and a weight's other forms."""
