@@ -1,3 +1,4 @@
+import gc
 import os
 import socket
 from pathlib import Path
@@ -8,9 +9,10 @@ import torch
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _private_cache(tmp_path_factory):
+def _session_setup(tmp_path_factory):
     from huggingface_hub import constants
 
+    gc.freeze()  # the libraries that are loaded, or each `gc.collect()` in Sapwood takes a third of a second
     os.environ["HF_HOME"] = constants.HF_HOME  # models stay where they are
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
     if "PYTEST_XDIST_WORKER" in os.environ:

@@ -146,6 +146,7 @@ def test_a_branch_from_a_milestone_follows_its_parent_until_it_skips(job, tmp_pa
         sapwood.export(job["output"], to=tmp_path / "five", step=5)
 
 
+@pytest.mark.slow
 def test_a_folder_that_is_in_use_or_isnt_a_run_is_left_alone(job):
     folder = Path(job["output"])
     folder.mkdir()

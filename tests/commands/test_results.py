@@ -57,6 +57,7 @@ def test_a_broken_call_or_other_json_is_no_call():
     assert calls_in('{"name": "fell", "arguments": {"tree": "oak"') == calls_in('{"name": "Ash"}') == []
 
 
+@pytest.mark.slow
 def test_a_model_that_has_learnt_a_call_is_judged_on_it_and_given_its_tools(job, tmp_path, monkeypatch, capsys):
     def rows(name, *arguments):
         call = [{"role": "assistant", "tool_calls": [{"name": "fell", "arguments": one}]} for one in arguments]

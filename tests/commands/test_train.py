@@ -147,6 +147,7 @@ def test_a_device_gets_its_own_peak_or_none(name, peak):
     assert getattr(known_gpu(name), "half_peak", None) == peak
 
 
+@pytest.mark.slow
 def test_the_command_trains_in_plain_lines_and_prints_json_alone(job):
     done = tiny.run("train", job)
     assert (done.returncode, done.stdout) == (0, ""), done.stderr

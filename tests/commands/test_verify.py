@@ -36,19 +36,19 @@ def run_verify(job, pairs, monkeypatch, capsys):
     return run
 
 
-def plant_factor(patch, name, factor):
+def plant_factor(patch, name, factor, precision=None):
     right = ModelRunner.forward_backward
 
     def wrong(runner, *arguments):
         result = right(runner, *arguments)
-        runner.weights[name].grad *= factor
+        runner.weights[name].grad *= factor if precision in (None, runner.plan.precision) else 1
         return result
 
     patch.setattr(ModelRunner, "forward_backward", wrong)
 
 
-@pytest.mark.parametrize("objective", OBJECTIVES)
-@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("objective", tiny.slow_but(OBJECTIVES, "sft", "sigmoid"))
+@pytest.mark.parametrize("precision", tiny.slow_but(PRECISIONS, "bf16"))
 def test_a_right_run_passes_and_a_shortened_or_lost_gradient_fails(run_verify, monkeypatch, precision, objective):
     assert run_verify(objective, precision=precision)[0] == 0
     for name, factor in ("model.layers.0.self_attn.k_proj.weight", 0.9), ("model.layers.1.input_layernorm.weight", 0):
@@ -59,7 +59,7 @@ def test_a_right_run_passes_and_a_shortened_or_lost_gradient_fails(run_verify, m
 
 
 @pytest.mark.parametrize("objective", OBJECTIVES[1:])
-@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("precision", tiny.slow_but(PRECISIONS, "fp32"))
 def test_a_wrong_beta_fails(run_verify, monkeypatch, precision, objective):
     right = DPO.sums
 
@@ -71,12 +71,20 @@ def test_a_wrong_beta_fails(run_verify, monkeypatch, precision, objective):
     assert run_verify(objective, precision=precision)[0] == 1
 
 
+@pytest.mark.parametrize(("precision", "factor"), [("fp16", 0.9), ("bf16", 0.9), ("fp8", 0.5)])
+def test_a_fault_in_the_low_precision_alone_fails(job, monkeypatch, precision, factor):
+    plant_factor(monkeypatch, "model.layers.0.mlp.up_proj.weight", factor, precision)
+    checks = sapwood.verify(job, precision=precision)["checks"]
+    assert [name for name, found in checks.items() if not found["ok"]] == ["the step"]
+
+
 def test_a_loss_that_is_right_only_at_a_zero_margin_fails(run_verify, monkeypatch):
     """This one has the sigmoid loss's value and slope there."""
     monkeypatch.setattr("torch.nn.functional.logsigmoid", lambda margin: margin / 2 - 0.69314718)
     assert run_verify("sigmoid", precision="bf16")[0] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "method", "lora"),
     [(fp8.FP8, "grad_weight", {}), (fp8.FP8, "grad_input", {}), (fp8.FrozenFP8, "grad_input", {"lora.rank": 4})],

@@ -269,6 +269,7 @@ def test_a_store_is_keyed_by_what_affects_it_and_mends_itself(job, tmp_path):
     assert stores_after() == 5
 
 
+@pytest.mark.slow
 def test_commands_that_start_together_share_one_store(job, tmp_path):
     command = tiny.command("data", job | {"data.cache": str(tmp_path)}, "--json")
     processes = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(2)]
@@ -276,6 +277,7 @@ def test_commands_that_start_together_share_one_store(job, tmp_path):
     assert Counter(path.suffix for path in tmp_path.glob("*/*") if path.is_dir()) == {"": 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "examples", "overrides"),
     [

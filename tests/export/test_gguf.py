@@ -48,6 +48,7 @@ def served(file):
         server.wait()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "changes"),
     [

@@ -49,6 +49,7 @@ def test_the_block_mask_is_the_dense_rule(seed):
         assert torch.equal(getattr(mask, name), getattr(transposed, name))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("seed", range(4))
 def test_flex_attentions_forward_pass_matches_tiled_attention(seed):

@@ -11,7 +11,6 @@ import torch
 from matrix import Session
 from reference import (
     assert_same,
-    assert_same_but_for_fp8,
     example,
     our_gradient,
     ours,
@@ -21,6 +20,8 @@ from reference import (
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import sapwood
+from sapwood._config.schema import Lora
+from sapwood._models import formats
 
 
 class ScaledMatmuls(TorchDispatchMode):
@@ -36,6 +37,7 @@ class ScaledMatmuls(TorchDispatchMode):
         return operation(*arguments, **keywords or {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp8", "fp8_rowwise"])
 @pytest.mark.parametrize("lora", [None, {"rank": 2}])
 @pytest.mark.parametrize("family", ["llama", "llama-odd"])
@@ -56,13 +58,11 @@ def test_fp8_gives_the_same_gradient_under_any_recomputation(models, family, lor
     assert counts == [(14, going_back), (14, going_back), (14, going_back + 14)]
     for other in found[1:]:
         torch.testing.assert_close(other, found[0], atol=0, rtol=0)
-    exact = Session(settings | {"precision": "fp32"})
-    exact.runner.model(exact.runner.prepare_inputs(matrix.steps()[0])[0], 1.0).loss.backward()
-    assert_same_but_for_fp8(found[0], exact.gradients())
 
 
 @pytest.mark.parametrize("precision", ["fp8", "fp8_rowwise"])
-def test_fp8_gives_the_gradient_of_transformers_with_its_matmuls_rounded_alike(model, precision):
+@pytest.mark.parametrize("lora", [None, Lora(rank=2)], ids=["all", "lora"])
+def test_fp8_gives_the_gradient_of_transformers_with_its_matmuls_rounded_alike(model, monkeypatch, precision, lora):
     """With fp32 activations and one sequence, both sides round the same values by the same scales."""
 
     def rounded(matrix, dtype):
@@ -85,12 +85,13 @@ def test_fp8_gives_the_gradient_of_transformers_with_its_matmuls_rounded_alike(m
             weight, x = ctx.saved_tensors
             return matmul(grad[0].T, x.T, True), matmul(grad[0], weight.T, True)[None]
 
-    plain, examples = theirs(model), [example(np.random.default_rng(0).integers(0, tiny.VOCABULARY, 40))]
-    for layer in plain.model.layers.modules():
-        if isinstance(layer, torch.nn.Linear):
+    monkeypatch.setattr(formats, "suits_frozen_fp8", lambda *_: False)  # weights are packed only among bf16 ones
+    decoder = ours(model, lora, projection_format=precision, prunes_last_block=False)
+    plain, examples = theirs(model, decoder, lora), [example(np.random.default_rng(0).integers(0, tiny.VOCABULARY, 40))]
+    for name, layer in plain.named_modules():
+        if isinstance(layer, torch.nn.Linear) and name.endswith(("_proj", "base_layer")):
             layer.forward = partial(Rounded.apply, layer.weight)
-    found = our_gradient(ours(model, projection_format=precision, prunes_last_block=False), examples)
-    assert_same(found, their_gradient(plain, examples), 1e-4)
+    assert_same(our_gradient(decoder, examples), their_gradient(plain, examples), 1e-4)
 
 
 @pytest.mark.slow

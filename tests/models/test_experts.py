@@ -67,6 +67,7 @@ def test_no_pass_copies_the_experts_weights_together(models, monkeypatch):
     }
 
 
+@pytest.mark.slow
 def test_pytorchs_kernel_is_called_rightly(models, monkeypatch):
     """Through its fallback for the CPU."""
     both = sessions(models("qwen3-moe"), {"lora": {"rank": 8}})

@@ -35,7 +35,7 @@ def test_a_branching_forest_gives_transformers_gradient(models, family):
 
 
 @pytest.mark.parametrize("lora", [None, {"rank": 2}], ids=["all", "lora"])
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.slow_but(tiny.FAMILIES, "llama", "mixtral", "gpt2"))
 def test_a_result_loads_again_as_it_was_trained(job, models, family, lora):
     last = sapwood.train(
         job, {"data.eval": job["data.train"], "eval.limit": 4}, model=models(family), lora=lora, steps=2
@@ -52,6 +52,7 @@ def test_a_result_loads_again_as_it_was_trained(job, models, family, lora):
         torch.testing.assert_close(adapted.state_dict(), theirs(last["model"]).state_dict())
 
 
+@pytest.mark.slow
 def test_every_sample_config_has_transformers_parameter_count_on_the_tuned_path(samples):
     for folder in sorted((samples / "models").iterdir()):
         with torch.device("meta"):
@@ -118,7 +119,7 @@ OTHERS = {
 
 
 @pytest.mark.parametrize("lora", [None, {"rank": 2}], ids=["all", "lora"])
-@pytest.mark.parametrize("family", OTHERS)
+@pytest.mark.parametrize("family", tiny.slow_but(OTHERS, "gpt_neox"))
 def test_a_model_with_no_description_trains_through_transformers(job, models, capsys, family, lora):
     (changes, packs) = OTHERS[family]
     job |= {"model": models(family, **changes), "lora": lora, "memory.recompute": "full", "steps": 2}

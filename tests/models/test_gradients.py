@@ -37,7 +37,7 @@ def test_attention_cut_for_more_threads_gives_the_plain_gradient(model, monkeypa
     assert_same(our_gradient(ours(model), examples), their_gradient(theirs(model), examples), 2e-5)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", tiny.slow_but(range(24), *range(6)))
 def test_random_forests_give_the_plain_gradient(models, monkeypatch, seed):
     generator = np.random.default_rng(seed)
     folder = models(["llama", "llama3", "llama-biased", "mistral", "qwen2", "qwen3"][seed % 6])

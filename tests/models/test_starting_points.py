@@ -39,6 +39,7 @@ def test_dora_and_rank_stabilised_lora_are_pefts(job, models, family, lora):
     torch.testing.assert_close(theirs(last["model"]).state_dict(), merged.state_dict())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [None, {"rank": 2}], ids=["all", "lora"])
 @pytest.mark.parametrize("family", ["llama", "qwen3"], ids=["untied", "tied"])
 def test_new_tokens_start_as_their_pieces_train_and_are_exported(job, models, tmp_path, family, lora):

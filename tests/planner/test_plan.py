@@ -39,6 +39,7 @@ def test_mistral_7b_on_four_t4s(sample):
             sapwood.plan(*settings, setting, gpu="4xT4")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "gpu", "settings", "keeping"),
     [
@@ -88,11 +89,13 @@ def test_train_refuses_before_it_touches_the_weights_unless_overruled(job, tmp_p
     assert sapwood.train(job, "memory.limit=none")["step"] == 3
 
 
+@pytest.mark.slow
 def test_the_command_prints_one_object_and_says_by_its_status_whether_it_fits(model):
     done = tiny.run("plan", {"model": str(model), "memory.limit": "1MiB"}, "--gpu", "2xL4", "--json")
     assert (done.returncode, json.loads(done.stdout)["fits"]) == (2, False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("row", [2, 6, pytest.param(15, marks=pytest.mark.slow)])
 def test_the_memory_model_counts_the_tensors_that_a_step_makes(row):
     """Sizes of tensors, which no machine changes. `make bench-memory` has every row."""

@@ -55,6 +55,7 @@ def row(page, name):
     return page.locator("tr", has=page.get_by_role("rowheader", name=name, exact=True)).locator("td").all_inner_texts()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [1280, 360])
 def test_the_page_stands_alone_and_fits(runs, visit, tmp_path, width):
     page, events = visit(sapwood.report(*runs, to=tmp_path / "page.html"), width)
@@ -63,6 +64,7 @@ def test_the_page_stands_alone_and_fits(runs, visit, tmp_path, width):
     assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 6
 
 
+@pytest.mark.slow
 def test_it_names_overfitting_and_the_best_step(runs, visit):
     page, _ = visit(sapwood.report(runs[0]))
     best = min(tiny.metrics(runs[0], "eval_loss"), key=lambda entry: entry["eval_loss"])
@@ -72,6 +74,7 @@ def test_it_names_overfitting_and_the_best_step(runs, visit):
     assert row(page, "Last loss") == [f"{tiny.metrics(runs[0])[-1]['loss']:.4f}"]
 
 
+@pytest.mark.slow
 def test_answers_are_the_models_before_and_after(runs, visit, model, tmp_path):
     page, _ = visit(sapwood.report(runs[0], to=tmp_path / "page.html", answers=1))
     prompt, expected, *replies = page.locator("dd").all_text_contents()
@@ -80,6 +83,7 @@ def test_answers_are_the_models_before_and_after(runs, visit, model, tmp_path):
     assert replies == [sapwood.chat(one, "eval.max_new_tokens=64", prompt=question) for one in (model, runs[0])]
 
 
+@pytest.mark.slow
 def test_runs_side_by_side_show_what_differs_and_text_stays_text(runs, visit, tmp_path):
     page, _ = visit(sapwood.report(*runs, to=tmp_path / "page.html"))
     assert page.title() == "long, <b>short & odd: Sapwood report"
@@ -89,6 +93,7 @@ def test_runs_side_by_side_show_what_differs_and_text_stays_text(runs, visit, tm
     assert row(page, "optimizer.lr") == []
 
 
+@pytest.mark.slow
 def test_a_run_that_is_writing_and_has_lost_its_data_still_has_a_page(job, chats, tmp_path):
     run = sapwood.train(job, {"data.train": str(shutil.copy(chats, tmp_path))})["output"]
     (tmp_path / chats.name).unlink()

@@ -116,10 +116,10 @@ def assert_same(found, expected, tolerance):
 
 
 def assert_same_but_for_fp8(found, expected):
-    """FP8's rounding turns a gradient by 13 to 19%, but hardly changes its scale."""
+    """Where no reference can round alike. Rounding turns each tensor, but its effect on their scales averages out."""
     assert found.keys() == expected.keys()
-    scales = {name: float((found[name] * plain).sum() / plain.square().sum()) for name, plain in expected.items()}
-    turned = errors({name: found[name] / scale for name, scale in scales.items()}, expected)
-    print("FP8", max(abs(scale - 1) for scale in scales.values()), max(turned.values()))
-    assert {name: scale for name, scale in scales.items() if not abs(scale - 1) < 0.08} == {}
-    assert {name: error for name, error in turned.items() if not error < 0.3} == {}
+    scales = torch.stack([(found[name] * plain).sum() / plain.square().sum() for name, plain in expected.items()])
+    cosines = torch.stack(
+        [torch.cosine_similarity(found[name].flatten(), plain.flatten(), 0) for name, plain in expected.items()]
+    )
+    assert abs(scales.mean() - 1) < 0.03 and (scales - 1).abs().max() < 0.15 and cosines.min() > 0.95, (scales, cosines)

@@ -7,6 +7,7 @@ import sys
 from functools import cache
 from pathlib import Path
 
+import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -163,3 +164,8 @@ class Models:
             model.save_pretrained(folder, max_shard_size=shard)
             tokenizer(template, eos).save_pretrained(folder)
         return self._made[key]
+
+
+def slow_but(cases, *quick):
+    """A sweep for `parametrize`, of which `make test` runs only the `quick` cases."""
+    return [case if case in quick else pytest.param(case, marks=pytest.mark.slow) for case in cases]

@@ -104,6 +104,7 @@ def test_bf16_weights_add_up_updates_far_below_their_spacing():
     assert weight.float().mean().item() == pytest.approx(1 - 100 * 1e-4, abs=5e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", [{"name": "adamw8bit"}, {"dtype": "bf16"}])
 def test_small_optimizers_learn_and_resume_to_the_same_bits(job, tmp_path, optimizer):
     job |= {"optimizer": optimizer, "precision": "bf16", "steps": 12, "checkpoint.keep_every": 6}

@@ -85,12 +85,13 @@ def plant_in_attention(monkeypatch):
     )
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.slow_but(tiny.FAMILIES, "llama", "mixtral"))
 def test_a_right_path_passes(check, models, capsys, family):
     assert check(models(family)) == check(models(family), "precision=bf16", "lora.dropout=0.1") == set()
     assert "Warning" not in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp8", "fp8_rowwise"])
 @pytest.mark.parametrize("lora", [None, {"rank": 4}])
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
@@ -98,6 +99,7 @@ def test_right_fp8_passes(check, models, family, lora, precision):
     assert check(models(family), {"precision": precision, "lora": lora}) == set()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("plant", "field", "name"),
     [
@@ -132,6 +134,7 @@ def test_a_kernel_that_raises_is_a_fault(models):
     assert fault_in_flash(ours(models("mistral")).config, torch.float32, CPU)  # a CPU has neither kernel
 
 
+@pytest.mark.slow
 def test_a_compiler_failure_falls_back_with_one_warning(job, monkeypatch, tmp_path, capsys):
     real = torch.compile
     monkeypatch.setattr(torch, "compile", lambda *a, **k: real(*a, **k, backend=lambda *_: 1 / 0))

@@ -56,9 +56,12 @@ def _verify(config: Config, world: World, hardware: Hardware, layout: ParallelDi
     with _scratch(world) as folder, watched(world, folder):
         check = _Check(job, spec, weights, batch, Mesh(world, layout))
         checks = {"the step": check.step(plan)}
-        if plan.is_fp8:  # whose rounding would hide a small fault, so its two halves are also checked apart
-            checks["the step in bf16"] = check.step(replace(plan, precision="bf16"))
+        # Rounding can hide a small fault, so the same step is also taken in each wider dtype.
+        if plan.is_fp8:
             checks["the FP8 matmuls"] = check.fp8_matmuls(plan)
+            checks["the step in bf16"] = check.step(replace(plan, precision="bf16"))
+        if plan.precision != "fp32":
+            checks["the step in fp32"] = check.step(_in_fp32(plan))
 
     return asdict(checks["the step"]) | {
         "ok": all(agreement.ok for agreement in checks.values()),
@@ -100,6 +103,12 @@ class _Check:
             return judge(products, TOLERANCES["same format"])
 
         return self._mesh.world.run_on_rank0(check)
+
+
+def _in_fp32(plan: Plan) -> Plan:
+    """The fused attention kernels have no fp32."""
+    attention = "tiled" if plan.attention == "flash" else plan.attention
+    return replace(plan, precision="fp32", trained_dtype="fp32", attention=attention)
 
 
 def _model_to_check(job: Job, world: World) -> tuple[ModelSpec, TensorSource]:

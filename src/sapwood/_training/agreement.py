@@ -1,13 +1,15 @@
 """How nearly a gradient agrees with its reference: each tensor's scale and its direction, judged apart.
 
-Rounding scatters, so it mostly turns a tensor and hardly lengthens it. A wrong factor or a lost term does lengthen or
-shorten it. The scale can therefore be held to a much smaller tolerance than the whole error could.
+Rounding scatters, so it turns a tensor more than it lengthens it. A wrong factor or a lost term lengthens or shortens
+it. The scale can therefore be held to a smaller tolerance than the whole error could.
 """
 
 import math
+import statistics
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -16,24 +18,25 @@ from sapwood._training.gradients import local_gradients
 
 _FLOOR = 1e-3  # of the whole gradient's norm: a smaller tensor's direction is held to the error allowed one this large
 _NOISE = 1e-6  # of the same: a smaller tensor is the reference's own rounding, and has no scale
+_VECTOR_SLACK = 2  # a few outlying features can make up most of a norm's gradient, so its rounding averages out less
 _HUGE = 1e30  # JSON has no infinity
 
 
 class Tolerance(NamedTuple):
-    """Each is a share of the reference's size."""
+    """For one dtype. Where rounding turns the gradient far, it moves scales too, so their tolerance is a range."""
 
-    loss: float
-    scale: float
-    direction: float
-    leak: float = 0.5  # how much of a tensor's own direction error may show in its scale, if that is more
+    loss: float  # relative
+    direction: float  # the sine of the angle
+    least_scale: float  # relative
+    most_scale: float
 
 
 TOLERANCES = {
-    "fp32": Tolerance(1e-5, 5e-4, 5e-4),
-    "fp16": Tolerance(2e-3, 2e-2, 3e-2),
-    "bf16": Tolerance(2e-2, 5e-2, 2e-1),
-    "fp8": Tolerance(1e-1, 5e-2, 6e-1),
-    "same format": Tolerance(0, 5e-3, 2e-2),
+    "fp32": Tolerance(1e-5, 5e-4, 5e-4, 5e-4),
+    "fp16": Tolerance(2e-3, 3e-2, 2e-2, 2e-2),
+    "bf16": Tolerance(2e-2, 0.2, 5e-2, 0.15),
+    "fp8": Tolerance(1e-1, 0.7, 5e-2, 0.45),
+    "same format": Tolerance(0, 2e-2, 5e-3, 5e-3),
 }
 
 
@@ -50,17 +53,28 @@ class InnerProducts(NamedTuple):
     expected: float  # with itself
     error: float  # with itself
     along: float  # the one with the other
+    is_vector: bool = False
 
     @classmethod
     def of(cls, found: Tensor, expected: Tensor) -> "InnerProducts":
-        expected = expected.double().flatten()
-        error = found.double().flatten() - expected
-        return cls(float(expected @ expected), float(error @ error), float(error @ expected))
+        plain = expected.double().flatten()
+        error = found.double().flatten() - plain
+        return cls(float(plain @ plain), float(error @ error), float(error @ plain), expected.ndim == 1)
+
+    @property
+    def found(self) -> float:
+        """The found tensor's with itself."""
+        return max(self.expected + 2 * self.along + self.error, 0)
 
     @property
     def across(self) -> float:
         """The norm of the error that no factor would remove."""
         return math.sqrt(max(self.error - self.along**2 / self.expected if self.expected else self.error, 0))
+
+
+class _Error(NamedTuple):
+    size: float
+    tolerance: float
 
 
 @dataclass(frozen=True)
@@ -92,10 +106,9 @@ def compare(
         parts = mesh.world.all_gather_object((region_of(weights[name]), gradient.cpu().float() / loss_scale))
         if mesh.world.rank == 0:
             plain = expected.get(name, torch.zeros(()).expand(weights[name].shape))
-            by_part = [InnerProducts.of(part, plain[region]) for region, part in parts]
-            products[name] = InnerProducts(
-                *(sum(own) / mesh.copies(weights[name]) for own in zip(*by_part, strict=True))
-            )
+            sums = np.sum([InnerProducts.of(part, plain[region])[:3] for region, part in parts], axis=0)
+            expected_size, error, along = (sums / mesh.copies(weights[name])).tolist()
+            products[name] = InnerProducts(expected_size, error, along, plain.ndim == 1)
     return products
 
 
@@ -103,40 +116,44 @@ def judge(
     products: dict[str, InnerProducts], tolerance: Tolerance, loss: float = 1, expected_loss: float = 1
 ) -> Agreement:
     whole = math.sqrt(sum(one.expected for one in products.values()))
+    floor = max(_FLOOR * whole, 1 / _HUGE)
+    angles = {name: _finite(one.across / max(math.sqrt(one.found), floor)) for name, one in products.items()}
+    from_rounding = 2 * statistics.median(angles.values())
+    scale_tolerance = min(max(from_rounding, tolerance.least_scale), tolerance.most_scale)
 
-    def size(one: InnerProducts) -> float:
-        return max(math.sqrt(one.expected), _FLOOR * whole, 1 / _HUGE)
+    scales, directions = {}, {}
+    for name, one in products.items():
+        slack = _VECTOR_SLACK if one.is_vector else 1
+        directions[name] = _Error(angles[name], slack * tolerance.direction)
+        scales[name] = _Error(0, slack * scale_tolerance)
+        if (norm := math.sqrt(one.expected)) > _NOISE * whole:
+            # A tensor under the floor may be mostly rounding, of which some falls along it.
+            own_rounding = 0.5 * _finite(one.across / norm) if norm < floor else 0
+            scales[name] = _Error(_finite(abs(one.along) / one.expected), max(slack * scale_tolerance, own_rounding))
 
-    def scale(one: InnerProducts) -> tuple[float, float]:
-        """Its error, and its tolerance."""
-        if math.sqrt(one.expected) <= _NOISE * whole or not math.isfinite(one.error):
-            return 0, tolerance.scale
-        return abs(one.along) / one.expected, max(
-            tolerance.scale, tolerance.leak * one.across / math.sqrt(one.expected)
-        )
-
-    scales = {name: scale(one) for name, one in products.items()}
-    errors = {name: _finite(math.sqrt(one.error) / size(one)) for name, one in products.items()}
-    directions = {name: _finite(one.across / size(one)) for name, one in products.items()}
-    worst_scale = max(scales, key=lambda name: scales[name][0] / scales[name][1])
-    worst_direction, worst = max(directions, key=directions.__getitem__), max(errors, key=errors.__getitem__)
-    scale_error, scale_tolerance = scales[worst_scale]
-    loss_error = _finite(abs(loss - expected_loss) / max(abs(expected_loss), 1 / _HUGE))
-    is_near = scale_error <= scale_tolerance and directions[worst_direction] <= tolerance.direction
+    errors = {
+        name: _finite(math.sqrt(one.error) / max(math.sqrt(one.expected), floor)) for name, one in products.items()
+    }
+    worst, worst_scale, worst_direction = max(errors, key=errors.__getitem__), _worst(scales), _worst(directions)
+    loss_error = _Error(_finite(abs(loss - expected_loss) / max(abs(expected_loss), 1 / _HUGE)), tolerance.loss)
     return Agreement(
-        ok=is_near and loss_error <= tolerance.loss,
-        loss_error=loss_error,
-        loss_tolerance=tolerance.loss,
-        scale_error=scale_error,
-        scale_tolerance=scale_tolerance,
+        ok=all(one.size <= one.tolerance for one in (loss_error, scales[worst_scale], directions[worst_direction])),
+        loss_error=loss_error.size,
+        loss_tolerance=loss_error.tolerance,
+        scale_error=scales[worst_scale].size,
+        scale_tolerance=scales[worst_scale].tolerance,
         worst_scale_tensor=worst_scale,
-        direction_error=directions[worst_direction],
-        gradient_tolerance=tolerance.direction,
+        direction_error=directions[worst_direction].size,
+        gradient_tolerance=directions[worst_direction].tolerance,
         worst_direction_tensor=worst_direction,
         gradient_error=errors[worst],
         worst_tensor=worst,
         tensors=len(products),
     )
+
+
+def _worst(errors: dict[str, _Error]) -> str:
+    return max(errors, key=lambda name: errors[name].size / errors[name].tolerance)
 
 
 def _finite(error: float) -> float:
