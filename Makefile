@@ -18,6 +18,9 @@ GPU_SETUP := build/site
 GPU_PYTHON := PYTHONPATH="$(CURDIR)/src:$(CURDIR)/build/site$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
 endif
 
+# The tests start hundreds of processes, each of which would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: quickstart test test-slow test-oldest test-newest lint bench bench-counts bench-data bench-ranks bench-memory bench-overheads
 .PHONY: bench-gpu test-gpu wheels build/site
 

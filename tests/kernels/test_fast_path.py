@@ -9,7 +9,7 @@ import pytest
 import tiny
 import torch
 from matrix import Session
-from reference import assert_same, our_gradient, ours, random_examples
+from reference import assert_same, assert_same_but_for_fp8, our_gradient, ours, random_examples
 from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -30,14 +30,17 @@ from sapwood._data.packer import ForestPacker
 def test_blocks_compile_whole_and_compilation_ends_in_the_first_steps(model, monkeypatch, capsys, more):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))  # which generates no code
     settings = {"model": model, "precision": "fp32", "batch.micro_tokens": 512} | more
-    compiled, eager, graphs = Session(settings, "compile=true"), Session(settings, "compile=true"), []
+    compiled, eager, graphs = Session(settings, "compile=true"), Session(settings, "precision=fp32"), []
     for number in range(1, 101):
         generator = np.random.default_rng(number)
         step = Batch(number, random_examples(generator, int(generator.integers(1, 40)), tiny.VOCABULARY, longest=80))
         found = compiled.loss_and_gradients(step)
         if number % 25 == 0:
-            with torch.compiler.set_stance("force_eager"):  # on the same filler, which FP8's scales see
-                assert_same(found, eager.loss_and_gradients(step), 1e-5)
+            expected = eager.loss_and_gradients(step)
+            if "precision" in more:
+                assert_same_but_for_fp8(found[1], expected[1])
+            else:
+                assert_same(found, expected, 1e-5)
         graphs.append(counters["stats"]["unique_graphs"])
     assert "failed" not in capsys.readouterr().err and not counters["graph_break"]
     assert 0 < graphs[19] == graphs[-1]

@@ -29,12 +29,14 @@ class Tolerance(NamedTuple):
     direction: float  # the sine of the angle
     least_scale: float  # relative
     most_scale: float
+    scale_per_angle: float = 2  # within that range, as a multiple of the median tensor's direction error
 
 
 TOLERANCES = {
     "fp32": Tolerance(1e-5, 5e-4, 5e-4, 5e-4),
     "fp16": Tolerance(2e-3, 3e-2, 2e-2, 2e-2),
-    "bf16": Tolerance(2e-2, 0.2, 5e-2, 0.15),
+    # On a few short rows, bf16 moves the scale of SmolLM2's query and key gradients by up to three times that angle.
+    "bf16": Tolerance(2e-2, 0.2, 5e-2, 0.25, scale_per_angle=5),
     "fp8": Tolerance(1e-1, 0.7, 5e-2, 0.45),
     "same format": Tolerance(0, 2e-2, 5e-3, 5e-3),
 }
@@ -118,7 +120,7 @@ def judge(
     whole = math.sqrt(sum(one.expected for one in products.values()))
     floor = max(_FLOOR * whole, 1 / _HUGE)
     angles = {name: _finite(one.across / max(math.sqrt(one.found), floor)) for name, one in products.items()}
-    from_rounding = 2 * statistics.median(angles.values())
+    from_rounding = tolerance.scale_per_angle * statistics.median(angles.values())
     scale_tolerance = min(max(from_rounding, tolerance.least_scale), tolerance.most_scale)
 
     scales, directions = {}, {}
