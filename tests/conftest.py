@@ -28,10 +28,10 @@ def samples():
 
 
 def _from_hub(name):
-    from huggingface_hub import snapshot_download
+    from transformers import AutoModelForCausalLM, AutoTokenizer
 
     try:
-        snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns=["*/*"])
+        AutoTokenizer.from_pretrained(name), AutoModelForCausalLM.from_pretrained(name)
     except OSError as error:
         pytest.skip(f"{name} can't be fetched: {error}")
     return name

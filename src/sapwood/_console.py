@@ -1,6 +1,7 @@
 """Messages and progress, on standard error, from the first rank only."""
 
 import os
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -9,13 +10,19 @@ from contextlib import contextmanager
 _SECONDS_BETWEEN_LINES = 10
 
 
-def _speaks() -> bool:
-    return os.environ.get("RANK", "0") == "0"
+def is_first_rank() -> bool:
+    """`RANK` means nothing without `WORLD_SIZE`."""
+    return "WORLD_SIZE" not in os.environ or os.environ.get("RANK", "0") == "0"
+
+
+def printable(text: str) -> str:
+    """With control characters spelled out, so that text from a file can't drive the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", text)
 
 
 def say(text: str) -> None:
-    if _speaks():
-        print(text, file=sys.stderr, flush=True)
+    if is_first_rank():
+        print(printable(text), file=sys.stderr, flush=True)
 
 
 def warn(text: str) -> None:
@@ -64,7 +71,7 @@ def progress(title: str, total: int, start: int = 0, *, every_update: bool = Fal
             spoke = time.monotonic()
             say(f"{title} {done / max(total, 1):.0%}  {describe(done, note)}")
 
-    if not (_speaks() and on_terminal()):
+    if not (is_first_rank() and on_terminal()):
         yield write_line
         return
 

@@ -32,6 +32,11 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def files_in(folder: Path) -> list[Path]:
+    """At any depth, relative to the folder. A link counts as a file."""
+    return [path.relative_to(folder) for path in folder.rglob("*") if path.is_symlink() or not path.is_dir()]
+
+
 def draft_of(folder: Path) -> Path:
     return folder.with_name(f".{folder.name}.partial")
 
@@ -49,7 +54,8 @@ def publish(folder: Path) -> None:
     """Moves the folder's draft into its place, once the draft is on disk."""
     draft = draft_of(folder)
     for path in (*draft.rglob("*"), draft):
-        sync(path)
+        if not path.is_symlink():
+            sync(path)
     remove(folder)
     draft.rename(folder)
     sync(folder.parent)

@@ -141,7 +141,7 @@ def test_weights_that_dont_match_the_config_are_refused(job, tmp_path, damage, m
 @pytest.mark.parametrize(
     ("name", "peak"),
     [("NVIDIA L40S", 362), ("NVIDIA L4", 121), ("NVIDIA H100 PCIe", 756), ("NVIDIA H100 80GB HBM3", 989),
-     ("AMD Instinct MI250X", 191.5), ("NVIDIA A10", None), ("NVIDIA H100 NVL", None), ("NVIDIA GH200", None)],
+     ("AMD Instinct MI250X", 191.5), ("NVIDIA A10", 125), ("NVIDIA H100 NVL", 835), ("NVIDIA A16", None)],
 )  # fmt: skip
 def test_a_device_gets_its_own_peak_or_none(name, peak):
     assert getattr(known_gpu(name), "half_peak", None) == peak

@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+import sapwood
 from sapwood import Refused
 from sapwood._config.load import dump, load
 
@@ -81,3 +82,29 @@ def test_a_mistake_is_refused_before_torch_is_imported():
     assert done.returncode == 2
     assert done.stderr.endswith('Unknown setting epoch (did you mean "epochs"?).\n')
     assert " torch" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a0: &a0 [x, x, x, x, x, x, x, x, x]\n"
+        + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12)),
+        "model_config: &a {again: *a}",
+    ],
+    ids=["vast", "circular"],
+)
+def test_aliases_without_end_are_refused(tmp_path, text):
+    (file := tmp_path / "run.yaml").write_text(text)
+    with pytest.raises(sapwood.Refused, match="over the limit"):
+        load([file])
+
+
+def test_a_key_given_both_nested_and_dotted_is_reported(tmp_path, capsys):
+    (file := tmp_path / "run.yaml").write_text("model: m\nlora: {rank: 4}\nlora.rank: 8\n")
+    assert load([file, "lora.alpha=3"]).lora.rank == 8
+    assert "lora.rank is given both nested and dotted" in capsys.readouterr().err
+
+
+def test_a_run_of_no_examples_is_refused(job):
+    with pytest.raises(sapwood.Refused, match="too little"):
+        sapwood.train(job, steps=None, epochs=1e-9)

@@ -59,9 +59,7 @@ def test_a_sample_keeps_its_meaning_and_is_planned(samples, tmp_path, name):
 
 
 def test_llama_recipes_flags_come_from_a_script_or_the_command_line(tmp_path):
-    flags = (
-        "--model_name m --enable_fsdp --use_peft --lora_config.r=4 --batch_size_training 2 --freeze_layers --lr 3e-4"
-    )
+    flags = "--model_name m --enable_fsdp --use_peft --lora_config.r=4 --batch_size_training 2 --low_cpu_fsdp --lr 3e-4"
     flags += " --batching_strategy padding --num_epochs 2 --gamma 0.8"
     (script := tmp_path / "run.sh").write_text(
         f"# it's ours\ntorchrun --nnodes 2 --nproc_per_node 4 \\\n  x.py {flags}\n"
@@ -69,7 +67,7 @@ def test_llama_recipes_flags_come_from_a_script_or_the_command_line(tmp_path):
     text = sapwood.import_config(script)
     expected = {"batch.examples": 16, "lora.rank": 4, "lora.alpha": 32, "optimizer.lr": 3e-4, "schedule.floor": 0.8}
     assert {key: settings_in(text)[key] for key in expected} == expected
-    assert "#   freeze_layers: true" in text
+    assert "#   low_cpu_fsdp: true" in text
     assert tiny.run("import", {}, "--devices", 8, *flags.split()).stdout == text
 
 
@@ -84,7 +82,7 @@ def test_a_layout_divides_the_devices_that_the_batch_is_counted_on(tmp_path):
 
 
 def test_what_is_listed_stays_a_comment_and_holds_no_secret(tmp_path):
-    theirs = {"model_id_or_path": "m", "wandb": {"key": "5ec2e7"}, "odd\nseed: 9": "x\nseed: 9"}
+    theirs = {"model_id_or_path": "m", "wandb": {"key": "5ec2e7", "odd": "x\nseed: 9"}, "odd\nseed: 9": None}
     (file := tmp_path / "run.yaml").write_text(yaml.safe_dump(theirs))
     text = sapwood.import_config(file)
     assert settings_in(text)["seed"] == 0
@@ -104,3 +102,82 @@ def test_a_file_that_cant_be_imported_is_refused(tmp_path, content, cause):
     (file := tmp_path / "run.yaml").write_text(content)
     with pytest.raises(sapwood.Refused, match=cause):
         sapwood.import_config(file)
+
+
+TUNE = {"model": {"_component_": "llama3_8b"}, "batch_size": 2}
+FOUNDRY = {"global_train_batch_size": 8, "max_seq_len": 64, "model": {"pretrained_model_name_or_path": "m"}}
+ALPACA = {"_component_": "torchtune.datasets.alpaca_dataset"}
+
+
+def imported(tmp_path, theirs):
+    (file := tmp_path / ("run.toml" if isinstance(theirs, str) else "run.yaml")).write_text(
+        theirs if isinstance(theirs, str) else yaml.safe_dump(theirs)
+    )
+    return sapwood.import_config(file)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "cause"),
+    [
+        (FOUNDRY | {"load_path": "s3://old/ep1.pt"}, "load_path"),
+        (FOUNDRY | {"optimizer": {"name": "decoupled_lionw"}}, "decoupled_lionw"),
+        ('[training]\nseq_len = 8\n[checkpoint]\ninitial_load_path = "old"', "initial_load_path"),
+        (TUNE | {"loss": {"_component_": "torchtune.rlhf.loss.PPOLoss"}}, "PPOLoss"),
+        (TUNE | {"teacher_model": {"_component_": "llama3_70b"}, "kd_ratio": 0.5}, "kd_ratio"),
+        (TUNE | {"quantizer": {"_component_": "Int8DynActInt4WeightQATQuantizer"}}, "quantizer"),
+        (TUNE | {"optimizer": {"_component_": "bitsandbytes.optim.Lion"}}, "Lion"),
+        (TUNE | {"dataset": ALPACA | {"split": "train[10%:]"}}, "has no equivalent"),
+        (TUNE | {"a_key_of_next_year": 3}, "a_key_of_next_year"),
+        ({"model_name": "m", "freeze_layers": True}, "freeze_layers"),
+    ],
+    ids=lambda case: case if isinstance(case, str) and "\n" not in case else "",
+)
+def test_what_changes_the_training_and_has_no_equivalent_is_refused(tmp_path, theirs, cause):
+    with pytest.raises(sapwood.Refused, match=cause):
+        imported(tmp_path, theirs)
+
+
+def loader(**dataset):
+    return FOUNDRY | {"train_loader": {"name": "finetuning", "dataset": dataset}}
+
+
+PHI = {"_component_": "lora_phi3_mini", "lora_attn_modules": ["q_proj", "v_proj"], "apply_lora_to_mlp": True}
+
+
+@pytest.mark.parametrize(
+    ("theirs", "expected"),
+    [
+        (
+            "[training]\nseq_len = 8\n[debug]\nseed = 5\n"
+            '[checkpoint]\ninitial_load_path = "hf"\ninitial_load_in_hf = true',
+            {"model": "hf", "init": "pretrained", "seed": 5},
+        ),
+        (
+            FOUNDRY
+            | {"global_seed": 3, "model": FOUNDRY["model"] | {"config_overrides": {"rope_scaling": {"factor": 2}}}},
+            {"seed": 3, "model_config.rope_scaling.factor": 2},
+        ),
+        (loader(hf_name="json", hf_kwargs={"data_files": {"train": "a.jsonl"}}), {"data.train.path": "a.jsonl"}),
+        (loader(hf_name="json", hf_kwargs={"data_dir": "d"}, split="test"), {"data.train.split": "test"}),
+        (TUNE | {"model": PHI}, {"lora.targets": ["qkv_proj", "gate_up_proj", "down_proj"]}),
+        (TUNE | {"dataset": ALPACA | {"split": "train[:95%]"}}, {"data.eval": 0.05, "data.train.split": None}),
+        (TUNE | {"dataset": ALPACA | {"split": "train[:100]"}}, {"data.train.limit": 100, "data.train.split": "train"}),
+        (TUNE | {"dataset": [ALPACA, ALPACA]}, {"data.train": [{"path": "tatsu-lab/alpaca"}] * 2}),
+    ],
+)
+def test_what_has_an_equivalent_is_translated(tmp_path, theirs, expected):
+    text = imported(tmp_path, theirs)
+    found = dict(flattened(yaml.safe_load(text)))
+    assert {key: found.get(key) for key in expected} == expected and "To mend" not in text
+
+
+@pytest.mark.parametrize(
+    "theirs", [loader(hf_name="a/b", preprocessing_fn="my.code:rows"), TUNE | {"dataset": {"_component_": "my.rows"}}]
+)
+def test_data_that_code_makes_is_named_and_left_to_fill_in(tmp_path, theirs):
+    text = imported(tmp_path, theirs)
+    assert (
+        "train" not in yaml.safe_load(text).get("data", {})
+        and "data.train" in text
+        and "Sapwood doesn't run" in " ".join(text.replace("#", "").split())
+    )

@@ -88,7 +88,7 @@ def test_the_same_rows_give_the_same_text_however_they_were_saved(read, name):
         ("a.csv", "prompt,response\na,b,c\nd,e\n", r"(?s)more cells.*line 2"),
         ("a.csv", 'prompt,response\nd,e\n"a,b\nc,d\n', r"(?s)quotation mark.*line 3"),
         ("a.csv", "prompt,response,Prompt\na,b,c\n", "two columns"),
-        ("a.csv", "text,category\nhi,greeting\n", "data.prompt=text data.response=category"),
+        ("a.csv", "text,category\nhi,greeting\n", "text, category; say which, with data.prompt=COLUMN"),
         ("a.csv", "prompt,response\n", "no examples"),
         ("a.xlsx", b"PK", "Save it as"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-20], "Can't read"),

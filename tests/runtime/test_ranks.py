@@ -93,3 +93,28 @@ def test_without_our_launcher_a_failure_is_still_reported_once(job, port, tmp_pa
 def test_a_layout_that_doesnt_divide_the_devices_is_refused(job):
     with pytest.raises(sapwood.Refused, match="multiple of 2"):
         sapwood.train(job, parallel={"devices": 3, "tensor": 2})
+
+
+@pytest.mark.slow
+def test_a_rank_killed_under_torchrun_ends_with_the_undisturbed_weights(job, tmp_path):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "--max-restarts=1"]
+    for output, fault in ("calm", {}), ("killed", faults.environment("send", signal="SIGKILL", rank=1, step=3)):
+        command = tiny.command("train", job | {"steps": 4, "checkpoint.every": 1, "output": str(tmp_path / output)})
+        (said,) = together(([*torchrun, *command[1:]], fault))
+    assert "Restart 1" in said
+    assert len({(tmp_path / run / "model/model.safetensors").read_bytes() for run in ("calm", "killed")}) == 1
+
+
+@pytest.mark.slow
+def test_a_pod_that_is_a_world_of_one_starts_its_own_ranks(job, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "1")
+    monkeypatch.setenv("RANK", "0")
+    assert len(sapwood.train(job, "parallel.devices=2")["rank_tokens_per_second"]) == 2
+
+
+def test_rank_alone_means_nothing_and_a_world_needs_an_address(job, monkeypatch, capsys):
+    monkeypatch.setenv("RANK", "1")
+    assert sapwood.train(job)["step"] == 3 and "step 3/3" in capsys.readouterr().err
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(sapwood.Refused, match="MASTER_ADDR"):
+        sapwood.train(job)

@@ -1,12 +1,15 @@
+import gzip
 import json
 import select
 import shutil
 import socket
 import subprocess
 import sys
+import threading
 import time
 import urllib.request
 from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import psutil
@@ -124,3 +127,86 @@ def test_trackers_that_never_answer_each_warn_once(job, silent_server, monkeypat
     assert (said.count("MLflow is missing"), said.count("Biases is missing")) == (1, 1)
     assert not holds_the_secret(job["output"])
     assert not [child for child in psutil.Process().children() if "follow" in " ".join(child.cmdline())]
+
+
+@pytest.fixture
+def wandb_server(monkeypatch):
+    """As much of W&B's protocol as its client needs to make a run, stream its history and resume it."""
+    seen = {"runs": [], "history": []}
+
+    def answer(path, request):
+        if path.endswith("file_stream"):
+            seen["history"] += request.get("files", {}).get("wandb-history.jsonl", {}).get("content", [])
+            return {"exitcode": None, "limits": {}}
+        query, given = request["query"], request.get("variables") or {}
+        project = {"id": "p", "name": given.get("project"), "entity": {"id": "e", "name": "grove"}}
+        if "upsertBucket" in query:
+            seen["runs"] += [(given["name"], given["project"])] if given.get("project") else []
+            run = {"id": "r", "name": given.get("name"), "project": project}
+            return {"data": {"upsertBucket": {"bucket": run | {"historyLineCount": len(seen["history"])}}}}
+        if "RunResumeStatus" in query:
+            counts = {"historyLineCount": len(seen["history"]), "logLineCount": 0, "eventsLineCount": 0}
+            tails = {"historyTail": json.dumps(seen["history"][-1:]), "eventsTail": "[]", "summaryMetrics": "{}"}
+            run = {"id": "r", "name": given["name"], "config": "{}", "wandbConfig": '{"t": 1}'} | counts | tails
+            return {"data": {"model": project | {"bucket": run if seen["runs"] else None}}}
+        viewer = {"id": "u", "entity": "grove", "username": "oak", "flags": "{}", "teams": {"edges": []}}
+        return {"data": {"viewer": viewer, "serverInfo": {"features": []}, "createRunFiles": {"files": []}}}
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers["Content-Length"]))
+            request = json.loads(gzip.decompress(body) if self.headers["Content-Encoding"] == "gzip" else body)
+            self.send_response(200)
+            self.send_header("Content-Type", "application/json")
+            self.end_headers()
+            self.wfile.write(json.dumps(answer(self.path, request)).encode())
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("WANDB_BASE_URL", url_of(server.socket))
+        monkeypatch.setenv("WANDB_API_KEY", SECRET)
+        yield seen
+        server.shutdown()
+
+
+@pytest.mark.slow
+def test_online_wandb_gets_one_run_with_each_step_once(job, wandb_server, monkeypatch, capsys):
+    monkeypatch.setenv("WANDB_PROJECT", "trees")
+    train_with_a_step_done_twice(job | {"log.wandb": True})
+    assert "Warning" not in capsys.readouterr().err
+    rows = [row for row in map(json.loads, wandb_server["history"]) if "loss" in row]
+    assert [(row["_step"], row["loss"]) for row in rows] == losses(job["output"])
+    assert [project for _, project in set(wandb_server["runs"])] == ["trees"]
+    assert not holds_the_secret(job["output"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_folder", [False, True])
+def test_wandb_mode_offline_keeps_the_run(job, silent_server, tmp_path, monkeypatch, has_folder):
+    monkeypatch.setenv("WANDB_BASE_URL", url_of(silent_server))
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    if has_folder:
+        monkeypatch.setenv("WANDB_DIR", str(tmp_path))
+    sapwood.train(job, "log.wandb=true")
+    (file,) = Path(tmp_path if has_folder else job["output"]).glob("wandb/offline-run-*/*.wandb")
+    assert b"grad_norm" in file.read_bytes()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("store", ["sqlite:///{}/mlflow.db", "{}/mlruns"])
+def test_mlflows_own_stores_get_the_run_under_its_variables(job, tmp_path, monkeypatch, capsys, store):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri := store.format(tmp_path))
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "trees")
+    sapwood.train(job, "log.mlflow=true")
+    assert "Warning" not in capsys.readouterr().err
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    from mlflow import MlflowClient
+
+    (run,) = (client := MlflowClient(uri)).search_runs([client.get_experiment_by_name("trees").experiment_id])
+    history = client.get_metric_history(run.info.run_id, "loss")
+    assert sorted((metric.step, metric.value) for metric in history) == losses(job["output"])

@@ -12,7 +12,7 @@ from torch.distributed.checkpoint import CheckpointException
 
 from sapwood import _compat, _files
 from sapwood._checkpoint.format import Part, write_manifest, write_tensors
-from sapwood._checkpoint.run import Run, step_of
+from sapwood._checkpoint.run import Run, remove_checkpoint, step_of
 from sapwood._config import schema
 from sapwood._config.values import seconds
 from sapwood._console import warn
@@ -131,7 +131,7 @@ class Checkpointer:
     def _prune(self, best: int | None) -> None:
         for folder in self._run.checkpoints()[self._settings.keep :]:
             if not self._is_milestone(step := step_of(folder)) and step != best:
-                _files.remove(folder)
+                remove_checkpoint(folder)
 
 
 def _root_cause(error: BaseException) -> str:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import pickle
 import warnings
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -114,6 +115,17 @@ class Checkpoint:
         reader.set_up_storage_reader(self._metadata, True)
         reader.read_data(planner.LoadPlan(items), _Filler(values)).wait()
         return values
+
+
+def with_current_names(stored: TensorSource, trained: Collection[str]) -> TensorSource:
+    """Format 1 trained the language model of some composite models alone, under the names that it then has."""
+    current = {name.replace(".language_model.", "."): name for name in trained}
+
+    def renamed(key: str) -> str:
+        kind, slash, name = key.rpartition("/")
+        return key if name in trained else kind + slash + current.get(name, name)
+
+    return RenamedSource(stored, {renamed(key): key for key in stored.shapes})
 
 
 def write_manifest(folder: Path, state: dict[str, Any], files: dict[str, dict[str, Any]]) -> None:

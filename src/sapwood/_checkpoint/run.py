@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import os
 import re
 import shutil
 import time
@@ -25,6 +26,14 @@ def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.removeprefix("step-"))
 
 
+def remove_checkpoint(folder: Path) -> None:
+    """Whatever else someone has put in it is moved to a folder beside it."""
+    for file in _files.files_in(folder):
+        if not re.fullmatch(r"manifest\.json|\.metadata|__\d+_\d+\.distcp", str(file)):
+            os.renames(folder / file, folder.with_name(f"kept-from-{folder.name}") / file)
+    _files.remove(folder)
+
+
 def _take(lock: IO[str]) -> None:
     """A run that was just killed holds its lock until the system has freed its memory."""
     deadline = time.monotonic() + _SECONDS_FOR_THE_LOCK
@@ -35,6 +44,10 @@ def _take(lock: IO[str]) -> None:
             if time.monotonic() > deadline:
                 raise
             time.sleep(0.1)
+
+
+def _is_our_draft(path: Path) -> bool:
+    return path.name.startswith((".model.", ".adapter.", ".probe-", ".config.yaml.", f".{_RECORD}.", f".{_METRICS}."))
 
 
 class Run:
@@ -89,8 +102,11 @@ class Run:
         _files.write_text(self.folder / _METRICS, "".join(json.dumps(entry) + "\n" for entry in kept))
         for folder in self.checkpoints():
             if step_of(folder) > step:
-                _files.remove(folder)
-        for leftover in (*self.folder.glob("checkpoints/.step-*"), *self.folder.glob(".*.partial")):
+                remove_checkpoint(folder)
+        for leftover in (
+            *self.folder.glob("checkpoints/.step-*"),
+            *filter(_is_our_draft, self.folder.glob(".*.partial")),
+        ):
             shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
 
     @contextmanager

@@ -15,6 +15,7 @@ import typer
 
 from sapwood import _api
 from sapwood._cli import tables
+from sapwood._console import is_first_rank, printable
 from sapwood._errors import SapwoodError
 
 app = typer.Typer(
@@ -42,7 +43,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and n
 def _print(command: Callable[[], dict[str, Any]], as_json: bool, show: Callable[[dict[str, Any]], None]) -> Any:
     with redirect_stdout(sys.stderr):  # whatever a library prints
         result = command()
-    if os.environ.get("RANK", "0") == "0":
+    if is_first_rank():
         print(json.dumps(result)) if as_json else show(result)
     return result
 
@@ -143,8 +144,8 @@ def main() -> None:
     try:
         app(prog_name="sapwood")
     except SapwoodError as error:
-        if os.environ.get("RANK", "0") == "0":
-            print(error, file=sys.stderr)
+        if is_first_rank():
+            print(printable(str(error)), file=sys.stderr)
         sys.exit(error.exit_status)
     except SystemExit as ending:
         if ending.code == 128 + signal.SIGINT:  # at once, without waiting for a thread that is writing a checkpoint

@@ -1,9 +1,8 @@
 """Results as people read them."""
 
-import re
 from typing import Any
 
-from sapwood._console import count, duration, size
+from sapwood._console import count, duration, printable, size
 
 Result = dict[str, Any]
 _BAR = 30
@@ -13,7 +12,7 @@ _SHARES = {"tool_call_match": "Tool calls right", "chosen_preferred": "Chosen pr
 def _rows(*rows: tuple[str, object]) -> None:
     width = max(len(name) for name, _ in rows)
     for name, value in rows:
-        print(f"{name:{width}}  {value}".rstrip())
+        print(printable(f"{name:{width}}  {value}".rstrip()))
 
 
 def data(result: Result) -> None:
@@ -31,6 +30,7 @@ def data(result: Result) -> None:
         ("Duplicates", about + count(result["duplicates"], "example")),
         *([("Evaluation", f"{held}; {about}{result['eval_overlap']:,} also in training")] if held else []),
         ("Steps", f"{result['steps']:,}"),
+        *([("Not used", ", ".join(result["unused"]))] if result["unused"] else []),
     )
     print("\nPasses  Examples  Source")
     for source in result["sources"]:
@@ -52,7 +52,7 @@ def _example(example: Result) -> None:
         console.print(Text(f"--- {example['file']}, line {example['line']}{which}", "bold"))
         text = Text()
         for run in runs:
-            inert = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], run["text"])
+            inert = printable(run["text"])
             marked = f"[[{inert}]]" if run["target"] and not console.color_system else inert
             text.append(marked, "bold green" if run["target"] else "dim")
         console.print(text, end="\n\n")

@@ -7,7 +7,8 @@ from typing import Any
 from sapwood._commands.model_files import ModelFiles, inference_dtype_and_device
 from sapwood._config.schema import Config
 from sapwood._console import say
-from sapwood._data.messages import link_calls, read_tools, structured
+from sapwood._data.fields import structured
+from sapwood._data.messages import link_calls, read_tools
 from sapwood._data.records import BadRow, Chat, Message
 from sapwood._data.template import Template
 from sapwood._errors import Refused, first_line

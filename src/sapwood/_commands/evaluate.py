@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from sapwood import _files
-from sapwood._commands.job import prepare_data
+from sapwood._commands.held_out import evaluation_sets
 from sapwood._commands.model_files import ModelFiles, inference_dtype_and_device
 from sapwood._config.schema import Config, Eval
 from sapwood._console import progress
@@ -47,7 +47,7 @@ def evaluate(config: Config, run: Path | None, predictions: Path | None) -> dict
     base = files.base  # first, since a misspelt run has no data.eval either
     if config.data.eval is None:
         raise Refused("data.eval isn't set. Name the rows to evaluate on, as in data.eval=test.jsonl")
-    datasets = prepare_data(files, eval_only=True).evals
+    datasets, trained = evaluation_sets(files, run)
     has_answers = any(batch[0].last_reply() for dataset in datasets.values() for batch in dataset.in_order(1, 64))
     if predictions and not has_answers:
         raise Refused("Plain text has no answers, so there are no predictions to write.")
@@ -59,7 +59,8 @@ def evaluate(config: Config, run: Path | None, predictions: Path | None) -> dict
     if predictions:
         lines = (json.dumps(answer, ensure_ascii=False) + "\n" for one in tallies.values() for answer in one.answers)
         _files.write_text(predictions, "".join(lines))
-    return _metrics(*tallies.values()) | {"sets": {name: _metrics(one) for name, one in tallies.items()}}
+    by_set = {name: _metrics(one) for name, one in tallies.items()}
+    return _metrics(*tallies.values()) | {"sets": by_set, "trained_examples": trained}
 
 
 def _scored(files: ModelFiles, datasets: dict[str, TokenDataset]) -> dict[str, _Tally]:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from sapwood import _files
-from sapwood._checkpoint.format import Checkpoint
+from sapwood._checkpoint.format import Checkpoint, with_current_names
 from sapwood._checkpoint.resume import checkpoints_at
 from sapwood._checkpoint.run import Run, step_of
 from sapwood._commands.job import Job
@@ -16,6 +16,7 @@ from sapwood._config.schema import Config
 from sapwood._console import say
 from sapwood._errors import Refused, SapwoodError, did_you_mean
 from sapwood._export.card import model_card
+from sapwood._export.folders import exporting, remove_export
 from sapwood._export.huggingface import export_dtype, write_adapter, write_model
 from sapwood._export.ollama import modelfile
 from sapwood._generation.stops import stop_settings
@@ -45,10 +46,10 @@ def export(config: Config, folder: Path, format: str, to: Path, step: int | None
     if config.lora != load([folder]).lora:
         raise Refused("lora can't be changed once a run is trained.")
     run = Run(folder)
-    job = Job(config, run.record().get("revisions"))
+    job = Job.of_run(config, run.record())
     if config.lora and format != "peft":
         check_base(job, run)
-    trained, step = trained_weights(run, step, "adapter" if config.lora else "model")
+    trained, step = trained_weights(job, run, step)
     try:
         if format == "gguf" and to.suffix.lower() == ".gguf":
             _write_gguf_file(job, trained, to, quantize)
@@ -60,12 +61,13 @@ def export(config: Config, folder: Path, format: str, to: Path, step: int | None
 
 
 def write_result(job: Job, trained: TensorSource, run: Run, step: int) -> None:
+    trained = with_current_names(trained, job.spec.trainable_shapes)
     if job.config.lora:
         _write(job, trained, run, step, "peft", run.folder / "adapter")
     if job.config.export.merge:
         _write(job, trained, run, step, "hf", run.folder / "model")
     else:
-        _files.remove(run.folder / "model")  # from when the run was shorter
+        remove_export(run.folder / "model")  # from when the run was shorter
 
 
 def check_base(job: Job, run: Run) -> None:
@@ -73,19 +75,20 @@ def check_base(job: Job, run: Run) -> None:
         raise Refused(f"{job.config.model} is no longer the model that {run.folder} was trained from.")
 
 
-def trained_weights(run: Run, step: int | None, result: str) -> tuple[TensorSource, int]:
+def trained_weights(job: Job, run: Run, step: int | None) -> tuple[TensorSource, int]:
     """And their step. From a checkpoint if there is one, since `model/` may have been rounded to a smaller type."""
-    record = run.record()
+    record, result = run.record(), "adapter" if job.config.lora else "model"
     if step is None and record.get("finished"):
         if not run.checkpoint(step := record["result_step"]).exists():
-            return SafetensorsSource(PretrainedModel(result, run.folder / result).weight_files()), step
+            stored = SafetensorsSource(PretrainedModel(result, run.folder / result).weight_files())
+            return with_current_names(stored, job.spec.trainable_shapes), step
     elif step is None and run.checkpoints():
         say(f"The run hasn't finished, so this is its newest checkpoint, {run.checkpoints()[0].name}.")
     found = checkpoints_at(str(run.folder if step is None else run.checkpoint(step)))
     checkpoint = Checkpoint(found[0])
     if damage := checkpoint.damage():
         raise Refused(f"{found[0]} is damaged: {damage}. Choose another with --step.")
-    return checkpoint.weights, step_of(found[0])
+    return with_current_names(checkpoint.weights, job.spec.trainable_shapes), step_of(found[0])
 
 
 def whole_weights(job: Job, trained: TensorSource) -> TensorSource:
@@ -95,15 +98,15 @@ def whole_weights(job: Job, trained: TensorSource) -> TensorSource:
         base = job.initial_weights()
         base = as_rounded_by_nf4(spec.meta_model, base) if job.config.is_quantized else base
         return MergedSource(base, trained, spec.merge_config(spec.lora))
-    lacks_buffers = not trained.shapes.keys() >= spec.base_shapes.keys()  # which a transformers class may save
-    return ChainedSource(trained, job.initial_weights()) if lacks_buffers else trained
+    is_partial = not trained.shapes.keys() >= spec.base_shapes.keys()  # or frozen towers, or saved buffers
+    return ChainedSource(trained, job.initial_weights()) if is_partial else trained
 
 
 def _write(
     job: Job, trained: TensorSource, run: Run, step: int, format: str, folder: Path, quantize: str | None = None
 ) -> None:
     config, model = job.config, job.spec.meta_model
-    with _files.drafting(folder) as draft:
+    with exporting(folder) as draft:
         if config.lora and format == "peft":
             write_adapter(draft, job.files.origin, trained, config.lora, model)
         elif format == "gguf":

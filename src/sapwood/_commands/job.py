@@ -1,12 +1,15 @@
 """A config resolved for training: its model, its data and its objective, each worked out on first use."""
 
 from functools import cached_property
+from typing import Any
 
+from sapwood._checkpoint.resume import checkpoints_at
+from sapwood._checkpoint.run import Run
 from sapwood._commands.model_files import ModelFiles
 from sapwood._config.schema import Config
 from sapwood._console import warn
 from sapwood._data.batches import StoredBatches
-from sapwood._data.prepare import Datasets, prepare, rules_for
+from sapwood._data.prepare import Datasets, Split, prepare, rules_for
 from sapwood._errors import Refused
 from sapwood._models.initial_weights import initial_weights
 from sapwood._models.sources import TensorSource
@@ -18,10 +21,21 @@ from sapwood._objectives.registry import objective_for
 class Job:
     """Only commands hold one. They pass its parts to the packages below, never the whole."""
 
-    def __init__(self, config: Config, revisions: dict[str, str] | None = None, is_sketch: bool = False) -> None:
-        """The arguments are those of `ModelFiles`."""
-        self.files = ModelFiles(config, dict(revisions or {}), is_sketch)
-        self.config = self.files.config
+    def __init__(
+        self, config: Config, revisions: dict[str, str] | None = None, is_sketch: bool = False, split: Split = "rows"
+    ) -> None:
+        """The other arguments are those of `ModelFiles`."""
+        self.files = ModelFiles(config, dict(revisions or {}), is_sketch, must_tie=split == "stored tokens")
+        self.config, self.split = self.files.config, split
+
+    @classmethod
+    def of_run(cls, config: Config, record: dict[str, Any]) -> "Job":
+        """As the run with this record has it. A new branch holds out the rows that its parent did."""
+        split = split_of(record)
+        if not record and config.resume_from:
+            parent = Run(checkpoints_at(config.resume_from)[0].parent.parent)
+            split = "rows" if split_of(parent.record()) == "rows" else "tokens"
+        return cls(config, record.get("revisions"), split=split)
 
     @cached_property
     def spec(self) -> ModelSpec:
@@ -42,7 +56,7 @@ class Job:
             raise Refused(
                 "data.train isn't set. Give a file, folder, glob or hub data set, as in data.train=chats.jsonl"
             )
-        return prepare_data(self.files)
+        return prepare_data(self.files, split=self.split)
 
     def batches(self, done: int = 0, position: int = 0) -> StoredBatches:
         config, batch = self.config, self.config.batch
@@ -63,7 +77,11 @@ class Job:
         return self.objective.fine_tuning_lr()
 
 
-def prepare_data(files: ModelFiles, eval_only: bool = False) -> Datasets:
+def split_of(record: dict[str, Any]) -> Split:
+    return record.get("split", "stored tokens") if record else "rows"
+
+
+def prepare_data(files: ModelFiles, eval_only: bool = False, split: Split = "rows", quiet: bool = False) -> Datasets:
     """The config's data, tokenized for this model."""
     base, data = files.base, files.config.data
     rules = rules_for(data, base.context, base.text_config.vocab_size)
@@ -72,4 +90,4 @@ def prepare_data(files: ModelFiles, eval_only: bool = False) -> Datasets:
         if base.config.model_type == "gpt2":
             raise Refused(made_for)
         warn(made_for)
-    return prepare(data, files.template, rules, eval_only)
+    return prepare(data, files.template, rules, eval_only, split, quiet)

@@ -10,16 +10,17 @@ import torch
 
 from sapwood._config.load import load
 from sapwood._config.schema import Config, Lora
-from sapwood._console import on_terminal, warn
+from sapwood._console import on_terminal, say, warn
 from sapwood._data.template import Template, template_source
 from sapwood._data.tokenizer import Tokenizer
 from sapwood._errors import Refused
 from sapwood._export.huggingface import Origin
-from sapwood._models.adapters import lora_of, trained_rows
 from sapwood._models.execution import DTYPES
 from sapwood._models.overrides import overridden
+from sapwood._models.peft_config import lora_of, trained_rows
 from sapwood._models.pretrained import NOWHERE, PretrainedModel, find_pretrained
 from sapwood._models.sources import SafetensorsSource
+from sapwood._models.ties import reason_to_untie
 from sapwood._models.tokens import add_tokens, has_tokenizer, load_tokenizer
 from sapwood._planner.hardware import present
 from sapwood._planner.planner import inference_precision
@@ -28,8 +29,14 @@ from sapwood._planner.planner import inference_precision
 class ModelFiles:
     """Reads no weights. Its `config` is the one given, with the settings of an adapter that goes on training."""
 
-    def __init__(self, config: Config, revisions: dict[str, str] | None = None, is_sketch: bool = False) -> None:
-        """`revisions` pins hub models by name, and gains those that are found. A sketch needs no tokenizer."""
+    def __init__(
+        self, config: Config, revisions: dict[str, str] | None = None, is_sketch: bool = False, must_tie: bool = False
+    ) -> None:
+        """`revisions` pins hub models by name, and gains those that are found. A sketch needs no tokenizer.
+
+        `must_tie` is for a run of format 1, which tied the head whenever config.json did.
+        """
+        self._must_tie = must_tie or config.overrides.get("tie_word_embeddings") is True
         self.config, self.revisions, self._is_sketch = config, {} if revisions is None else revisions, is_sketch
         _quiet_libraries()
         if config.lora and config.init == "pretrained" and self._found.adapter:
@@ -45,7 +52,7 @@ class ModelFiles:
         as_run = load([run])
         changes: dict[str, object] = {"lora": None, "init": "pretrained"}
         if config.model == as_run.model:
-            changes |= {"model": str(run), "new_tokens": ()}
+            changes |= {"model": str(run), "revision": None, "new_tokens": ()}
             if (run / "model").exists() and config.overrides == as_run.overrides:
                 changes["overrides"] = {}
             if config.tokenizer == as_run.tokenizer:
@@ -55,9 +62,13 @@ class ModelFiles:
         return cls(config.model_copy(update=changes))
 
     def _find(self, name: str) -> PretrainedModel:
-        found = find_pretrained(name, self.revisions.get(name), self.config.trust_remote_code)
+        asked = self.config.revision if name == self.config.model else None
+        key = f"{name}@{asked}" if asked else name
+        found = find_pretrained(name, self.revisions.get(key, asked), self.config.trust_remote_code)
         if revision := (found.adapter or found).revision:
-            self.revisions[name] = revision
+            self.revisions[key] = revision
+        elif asked:
+            raise Refused(f"revision is for a hub model, and {name} is on disk.")
         return found
 
     @cached_property
@@ -101,7 +112,10 @@ class ModelFiles:
             spellings = {row: [0] for row in rows}  # the adapter has the values
         if spellings and max(spellings) >= base.text_config.vocab_size:
             base = base.changed({"vocab_size": max(spellings) + 1})
-        return replace(base, spellings=spellings)
+        if config.init == "pretrained" and not self._must_tie and (reason := reason_to_untie(base)):
+            say(f"The head and the embedding are kept apart, though the model's config ties them: {reason}.")
+            base = replace(base, unties=True)
+        return replace(base, spellings=spellings, must_tie=self._must_tie)
 
     def _settings_for_an_architecture(self, base: PretrainedModel) -> dict[str, Any]:
         from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as classes

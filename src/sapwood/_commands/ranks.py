@@ -27,7 +27,7 @@ def on_every_device(command: str, config: Config, work: Callable[[World, Hardwar
             f"parallel.devices is {devices}, and this machine has {hardware.count}. Use torchrun for several."
         )
     if not started and (devices > 1 or restarts):
-        request = {"command": command, "config": config.model_dump(mode="json", by_alias=True)}
+        request = {"command": command, "config": config.model_dump(mode="json", by_alias=True, exclude_unset=True)}
         return launch("sapwood._commands.rank", request, devices, restarts)
     world = World(hardware.kind, config.parallel.timeout_seconds)
     try:

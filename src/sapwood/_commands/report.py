@@ -52,7 +52,7 @@ def _seen(run: Run, name: str, wanted: int) -> Seen:
         raise Refused(f"{run.folder} has no run.json, so no run has begun there.")
     config, data, answers = load([run.folder]), record["data"], list[Answer]()
     try:
-        job = Job(config, record["revisions"])
+        job = Job.of_run(config, record)
         if job.data.fingerprint != record["identity"]["data"]:
             raise Refused("the data has changed since the run")
         data = data | summary.details(job.data, job.batches(), config.batch.share_prefixes)
@@ -67,7 +67,7 @@ def _answers(job: Job, run: Run, wanted: int) -> tuple[list[Answer], str]:
     """A run that may still be going keeps its device to itself."""
     config = job.config
     check_base(job, run)
-    trained, step = trained_weights(run, None, "adapter" if config.lora else "model")
+    trained, step = trained_weights(job, run, None)
     parameters = sum(map(math.prod, job.spec.base_shapes.values()))
     dtype, device = inference_dtype_and_device(job.files, parameters, "auto" if run.record()["finished"] else "cpu")
     room = psutil.virtual_memory().available

@@ -36,7 +36,12 @@ def find_start(job: Job, reference: ModelSpec | None, run: Run, record: dict[str
     warmup, own = in_steps(config.schedule.warmup, whole.total), world.run_on_rank0(run.checkpoints)
 
     if own or record.get("saved"):
-        resume.refuse_changes(run, resume.changes(record["identity"], identity))
+        changed = resume.changes(record["identity"], identity)
+        if job.split == "stored tokens" and record["identity"]["data"] != identity["data"]:
+            changed.append(
+                "(an earlier release made the run, and this one reads some files and templates more exactly)"
+            )
+        resume.refuse_changes(run, changed)
         if is_complete(job, record) and _has_result(job, run):
             return None
         if whole.total < record["unbroken_steps"]:

@@ -6,12 +6,13 @@ import signal
 import uuid
 from contextlib import ExitStack
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from sapwood import _files
 from sapwood._checkpoint.checkpointer import Checkpointer
-from sapwood._checkpoint.format import Checkpoint
+from sapwood._checkpoint.format import Checkpoint, with_current_names
 from sapwood._checkpoint.run import Run, step_of
 from sapwood._commands.export import write_result
 from sapwood._commands.job import Job
@@ -27,7 +28,7 @@ from sapwood._config.schema import Config
 from sapwood._config.values import step_range
 from sapwood._console import count, progress, say, size, warn
 from sapwood._data import summary
-from sapwood._errors import Refused, Stopped
+from sapwood._errors import Refused, SapwoodError, Stopped
 from sapwood._export.huggingface import export_dtype
 from sapwood._models.execution import DTYPES
 from sapwood._models.sources import ChainedSource, TensorSource, shapes_of
@@ -61,7 +62,7 @@ def _train(config: Config, world: World, hardware: Hardware, layout: ParallelDim
     with ExitStack() as stack:
         world.run_on_rank0(lambda: stack.enter_context(run.claimed()))
         record = world.run_on_rank0(run.record)
-        job = Job(config, record.get("revisions", {}))
+        job = world.rank0_first(lambda: Job.of_run(config, record))
         world.rank0_first(job.batches)
 
         planner = Planner(job, hardware, layout)
@@ -115,7 +116,7 @@ def _optimizer(job: Job, start: Start, runner: ModelRunner) -> Optimizer:
     if start.checkpoint:
         saved = start.checkpoint.manifest
         with runner.mesh.world.sync_errors():
-            optimizer.restore(start.checkpoint, saved["updates"])
+            optimizer.restore(with_current_names(start.checkpoint, runner.weights), saved["updates"])
         if runner.loss_scale and saved["loss_scale"]:
             runner.loss_scale = LossScale(**saved["loss_scale"])
     return optimizer
@@ -150,13 +151,15 @@ def _run_trainer(job: Job, run: Run, start: Start, runner: ModelRunner, optimize
 
 
 def _matching(checkpoint: Checkpoint, spec: ModelSpec) -> TensorSource:
-    saved, wanted = checkpoint.weights.shapes, spec.trainable_shapes
-    if odd := [name for name in wanted | saved if saved.get(name) != wanted.get(name)]:
+    wanted = spec.trainable_shapes
+    weights = with_current_names(checkpoint.weights, wanted)
+    known = wanted if spec.lora else shapes_of(spec.meta_model)  # format 1 saved other towers too, though none trained
+    if odd := [name for name in wanted | weights.shapes if weights.shapes.get(name) != known.get(name)]:
         raise Refused(
             f"{checkpoint.folder} trains other weights than this config does, such as {odd[0]}. "
             "To start from its result alone, export it and name that as the model."
         )
-    return checkpoint
+    return weights
 
 
 def _room_needed(job: Job, steps: int) -> int:
@@ -191,6 +194,8 @@ def _begin(job: Job, run: Run, plan: dict[str, Any], start: Start) -> None:
         data=counts,
         plan=plan,
     )
+    if job.split != "stored tokens":
+        run.note(split=job.split)
     _files.write_text(run.folder / RUN_CONFIG, dump(anchored(config)))
     run.rewind(batches.done if start.is_own else 0)
     summary.warn_of_repeats(counts, 0 if config.steps else config.epochs)
@@ -212,7 +217,21 @@ def _begin(job: Job, run: Run, plan: dict[str, Any], start: Start) -> None:
         say(f"Resuming from {start.checkpoint.folder}.")
 
 
+def _check_that_it_trained(config: Config, run: Run) -> None:
+    newest = run.checkpoints()[0]
+    if not Checkpoint(newest).manifest["updates"]:
+        raise SapwoodError("No step changed the weights, as each was skipped or wasn't finite. There is no result.")
+    taken = [entry for entry in run.metrics() if "loss" in entry and not config.skips(entry["step"])]
+    if bad := list(takewhile(lambda entry: entry.get("skipped") == "not finite", reversed(taken))):
+        steps = f"{bad[-1]['step']}-{bad[0]['step']}"
+        raise SapwoodError(
+            f"The loss or gradient wasn't finite in the last steps, {steps}, so the weights may have diverged before "
+            f"them. To take the result all the same, run the same command with skip_steps={steps}."
+        )
+
+
 def _finish(job: Job, run: Run) -> None:
+    _check_that_it_trained(job.config, run)
     patience, result = job.config.eval.patience, run.checkpoints()[0]
     last, best = step_of(result), Best(**Checkpoint(result).manifest.get("best", {"on": ""}))
     if lost := last < run.record()["steps"]:

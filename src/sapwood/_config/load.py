@@ -11,10 +11,12 @@ from pydantic import ValidationError
 
 from sapwood._config.explain import explain, is_text
 from sapwood._config.schema import Config
+from sapwood._console import warn
 from sapwood._errors import Refused, first_line
 
 Argument = str | os.PathLike[str] | Mapping[str, Any]
 RUN_CONFIG = "config.yaml"
+_MOST_VALUES, _MOST_LEVELS = 100_000, 64
 _YAML = (".yaml", ".yml")
 _SOURCES = (("data", "train"), ("data", "eval"))
 
@@ -29,17 +31,43 @@ class _Loader(yaml.SafeLoader):
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
 
+    def construct_document(self, node: yaml.Node) -> Any:
+        """A few lines of aliases can stand for a value that is vast, or endless."""
+        level, values = [node] if isinstance(node, yaml.CollectionNode) else [], 0
+        for _ in range(_MOST_LEVELS):
+            if not level:
+                return super().construct_document(node)
+            if (values := values + sum(len(one.value) for one in level)) > _MOST_VALUES:
+                break
+            items = (item for one in level for item in one.value)
+            inner = (part for item in items for part in (item if isinstance(item, tuple) else [item]))
+            level = [part for part in inner if isinstance(part, yaml.CollectionNode)]
+        limits = f"{_MOST_VALUES:,} values or {_MOST_LEVELS} levels"
+        raise yaml.MarkedYAMLError(problem=f"it is over the limit of {limits}; an alias may refer to itself")
+
 
 def load(arguments: Iterable[Argument], settings: Mapping[str, Any] | None = None) -> Config:
     """Later arguments win over earlier ones, and `settings` over all."""
     tree: dict[str, Any] = {}
     for index, argument in enumerate((*arguments, settings or {})):
-        for key, value in _entries(argument, first=index == 0):
+        entries = list(_entries(argument, first=index == 0))
+        if run_folder([argument] if index == 0 else []) is None:
+            _warn_of_repeats(entries)
+        for key, value in entries:
             _put(tree, tuple(str(key).split(".")), value)
     try:
         return Config.model_validate(tree)
     except ValidationError as error:
         raise Refused(explain(error)) from None
+
+
+def _warn_of_repeats(entries: list[tuple[str, Any]]) -> None:
+    """Within one file or mapping, where a key can be given both nested and dotted."""
+    seen: dict[str, Any] = {}
+    for key, value in flattened(dict(entries)):
+        if key in seen and seen[key] != value:
+            warn(f"{key} is given both nested and dotted. The later value, {str(value)[:80]}, is taken.")
+        seen[key] = value
 
 
 def dump(config: Config) -> str:

@@ -57,11 +57,15 @@ class Source(Columns):
     limit: Count | None = None
     """Read only this many rows."""
     name: Text | None = None
-    """A hub data set's subset."""
+    """The subset of a hub data set, or of a folder whose README lists them."""
     split: Text | None = None
-    """A hub data set's split; `train` by default."""
+    """The split of a hub data set or a folder; `train` by default, and for `eval` a folder's `validation` or `test`."""
     revision: Text | None = None
     """A hub data set's branch, tag or commit."""
+
+
+def _names(value: Any) -> Any:
+    return [name.strip() for name in value.split(",")] if isinstance(value, str) else listed(value)
 
 
 def _sources(value: Any) -> Any:
@@ -105,6 +109,8 @@ class Data(Columns):
     """`false` keeps file order."""
     bad_rows: Literal["stop", "skip"] = "stop"
     """What to do when rows can't be trained on."""
+    ignore: Annotated[tuple[Text, ...], BeforeValidator(_names)] = ()
+    """Columns and keys that mean nothing here, though their names suggest a mask, a label or an image."""
     cache: Text | None = None
     """Where token stores live; the user's cache folder by default."""
 
@@ -330,7 +336,7 @@ class Mlflow(Section):
     """Where in MLflow the metrics go."""
 
     uri: Text | None = None
-    """The server; `MLFLOW_TRACKING_URI` by default."""
+    """A server, `sqlite:///FILE` or a folder; `MLFLOW_TRACKING_URI` by default."""
     experiment: Text = "sapwood"
     """It is made if it doesn't exist."""
     name: Text | None = None
@@ -372,10 +378,12 @@ class Config(Section):
 
     model: Text
     """A hub name, a folder, a PEFT adapter or an earlier run; with `init: random`, also a family such as `llama`."""
+    revision: Text | None = None
+    """A hub model's branch, tag or commit. A run keeps the commit that it started from."""
     overrides: Annotated[dict[str, Any], BeforeValidator(with_numbers)] = Field({}, alias="model_config")
     """Changes to fields of config.json, such as the sizes, RoPE or length. They are exported."""
     trust_remote_code: bool = False
-    """Lets a model that transformers doesn't know run the code that comes with it."""
+    """Lets a model run the code that comes with it, in place of any class that transformers has for it."""
     tokenizer: Text | None = None
     """The model's by default; a hub name, a folder or a SentencePiece file."""
     new_tokens: Annotated[tuple[Text, ...], BeforeValidator(listed)] = ()

@@ -81,6 +81,8 @@ class StoredBatches:
         else:
             self.total = max(steps, done)
             self.end = self._end_of(self.total - done)
+        if not self.total:
+            raise Refused(f"epochs={epochs:g} is too little for even one example. Raise it, or set steps.")
 
     def state_dict(self, after: Batch) -> dict[str, Any]:
         return {"step": after.step, "position": after.end}

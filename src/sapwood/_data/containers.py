@@ -5,7 +5,9 @@ import io
 import itertools
 import json
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -26,7 +28,7 @@ Row = tuple[int, Any]  # a line number, and a row's value, a piece of text or a 
 IsHeader = Callable[[list[str]], bool]
 
 _COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt", ".text", ".md")
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".txt", ".text", ".md")
 _SEPARATORS = ",\t;|"
 _LINES_ABOVE_HEADER = 30
 _PIECE = 2**15
@@ -46,8 +48,8 @@ def read(path: Path, is_header: IsHeader, advance: Callable[[int], None]) -> Ite
     suffix = suffix_of(path)
     try:
         with path.open("rb") as raw:
-            if suffix == ".parquet":
-                rows = _parquet(raw)
+            if suffix in (".parquet", ".arrow"):
+                rows = _columnar_file(raw, suffix)
             else:
                 stream = pyarrow.input_stream(raw, compression=_COMPRESSIONS.get(path.suffix.lower()))
                 file = io.TextIOWrapper(io.BufferedReader(stream), encoding="utf-8-sig", errors="surrogateescape")
@@ -135,7 +137,7 @@ def _table(path: Path, lines: Iterator[str], is_header: IsHeader) -> Iterator[Ro
         return
     above, separator, header = _find_header(top, is_header)
     names = [name.strip().casefold() for name in header]
-    if twice := [name for name in names if name and names.count(name) > 1]:
+    if twice := [name for name, times in Counter(names).items() if name and times > 1]:
         raise Refused(f'{path}, line {above + 1}: two columns are named "{twice[0]}". Rename one.')
     is_spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])  # typed as "a, b, c"
     body = itertools.chain(top[above + 1 :], lines)
@@ -161,29 +163,59 @@ def _table(path: Path, lines: Iterator[str], is_header: IsHeader) -> Iterator[Ro
 def _find_header(top: list[str], is_header: IsHeader) -> tuple[int, str, list[str]]:
     """The line and separator under which the wanted columns appear; failing that, the likeliest, for the message."""
 
-    def likelihood(candidate: tuple[int, str, list[str]]) -> tuple[bool, int, int]:
+    def likelihood(candidate: tuple[int, str, list[str]]) -> tuple[bool, int, int, int]:
         index, _, cells = candidate
         filled = sum(bool(cell.strip()) for cell in cells)
-        return (True, filled, -index) if is_header(cells) else (False, min(filled, 2), -index)
+        return is_header(cells), min(filled, 2), -index, filled
 
+    within_cells = {index for separator in _SEPARATORS for index in _lines_within_cells(top, separator)}
     candidates = [
-        (index, separator, next(csv.reader([line[:_PIECE]], delimiter=separator), []))
+        (index, separator, next(csv.reader([line], delimiter=separator), []))
         for index, line in enumerate(top)
+        if index not in within_cells and len(line) <= MAX_ROW_CHARACTERS
         for separator in _SEPARATORS
     ]
-    index, separator, cells = max(candidates, key=likelihood)
+    index, separator, cells = max(candidates, key=likelihood, default=(0, ",", []))
     return index, separator if len(cells) > 1 else "\0", cells  # one column has no separator
 
 
-def _parquet(raw: IO[bytes]) -> Iterator[Row]:
-    from pyarrow import parquet
+def _lines_within_cells(lines: list[str], separator: str) -> Iterator[int]:
+    """Those that go on with a quoted cell."""
+    reader, start = csv.reader(lines, delimiter=separator), 0
+    with suppress(csv.Error):
+        for _ in reader:
+            yield from range(start + 1, reader.line_num)
+            start = reader.line_num
 
-    batches = parquet.ParquetFile(raw, buffer_size=2**20, pre_buffer=False).iter_batches(batch_size=256)
-    return columnar(row for batch in batches for row in batch.to_pylist())
+
+def _columnar_file(raw: IO[bytes], suffix: str) -> Iterator[Row]:
+    from pyarrow import ipc, parquet
+
+    if suffix == ".parquet":
+        file = parquet.ParquetFile(raw, buffer_size=2**20, pre_buffer=False, arrow_extensions_enabled=True)
+        batches = file.iter_batches(batch_size=256)
+    else:
+        batches = ipc.open_stream(raw)
+    for number, (row, schema) in enumerate(((row, batch.schema) for batch in batches for row in batch.to_pylist()), 1):
+        try:
+            yield from columnar([{column.name: _with_json(row[column.name], column.type) for column in schema}], number)
+        except BadRow as bad:
+            yield number, bad
+
+
+def _with_json(value: Any, kind: Any) -> Any:
+    """Decodes what Arrow holds as JSON text, as it does for `datasets`' Json feature."""
+    if isinstance(value, str):
+        return parse_json(value) if getattr(kind, "extension_name", "") == "arrow.json" else value
+    if isinstance(value, dict) and hasattr(kind, "fields"):
+        return {field.name: _with_json(value[field.name], field.type) for field in kind.fields}
+    if isinstance(value, list) and hasattr(kind, "value_type") and value and not isinstance(value[0], int | float):
+        return [_with_json(item, kind.value_type) for item in value]
+    return value
 
 
 def columnar(rows: Iterable[dict[str, Any]], first: int = 1) -> Iterator[Row]:
-    """Arrow gives every row every key that any row has, as nulls. They weren't typed, so they go."""
+    """Arrow gives every row every key that any row has, as nulls. Those within a cell weren't typed, so they go."""
     characters = 0
 
     def tidy(value: Any) -> Any:
@@ -197,7 +229,7 @@ def columnar(rows: Iterable[dict[str, Any]], first: int = 1) -> Iterator[Row]:
         characters = 0
         try:
             check_nesting(row)
-            row = tidy(row)
+            row = {name: tidy(cell) for name, cell in row.items()}
             yield number, BadRow(TOO_LARGE) if characters > MAX_ROW_CHARACTERS else row
         except BadRow as bad:
             yield number, bad

@@ -1,6 +1,6 @@
 """The examples of several stores as one set, with the totals that ordering them needs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 
@@ -41,6 +41,8 @@ class TokenDataset:
     stores: Sequence[Store]
     interleaved: bool = False
     digests: range = _ALL_DIGESTS  # only the examples whose digest is in this range
+    by: str = "digest"  # which digest: of the tokens, or "row_digest"
+    lines: Mapping[str, Array] | None = None  # only the examples from these lines of each file
 
     @cached_property
     def _starts(self) -> Array:
@@ -52,7 +54,12 @@ class TokenDataset:
 
     @property
     def fingerprint(self) -> str:
-        return digest([store.fingerprint for store in self.stores], self.digests)
+        return digest([store.fingerprint for store in self.stores], self.digests, *self._further_filters)
+
+    @property
+    def _further_filters(self) -> list[object]:
+        lines = [{file: own.tolist() for file, own in self.lines.items()}] if self.lines else []
+        return [*([] if self.by == "digest" else [self.by]), *lines]
 
     def __len__(self) -> int:
         return self.totals.examples
@@ -84,7 +91,7 @@ class TokenDataset:
         for store, first in zip(self.stores, self._starts, strict=False):
             for start in range(0, store.examples, _CHUNK):
                 entries = store.index()[start : start + _CHUNK]
-                kept = self._kept(entries)
+                kept = self._kept(store, entries)
                 yield first + start + kept, entries[kept]
 
     def stripe(self, number: int) -> tuple[Array, Array]:
@@ -92,9 +99,18 @@ class TokenDataset:
         end = int(self._starts[-1])
         bounds = (number, end, self.stripes) if self.interleaved else (number * STRIPE, min((number + 1) * STRIPE, end))
         rows = np.arange(*bounds)
-        entries = np.concatenate([store.index()[own] for store, _, own in self._by_store(rows)])
-        kept = self._kept(entries)
-        return rows[kept], entries["tokens"][kept].astype(np.int64)
+        kept_rows, lengths = [], []
+        for store, where, own in self._by_store(rows):
+            entries = store.index()[own]
+            kept = self._kept(store, entries)
+            kept_rows.append(rows[where][kept])
+            lengths.append(entries["tokens"][kept])
+        return np.concatenate(kept_rows), np.concatenate(lengths).astype(np.int64)
+
+    def entries(self) -> Iterator[tuple[Store, Array]]:
+        """Each store, with the index entries of its examples that are in the dataset."""
+        for store in self.stores:
+            yield store, (index := store.index())[self._kept(store, index)]
 
     def read(self, rows: Sequence[int] | Array) -> list[Example]:
         found: dict[int, Example] = {}
@@ -120,18 +136,19 @@ class TokenDataset:
         for number, where in zip(numbers, np.split(order, firsts[1:]), strict=False):
             yield self.stores[number], where, rows[where] - self._starts[number]
 
-    def _kept(self, entries: Array) -> Array:
-        return np.flatnonzero((entries["digest"] >= self.digests.start) & (entries["digest"] < self.digests.stop))
+    def _kept(self, store: Store, entries: Array) -> Array:
+        is_kept = (entries[self.by] >= self.digests.start) & (entries[self.by] < self.digests.stop)
+        if self.lines is not None:
+            is_kept &= np.isin(entries["line"], self.lines.get(store.file, ()))
+        return np.flatnonzero(is_kept)
 
 
-def hold_out(stores: Sequence[Store], fraction: float) -> tuple[range, range]:
-    """The digests to train on and to evaluate on.
-
-    Only an example's content decides its side: not the seed, and its duplicates go with it.
-    """
-    rows = sum(store.examples for store in stores)
+def hold_out(stores: Sequence[Store], fraction: float, by: str) -> tuple[range, range]:
+    """The digests to train on and to evaluate on. Content alone decides a side, so duplicates go together."""
+    bad = [store.bad_row_digests() for store in stores if by == "row_digest"]
+    rows = sum(store.examples for store in stores) + sum(map(len, bad))
     if 0 < rows <= _CHUNK:
-        digests = np.sort(np.concatenate([store.index()["digest"] for store in stores]))
+        digests = np.sort(np.concatenate([*(store.index()[by] for store in stores), *bad]))
         border = int(digests[max(round(fraction * rows), 1) - 1]) + 1
     else:
         border = int(fraction * _ALL_DIGESTS.stop)

@@ -1,10 +1,12 @@
 """Rows to examples: which tokens a record becomes, and which of them are targets."""
 
+import hashlib
 import itertools
+import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -13,8 +15,10 @@ import numpy as np
 from sapwood._config.schema import Columns
 from sapwood._data import containers, forms
 from sapwood._data.examples import STARTS_REPLY, STARTS_SEQUENCE, TARGET, Example
-from sapwood._data.records import BadRow, Chat, Pair, Record, Text, Tokens
-from sapwood._data.template import Template, Turn
+from sapwood._data.fields import Account, is_empty
+from sapwood._data.records import BadRow, Chat, Pair, Record, Text, Tokens, as_text
+from sapwood._data.renderer import Turn
+from sapwood._data.template import Template
 from sapwood._data.tokenizer import Piece, joined
 from sapwood._forest import Array, common_prefix
 
@@ -23,6 +27,8 @@ _BATCH_ROWS = 2048
 _MOST_CHARACTERS_IN_A_TOKEN = 128
 _BAD_ROWS_KEPT = 3
 _HOPELESS_AFTER = 10_000
+_MOST_UNUSED_NAMES = 200
+_ROW_NUMBER = re.compile(r"(.*[_ ])?(id|uuid|idx|index|timestamp|created_at)")
 
 Ids = dict[Piece, list[int]]
 
@@ -47,6 +53,7 @@ class Findings:
     notes: Counter[str] = field(default_factory=Counter)
     bad: Counter[str] = field(default_factory=Counter)  # rows by cause
     first_bad: dict[str, list[tuple[int, str]]] = field(default_factory=dict)  # by cause: line and detail
+    unused: Counter[str] = field(default_factory=Counter)  # rows by the name of a column or key
 
     def reject(self, line: int, bad: BadRow) -> None:
         self.bad[bad.cause] += 1
@@ -62,6 +69,7 @@ class _Draft:
     pieces: list[Piece]
     finish: Callable[[Ids], list[Array]]
     is_pair: bool = False
+    row_digest: int | None = None
 
 
 class _SplitTurn(NamedTuple):
@@ -73,16 +81,18 @@ class _SplitTurn(NamedTuple):
 class Encoder:
     """Encodes one file. The tokenizer works on a batch while Python reads the next and writes the last."""
 
-    def __init__(self, template: Template, columns: Columns, rules: Rules) -> None:
+    def __init__(self, template: Template, columns: Columns, rules: Rules, ignored: Collection[str] = ()) -> None:
         self.template, self.tokenizer, self.columns, self.rules = template, template.tokenizer, columns, rules
-        self.findings = Findings()
+        self.findings, self._ignored = Findings(), ignored
+        # Bad rows count in choosing the rows to hold out, so that no setting moves those.
+        self.bad_row_digests: list[int] = []
         self._unwindowed = np.zeros(0, np.uint32)
 
     def examples(self, rows: Iterable[containers.Row], limit: int | None = None) -> Iterator[Example]:
-        with ThreadPoolExecutor(1) as dataset:
+        with ThreadPoolExecutor(1) as thread:
             pending = None
             for batch in _batches(self._drafts(rows, limit)):
-                ready, pending = pending, (batch, dataset.submit(self.tokenizer.encode_pieces, _pieces(batch)))
+                ready, pending = pending, (batch, thread.submit(self.tokenizer.encode_pieces, _pieces(batch)))
                 if ready:
                     yield from self._finished(ready[0], ready[1].result())
             if pending:
@@ -95,14 +105,29 @@ class Encoder:
                 if findings.rows == limit or findings.rows == _HOPELESS_AFTER == findings.bad.total():
                     return
                 findings.rows += 1
+            digest = _row_digest(row) if isinstance(row, dict) else None
             try:
                 if isinstance(row, BadRow):
                     raise row
-                yield from self._draft(line, row if isinstance(row, Text) else forms.to_record(row, self.columns))
+                drafts = list(self._draft(line, row if isinstance(row, Text) else self._record(row)))
+                yield from [replace(drafts[0], row_digest=digest)] if len(drafts) == 1 else drafts
             except BadRow as bad:
-                findings.reject(line, bad)
+                self._reject(line, bad, digest)
                 if isinstance(row, Text):  # what follows a gap mustn't be joined to what came before it
                     yield _Draft(line, [], partial(self._text, Text("", first=False), []))
+
+    def _record(self, row: object) -> Record:
+        account, unused = Account(self._ignored), self.findings.unused
+        record = forms.to_record(row, self.columns, account)
+        self.findings.notes.update(account.notes)
+        unused.update(
+            name if name in unused or len(unused) < _MOST_UNUSED_NAMES else "others" for name in sorted(account.unused)
+        )
+        return record
+
+    def _reject(self, line: int, bad: BadRow, row_digest: int | None) -> None:
+        self.findings.reject(line, bad)
+        self.bad_row_digests += [] if row_digest is None else [row_digest]
 
     def _finished(self, batch: list[_Draft], ids: Ids) -> Iterator[Example]:
         for draft in batch:
@@ -111,9 +136,10 @@ class Encoder:
                 if any(np.any(packed % STARTS_REPLY >= self.rules.vocabulary) for packed in finished):
                     raise BadRow(f"a token is outside the model's vocabulary of {self.rules.vocabulary:,}")
             except BadRow as bad:
-                self.findings.reject(draft.line, bad)
+                self._reject(draft.line, bad, draft.row_digest)
             else:
-                yield from (Example(packed, draft.is_pair, line=draft.line) for packed in finished)
+                digest = draft.row_digest if len(finished) == 1 else None  # windows of a long text go their own ways
+                yield from (Example(packed, draft.is_pair, line=draft.line, row_digest=digest) for packed in finished)
 
     def _draft(self, line: int, record: Record) -> Iterator[_Draft]:
         if isinstance(record, Tokens):
@@ -135,9 +161,16 @@ class Encoder:
         most = self.rules.max_length * _MOST_CHARACTERS_IN_A_TOKEN
         turns, notes = self.template.turns(chat, train_on, most)
         self.findings.notes.update(notes)
-        split = self.tokenizer.split
+        marks = ["", *(self.tokenizer.last_special(turn.reply) for turn in turns)]
+
+        def split(text: str, after: str) -> list[Piece]:
+            """`after` is the special token that the text follows, which may strip its spaces."""
+            return self.tokenizer.split(after + text[:most])[bool(after) :]
+
+        starts = [mark if turn.continues else "" for turn, mark in zip(turns, marks, strict=False)]
         return [
-            _SplitTurn(turn, split(turn.context[:most]), split((turn.context + turn.reply)[:most])) for turn in turns
+            _SplitTurn(turn, split(turn.context, after), split(turn.context + turn.reply, after))
+            for turn, after in zip(turns, starts, strict=True)
         ]
 
     def _text(self, part: Text, pieces: list[Piece], ids: Ids) -> list[Array]:
@@ -193,35 +226,62 @@ class Encoder:
         A turn extends the sequence before it if its context starts with that sequence, and otherwise gets its own.
         """
         longest, needed = self.rules.max_length, 0
-        sequences: list[Array] = []
-        previous: list[int] = []
-        for turn, context_pieces, whole_pieces in turns:
-            context, whole = joined(context_pieces, ids), joined(whole_pieces, ids)
-            if len(context) < longest and whole[: len(context)] != context:
-                # Tokenized together they merge across the join, but at inference the context stands alone.
-                whole = context + self.tokenizer.encode(turn.reply, at_start=False)
-            if len(whole) > longest or len(context) >= longest:
-                needed = max(len(whole), longest + 1)
-                if not cut or len(context) >= longest:
+        sequences: list[list[Array]] = []  # each in pieces
+        previous: list[int] = []  # the last sequence's tokens
+        for turn, context, whole, continues in self._tokenized(turns, ids):
+            extends = continues or bool(sequences and context[: len(previous)] == previous)
+            if extends and not continues:
+                context, whole = context[len(previous) :], whole[len(previous) :]
+            room = longest - len(previous) * extends
+            if len(whole) > room or len(context) >= room:
+                needed = max(len(whole) + longest - room, longest + 1)
+                if not cut or len(context) >= room:
                     break
-            packed = np.array(whole[:longest], np.uint32)
+            packed, first = np.array(whole[:room], np.uint32), 0 if extends else 1
             if train_all:
-                packed[max(common_prefix(np.array(previous), packed), 1) : len(context)] |= TARGET
+                packed[0 if extends else max(common_prefix(np.array(previous), packed), 1) : len(context)] |= TARGET
             if turn.trained:
                 packed[len(context)] |= STARTS_REPLY
-                packed[max(len(context), 1) :] |= TARGET
-            if sequences and context[: len(previous)] == previous:
-                packed[: len(previous)] = sequences.pop()
-            sequences.append(packed)
-            previous = whole
+                packed[max(len(context), first) :] |= TARGET
+            if not extends:
+                sequences.append([])
+                previous = []
+            sequences[-1].append(packed)
+            previous += whole
             if needed:
                 break
-        return sequences, needed
+        return list(map(np.concatenate, sequences)), needed
+
+    def _tokenized(self, turns: list[_SplitTurn], ids: Ids) -> Iterator[tuple[Turn, list[int], list[int], bool]]:
+        """Each turn's context, that with its reply, and whether those are only what follows the turn before."""
+        so_far: list[int] = []  # as the next turn's context has it
+        merged = False
+        for turn, context_pieces, whole_pieces in turns:
+            context, whole, continues = joined(context_pieces, ids), joined(whole_pieces, ids), turn.continues
+            if continues and merged:
+                context, whole, continues = so_far + context, so_far + whole, False
+            if not continues:
+                so_far = []
+            so_far += whole
+            if merged := len(context) < self.rules.max_length and whole[: len(context)] != context:
+                # Tokenized together they merge across the join, but at inference the context stands alone.
+                whole = context + self.tokenizer.encode(turn.reply, at_start=False)
+            yield turn, context, whole, continues
 
     def _too_long(self, needed: int) -> BadRow:
         advice = "raise it" if self.rules.long_rows == "cut" else "raise it, or set data.long_rows=cut"
         cause = f"too long to keep any target in data.max_length={self.rules.max_length} ({advice})"
         return BadRow(cause, f"{needed:,} tokens")
+
+
+def _row_digest(row: dict[str, object]) -> int:
+    """Of its cells as they were typed, whatever the file's format. Ids are left out, so that duplicates agree."""
+    cells = {str(name).strip().casefold(): cell for name, cell in row.items() if not is_empty(cell)}
+    content = hashlib.blake2b(digest_size=8)
+    for name in sorted(name for name in cells if not _ROW_NUMBER.fullmatch(name)) or sorted(cells):
+        text = repr(cells[name]) if isinstance(cells[name], bytes) else as_text(cells[name])
+        content.update(f"{name}\0{text}\0".encode(errors="replace"))
+    return int.from_bytes(content.digest())
 
 
 def _turn_pieces(turns: list[_SplitTurn]) -> list[Piece]:

@@ -21,6 +21,7 @@ class Example:
     is_pair: bool = False  # its two sequences are the chosen and the rejected
     file: str = ""
     line: int = 0
+    row_digest: int | None = None  # of the row that it came from, before any setting was applied
 
     def __len__(self) -> int:
         return len(self.packed)

@@ -1,4 +1,4 @@
-"""Forms: recognises what a row's columns mean, and makes a record of it."""
+"""Forms: recognises what a row's columns mean, makes a record of it, and accounts for the columns that are left."""
 
 import re
 from collections.abc import Callable, Collection
@@ -6,25 +6,73 @@ from functools import lru_cache, partial
 from typing import Any
 
 from sapwood._config.schema import Columns
-from sapwood._data.messages import link_calls, lower_keys, read_messages, read_tools, structured
+from sapwood._data.fields import Account, Fields, is_empty, structured
+from sapwood._data.messages import link_calls, read_messages, read_text, read_tools
 from sapwood._data.records import BadRow, Chat, Message, Pair, Record, Text, Tokens, as_text
 from sapwood._errors import did_you_mean
 
-Fields = dict[str, Any]
 Form = Callable[[Fields, Columns], Record]
 
 _FIELD = re.compile(r"\{(\w[\w ./-]*)\}")
-_CONVERSATIONS = ("messages", "conversations", "conversation")
+_CONVERSATIONS = ("messages", "conversations", "conversation", "contents")
 _PROMPTS = ("prompt", "instruction", "question", "input", "query")
 _RESPONSES = ("completion", "output", "response", "answer")
+_SYSTEMS = ("system", "system_prompt", "systeminstruction", "system_instruction")
+_PAIRS = (("chosen", "rejected"), ("preferred_output", "non_preferred_output"))
+_TOKEN_MASKS = (
+    "completion_mask",
+    "assistant_masks",
+    "assistant_mask",
+    "assistant_tokens_mask",
+    "loss_mask",
+    "label_mask",
+)
+_RIVALS = (
+    *_CONVERSATIONS,
+    *_PROMPTS,
+    *_RESPONSES,
+    *_SYSTEMS,
+    "history",
+    "context",
+    "functions",
+    "reasoning",
+    "thinking",
+)
 # Beside a `text` column, these suggest that the text is a question and not a document.
 _LABELS = (*_RESPONSES, "label", "labels", "category", "class", "intent", "sentiment", "target", "summary")
+_TRANSCRIPT_TURN = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
 _IGNORED_LABEL = -100
 
 
-def to_record(row: Any, columns: Columns) -> Record:
-    fields = lower_keys(row, "the row")
-    return _form(tuple(fields), columns)(fields, columns)
+def to_record(row: Any, columns: Columns, account: Account) -> Record:
+    fields, is_named = Fields(row, "the row", account), bool(columns.prompt or columns.text)
+    try:  # a null marks a column that other rows have, or else an empty cell
+        form = _form(tuple(name for name in fields if fields.peek(name) is not None), columns)
+    except BadRow:
+        form = _form(tuple(fields), columns)
+    record = form(fields, columns)
+    if (
+        isinstance(record, Chat)
+        and "label" in fields.left()
+        and as_text(fields.peek("label")).lower() in ("true", "false")
+    ):
+        account.stop_for("label", "marks replies as good or bad, which takes KTO; plain fine-tuning would learn both")
+    if not is_named and not isinstance(record, Tokens):
+        for name in fields.left():
+            if name in _RIVALS and _is_repeated(fields.peek(name), record, account):
+                fields.take(name)
+    fields.close(() if is_named or isinstance(record, Tokens) else _RIVALS, targets_are_named=is_named)
+    return record
+
+
+def _is_repeated(value: Any, record: Record, account: Account) -> bool:
+    """Whether a column only says again what the record holds, as a `prompt` beside `messages` does."""
+    chats = (
+        [record.chosen, record.rejected] if isinstance(record, Pair) else [record] if isinstance(record, Chat) else []
+    )
+    held = [message["content"] for chat in chats for message in chat.messages] or [getattr(record, "text", "")]
+    texts = [one["content"] for one in read_messages(value, account)] if _is_messages(value) else [as_text(value)]
+    return all(any(text.strip() in own for own in held) for text in texts)
 
 
 def is_header(cells: list[str], columns: Columns) -> bool:
@@ -36,16 +84,16 @@ def is_header(cells: list[str], columns: Columns) -> bool:
 
 @lru_cache(maxsize=256)
 def _form(names: tuple[str, ...], columns: Columns) -> Form:
-    listing = ", ".join(name[:40] for name in names[:20])
+    listing = ", ".join(name[:40] for name in names[:20]) + (f" and {len(names) - 20:,} more" if names[20:] else "")
     if patterns := [pattern for pattern in (columns.prompt, columns.response, columns.text) if pattern]:
         for name in (name for pattern in patterns for name in _FIELD.findall(pattern) or [pattern]):
-            if name.strip().casefold() not in names:
+            if not {name.strip().casefold(), name.strip().casefold().partition(".")[0]} & set(names):
                 raise BadRow(f'no column "{name}"{did_you_mean(name, names)}; the columns are {listing}')
         return _named_text if columns.text else _named_exchange
     if "input_ids" in names:
         return _tokens
-    if "chosen" in names and "rejected" in names:
-        return _pair
+    if sides := next((sides for sides in _PAIRS if set(sides) <= set(names)), None):
+        return partial(_pair, sides)
     if conversation := _among(_CONVERSATIONS, names):
         return partial(_conversation, conversation)
     responses = [name for name in _RESPONSES if name in names]
@@ -53,10 +101,9 @@ def _form(names: tuple[str, ...], columns: Columns) -> Form:
         return partial(_exchange, responses[0])
     if "text" in names and not _among(_LABELS, names):
         return _text
-    first, last = (names[0][:40], names[-1][:40]) if names else ("COLUMN", "COLUMN")
-    exchange = f"data.prompt={first} data.response={last}, or " if len(names) > 1 else ""
     raise BadRow(
-        f"it's unclear what to train on in the columns {listing}; say which, as in {exchange}data.text={first}"
+        f"it's unclear what to train on in the columns {listing}; "
+        "say which, with data.prompt=COLUMN data.response=COLUMN, or with data.text=COLUMN"
     )
 
 
@@ -64,9 +111,28 @@ def _among(candidates: Collection[str], names: Collection[str]) -> str | None:
     return next((name for name in candidates if name in names), None)
 
 
+def _cell(fields: Fields, path: str) -> Any:
+    """A column by its name, or what a dotted path leads to within one."""
+    name = path.strip().casefold()
+    if name in fields:
+        return fields.take(name)
+    column, *steps = name.split(".")
+    value = fields.take(column)
+    for step in steps:
+        if is_empty(value):
+            return None
+        value = structured(value) if isinstance(value, str) and value.lstrip().startswith(("{", "[")) else value
+        items = enumerate(value) if isinstance(value, list) else value.items() if isinstance(value, dict) else ()
+        inner = {str(key).casefold(): item for key, item in items}
+        if step not in inner:
+            raise BadRow(f'"{path}" leads nowhere: there is no "{step}"{did_you_mean(step, inner)}')
+        value = inner[step]
+    return value
+
+
 def _fill(pattern: str, fields: Fields, what: str) -> str:
     names = _FIELD.findall(pattern)
-    cells = {name: as_text(fields[name.strip().casefold()]) for name in names or [pattern]}
+    cells = {name: as_text(_cell(fields, name)) for name in names or [pattern]}
     if not any(cell.strip() for cell in cells.values()):
         raise BadRow(f"the {what} is empty")
     return _FIELD.sub(lambda match: cells[match[1]], pattern) if names else cells[pattern]
@@ -82,56 +148,75 @@ def _named_text(fields: Fields, columns: Columns) -> Text:
 
 def _named_exchange(fields: Fields, columns: Columns) -> Chat:
     def turns(pattern: str, role: str, what: str) -> list[Message]:
-        cell = fields.get(pattern.strip().casefold())
-        return _turns(cell if _is_messages(cell) else _fill(pattern, fields, what), role, what)
+        cell = None if _FIELD.search(pattern) else _cell(fields, pattern)
+        return _turns(cell if _is_messages(cell) else _fill(pattern, fields, what), role, what, fields.account)
 
     messages = turns(columns.prompt or "", "user", "prompt") + turns(columns.response or "", "assistant", "response")
     return _chat(messages, fields, columns, from_columns=len(messages) == 2)
 
 
 def _conversation(name: str, fields: Fields, columns: Columns) -> Chat:
-    return _chat(read_messages(fields[name]), fields, columns)
+    return _chat(read_messages(fields.take(name), fields.account), fields, columns)
 
 
 def _exchange(name: str, fields: Fields, columns: Columns) -> Chat:
     prompt = _prompt(fields)
     if not prompt:
         raise BadRow("the prompt is empty")
-    messages = _untrained(prompt) if _is_messages(fields.get("prompt")) else prompt
-    messages = messages + _turns(fields[name], "assistant", "response")
+    messages = _untrained(prompt) if _is_messages(fields.peek("prompt")) else prompt
+    messages = messages + _turns(fields.take(name), "assistant", "response", fields.account)
     return _chat(messages, fields, columns, from_columns=len(messages) == 2)
 
 
-def _pair(fields: Fields, columns: Columns) -> Pair:
-    sides = [_turns(fields[name], "assistant", f"{name} reply") for name in ("chosen", "rejected")]
+def _pair(names: tuple[str, str], fields: Fields, columns: Columns) -> Pair:
+    sides = [_side(fields.take(name), what, fields.account) for name, what in zip(names, _PAIRS[0], strict=True)]
+    request = fields
+    if isinstance(nested := fields.peek("input"), dict) and "messages" in nested:  # as OpenAI has it
+        request = fields.inner(fields.take("input"), "the input", "input")
     if sides[0][0]["role"] == "assistant":  # otherwise each side is the whole conversation
-        conversation = _among(_CONVERSATIONS, fields)
-        prompt = read_messages(fields[conversation]) if conversation else _prompt(fields)
+        conversation = _among(_CONVERSATIONS, list(request))
+        prompt = read_messages(request.take(conversation), fields.account) if conversation else _prompt(fields)
         if not prompt:
             raise BadRow("the pair has no prompt")
         sides = [prompt + side for side in sides]
     shared = next((index for index, (a, b) in enumerate(zip(*sides, strict=False)) if a != b), min(map(len, sides)) - 1)
     chosen, rejected = (
-        _chat(_untrained(side[:shared]) + side[shared:], fields, columns, from_columns=len(side) == 2) for side in sides
+        _chat(_untrained(side[:shared]) + side[shared:], request, columns, from_columns=len(side) == 2)
+        for side in sides
     )
+    if request is not fields:
+        request.take("parallel_tool_calls")
+        request.close(_RIVALS)
     return Pair(chosen, rejected)
 
 
+def _side(cell: Any, what: str, account: Account) -> list[Message]:
+    """A reply, messages, or a transcript of `Human:` and `Assistant:` turns."""
+    if isinstance(cell, str) and re.match(r"(\n\n)?Human: ", cell) and "\n\nAssistant:" in cell:
+        _, *parts = _TRANSCRIPT_TURN.split(cell)
+        turns = [{"role": role, "content": text} for role, text in zip(parts[::2], parts[1::2], strict=True)]
+        return read_messages(turns, account)
+    return _turns(cell, "assistant", f"{what} reply", account)
+
+
 def _prompt(fields: Fields) -> list[Message]:
-    """Alpaca's `history` and `input` are part of it."""
-    name = _among(_PROMPTS, fields)
+    """An instruction's `question` is part of it, as are Alpaca's `history` and `input`."""
+    name = next((name for name in _PROMPTS if fields.peek(name) is not None), None)
     if name is None:
         return []
-    if _is_messages(fields[name]):
-        return read_messages(fields[name])
-    history = structured(fields.get("history") or [])
+    if _is_messages(fields.peek(name)):
+        return read_messages(fields.take(name), fields.account)
+    history = structured(fields.take("history") or [])
     if not (isinstance(history, list) and all(isinstance(turn, list) and len(turn) == 2 for turn in history)):
         raise BadRow("the history isn't a list of [question, answer] pairs")
-    parts = [as_text(fields.get(key)) for key in dict.fromkeys([name, "input", "context"])]
+    parts = [as_text(fields.take(name))]
+    if name == "instruction" and (asked := as_text(fields.take("question", "query"))).strip() not in parts[0]:
+        parts.append(asked)
+    parts += [as_text(fields.take(key)) for key in ("input", "context") if key != name]
     question = "\n\n".join(part for part in parts if part.strip())
     texts = [as_text(text) for turn in history for text in turn] + [question]
     turns = [{"role": "assistant" if index % 2 else "user", "content": text} for index, text in enumerate(texts)]
-    return read_messages(turns) if question else []
+    return read_messages(turns, fields.account) if question else []
 
 
 def _is_messages(cell: Any) -> bool:
@@ -141,9 +226,9 @@ def _is_messages(cell: Any) -> bool:
     return isinstance(first, dict) and ({"role", "content"} <= first.keys() or {"from", "value"} <= first.keys())
 
 
-def _turns(cell: Any, role: str, what: str) -> list[Message]:
+def _turns(cell: Any, role: str, what: str, account: Account) -> list[Message]:
     if _is_messages(cell) or (isinstance(cell, list) and cell and isinstance(cell[0], dict) and "role" in cell[0]):
-        return read_messages(cell)
+        return read_messages(cell, account)
     if not as_text(cell).strip():
         raise BadRow(f"the {what} is empty")
     return [{"role": role, "content": as_text(cell)}]
@@ -154,27 +239,37 @@ def _untrained(messages: list[Message]) -> list[Message]:
 
 
 def _chat(messages: list[Message], fields: Fields, columns: Columns, from_columns: bool = False) -> Chat:
-    system = as_text(fields.get("system") or fields.get("system_prompt")) or columns.system
-    if system and messages[0]["role"] != "system":
+    own = read_text(fields.take(*_SYSTEMS), fields.account)
+    if messages[0]["role"] != "system" and (system := own or columns.system):
         messages = [{"role": "system", "content": system}, *messages]
-    return Chat(link_calls(messages), read_tools(fields.get("tools") or fields.get("functions")), from_columns)
+    elif own.strip() and own.strip() not in messages[0]["content"]:
+        raise BadRow("the row has one system prompt in a column, and another among its messages")
+    return Chat(link_calls(messages), read_tools(fields.take("tools", "functions")), from_columns)
 
 
 def _tokens(fields: Fields, columns: Columns) -> Tokens:
-    def numbers(name: str) -> list[int] | None:
-        if fields.get(name) in (None, ""):
+    def numbers(name: str, length: int | None = None) -> list[int] | None:
+        if is_empty(cell := fields.take(name)):
             return None
-        values = structured(fields[name])
-        if not (isinstance(values, list) and all(type(value) is int for value in values)):
+        values = structured(cell)
+        if not (isinstance(values, list) and all(isinstance(value, int) for value in values)):
             raise BadRow(f"{name} isn't a list of whole numbers")
+        if length not in (None, len(values)):
+            raise BadRow(f"{name} isn't as long as input_ids")
         return values
 
-    ids, labels, mask = numbers("input_ids") or [], numbers("labels"), numbers("attention_mask")
-    if any(other is not None and len(other) != len(ids) for other in (labels, mask)):
-        raise BadRow("labels or attention_mask isn't as long as input_ids")
-    kept = [index for index in range(len(ids)) if mask is None or mask[index]]
-    if labels is None:
-        return Tokens([ids[index] for index in kept], None)
-    if any(labels[index] not in (ids[index], _IGNORED_LABEL) for index in kept):
-        raise BadRow(f"a label is neither its token nor {_IGNORED_LABEL} (labels aren't shifted)")
-    return Tokens([ids[index] for index in kept], [labels[index] != _IGNORED_LABEL for index in kept])
+    ids = numbers("input_ids") or []
+    labels, attended = numbers("labels", len(ids)), numbers("attention_mask", len(ids))
+    masks = [mask for name in _TOKEN_MASKS if (mask := numbers(name, len(ids))) is not None]
+    if any(flag not in (0, 1) for mask in (*masks, attended or []) for flag in mask):
+        raise BadRow("a mask holds something other than 0 and 1")
+    positions = numbers("position_ids", len(ids)) or []
+    kept = [index for index in range(len(ids)) if attended is None or attended[index]]
+    if len(numbers("seq_lengths") or []) > 1 or (positions and any(positions[index] == 0 for index in kept[1:])):
+        raise BadRow("the row holds several packed sequences; give each its own row, and Sapwood packs them")
+    if labels is not None:
+        if any(labels[index] not in (ids[index], _IGNORED_LABEL) for index in kept):
+            raise BadRow(f"a label is neither its token nor {_IGNORED_LABEL} (labels aren't shifted)")
+        masks.append([label != _IGNORED_LABEL for label in labels])
+    is_target = [all(mask[index] for mask in masks) for index in kept] if masks else None
+    return Tokens([ids[index] for index in kept], is_target)

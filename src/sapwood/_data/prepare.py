@@ -3,23 +3,28 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
 from sapwood._config.schema import Columns, Data, Source
 from sapwood._console import count, progress, say, warn
 from sapwood._data.dataset import TokenDataset, hold_out
 from sapwood._data.encode import Rules
 from sapwood._data.sampler import MixtureSampler
-from sapwood._data.sources import parts_of
-from sapwood._data.store import Store, open_store
+from sapwood._data.sources import Part, Purpose, parts_of
+from sapwood._data.store import Recipe, Store, open_store
 from sapwood._data.template import Template
 from sapwood._errors import Refused
 from sapwood._hashing import digest
 
 _TEXT_WINDOW = 2048
-_CAUSES_SHOWN, _ROWS_SHOWN = 8, 3
+_CAUSES_SHOWN, _ROWS_SHOWN, _NAMES_SHOWN = 8, 3, 12
+
+# What decides which side of a held-out fraction an example falls on. New runs go by the "rows". A run of format 1 went
+# by the "tokens", as its branches must; and to be resumed exactly it also takes its "stored tokens" if they are there.
+Split = Literal["rows", "tokens", "stored tokens"]
 
 
 @dataclass(frozen=True)
@@ -42,9 +47,7 @@ class Datasets:
         datasets = [dataset for _, dataset in self.train]
         if self.train[0][0].weight:
             return datasets
-        return [
-            TokenDataset([store for dataset in datasets for store in dataset.stores], self.shuffle, datasets[0].digests)
-        ]
+        return [replace(datasets[0], stores=[store for dataset in datasets for store in dataset.stores])]
 
     def sampler(self, seed: int) -> MixtureSampler:
         datasets = self.whole
@@ -58,26 +61,27 @@ def rules_for(data: Data, context: int, vocabulary: int) -> Rules:
     return Rules(data.max_length, data.max_length, vocabulary, data.train_on, data.long_rows)
 
 
-def prepare(data: Data, template: Template, rules: Rules, eval_only: bool = False) -> Datasets:
+def prepare(
+    data: Data, template: Template, rules: Rules, eval_only: bool = False, split: Split = "rows", quiet: bool = False
+) -> Datasets:
+    def stores_of(source: Source, purpose: Purpose) -> list[Store]:
+        return _stores(source, parts_of(source, purpose), data, template, rules, split == "stored tokens")
+
     training = () if eval_only and isinstance(data.eval, dict) else data.train or ()
     named = data.eval if isinstance(data.eval, dict) else {}
-    train = [_stores(source, data, template, rules) for source in training]
-    evals = {
-        name: [store for source in sources for store in _stores(source, data, template, rules)]
-        for name, sources in named.items()
-    }
+    train = [stores_of(source, "train") for source in training]
+    evals = {name: [store for one in sources for store in stores_of(one, "eval")] for name, sources in named.items()}
     stores = list({store.folder: store for group in (*train, *evals.values()) for store in group}.values())
-    _report(stores, data.bad_rows == "skip", rules)
+    if not quiet:
+        _report(stores, data.bad_rows == "skip", rules)
 
     datasets = [TokenDataset(group, data.shuffle) for group in train]
     held = {name: TokenDataset(group) for name, group in evals.items()}
     if isinstance(data.eval, float):
-        together = [store for group in train for store in group]
-        kept, held_out = hold_out(together, data.eval)
-        datasets, held = (
-            [TokenDataset(group, data.shuffle, kept) for group in train],
-            {"eval": TokenDataset(together, digests=held_out)},
-        )
+        together, by = [store for group in train for store in group], "row_digest" if split == "rows" else "digest"
+        kept, held_out = hold_out(together, data.eval, by)
+        datasets = [replace(dataset, digests=kept, by=by) for dataset in datasets]
+        held = {"eval": TokenDataset(together, digests=held_out, by=by)}
     names = [source.path for source in training] + [f"The evaluation set {name}" for name in held]
     for name, dataset in zip(names, [*datasets, *held.values()], strict=True):
         if not len(dataset):
@@ -86,11 +90,14 @@ def prepare(data: Data, template: Template, rules: Rules, eval_only: bool = Fals
     return Datasets(list(zip(training, datasets, strict=True)), held, data.shuffle)
 
 
-def _stores(source: Source, data: Data, template: Template, rules: Rules) -> list[Store]:
+def _stores(
+    source: Source, parts: list[Part], data: Data, template: Template, rules: Rules, takes_version_1: bool
+) -> list[Store]:
     form = source if source.prompt or source.text else data
     columns = Columns(prompt=form.prompt, response=form.response, text=form.text, system=source.system or data.system)
     cache = Path(data.cache or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "sapwood")).expanduser()
-    parts, stores, limit, done = parts_of(source), [], source.limit, 0
+    ignored = tuple(sorted(name.strip().casefold() for name in data.ignore))
+    stores, limit, done = [], source.limit, 0
     with progress(f"Tokenizing {source.path}", sum(part.size for part in parts)) as update:
 
         def advance(within: int) -> None:
@@ -100,7 +107,9 @@ def _stores(source: Source, data: Data, template: Template, rules: Rules) -> lis
             if limit == 0:
                 break
             try:
-                stores.append(open_store(cache, part, template, columns, rules, limit, advance))
+                stores.append(
+                    open_store(cache, Recipe(part, template, columns, rules, limit, ignored), advance, takes_version_1)
+                )
             except OSError as error:
                 raise Refused(f"Can't store tokens in {cache}: {error.strerror}. Choose another data.cache.") from None
             limit, done = limit and limit - stores[-1].findings.rows, done + part.size
@@ -119,6 +128,14 @@ def _report(stores: Sequence[Store], skip: bool, rules: Rules) -> None:
         warn(f"{count(truncated, 'row')} lost their end to data.max_length={rules.max_length}.")
     for note, rows in sum((store.findings.notes for store in stores), Counter[str]()).items():
         say(f"In {count(rows, 'chat')}, {note}.")
+    if unused := list(unused_fields(stores)):
+        more = f" and {len(unused) - _NAMES_SHOWN:,} more" if unused[_NAMES_SHOWN:] else ""
+        say(f"Not used: {', '.join(unused[:_NAMES_SHOWN])}{more}.")
+
+
+def unused_fields(stores: Sequence[Store]) -> dict[str, int]:
+    """The columns and keys that nothing read, with how many rows have each."""
+    return dict(sum((store.findings.unused for store in stores), Counter[str]()))
 
 
 def _list_bad_rows(stores: Sequence[Store]) -> str:

@@ -4,6 +4,8 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from sapwood._console import printable
+
 MAX_ROW_CHARACTERS = 2**24
 MAX_NESTING = 64
 MAX_MESSAGES = 2048
@@ -15,6 +17,7 @@ class BadRow(Exception):
     """A row that can't be trained on. Rows are grouped by `cause`; `detail` is particular to one."""
 
     def __init__(self, cause: str, detail: str = "") -> None:
+        cause, detail = printable(cause), printable(detail)
         super().__init__(f"{cause}: {detail}" if detail else cause)
         self.cause, self.detail = cause, detail
 

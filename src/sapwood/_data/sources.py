@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from sapwood._config.schema import Source
+from sapwood._console import count, say, warn
 from sapwood._data import containers
 from sapwood._data.containers import IsHeader, Row
+from sapwood._data.splits import Purpose, files_of_split, split_of
 from sapwood._errors import Refused, did_you_mean, first_line
 
 _LARGEST_HASHED = 2**26
@@ -29,26 +31,30 @@ class Part:
     read: Callable[[IsHeader, Callable[[int], None]], Iterator[Row]]
 
 
-def parts_of(source: Source) -> list[Part]:
-    files = _files(os.path.expanduser(source.path))
+def parts_of(source: Source, purpose: Purpose) -> list[Part]:
+    files = _files(source, purpose)
     if not files:
         return _hub_parts(source)
-    if source.name or source.split or source.revision:
-        raise Refused(f"name, split and revision are for hub data sets, and {source.path} is on disk.")
     return [Part(str(file), _identity(file), file.stat().st_size, partial(containers.read, file)) for file in files]
 
 
-def _files(name: str) -> list[Path]:
+def _files(source: Source, purpose: Purpose) -> list[Path]:
     """Nothing, if the name could be a hub data set's."""
+    name = os.path.expanduser(source.path)
     path, known = Path(name), ", ".join(containers.SUFFIXES)
+    pattern = os.path.join(glob.escape(name), "**") if path.is_dir() else glob.escape(name) if path.exists() else name
+    found = sorted(Path(match) for match in glob.glob(pattern, recursive=True) if os.path.isfile(match))
+    if found and (source.revision or (not path.is_dir() and (source.name or source.split))):
+        raise Refused(f"name and split are for folders and hub data sets, and revision for the hub. {name} is neither.")
     if path.is_file():
         if containers.suffix_of(path) not in containers.SUFFIXES:
             raise Refused(f"{path} isn't in a format that can be read. Save it as one of {known}.")
         return [path]
-    pattern = os.path.join(glob.escape(name), "**") if path.is_dir() else name
-    found = sorted(Path(match) for match in glob.glob(pattern, recursive=True) if os.path.isfile(match))
-    if files := [file for file in found if containers.suffix_of(file) in containers.SUFFIXES and not _is_note(file)]:
-        return files
+    found = [file for file in found if not _is_note(file)]
+    if files := [file for file in found if containers.suffix_of(file) in containers.SUFFIXES]:
+        if others := sorted(set(found) - set(files)):
+            say(f"Left out of {name}: {count(len(others), 'file')} in other formats, such as {others[0].name}.")
+        return files_of_split(path, files, source, purpose) if path.is_dir() else _all_splits(name, files)
     if path.is_dir() or found:
         raise Refused(f"{name} has no data files. These are read: {known}.")
     if re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", name) and containers.suffix_of(path) not in containers.SUFFIXES:
@@ -57,8 +63,19 @@ def _files(name: str) -> list[Path]:
     raise Refused(f"No file matches {name}{did_you_mean(path.name, beside)}.")
 
 
+def _all_splits(pattern: str, files: list[Path]) -> list[Path]:
+    """A glob is taken at its word."""
+    top = os.path.commonpath([file.absolute().parent for file in files])
+    if len(splits := {split_of(file.absolute().relative_to(top)) for file in files} - {None}) > 1:
+        warn(f"{pattern} matches files of several splits ({', '.join(sorted(map(str, splits)))}), and all are read.")
+    return files
+
+
 def _is_note(file: Path) -> bool:
-    return file.stem.upper() in ("README", "LICENSE", "LICENCE", "DATASET_INFO", "DATASET_INFOS")
+    """With what `datasets` keeps beside the rows that it saves."""
+    if (file.parent / "state.json").exists() and (file.parent / "dataset_info.json").exists():
+        return file.suffix != ".arrow" or file.name.startswith("cache-")
+    return file.stem.upper() in ("README", "LICENSE", "LICENCE", "DATASET_INFO", "DATASET_INFOS", "DATASET_DICT")
 
 
 def _identity(file: Path) -> object:
@@ -79,6 +96,9 @@ def _hub_parts(source: Source) -> list[Part]:
         raise Refused(
             f"{source.path} isn't on disk. For a hub data set, install the extra: sapwood[datasets]."
         ) from None
+
+    if "[" in (source.split or "") and source.limit:
+        raise Refused("A source takes a slice in its split, or a limit, but not both.")
 
     def load(streaming: bool) -> Any:
         try:

@@ -2,112 +2,182 @@
 
 import hashlib
 import shutil
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from filelock import FileLock
 
 from sapwood import _files
 from sapwood._config.schema import Columns
+from sapwood._console import warn
 from sapwood._data import forms
 from sapwood._data.encode import Encoder, Findings, Rules
 from sapwood._data.examples import Example
 from sapwood._data.sources import Part
 from sapwood._data.template import Template
+from sapwood._errors import SapwoodError
 from sapwood._forest import Array
 from sapwood._hashing import digest
 
-VERSION = 1  # raise it whenever the same settings would give other bytes
-INDEX = np.dtype(
-    [
-        ("offset", "<i8"),
-        ("digest", "<u8"),  # of the tokens and targets
-        ("line", "<i8"),
-        ("tokens", "<i4"),
-        ("targets", "<i4"),
-        ("longest", "<i4"),  # the most tokens that must share a forest: a sequence's, or a pair's
-        ("is_pair", "<i4"),
-    ]
-)
+VERSION = 2  # raise it whenever the same settings would give other bytes
+_ENTRY = [
+    ("offset", "<i8"),
+    ("digest", "<u8"),  # of the tokens and targets
+    ("line", "<i8"),
+    ("tokens", "<i4"),
+    ("targets", "<i4"),
+    ("longest", "<i4"),  # the most tokens that must share a forest: a sequence's, or a pair's
+    ("is_pair", "<i4"),
+]
+_INDEXES = {1: np.dtype(_ENTRY), 2: np.dtype([*_ENTRY, ("row_digest", "<u8")])}
 _TOKENS = np.dtype("<u4")
 
 
 @dataclass(frozen=True)
+class Recipe:
+    """All that decides a store's content."""
+
+    part: Part
+    template: Template
+    columns: Columns
+    rules: Rules
+    limit: int | None = None
+    ignored: tuple[str, ...] = ()
+
+    def folder(self, cache: Path, version: int = VERSION) -> Path:
+        settings = self.template.tokenizer.fingerprint, self.template.fingerprint, self.columns, self.rules, self.limit
+        return cache / f"tokens-v{version}" / digest(self.part.identity, *settings, *self.ignored)
+
+
+@dataclass(frozen=True)
 class Store:
-    """One file's tokens and index, in the cache."""
+    """One file's tokens and index, in the cache. What is read is checked, and a damaged store is built again."""
 
     folder: Path
-    file: str
+    version: int
     examples: int
     fingerprint: str  # of the examples, whatever the file's name or container
     findings: Findings
+    recipe: Recipe = field(repr=False)
+
+    @property
+    def file(self) -> str:
+        return self.recipe.part.name
 
     def index(self) -> Array:
         """Mapped anew for each use: pages once read then don't pile up in the process, nor do open files."""
-        return np.memmap(self.folder / "index.bin", INDEX, mode="r") if self.examples else np.zeros(0, INDEX)
+        entry = _INDEXES[self.version]
+        return np.memmap(self.folder / "index.bin", entry, mode="r") if self.examples else np.zeros(0, entry)
+
+    def bad_row_digests(self) -> Array:
+        return np.fromfile(self.folder / "bad-rows.bin", "<u8")
 
     def read(self, rows: Array) -> list[Example]:
-        tokens = np.asarray(np.memmap(self.folder / "tokens.bin", _TOKENS, mode="r"))
-        entries = self.index()[rows][["offset", "tokens", "is_pair", "line"]].tolist()
-        return [Example(tokens[at : at + n].copy(), bool(pair), self.file, line) for at, n, pair, line in entries]
+        if (examples := self._read(rows)) is not None:
+            return examples
+        with FileLock(self.folder.with_suffix(".lock")):
+            if self._read(rows) is None:  # or else another process has mended it
+                self._rebuild()
+            if (examples := self._read(rows)) is None:
+                raise SapwoodError(f"The token store {self.folder} is damaged again. Choose another data.cache.")
+        return examples
+
+    def _read(self, rows: Array) -> list[Example] | None:
+        """Nothing, if any of them isn't as it was written."""
+        try:
+            tokens = np.asarray(np.memmap(self.folder / "tokens.bin", _TOKENS, mode="r"))
+            entries = self.index()[rows][["offset", "tokens", "is_pair", "line", "digest"]].tolist()
+        except (OSError, ValueError):
+            return None
+        examples = [
+            Example(tokens[at : at + n].copy(), bool(pair), self.file, line) for at, n, pair, line, _ in entries
+        ]
+        is_whole = all(_digest(example) == entry[-1] for example, entry in zip(examples, entries, strict=True))
+        return examples if is_whole else None
+
+    def _rebuild(self) -> None:
+        damaged = f"the token store of {self.file}, {self.folder}, is damaged"
+        if self.version == VERSION:
+            warn(f"{damaged}, and is being built again.")
+            if _build(self.folder, self.recipe, lambda _: None)["fingerprint"] == self.fingerprint:
+                return
+        _files.remove(self.folder)
+        raise SapwoodError(f"The run has stopped: {damaged}, and has been removed. Run the same command.")
 
 
-def open_store(
-    cache: Path,
-    part: Part,
-    template: Template,
-    columns: Columns,
-    rules: Rules,
-    limit: int | None,
-    advance: Callable[[int], None],
-) -> Store:
-    """Builds the part's store unless it is there. Of processes that start together, one builds and the rest wait."""
-    key = digest(part.identity, template.tokenizer.fingerprint, template.fingerprint, columns, rules, limit)
-    folder = cache / f"tokens-v{VERSION}" / key
-    if store := _read(folder, part.name):
-        return store
+def open_store(cache: Path, recipe: Recipe, advance: Callable[[int], None], takes_version_1: bool = False) -> Store:
+    """Builds the store unless it is there. Of processes that start together, one builds and the rest wait."""
+    for version in (1, VERSION) if takes_version_1 else (VERSION,):
+        if store := _open(recipe.folder(cache, version), recipe):
+            return store
+    folder = recipe.folder(cache)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
-        if not _read(folder, part.name):
-            shutil.rmtree(folder, ignore_errors=True)
-            encoder = Encoder(template, columns, rules)
-            rows = part.read(partial(forms.is_header, columns=columns), advance)
-            with _files.drafting(folder) as draft:
-                totals = _write(draft, encoder.examples(rows, limit))
-                _files.write_json(draft / "store.json", {"version": VERSION, **totals, **vars(encoder.findings)})
-    store = _read(folder, part.name)
+        if not _open(folder, recipe):
+            if folder.exists():
+                warn(f"the token store of {recipe.part.name}, {folder}, is damaged, and is being built again.")
+                shutil.rmtree(folder)
+            _build(folder, recipe, advance)
+        store = _open(folder, recipe)
     assert store is not None
     return store
 
 
-def _write(folder: Path, examples: Iterable[Example]) -> dict[str, object]:
+def _build(folder: Path, recipe: Recipe, advance: Callable[[int], None]) -> dict[str, Any]:
+    encoder = Encoder(recipe.template, recipe.columns, recipe.rules, recipe.ignored)
+    rows = recipe.part.read(partial(forms.is_header, columns=recipe.columns), advance)
+    with _files.drafting(folder) as draft:
+        totals = _write(draft, encoder.examples(rows, recipe.limit))
+        np.array(encoder.bad_row_digests, "<u8").tofile(draft / "bad-rows.bin")
+        facts = {"version": VERSION, **totals, **vars(encoder.findings)}
+        _files.write_json(draft / "store.json", facts | {"checksum": _checksum(draft, facts)})
+    return totals
+
+
+def _digest(example: Example) -> int:
+    return int.from_bytes(hashlib.blake2b(example.packed.astype(_TOKENS, copy=False).data, digest_size=8).digest())
+
+
+def _write(folder: Path, examples: Iterable[Example]) -> dict[str, Any]:
     fingerprint, offset, count = hashlib.sha256(), 0, 0
     with (folder / "tokens.bin").open("wb") as tokens, (folder / "index.bin").open("wb") as index:
         for example in examples:
-            content = example.packed.astype(_TOKENS, copy=False).tobytes()
-            name = hashlib.blake2b(content, digest_size=8).digest()
-            entry = offset, int.from_bytes(name), example.line, len(example), example.targets, example.longest
-            tokens.write(content)
-            index.write(np.array((*entry, example.is_pair), INDEX).tobytes())
-            fingerprint.update(name)
+            name = _digest(example)
+            entry = offset, name, example.line, len(example), example.targets, example.longest, example.is_pair
+            tokens.write(example.packed.astype(_TOKENS, copy=False).tobytes())
+            index.write(np.array((*entry, example.row_digest or name), _INDEXES[VERSION]).tobytes())
+            fingerprint.update(name.to_bytes(8))
             offset, count = offset + len(example), count + 1
     return {"examples": count, "tokens": offset, "fingerprint": fingerprint.hexdigest()[:32]}
 
 
-def _read(folder: Path, file: str) -> Store | None:
-    """Nothing, if the store is absent or has lost part of a file, as to a clean-up of the cache."""
-    try:
+def _checksum(folder: Path, facts: dict[str, Any]) -> int:
+    """Of all but the tokens, which are many, and are checked as they are read."""
+    checksum = zlib.crc32(digest(facts).encode())
+    for name in "index.bin", "bad-rows.bin":
+        with (folder / name).open("rb") as file:
+            while block := file.read(2**20):
+                checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+def _open(folder: Path, recipe: Recipe) -> Store | None:
+    """Nothing, if the store is absent or damaged, as by a clean-up of the cache."""
+    with suppress(FileNotFoundError, ValueError, LookupError, TypeError):
         facts = _files.read_json(folder / "store.json")
-        sizes = [(folder / name).stat().st_size for name in ("index.bin", "tokens.bin")]
-    except (FileNotFoundError, ValueError):
-        return None
-    if sizes != [facts["examples"] * INDEX.itemsize, facts["tokens"] * _TOKENS.itemsize]:
-        return None
-    findings = Findings(
-        facts["rows"], facts["truncated"], Counter(facts["notes"]), Counter(facts["bad"]), facts["first_bad"]
-    )
-    return Store(folder, file, facts["examples"], facts["fingerprint"], findings)
+        version, sizes = facts["version"], [(folder / name).stat().st_size for name in ("index.bin", "tokens.bin")]
+        if sizes != [facts["examples"] * _INDEXES[version].itemsize, facts["tokens"] * _TOKENS.itemsize]:
+            return None
+        if version > 1 and facts.pop("checksum") != _checksum(folder, facts):
+            return None
+        notes, bad, unused = (Counter(facts.get(name, {})) for name in ("notes", "bad", "unused"))
+        findings = Findings(facts["rows"], facts["truncated"], notes, bad, facts["first_bad"], unused)
+        return Store(folder, version, facts["examples"], facts["fingerprint"], findings, recipe)
+    return None

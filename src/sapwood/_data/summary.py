@@ -11,7 +11,7 @@ from sapwood._data.batches import StoredBatches
 from sapwood._data.dataset import TokenDataset
 from sapwood._data.examples import Example
 from sapwood._data.packer import ForestPacker
-from sapwood._data.prepare import Datasets
+from sapwood._data.prepare import Datasets, unused_fields
 from sapwood._data.tokenizer import Tokenizer
 from sapwood._forest import Array
 
@@ -58,6 +58,7 @@ def details(data: Datasets, batches: StoredBatches, share: bool) -> dict[str, An
         "duplicates": (len(digests) - len(distinct)) * one_in,
         "eval_overlap": int(np.isin(_digests(list(data.evals.values()), one_in), distinct).sum()) * one_in,
         "estimated": one_in > 1,
+        "unused": unused_fields([store for dataset in datasets for store in dataset.stores]),
     }
 
 

@@ -1,41 +1,29 @@
-"""Chat templates: for each assistant turn, the context that it has at inference and what the model must produce.
-
-Nothing here knows a particular template. What one does is found out by rendering small chats of markers.
-"""
+"""Chat templates: for each assistant turn, the context that it has at inference and what the model must produce."""
 
 import copy
 import re
+import time
 from collections.abc import Collection
-from dataclasses import dataclass
-from datetime import datetime
-from functools import cached_property, lru_cache
+from dataclasses import replace
+from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from sapwood._data.messages import REASONING_KEYS
+from sapwood._console import say
+from sapwood._data.messages import REASONING_KEYS, with_reasoning
 from sapwood._data.records import BadRow, Chat, Message
+from sapwood._data.renderer import ANSWER, QUESTION, Renderer, Turn, calling
 from sapwood._data.tokenizer import Tokenizer
 from sapwood._errors import Refused, first_line
 from sapwood._hashing import digest
 
 BASIC = (Path(__file__).parent / "basic.jinja").read_text(encoding="utf-8")
-_RAW = (
-    "{% for message in messages %}{{ message.content }}"
-    "{{ {'assistant': eos_token, 'system': '\n\n'}.get(message.role, '') }}{% endfor %}"
-)
-# Some templates insert today's date, which would change the tokens at midnight. Llama's fall back on this one.
-_TODAY = datetime(2024, 7, 26)
-_QUESTION, _ANSWER = {"role": "user", "content": "QUESTION"}, {"role": "assistant", "content": "ANSWER"}
 NO_TEMPLATE = "the model has no chat template (set data.chat_template=basic for a plain one, or name a Jinja file)"
-
-
-@dataclass(frozen=True)
-class Turn:
-    """An assistant turn as the template renders it, and all that comes before it."""
-
-    context: str
-    reply: str
-    trained: bool
+_INLINE_REASONING = re.compile(r"\s*(?:<think>)?(.*?)</think>\s*(.*)", re.DOTALL)
+_THINKING_SWITCHES = ("enable_thinking", "thinking")
+_LONG_CHAT = 12  # turns, beyond which rendering each with all before it costs more than looking for a shortcut
+_SECONDS_BETWEEN_LINES = 5
 
 
 class Template:
@@ -48,11 +36,13 @@ class Template:
         self.missing = self.source is None and choice is None
         self.arguments = arguments
         self._variables = {**tokenizer.pretrained.special_tokens_map, **arguments}
+        self._renderer = Renderer(tokenizer, self.source, self._variables)
         self._dropped: dict[object, str | None] = {}
-        texts = self.source.values() if isinstance(self.source, dict) else [self.source or ""]
-        for name in arguments:
-            if not any(re.search(rf"\b{re.escape(name)}\b", text) for text in texts):
-                raise Refused(f"data.template_args sets {name}, which the chat template never reads.")
+        if unread := [name for name in arguments if not self._mentions(name)]:
+            raise Refused(f"data.template_args sets {unread[0]}, which the chat template never reads.")
+
+    def _mentions(self, name: str) -> bool:
+        return bool(re.search(rf"\b{re.escape(name)}\b", str(self.source or "").replace("\\n", " ")))
 
     @property
     def fingerprint(self) -> str:
@@ -60,18 +50,26 @@ class Template:
 
     @property
     def end_of_turn(self) -> str:
-        return self._ending[0]
+        return self._renderer.ending.mark
+
+    @property
+    def end_of_calls(self) -> str:
+        """What ends a turn that calls tools."""
+        return self._renderer.ending.after_calls or self.end_of_turn
 
     def prompt(self, chat: Chat) -> str:
         """The context in which the model answers the chat."""
-        chat, _ = self._accepted(chat)
-        return self._render(chat.messages, chat.tools, generation_prompt=True)
+        chat, _ = self._accepted(chat, self._renderer)
+        return self._renderer.render(chat.messages, chat.tools, generation_prompt=True)
 
     def turns(self, chat: Chat, train_on: str, most_characters: int) -> tuple[list[Turn], list[str]]:
         """The turns that matter, up to the first that can't possibly fit, and notes on what was adapted."""
         if self.missing and not chat.from_columns:
             raise BadRow(NO_TEMPLATE)
-        chat, notes = self._accepted(chat)
+        renderer, switch = self._renderer_for(chat)
+        chat, notes = self._accepted(chat, renderer)
+        if switch:
+            notes.append(f"the template was given {switch}=true, as there is reasoning; give it at inference too")
         messages = chat.messages
         replies = [index for index, message in enumerate(messages) if index and message["role"] == "assistant"]
         trained = [index for index in replies if messages[index].get("weight", 1)]
@@ -80,97 +78,89 @@ class Template:
             raise BadRow("no assistant turn to train on")
         if any(not messages[index]["content"].strip() and "tool_calls" not in messages[index] for index in trained):
             raise BadRow("an assistant turn is empty")
-        turns = []
-        for index in replies if train_on == "all" else trained:
-            turns.append(self._turn(chat, index, index in trained))
-            if len(turns[-1].context) > most_characters:
-                break
-        if dropped := self._what_is_dropped(chat, trained[: len(turns)]):
+        if messages[0]["role"] == "assistant" and messages[0].get("weight", 1):
+            notes.append("an assistant's message that opens the chat is context, and isn't trained")
+        if replies[-1] < len(messages) - 1:
+            notes.append("the messages after the last reply were left out")
+
+        wanted, is_trained = replies if train_on == "all" else trained, set(trained)
+        turns = self._turns(renderer, chat, wanted, most_characters)
+        turns = [replace(turn, trained=index in is_trained) for index, turn in zip(wanted, turns, strict=False)]
+        if any(_has_empty_reasoning(turn) for turn in turns):
+            notes.append("a reply has no reasoning, where the template begins one; it is trained to end that at once")
+        dropped = self._what_is_dropped(renderer, chat, trained[: len(turns)])
+        if not all(_is_within(messages[i]["content"], turn.reply) for i, turn in zip(wanted, turns, strict=False)):
+            dropped = dropped or "part of a reply"
+        if dropped:
             raise BadRow(f"the chat template drops {dropped} (name one that keeps it in data.chat_template, or basic)")
         return turns, notes
 
-    def _render(self, messages: list[Message], tools: Any = None, generation_prompt: bool = False) -> str:
-        from transformers.utils.chat_template_utils import render_jinja_template
+    def _turns(self, renderer: Renderer, chat: Chat, wanted: list[int], most_characters: float) -> list[Turn]:
+        if len(wanted) > _LONG_CHAT and (appended := self._appended_turns(renderer, chat, wanted)):
+            return appended
+        turns, spoke = [], time.monotonic()
+        for index in wanted:
+            turns.append(renderer.turn(chat, index))
+            if len(turns[-1].context) > most_characters:
+                break
+            if time.monotonic() - spoke > _SECONDS_BETWEEN_LINES:
+                spoke = time.monotonic()
+                say(f"Rendering turn {len(turns):,} of a chat's {len(wanted):,}, each with all that comes before it.")
+        return turns
 
-        source = self.source or self.tokenizer.decode(self.tokenizer.begin) + _RAW
-        if isinstance(source, dict):
-            source = source["tool_use" if tools and "tool_use" in source else "default"]
-        try:
-            texts, _ = render_jinja_template(
-                [messages],
-                tools,
-                chat_template=_undated(source),
-                add_generation_prompt=generation_prompt,
-                **self._variables,
-            )
-        except Exception as error:  # a template is a program, and can raise anything
-            raise BadRow(f"the chat template refuses it ({first_line(error)[:200]})") from None
-        return str(texts[0])
+    def _appended_turns(self, renderer: Renderer, chat: Chat, wanted: list[int]) -> list[Turn] | None:
+        """In linear time, if the template only appends.
 
-    def _renders(self, messages: list[Message]) -> bool:
+        Each turn is rendered after just the chat's opening and the turn before. What that adds, all put together, must
+        be the rendering of the whole chat.
+        """
+        first = next(index for index, message in enumerate(chat.messages) if index and message["role"] == "assistant")
         try:
-            return bool(self._render(messages))
+            turns = [renderer.turn(chat, wanted[0])]
+            for previous, index in pairwise(wanted):
+                short = Chat(chat.messages[:first] + chat.messages[previous : index + 1], chat.tools)
+                before, turn = renderer.turn(short, first), renderer.turn(short, len(short.messages) - 1)
+                so_far = before.context + before.reply
+                if not turn.context.startswith(so_far) or not self.tokenizer.last_special(before.reply):
+                    return None
+                turns.append(Turn(turn.context[len(so_far) :], turn.reply, continues=True))
         except BadRow:
-            return False
+            return None
+        last = renderer.turn(chat, wanted[-1])
+        return turns if "".join(turn.context + turn.reply for turn in turns) == last.context + last.reply else None
+
+    def _renderer_for(self, chat: Chat) -> tuple[Renderer, str | None]:
+        """With the variable that had to be set for the chat's reasoning, if any."""
+        replies = (message for message in chat.messages if message["role"] == "assistant" and message.get("weight", 1))
+        reasons = any(REASONING_KEYS[0] in message or "</think>" in message["content"] for message in replies)
+        return (reasons and self._thinking) or (self._renderer, None)
 
     @cached_property
-    def _ending(self) -> tuple[str, str, bool]:
-        """The mark that ends a turn, what the template writes after it, and whether the template writes the mark."""
-        try:
-            _, found, after = self._render([_QUESTION, _ANSWER]).rpartition(_ANSWER["content"])
-        except BadRow as bad:
-            raise Refused(f"Even for a question and an answer, {bad}.") from None
-        if not found:
-            raise Refused("The chat template doesn't write the assistant's content.")
-        if mark := re.match(r"\s*(\S+)", after):
-            special = self.tokenizer.first_special(after)
-            end = special.end() if special and special.start() == mark.start(1) else mark.end()
-            if special and mark.start(1) < special.start() < mark.end():
-                end = special.start()
-            return after[mark.start(1) : end], after[end:], True
-        if self.tokenizer.end is None:
-            raise Refused("Neither the chat template nor the tokenizer has a token that ends a reply.")
-        return self.tokenizer.pretrained.eos_token, after, False
-
-    @cached_property
-    def _opening(self) -> str:
-        """What stands last in a context: the generation prompt, or else what closes the user's turn."""
-        closed, opened = self._render([_QUESTION]), self._render([_QUESTION], generation_prompt=True)
-        added = opened.removeprefix(closed) if opened.startswith(closed) else ""
-        return added or opened.rpartition(_QUESTION["content"])[2]
-
-    def _turn(self, chat: Chat, index: int, trained: bool) -> Turn:
-        context = self._render(chat.messages[:index], chat.tools, generation_prompt=True)
-        whole = self._render(chat.messages[: index + 1], chat.tools)
-        if whole.startswith(context):
-            reply = whole[len(context) :]
-        else:  # the template has rewritten something earlier, so count openings to find this turn's
-            openings = context.count(self._opening) if self._opening and context.endswith(self._opening) else 0
-            *before, reply = whole.split(self._opening, openings) if openings else [""]
-            if not openings or len(before) < openings:
-                raise BadRow("the chat template's generation prompt isn't how it starts this turn (see template_args)")
-        mark, trailer, written = self._ending
-        if not written:
-            return Turn(context, reply.removesuffix(trailer) + mark, trained)
-        if reply.endswith(trailer):
-            return Turn(context, reply.removesuffix(trailer), trained)
-        return Turn(context, self.tokenizer.through_last_special(reply) or reply, trained)
+    def _thinking(self) -> tuple[Renderer, str] | None:
+        usual = self._renderer
+        if not usual.has_reasoning or (usual.keeps_reasoning(False) and not usual.closes_reasoning):
+            return None
+        for switch in _THINKING_SWITCHES:
+            if switch in self.arguments:
+                return None
+            switched = Renderer(self.tokenizer, self.source, self._variables | {switch: True})
+            if switched.render([QUESTION], None, True) != usual.render([QUESTION], None, True):
+                return switched, switch
+        return None
 
     @cached_property
     def _refuses_system(self) -> bool:
-        return not self._renders([{"role": "system", "content": "SYSTEM"}, _QUESTION, _ANSWER])
+        return not self._renderer.attempt({"role": "system", "content": "SYSTEM"}, QUESTION, ANSWER)
 
     @cached_property
     def _needs_nine_character_ids(self) -> bool:
-        def accepts(id_: str) -> bool:
-            call = {"id": id_, "type": "function", "function": {"name": "f", "arguments": {}}}
-            return self._renders([_QUESTION, _ANSWER | {"tool_calls": [call]}])
+        nine, six = (self._renderer.attempt(QUESTION, calling("a" * length)) for length in (9, 6))
+        return bool(nine and not six)
 
-        return accepts("a" * 9) and not accepts("a" * 6)
-
-    def _accepted(self, chat: Chat) -> tuple[Chat, list[str]]:
+    def _accepted(self, chat: Chat, renderer: Renderer) -> tuple[Chat, list[str]]:
         """An escaped copy of the chat, adapted where the template would refuse it and no meaning is lost."""
-        messages, notes = self.tokenizer.escape(chat.messages), []
+        messages = self.tokenizer.escape([_with_own_reasoning(message, renderer) for message in chat.messages])
+        notes = []
         if [message["role"] for message in messages[:2]] == ["system", "user"] and self._refuses_system:
             system, user, *rest = messages
             messages = [user | {"content": f"{system['content']}\n\n{user['content']}"}, *rest]
@@ -183,19 +173,44 @@ class Template:
             notes.append("tool-call ids were replaced by ones of nine characters, as the template demands")
         return Chat(messages, self.tokenizer.escape(chat.tools)), notes
 
-    def _what_is_dropped(self, chat: Chat, trained: Collection[int]) -> str | None:
+    def _what_is_dropped(self, renderer: Renderer, chat: Chat, trained: list[int]) -> str | None:
         """Renders a chat of the same structure with a marker in every field, and looks for the markers."""
         messages = chat.messages[: max(trained) + 1]
         structure = (
             tuple((m["role"], bool(m["content"].strip()), len(m.get("tool_calls", ())), *m) for m in messages),
             bool(chat.tools),
             tuple(trained),
+            renderer,
         )
         if structure not in self._dropped:
-            marked, markers = _with_markers(Chat(messages, chat.tools), trained)
-            text = "".join(turn.context + turn.reply for turn in (self._turn(marked, i, True) for i in trained))
-            self._dropped[structure] = next((what for marker, what in markers.items() if marker not in text), None)
+            marked, markers = _with_markers(Chat(messages, chat.tools), set(trained))
+            turns = self._turns(renderer, marked, trained, float("inf"))
+            found = {marker for turn in turns for marker in re.findall(r"marker\d+x", turn.context + turn.reply)}
+            self._dropped[structure] = next((what for marker, what in markers.items() if marker not in found), None)
         return self._dropped[structure]
+
+
+def _with_own_reasoning(message: Message, renderer: Renderer) -> Message:
+    """Moves reasoning in `<think>` tags to the message's field, unless the template takes it as it stands."""
+    content = message["content"]
+    if message["role"] != "assistant" or REASONING_KEYS[0] in message or "</think>" not in content:
+        return message
+    if not renderer.has_reasoning or (renderer.keeps_inline_reasoning and content.startswith("<think>")):
+        return message
+    reasoning, answer = _INLINE_REASONING.fullmatch(content).groups()  # type: ignore[union-attr]
+    return with_reasoning(message | {"content": answer}, reasoning.strip())
+
+
+def _has_empty_reasoning(turn: Turn) -> bool:
+    return turn.context.rstrip().endswith("<think>") and turn.reply.lstrip().startswith("</think>")
+
+
+def _is_within(content: str, reply: str) -> bool:
+    """But for the spacing and the reasoning tags, which templates tidy."""
+    if content.strip() in reply:
+        return True
+    own, rendered = (re.sub(r"\s|</?think>", "", text) for text in (content, reply))
+    return own in rendered
 
 
 def _with_markers(chat: Chat, trained: Collection[int]) -> tuple[Chat, dict[str, str]]:
@@ -208,7 +223,7 @@ def _with_markers(chat: Chat, trained: Collection[int]) -> tuple[Chat, dict[str,
 
     for index, message in enumerate(chat.messages):
         for call in message.get("tool_calls", ()):
-            call["function"]["name"] = marker("tool calls")
+            call["function"] = {"name": marker("tool calls"), "arguments": {"x": marker("a tool call's arguments")}}
         if message["content"].strip():
             what = {"system": "the system prompt", "tool": "tool results"}.get(message["role"], "a message's text")
             message["content"] = marker("text beside a tool call" if "tool_calls" in message else what)
@@ -217,11 +232,6 @@ def _with_markers(chat: Chat, trained: Collection[int]) -> tuple[Chat, dict[str,
     for tool in chat.tools or ():
         tool["function"]["name"] = marker("the tools' definitions")
     return chat, markers
-
-
-@lru_cache(maxsize=8)
-def _undated(source: str) -> str:
-    return re.sub(r"""strftime_now\((["'])(.*?)\1\)""", lambda call: repr(_TODAY.strftime(call[2])), source)
 
 
 def template_source(choice: str | None, models_own: str | dict[str, str] | None) -> str | dict[str, str] | None:

@@ -111,6 +111,19 @@ class Tokenizer:
     def first_special(self, text: str) -> re.Match[str] | None:
         return self._spelled.search(text)
 
+    def leading_special(self, text: str) -> list[str]:
+        """The special tokens that the text starts with, one straight after another."""
+        tokens, at = [], 0
+        while found := self._spelled.match(text, at):
+            tokens.append(found[0])
+            at = found.end()
+        return tokens
+
+    def last_special(self, text: str) -> str:
+        """The special token that the text ends with, if any."""
+        *before, rest = self._spelled.split(text)
+        return "" if rest or not before else before[-1]
+
     def through_last_special(self, text: str) -> str:
         return "".join(self._spelled.split(text)[:-1])
 

@@ -13,17 +13,20 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
+from torch import Tensor
 
 from sapwood import _files
 from sapwood._config.schema import Lora
 from sapwood._data.template import Template
 from sapwood._errors import SapwoodError
+from sapwood._export.check import check_model
 from sapwood._generation.stops import stop_settings
 from sapwood._models.adapters import NEW_ROWS
 from sapwood._models.causal_lm import CausalLM
 from sapwood._models.execution import DTYPES
+from sapwood._models.hf_classes import class_name
 from sapwood._models.layers import projections
-from sapwood._models.pretrained import ADAPTER_CONFIG, TOKENIZER_FILES, PretrainedModel
+from sapwood._models.pretrained import ADAPTER_CONFIG, PROCESSOR_FILES, TOKENIZER_FILES, PretrainedModel
 from sapwood._models.sources import PEFT_PREFIX, TensorSource
 from sapwood._models.tokens import is_bare
 
@@ -43,24 +46,46 @@ class Origin:
 def export_dtype(base: PretrainedModel, choice: str) -> torch.dtype:
     if choice != "auto":
         return DTYPES[choice]
-    return base.config.dtype if base.config.dtype in DTYPES.values() else torch.float32
+    declared = base.config.dtype or base.text_config.dtype
+    return declared if declared in DTYPES.values() else torch.float32
+
+
+def _with_dtype(settings: dict[str, Any], dtype: torch.dtype, is_top: bool = True) -> dict[str, Any]:
+    """Wherever the config, or that of a tower in it, states one."""
+    keys = [key for key in ("torch_dtype", "dtype") if key in settings]
+    keys = keys or ["torch_dtype"] * (is_top and dtype != torch.float32)
+    towers = {
+        key: _with_dtype(value, dtype, False)
+        for key, value in settings.items()
+        if key.endswith("_config") and isinstance(value, dict)
+    }
+    return settings | towers | dict.fromkeys(keys, str(dtype).removeprefix("torch."))
 
 
 def write_model(folder: Path, origin: Origin, weights: TensorSource, names: Iterable[str], dtype: torch.dtype) -> None:
-    settings = dict(origin.base.settings)
-    if dtype != (origin.base.config.dtype or torch.float32):
-        keys = [key for key in ("torch_dtype", "dtype") if key in settings] or ["torch_dtype"]
-        settings |= dict.fromkeys(keys, str(dtype).removeprefix("torch."))
+    base = origin.base
+    settings = _with_dtype(base.settings, dtype) | ({"tie_word_embeddings": False} if base.unties else {})
+    if not base.uses_own_code:  # a base may have been saved without its head, or with another
+        settings["architectures"] = [class_name(base)]
     _files.write_json(folder / "config.json", settings)
     for file in origin.base.folder.glob("*.py") if "auto_map" in settings else ():
         shutil.copyfile(file, folder / file.name)
     _write_text_files(folder, origin)
     _write_shards(folder, weights, list(names), dtype)
+    check_model(folder, base.runs_code)
+
+
+def _target_modules(trained: TensorSource, lora: Lora, model: CausalLM) -> list[str]:
+    """Short names, unless PEFT would match those to other modules too, such as a vision tower's."""
+    adapted = {name.partition(".lora_")[0] for name in trained.shapes if ".lora_" in name}
+    short = sorted({name.rpartition(".")[2] for name in adapted}) if "all" in lora.targets else list(lora.targets)
+    endings, modules = tuple(f".{name}" for name in short), dict(model.named_modules())
+    if strays := adapted - modules.keys():
+        raise SapwoodError(f"The export was abandoned: the model has no {min(strays)} for the adapter to go on.")
+    return short if {name for name in modules if f".{name}".endswith(endings)} == adapted else sorted(adapted)
 
 
 def write_adapter(folder: Path, origin: Origin, trained: TensorSource, lora: Lora, model: CausalLM) -> None:
-    adapted = [name.partition(".lora_")[0] for name in trained.shapes if ".lora_" in name]
-    kinds = sorted({name.rpartition(".")[2] for name in adapted}) if "all" in lora.targets else list(lora.targets)
     peft: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -69,7 +94,7 @@ def write_adapter(folder: Path, origin: Origin, trained: TensorSource, lora: Lor
         "r": lora.rank,
         "lora_alpha": int(lora.effective_alpha) if lora.effective_alpha % 1 == 0 else lora.effective_alpha,
         "lora_dropout": lora.dropout,
-        "target_modules": kinds,
+        "target_modules": _target_modules(trained, lora, model),
         "bias": "none",
         "fan_in_fan_out": any(one.transposed for one in projections(model).values()),
         "use_rslora": lora.rslora,
@@ -86,12 +111,15 @@ def write_adapter(folder: Path, origin: Origin, trained: TensorSource, lora: Lor
 
 def _write_text_files(folder: Path, origin: Origin) -> None:
     _write_tokenizer(folder, origin)
+    for file in filter(Path.exists, map(origin.base.folder.joinpath, PROCESSOR_FILES)):
+        shutil.copyfile(file, folder / file.name)
     _files.write_json(folder / "generation_config.json", stop_settings(origin.base, origin.template))
     source = origin.template.source
     if isinstance(source, str) and source != origin.template.tokenizer.pretrained.chat_template:
         shutil.rmtree(folder / "additional_chat_templates", ignore_errors=True)
         _files.write_text(folder / "chat_template.jinja", source)
         edit_json(folder / "tokenizer_config.json", chat_template=source)
+        (folder / "chat_template.json").unlink(missing_ok=True)  # a processor's copy of the old one
 
 
 def _write_tokenizer(folder: Path, origin: Origin) -> None:
@@ -122,14 +150,18 @@ def _write_shards(folder: Path, weights: TensorSource, names: list[str], dtype: 
         shards[-1].append(name)
     files = [f"model-{number:05d}-of-{len(shards):05d}.safetensors" for number in range(1, len(shards) + 1)]
     for file, shard in zip(files if len(shards) > 1 else ["model.safetensors"], shards, strict=True):
-        _save({name: weights.read(name).to("cpu", dtype).contiguous() for name in shard}, folder / file)
+        _save({name: _in_dtype(weights.read(name), dtype) for name in shard}, folder / file)
     if len(shards) > 1:
         places = {name: file for file, shard in zip(files, shards, strict=True) for name in shard}
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
         _files.write_json(folder / "model.safetensors.index.json", index)
 
 
-def _save(tensors: dict[str, torch.Tensor], file: Path) -> None:
+def _in_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.to("cpu", dtype if tensor.is_floating_point() else tensor.dtype, copy=True).contiguous()
+
+
+def _save(tensors: dict[str, Tensor], file: Path) -> None:
     for name, tensor in tensors.items():
         if tensor.dtype == torch.float16 and not tensor.isfinite().all():
             raise SapwoodError(f"{name} is too large for fp16. Export with export.dtype=bf16.")

@@ -20,18 +20,44 @@ def _go_template(template: Template, system: str | None) -> str:
         return "{{ .Prompt }}"
     begin = template.tokenizer.decode(template.tokenizer.begin)  # which Ollama adds itself
 
-    def around(*contents: str | None) -> list[str]:
+    def pieces(*contents: str | None) -> list[str]:
+        """The chat's text, split at the markers, which stay."""
         roles = zip(("system", "user", "assistant", "user"), contents, strict=False)
         chat = Chat([{"role": role, "content": content} for role, content in roles if content])
-        pieces = re.split(r"marker\dx", template.prompt(chat).removeprefix(begin))
-        return [f"{{{{ {json.dumps(template.tokenizer.unescape(piece), ensure_ascii=False)} }}}}" for piece in pieces]
+        return re.split(r"(marker\dx)", template.tokenizer.unescape(template.prompt(chat).removeprefix(begin)))
 
-    *_, after_user, after_answer, opening = around(None, _FIRST, _ANSWER, _SECOND)
-    own = "{{ .System }}".join(around(_SYSTEM, _FIRST)[:-1])
+    def between(first: str | None, second: str) -> str:
+        """All that stands between two of a chat's messages. Either stretch may hold the system prompt."""
+
+        def stretch(prompt: str | None) -> str:
+            parts = pieces(prompt, _FIRST, _ANSWER, _SECOND)
+            own = parts[parts.index(first) + 1 if first else 0 : parts.index(second)]
+            return "".join("{{ $.System }}" if part == _SYSTEM else _quoted(part) for part in own)
+
+        given, default = stretch(_SYSTEM), stretch(system)
+        return given if given == default else f"{{{{ if $.System }}}}{given}{{{{ else }}}}{default}{{{{ end }}}}"
+
+    def alone(prompt: str | None) -> str:
+        parts = pieces(prompt, _FIRST)
+        return "".join("{{ $.System }}" if part == _SYSTEM else _quoted(part) for part in parts[: parts.index(_FIRST)])
+
+    # Some templates put the system prompt at the start, and some before the last question.
+    before_only = f"{{{{ if $.System }}}}{alone(_SYSTEM)}{{{{ else }}}}{alone(system)}{{{{ end }}}}"
+    longer = pieces(None, _FIRST, _ANSWER, _SECOND)
+    before_later = _quoted(longer[longer.index(_SECOND) - 1])
+    is_last = "eq (len (slice $.Messages $index)) 1"
     return (
-        f"{{{{ if .System }}}}{own}{{{{ else }}}}{around(system, _FIRST)[0]}{{{{ end }}}}"
-        "{{ range $index, $message := .Messages }}"
-        '{{ if eq .Role "user" }}{{ .Content }}'
-        f"{{{{ if eq (len (slice $.Messages $index)) 1 }}}}{opening}{{{{ else }}}}{after_user}{{{{ end }}}}"
-        f'{{{{ else if eq .Role "assistant" }}}}{{{{ .Content }}}}{after_answer}{{{{ end }}}}{{{{ end }}}}'
+        '{{ $first := true }}{{ range $index, $message := .Messages }}{{ if eq .Role "user" }}'
+        f"{{{{ if {is_last} }}}}"
+        f"{{{{ if $first }}}}{before_only}{{{{ else }}}}{between(_ANSWER, _SECOND)}{{{{ end }}}}"
+        f"{{{{ .Content }}}}{_quoted(longer[-1])}"
+        "{{ else }}"
+        f"{{{{ if $first }}}}{between(None, _FIRST)}{{{{ else }}}}{before_later}{{{{ end }}}}"
+        f"{{{{ .Content }}}}{between(_FIRST, _ANSWER)}"
+        "{{ end }}{{ $first = false }}"
+        '{{ else if eq .Role "assistant" }}{{ .Content }}{{ end }}{{ end }}'
     )
+
+
+def _quoted(text: str) -> str:
+    return f"{{{{ {json.dumps(text, ensure_ascii=False)} }}}}" if text else ""

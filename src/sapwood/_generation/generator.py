@@ -1,6 +1,7 @@
 """Greedy replies, by transformers' own generation."""
 
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -43,6 +44,9 @@ class Generator:
         self._model = transformers_model(base, tensors, dtype, **options).to(device)
         # Padding may follow a shared prefix only where positions, not places in the row, say how far apart tokens are.
         self._shares = model.supports(Feature.SHARED_PREFIXES) and not model.config.alibi_slopes
+        # Beyond it, a table of positions has no row.
+        is_bounded = model.config.learned_positions or not model.supports(Feature.SHARED_PREFIXES)
+        self._context = base.context if is_bounded else math.inf
         self.tokenizer, settings = template.tokenizer, stop_settings(base, template)
         self._stops, self._stop_strings = np.atleast_1d(settings["eos_token_id"]).tolist(), settings.get("stop_strings")
         self._model.generation_config = GenerationConfig(
@@ -57,8 +61,13 @@ class Generator:
         waiting = sorted(range(len(contexts)), key=lambda number: -len(contexts[number]))
         while waiting:
             size = min(max(_TOKENS_IN_A_BATCH // (len(contexts[waiting[0]]) + most_tokens), 1), _MOST_IN_A_BATCH)
+            rooms = [min(most_tokens, self._context - len(contexts[number])) for number in waiting[:size]]
+            size = rooms.count(rooms[0])
             batch, waiting = waiting[:size], waiting[size:]
-            found.update(zip(batch, self._generate([contexts[number] for number in batch], most_tokens), strict=True))
+            together = [contexts[number] for number in batch]
+            found.update(
+                zip(batch, self._generate(together, int(rooms[0])) if rooms[0] > 0 else [""] * size, strict=True)
+            )
             show(len(found))
         return [found[number] for number in range(len(contexts))]
 

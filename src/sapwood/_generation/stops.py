@@ -20,7 +20,8 @@ def stop_settings(base: PretrainedModel, template: Template) -> dict[str, Any]:
     end = template.tokenizer.encode(template.end_of_turn, at_start=False)
     if len(end) > 1:
         settings["stop_strings"] = [template.end_of_turn]
-    needed = [template.tokenizer.end, *(end if len(end) == 1 else [])]
+    after_calls = template.tokenizer.encode(template.end_of_calls, at_start=False)
+    needed = [template.tokenizer.end, *(tokens[0] for tokens in (end, after_calls) if len(tokens) == 1)]
     if added := [token for token in dict.fromkeys(needed) if token is not None and token not in stops]:
         settings["eos_token_id"] = stops + added
         settings.pop("_from_model_config", None)  # or transformers may take config.json's stop token again

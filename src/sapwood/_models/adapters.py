@@ -1,26 +1,20 @@
-"""Adapters as PEFT stores them: their settings, their first values, and what they make of the base's weights."""
+"""Adapters' tensors as PEFT stores them: their first values, and what they make of the base's weights."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from sapwood import _files
-from sapwood._config.schema import Lora
 from sapwood._errors import Refused
-from sapwood._models.pretrained import ADAPTER_CONFIG, PretrainedModel
+from sapwood._models.peft_config import MERGE_IT
 from sapwood._models.sources import Region, TensorSource
 
 NEW_ROWS = "token_adapter.trainable_tokens_delta"
-_NOT_IMPLEMENTED = (
-    "rank_pattern",
-    "alpha_pattern",
-    "modules_to_save",
-    "layer_replication",
-    "lora_bias",
-    "target_parameters",
+# What follows a module's name. PEFT also stores a table's own weight, in case it was resized.
+_STORED = re.compile(
+    rf"(.*?)\.(lora_[AB]\.weight|lora_embedding_[AB]|lora_magnitude_vector|{NEW_ROWS}|(?:base_layer\.)?weight)"
 )
 
 
@@ -37,49 +31,29 @@ def is_adapter(name: str) -> bool:
     return ".lora_" in name or name.endswith(NEW_ROWS)
 
 
-def peft_settings(adapter: PretrainedModel) -> dict[str, Any]:
-    peft = _files.read_json(adapter.folder / ADAPTER_CONFIG)
-    odd = [key for key in _NOT_IMPLEMENTED if peft.get(key)] + ["bias"] * (peft.get("bias", "none") != "none")
-    if peft.get("peft_type") != "LORA" or odd:
-        what = f"uses {odd[0]}" if odd else "isn't a LoRA adapter"
-        raise Refused(f"{adapter.name} {what}. Merge it with PEFT, and name the merged model instead.")
-    return peft
-
-
-def trained_rows(adapter: PretrainedModel) -> list[int]:
-    rows = peft_settings(adapter).get("trainable_token_indices") or []
-    rows = sorted(next(iter(rows.values())) if isinstance(rows, dict) else rows)
-    if rows and rows[-1] - rows[0] != len(rows) - 1:
-        raise Refused(f"{adapter.name} trains scattered tokens. Merge it with PEFT, and name the merged model instead.")
-    return rows
-
-
-def lora_of(adapter: PretrainedModel, stored: TensorSource) -> Lora:
-    """The targets are read off the tensors, since PEFT has several ways to say them."""
-    peft, modules = peft_settings(adapter), {name.partition(".lora_")[0] for name in stored.shapes if ".lora_" in name}
-    kinds = sorted({name.rpartition(".")[2] for name in modules})
-    is_partial = (
-        peft.get("layers_to_transform") or peft.get("exclude_modules") or isinstance(peft["target_modules"], str)
-    )
-    targets = sorted(modules) if is_partial or any("." in name for name in peft["target_modules"]) else kinds
-    flags = {"dora": peft.get("use_dora", False), "rslora": peft.get("use_rslora", False)}
-    return Lora(
-        rank=peft["r"], alpha=peft["lora_alpha"], dropout=peft.get("lora_dropout", 0), targets=tuple(targets), **flags
-    )
-
-
 def adapted(name: str, weight: Tensor, adapter: Callable[[str], Tensor | None], how: MergeConfig) -> Tensor:
     """A whole weight with its adapter, if it has one, in it. Gradients go through, as PEFT's do."""
     module = name.removesuffix(".weight")
     if (rows := adapter(f"{module}.{NEW_ROWS}")) is not None:
         return weight.float().index_copy(0, torch.tensor(how.new_rows), rows)
+    if (by_token := adapter(f"{module}.lora_embedding_A")) is not None:
+        return torch.addmm(
+            weight.float(), by_token.T, _partner(adapter, f"{module}.lora_embedding_B").T, alpha=how.scale
+        )
     down, up = adapter(f"{module}.lora_A.weight"), adapter(f"{module}.lora_B.weight")
     if down is None or up is None:
         return weight
-    merged = torch.addmm((weight.T if how.transposed else weight).float(), up, down, alpha=how.scale)
+    transposed = how.transposed and module != "lm_head"
+    merged = torch.addmm((weight.T if transposed else weight).float(), up, down, alpha=how.scale)
     if (magnitudes := adapter(f"{module}.lora_magnitude_vector")) is not None:
         merged = merged * (magnitudes / merged.detach().norm(dim=1))[:, None]
-    return merged.T if how.transposed else merged
+    return merged.T if transposed else merged
+
+
+def _partner(adapter: Callable[[str], Tensor | None], name: str) -> Tensor:
+    if (tensor := adapter(name)) is None:
+        raise Refused(f"The adapter is damaged: it has no {name}.")
+    return tensor
 
 
 class MergedSource:
@@ -87,15 +61,33 @@ class MergedSource:
 
     def __init__(self, base: TensorSource, adapters: TensorSource, how: MergeConfig) -> None:
         self.shapes, self._base, self._adapters, self._how = base.shapes, base, adapters, how
-        owners = {name.partition(".lora_")[0].removesuffix(f".{NEW_ROWS}") + ".weight" for name in adapters.shapes}
-        if strays := sorted(owners - base.shapes.keys()):
-            raise Refused(f"The adapter is for another model: this one has no {strays[0]}.")
+        for name, shape in adapters.shapes.items():
+            self._check(name, shape)
+
+    def _check(self, name: str, shape: tuple[int, ...]) -> None:
+        if not (parts := _STORED.fullmatch(name)):
+            raise Refused(f"The adapter holds {name}, which Sapwood has no use for. {MERGE_IT}")
+        module, role = parts.groups()
+        if (owner := f"{module}.weight") not in self.shapes:
+            raise Refused(f"The adapter is for another model: this one has no {owner}.")
+        if role in ("weight", "base_layer.weight") and shape != self.shapes[owner]:
+            raise Refused(f"The adapter is for another model: its {owner} is {list(shape)}. {MERGE_IT}")
+        partners = {
+            "lora_A.weight": "lora_B.weight",
+            "lora_B.weight": "lora_A.weight",
+            "lora_magnitude_vector": "lora_A.weight",
+        }
+        partner = (partners | {"lora_embedding_B": "lora_embedding_A"}).get(role, role)
+        if f"{module}.{partner}" not in self._adapters.shapes:
+            raise Refused(f"The adapter holds {name} without {module}.{partner}. {MERGE_IT}")
 
     def read(self, name: str, region: Region = ()) -> Tensor:
         def adapter(key: str) -> Tensor | None:
             return self._adapters.read(key).float() if key in self._adapters.shapes else None
 
-        return adapted(name, self._base.read(name), adapter, self._how)[region]
+        own = (key for key in (name, name.replace(".weight", ".base_layer.weight")) if key in self._adapters.shapes)
+        weight = self._adapters.read(key) if (key := next(own, None)) else self._base.read(name)
+        return adapted(name, weight, adapter, self._how)[region]
 
 
 class AdapterInit:

@@ -19,7 +19,7 @@ from sapwood._models.config import LayerConfig, ModelConfig, NormConfig
 from sapwood._models.costs import ActivationSizes, Flops, SublayerMemory
 from sapwood._models.execution import Execution
 from sapwood._models.factory import ModuleFactory
-from sapwood._models.hf_classes import as_stored, new_transformers_model
+from sapwood._models.hf_classes import as_stored, is_composite, new_transformers_model
 from sapwood._models.layers import Projection, projections
 from sapwood._models.lora import adapter_for
 from sapwood._models.pretrained import PretrainedModel
@@ -42,7 +42,7 @@ class HFCausalLM(CausalLM):
         # Only the weights go to the meta device: buffers such as RoPE's frequencies are in no file.
         with torch.nn.modules.module.register_module_parameter_registration_hook(_to_meta):  # type: ignore[arg-type]
             inner = new_transformers_model(base).eval()
-        blocks = _blocks_of(inner)
+        blocks = _blocks_of(_language_model(inner) if is_composite(base) else inner)
         super().__init__(_estimated_config(base, inner, len(blocks)), execution)
         if lora and base.new_rows:
             raise Refused("This model trains through transformers, where new_tokens needs all weights to train.")
@@ -172,6 +172,15 @@ class _BatchedProjection(Projection):
 
 def _to_meta(module: nn.Module, name: str, weight: nn.Parameter | None) -> nn.Parameter | None:
     return None if weight is None or weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
+
+
+def _language_model(inner: Any) -> nn.Module:
+    """Freezes the other towers, which text never reaches."""
+    decoder, head = inner.get_decoder(), inner.get_output_embeddings()
+    trained = {*decoder.parameters(), *head.parameters()}
+    for weight in inner.parameters():
+        weight.requires_grad_(weight in trained)
+    return decoder
 
 
 def _blocks_of(model: nn.Module) -> list[Any]:

@@ -1,5 +1,6 @@
 """transformers' own class for a model: making one, and naming its tensors as the published files do."""
 
+import copy
 from typing import Any
 
 import torch
@@ -9,11 +10,24 @@ from sapwood._errors import Refused, first_line
 from sapwood._models.pretrained import PretrainedModel
 
 
-def new_transformers_model(base: PretrainedModel) -> Any:
-    from transformers import AutoModelForCausalLM
+def is_composite(base: PretrainedModel) -> bool:
+    """Whether its language model stands beside other towers."""
+    return base.text_config is not base.config
 
+
+def auto_class(base: PretrainedModel) -> Any:
+    """For a composite model, the class that it declares. `AutoModelForCausalLM` may give the language model alone."""
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+    from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as whole_classes
+
+    is_whole = is_composite(base) and not base.uses_own_code and base.config.model_type in whole_classes
+    return AutoModelForImageTextToText if is_whole else AutoModelForCausalLM
+
+
+def new_transformers_model(base: PretrainedModel) -> Any:
+    config = copy.deepcopy(base.config)  # whose dtype transformers overwrites
     try:
-        return AutoModelForCausalLM.from_config(base.config, dtype=torch.float32, trust_remote_code=base.runs_code)
+        return auto_class(base).from_config(config, dtype=torch.float32, trust_remote_code=base.runs_code)
     except (ValueError, ImportError) as error:
         raise Refused(f"transformers can't make a causal model of {base.name}: {first_line(error)[:200]}") from None
 
@@ -22,7 +36,7 @@ def transformers_model(base: PretrainedModel, tensors: dict[str, Tensor], dtype:
     """transformers' own class for the base, with these weights."""
     with torch.device("meta"):
         family = type(new_transformers_model(base))
-    return family.from_pretrained(None, config=base.config, state_dict=tensors, dtype=dtype, **options)
+    return family.from_pretrained(None, config=copy.deepcopy(base.config), state_dict=tensors, dtype=dtype, **options)
 
 
 def as_stored(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -30,3 +44,8 @@ def as_stored(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     from transformers.core_model_loading import revert_weight_conversion
 
     return dict(revert_weight_conversion(model, tensors))
+
+
+def class_name(base: PretrainedModel) -> str:
+    with torch.device("meta"):
+        return type(new_transformers_model(base)).__name__

@@ -4,14 +4,16 @@ import math
 
 import torch
 
+from sapwood._console import count, warn
 from sapwood._errors import Refused, first_line
 from sapwood._models import mistral
-from sapwood._models.adapters import AdapterInit, MergedSource, ResizedEmbeddings, lora_of
+from sapwood._models.adapters import AdapterInit, MergedSource, ResizedEmbeddings
 from sapwood._models.causal_lm import CausalLM
 from sapwood._models.decoder import Decoder
 from sapwood._models.hf_causal_lm import HFCausalLM
-from sapwood._models.hf_classes import new_transformers_model
+from sapwood._models.hf_classes import auto_class, new_transformers_model
 from sapwood._models.layers import Norm
+from sapwood._models.peft_config import lora_of
 from sapwood._models.pretrained import PretrainedModel
 from sapwood._models.sources import (
     ChainedSource,
@@ -24,8 +26,9 @@ from sapwood._models.sources import (
     shapes_of,
 )
 from sapwood._models.spec import ModelSpec
+from sapwood._models.ties import HEAD, embedding_among, has_own_head
 
-_HARMLESS_EXTRAS = ("lm_head.weight", "rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
+_HARMLESS_EXTRAS = (HEAD, "rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
 
 
 def initial_weights(spec: ModelSpec, init: str = "pretrained", seed: int = 0) -> TensorSource:
@@ -70,8 +73,10 @@ def _pretrained(spec: ModelSpec) -> TensorSource:
     trunk = next(iter(wanted)).partition(".")[0]
     if not any(name.startswith(f"{trunk}.") for name in weights.shapes):  # saved without its head, as GPT-2 was
         weights = RenamedSource(weights, {f"{trunk}.{name}": name for name in weights.shapes})
-    if not is_tuned and not wanted.keys() <= weights.shapes.keys():
-        weights = _loaded_by_transformers(base)
+    weights = _with_both_tables(weights, base, wanted)
+    if not is_tuned:
+        _report_unused(spec, weights)
+        weights = weights if wanted.keys() <= weights.shapes.keys() else _loaded_by_transformers(base)
     if base.spellings:
         tables = [name for name, shape in wanted.items() if shape[0] == config.vocab_size and ".layers." not in name]
         weights = ResizedEmbeddings(weights, tables, base.spellings)
@@ -79,12 +84,36 @@ def _pretrained(spec: ModelSpec) -> TensorSource:
     return weights
 
 
+def _with_both_tables(weights: TensorSource, base: PretrainedModel, wanted: dict[str, tuple[int, ...]]) -> TensorSource:
+    """Files may hold tied tables under either name."""
+    is_tied, names = getattr(base.config, "tie_word_embeddings", False), {name: name for name in weights.shapes}
+    if is_tied and not base.must_tie and has_own_head(weights):
+        raise Refused(
+            f"{base.name}'s config ties the head to the embedding, but its files hold a head of its own. "
+            "To keep that, as transformers does, set model_config.tie_word_embeddings=false."
+        )
+    embedding = embedding_among(wanted) if is_tied or base.unties else None
+    if embedding and (stored := next((name for name in (embedding, HEAD) if name in names), None)):
+        names = {name: stored for name in (embedding, HEAD) if name in wanted} | names
+    return RenamedSource(weights, names)
+
+
+def _report_unused(spec: ModelSpec, weights: TensorSource) -> None:
+    """A transformers class passes over them, as it does the layers for predicting several tokens."""
+    wanted = spec.base_shapes
+    on_meta = InMemorySource({name: torch.empty(shape, device="meta") for name, shape in wanted.items()})
+    used = {*wanted, *spec.meta_model.as_published(on_meta, list(wanted))[1]}
+    if unused := [name for name in weights.shapes if name not in used and not name.endswith(_HARMLESS_EXTRAS)]:
+        warn(
+            f"{spec.base.name}'s class has no place for {count(len(unused), 'stored tensor')}, such as {unused[0]}. "
+            "They are neither trained nor exported."
+        )
+
+
 def _loaded_by_transformers(base: PretrainedModel) -> TensorSource:
     """Where the class renames or fuses what the files hold. Each rank then has the whole model on its host."""
-    from transformers import AutoModelForCausalLM
-
     try:
-        model, found = AutoModelForCausalLM.from_pretrained(
+        model, found = auto_class(base).from_pretrained(
             base.folder, trust_remote_code=base.runs_code, output_loading_info=True
         )
     except (OSError, RuntimeError, ValueError) as error:

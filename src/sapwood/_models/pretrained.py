@@ -1,6 +1,5 @@
 """The base model's files: from a hub name, a folder, an adapter or an earlier run."""
 
-import copy
 import hashlib
 import json
 import os
@@ -11,7 +10,7 @@ from typing import Any
 
 from sapwood import _files
 from sapwood._errors import Refused, did_you_mean, first_line
-from sapwood._models import mistral
+from sapwood._models import hub, mistral
 from sapwood._models.tokens import has_tokenizer
 
 TOKENIZER_FILES = (
@@ -26,9 +25,16 @@ TOKENIZER_FILES = (
     "*.tiktoken",
     "additional_chat_templates/*.jinja",
 )
+PROCESSOR_FILES = (
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+    "chat_template.json",
+)
 ADAPTER_CONFIG = "adapter_config.json"
 _SAMPLES, _SAMPLE_BYTES = 4096, 2**14
-_SMALL_FILES = ("config.json", "generation_config.json", "model.safetensors.index.json", ADAPTER_CONFIG, mistral.PARAMS)
+_DESCRIPTIONS = ("config.json", ADAPTER_CONFIG, mistral.PARAMS)
+_SMALL_FILES = (*_DESCRIPTIONS, "generation_config.json", "model.safetensors.index.json")
 _GGUF = "in GGUF, which is for running models. Name the Hugging Face model that it was made from."
 NOWHERE = Path(os.devnull)  # the folder of a model that is only an architecture
 _UNBOUNDED_CONTEXT = 2048
@@ -46,6 +52,12 @@ class PretrainedModel:
     spellings: dict[int, list[int]] = field(default_factory=dict)  # new tokens' ids, and the ids that spelled them
     length: int | None = None  # the run's `data.max_length`, for the kinds of RoPE that depend on it
     runs_code: bool = False
+    unties: bool = False  # the head from the embedding, though config.json ties them
+    must_tie: bool = False  # as config.json says, whatever the files hold
+
+    @property
+    def uses_own_code(self) -> bool:
+        return self.runs_code and "AutoModelForCausalLM" in self.settings.get("auto_map", {})
 
     @property
     def new_rows(self) -> range:
@@ -93,14 +105,14 @@ class PretrainedModel:
         """transformers' reading of it, with the family's defaults."""
         from transformers import CONFIG_MAPPING, AutoConfig
 
-        settings = copy.deepcopy(self.settings)
+        settings = _with_floats(self.settings) | ({"tie_word_embeddings": False} if self.unties else {})
         is_known = settings.get("model_type") in CONFIG_MAPPING
         if not is_known and "auto_map" in settings and not self.runs_code:
             raise Refused(f"{self.name} brings its own code. If you trust that, set trust_remote_code=true.")
         if not is_known and "auto_map" not in settings:
             raise Refused(f"{self.name}'s model_type, {settings.get('model_type')}, isn't one that transformers knows.")
         try:
-            if is_known:
+            if is_known and not self.uses_own_code:
                 return AutoConfig.for_model(**settings)
             return AutoConfig.from_pretrained(self.folder, trust_remote_code=True, **self.changes)
         except Exception as error:  # each family validates in its own way
@@ -124,22 +136,30 @@ class PretrainedModel:
     def tokenizer_folder(self) -> Path:
         return self.adapter.folder if self.adapter and has_tokenizer(self.adapter.folder) else self.folder
 
-    def weight_files(self) -> list[Path]:
-        """Downloads them, if they aren't here yet."""
+    def weight_names(self) -> list[str]:
         index = self.folder / "model.safetensors.index.json"
         if (self.folder / ADAPTER_CONFIG).exists():
-            names = ["adapter_model.safetensors"]
-        elif self.is_mistrals:
-            names = [mistral.WEIGHTS]
-        else:
-            names = (
-                sorted(set(_files.read_json(index)["weight_map"].values())) if index.exists() else ["model.safetensors"]
-            )
+            return ["adapter_model.safetensors"]
+        if self.is_mistrals:
+            return [mistral.WEIGHTS]
+        return sorted(set(_files.read_json(index)["weight_map"].values())) if index.exists() else ["model.safetensors"]
+
+    def weight_files(self) -> list[Path]:
+        """Downloads them, if they aren't here yet."""
+        names = self.weight_names()
         if self.revision and not all((self.folder / name).exists() for name in names):
-            _download(self.name, self.revision, names)
+            hub.download(self.name, self.revision, names)
         if missing := [name for name in names if not (self.folder / name).exists()]:
             raise Refused(f"{self.name} has no {missing[0]}. Weights must be safetensors; init=random needs none.")
         return [self.folder / name for name in names]
+
+
+def _with_floats(value: Any) -> Any:
+    """A copy. transformers writes infinity as `{"__float__": "Infinity"}`, which JSON allows."""
+    if isinstance(value, dict):
+        is_float = value.keys() == {"__float__"}
+        return float(value["__float__"]) if is_float else {key: _with_floats(item) for key, item in value.items()}
+    return list(map(_with_floats, value)) if isinstance(value, list) else value
 
 
 def find_pretrained(name: str, revision: str | None = None, runs_code: bool = False) -> PretrainedModel:
@@ -169,19 +189,7 @@ def _find(name: str, revision: str | None, runs_code: bool) -> PretrainedModel:
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         beside = os.listdir(path.parent) if path.parent.is_dir() else []
         raise Refused(f"There is no folder {name}{did_you_mean(path.name, beside)}.")
-    folder = _download(name, revision, [*_SMALL_FILES, *TOKENIZER_FILES, *["*.py"] * runs_code])
+    patterns = [*_SMALL_FILES, *TOKENIZER_FILES, *PROCESSOR_FILES, *["*.py"] * runs_code]
+    if not (folder := hub.download(name, revision, patterns, or_cached=_DESCRIPTIONS)):
+        raise Refused(f"{name} has no config.json. If it is in GGUF, name the model that it was made from.")
     return PretrainedModel(name, folder, folder.name, runs_code=runs_code)
-
-
-def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
-    from huggingface_hub import errors, snapshot_download
-
-    try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
-    except errors.GatedRepoError:
-        raise Refused(f"{name} is gated: accept its terms on its hub page, then run `hf auth login`.") from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise Refused(f"{name} is neither a folder nor a hub model that you can see. Check the spelling.") from None
-    except (OSError, errors.HfHubHTTPError) as error:
-        cause = first_line(error.__cause__ or error)[:120]
-        raise Refused(f"{name} is neither a folder nor in the cache, and the hub didn't give it ({cause}).") from None

@@ -39,6 +39,8 @@ class ModelSpec:
         return Decoder(ModuleFactory(config, self.lora, execution, self.is_frozen), new_rows, self.load_balance, layers)
 
     def _tuned_config(self) -> ModelConfig:
+        if self.base.uses_own_code:
+            raise Unsupported("its own code")
         return model_config_of(self.base.config, self.base.length or self.base.context)
 
     @property

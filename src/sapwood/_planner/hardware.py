@@ -3,8 +3,10 @@
 import math
 import re
 import time
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -15,6 +17,7 @@ from sapwood._models.execution import DTYPES
 from sapwood._runtime.device import limit_onednn_caches
 
 GIB = 2**30
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")  # v2 and v1
 
 
 @dataclass(frozen=True)
@@ -43,13 +46,18 @@ def _gpu(name: str, gib: float, half: float, fp8: float | None = None, modern: b
 
 
 # A name's words must all stand in the driver's name for the device. Memory is a little under what the label says,
-# as drivers report it. The rates are gathered from other trainers' tables, not from datasheets.
+# as drivers report it. The rates are makers' dense peaks as other trainers' tables give them; none is measured.
 GPUS = (
     _gpu("T4", 14.5, 65, modern=False),
+    _gpu("P100", 15.9, 18.7, modern=False),
     _gpu("V100", 15.7, 125, modern=False),
     _gpu("V100-32GB", 31.7, 125, modern=False),
     _gpu("V100-PCIe", 15.7, 112, modern=False),
     _gpu("V100-PCIe-32GB", 31.7, 112, modern=False),
+    _gpu("A10", 22.0, 125),
+    _gpu("A40", 44.3, 149.7),
+    _gpu("A6000", 47.4, 154.8),
+    _gpu("L40", 44.3, 181, 362),
     _gpu("A10G", 22.0, 70),
     _gpu("L4", 22.0, 121, 242),
     _gpu("L40S", 44.3, 362, 733),
@@ -59,37 +67,57 @@ GPUS = (
     _gpu("A800-40GB", 39.3, 312),
     _gpu("H100", 79.1, 989, 1979),
     _gpu("H100-PCIe", 79.1, 756, 1513),
+    _gpu("H100-NVL", 93.0, 835, 1671),
+    _gpu("H800", 79.1, 989, 1979),
+    _gpu("H800-PCIe", 79.1, 756, 1513),
+    _gpu("H20", 95.0, 148, 296),
+    _gpu("GH200", 94.5, 989, 1979),
     _gpu("H200", 139.7, 989, 1979),
     _gpu("B200", 178.3, 2250, 4500),
+    _gpu("GB200", 184.0, 2500, 5000),
+    _gpu("B300", 267.0, 2250, 4500),
     _gpu("RTX-3090", 23.5, 71),
     _gpu("RTX-4090", 23.5, 165, 330),
+    _gpu("RTX-5090", 31.3, 209.5, 419),
+    _gpu("RTX-PRO-6000", 95.0, 504, 1008),
     _gpu("MI250X", 63.9, 191.5),
     _gpu("MI300X", 191.5, 1307, 2615),
+    _gpu("MI325X", 255.5, 1307, 2615),
+    _gpu("MI355X", 287.5, 2517, 5033),
 )
 _OTHER_VARIANTS = {"nvl", "ti", "d", "laptop", "mig"}  # words that make a listed name another device
 
 
+_UNTELLING = re.compile(r"nvidia|amd|tesla|geforce|instinct|rtx|blackwell|gpus?|pcie|sxm\d?|hbm\de?|\d+gb")
+
+
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"[a-z0-9]+", text.lower()))
+
+
 def known_gpu(name: str) -> Hardware | None:
     """The most particular entry that the name fits. Words match whole: an L40S is no L4."""
-
-    def words(text: str) -> set[str]:
-        return set(re.findall(r"[a-z0-9]+", text.lower()))
-
-    if words(name) & _OTHER_VARIANTS:
-        return None
-    return max((gpu for gpu in GPUS if words(gpu.name) <= words(name)), key=lambda gpu: len(gpu.name), default=None)
+    fitting = (gpu for gpu in GPUS if _words(gpu.name) <= _words(name))
+    gpu = max(fitting, key=lambda gpu: len(gpu.name), default=None)
+    return None if gpu is None or (_words(name) - _words(gpu.name)) & _OTHER_VARIANTS else gpu
 
 
 def described(text: str) -> Hardware:
-    """From words such as `4xT4` or `A100-40GB`."""
-    count, name = re.fullmatch(r"(?:([1-9]\d*) ?[x*] ?)?(.*)", text.strip(), re.IGNORECASE | re.DOTALL).groups()  # type: ignore[union-attr]
-    gpu = known_gpu(re.sub(r"^(?:RTX)?(?=[34]090)", "RTX-", name, flags=re.IGNORECASE))
-    names = [gpu.name for gpu in GPUS]
-    if gpu is None:
-        raise Refused(f"{name} isn't a GPU on record. These are: {', '.join(names)}.")
-    if (label := re.search(r"(\d+) ?GB", name, re.IGNORECASE)) and not 0.85 < gpu.memory / GIB / int(label[1]) <= 1:
-        raise Refused(f"No {gpu.name} with {label[0]} is on record. Use the nearest, and set memory.limit.")
-    return replace(gpu, count=int(count or 1))
+    """From words such as `4xT4`, `T4 x2`, `H100:8`, `8 H100` or `A100-40GB`. No word is passed over."""
+    name, count = text.strip().lower().replace("\N{MULTIPLICATION SIGN}", "x"), 1
+    if stated := re.match(r"([1-9]\d*) ?[x*] ?|([1-9]\d{0,2}) ", name) or re.search(
+        r"(?: x| ?[*:]|(?<=\d)x) ?([1-9]\d*)$", name
+    ):
+        name, count = name.replace(stated[0], "", 1), int(stated[stated.lastindex or 1])
+    name = re.sub(
+        r"(\d+) ?g(?:i?b)?\b(?<!a10g)", r"\1gb", re.sub(r"(?:rtx[ -]?)?([345]090)|rtx[ -]?(?=pro)", r"rtx-\1", name)
+    )
+    gpu = known_gpu(name)
+    if gpu is None or not all(map(_UNTELLING.fullmatch, _words(name) - _words(gpu.name))):
+        raise Refused(f"{text} isn't a GPU on record. These are: {', '.join(gpu.name for gpu in GPUS)}.")
+    if (label := re.search(r"(\d+)gb", name)) and not 0.85 < gpu.memory / GIB / int(label[1]) <= 1:
+        raise Refused(f"No {gpu.name} with {label[1]} GB is on record. Use the nearest, and set memory.limit.")
+    return replace(gpu, count=count)
 
 
 def present(device: str) -> Hardware:
@@ -124,12 +152,11 @@ def _cuda(asked: Hardware, facts: Any) -> Hardware:
 
 def host_memory() -> int:
     """Within a container's limit, if there is one."""
-    total = int(psutil.virtual_memory().total)
-    try:
-        with open("/sys/fs/cgroup/memory.max") as limit:
-            return min(total, int(limit.read()))
-    except (OSError, ValueError):
-        return total
+    limits = [int(psutil.virtual_memory().total)]
+    for file in _CGROUP_LIMITS:
+        with suppress(OSError, ValueError):  # there is no such file, or it says "max"
+            limits.append(int(Path(file).read_text()))
+    return min(limits)
 
 
 @cache

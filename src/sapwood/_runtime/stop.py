@@ -6,7 +6,7 @@ import threading
 import time
 from typing import Any, Self
 
-from sapwood._runtime.world import launcher_folder
+from sapwood._runtime.world import launcher_folder, size_from_environment
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 STOP_FILE = "stop"
@@ -44,6 +44,6 @@ class StopRequest:
             if time.monotonic() - self._interrupted >= self._echo:
                 raise KeyboardInterrupt
             self._interrupted = min(self._interrupted, time.monotonic())
-        if not self._signal and "RANK" not in os.environ:
+        if not self._signal and not size_from_environment():
             os.write(2, b"\nStopping after this step, with a checkpoint. A second Ctrl-C stops at once.\n")
         self._signal = self._signal or number

@@ -28,7 +28,21 @@ def size_from_environment() -> int | None:
         environment.setdefault("MASTER_PORT", "29500")
         for ours, theirs in ("RANK", "PROCID"), ("LOCAL_RANK", "LOCALID"), ("WORLD_SIZE", "STEP_NUM_TASKS"):
             environment[ours] = environment[f"SLURM_{theirs}"]
-    return int(environment["WORLD_SIZE"]) if "WORLD_SIZE" in environment and "RANK" in environment else None
+    if "WORLD_SIZE" not in environment or "RANK" not in environment:
+        return None
+    size, has_launcher = int(environment["WORLD_SIZE"]), "TORCHELASTIC_RUN_ID" in environment
+    return size if size > 1 or has_launcher else None  # a cluster may describe a lone pod as a world of one
+
+
+def _store(rank: int, size: int) -> Any:
+    """A restart gets keys of its own, or it would find the addresses of the ranks that died."""
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    if folder := launcher_folder():
+        return dist.FileStore(str(folder / f"store-{attempt}"), size)
+    if lacking := [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
+        raise Refused(f"WORLD_SIZE says that there are {size} ranks, but {lacking[0]} isn't set. Use torchrun.")
+    store, _, _ = next(dist.rendezvous("env://", rank, size))
+    return dist.PrefixStore(f"attempt-{attempt}", store)
 
 
 def launcher_folder() -> Path | None:
@@ -43,7 +57,8 @@ class World:
     """
 
     def __init__(self, kind: str, timeout: float = 600) -> None:
-        self.size, self.rank, self.timeout = size_from_environment() or 1, int(os.environ.get("RANK", 0)), timeout
+        self.size, self.timeout = size_from_environment() or 1, timeout
+        self.rank = int(os.environ["RANK"]) if self.size > 1 else 0
         self.device = torch.device(kind)
         self.patient = self.saving = self._hosts = None
         self.groups: list[Any] = []  # those that steps use
@@ -52,10 +67,8 @@ class World:
             torch.accelerator.set_device_index(self.device.index)
         self._owns_group = self.size > 1 and not dist.is_initialized()
         if self._owns_group:
-            folder, attempt = launcher_folder(), os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-            store = dist.FileStore(str(folder / f"store-{attempt}"), self.size) if folder else None
             backend = {"cpu": "gloo", "cuda": "nccl", "xpu": "xccl"}[kind]
-            dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size)
+            dist.init_process_group(backend, store=_store(self.rank, self.size), rank=self.rank, world_size=self.size)
         if self.size > 1:
             self.patient, self.saving = (dist.new_group(backend="gloo", timeout=_FOREVER) for _ in range(2))
             self._hosts = dist.group.WORLD if kind == "cpu" else dist.new_group(backend="gloo")

@@ -22,6 +22,11 @@ _SECONDS_BETWEEN_SENDS, _SECONDS_BETWEEN_TRIES = 2, 30
 _ENTRIES_AT_A_TIME = 32
 
 
+def _chosen(setting: str | None, variable: str) -> str | None:
+    """The tracker's own variable stands in for a setting that is at its default."""
+    return os.environ.get(variable) or setting if setting in (None, "sapwood") else setting
+
+
 class Wandb:
     """Sends metrics to Weights & Biases."""
 
@@ -29,19 +34,19 @@ class Wandb:
         os.environ["WANDB_ERROR_REPORTING"] = "false"  # which would connect even when offline
         import wandb
 
-        offline = request["offline"]
+        offline = request["offline"] or os.environ.get("WANDB_MODE") in ("offline", "dryrun")
         self._run = wandb.init(
-            project=request["project"],
+            project=_chosen(request["project"], "WANDB_PROJECT"),
             entity=request["entity"],
-            name=request["name"] or folder.name,
-            id=request["id"],
+            name=_chosen(request["name"], "WANDB_NAME") or folder.name,
+            id=os.environ.get("WANDB_RUN_ID") or request["id"],
             config=read_yaml(folder / RUN_CONFIG),
-            dir=folder if offline else scratch,  # its logs may quote the environment
+            dir=os.environ.get("WANDB_DIR") or (folder if offline else scratch),  # its logs may quote the environment
             mode="offline" if offline else None,
             resume=None if offline else "allow",
             settings=wandb.Settings(console="off", init_timeout=20, x_disable_meta=True, disable_git=True),
         )
-        self._first = request["done"] and request["done"] + 1 if self._run.offline else self._run.starting_step
+        self._first = request["done"] and request["done"] + 1 if self._run.offline else self._run.step
 
     def send(self, entries: list[Entry]) -> None:
         for entry in entries:
@@ -59,20 +64,31 @@ class Mlflow:
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "15")
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")  # naming a folder is asking for it
         from mlflow import MlflowClient
         from mlflow.entities import Param
 
         self._client = client = MlflowClient(request["uri"])
-        known = client.get_experiment_by_name(request["experiment"])
-        experiment = known.experiment_id if known else client.create_experiment(request["experiment"])
-        found = client.search_runs([experiment], f"tags.sapwood_id = '{request['id']}'")
-        name, tags = request["name"] or folder.name, {"sapwood_id": request["id"]}
-        run = found[0] if found else client.create_run(experiment, tags=tags, run_name=name)
+        if run_id := os.environ.get("MLFLOW_RUN_ID"):
+            run = client.get_run(run_id)
+        else:
+            experiment, tags = self._experiment(request["experiment"]), {"sapwood_id": request["id"]}
+            found = client.search_runs([experiment], f"tags.sapwood_id = '{request['id']}'")
+            name = _chosen(request["name"], "MLFLOW_RUN_NAME") or folder.name
+            run = found[0] if found else client.create_run(experiment, tags=tags, run_name=name)
         self._id, self._reached = run.info.run_id, int(run.data.tags.get("sapwood_position", 0))
         client.update_run(self._id, "RUNNING")
         if not run.data.params:
             settings = flattened(read_yaml(folder / RUN_CONFIG))
             client.log_batch(self._id, params=[Param(_plain(key), str(value)[:500]) for key, value in settings])
+
+    def _experiment(self, setting: str) -> str:
+        """Its id."""
+        if (id_ := _chosen(setting, "MLFLOW_EXPERIMENT_ID")) != setting:
+            return str(id_)
+        name = _chosen(setting, "MLFLOW_EXPERIMENT_NAME")
+        known = self._client.get_experiment_by_name(name)
+        return known.experiment_id if known else self._client.create_experiment(name)
 
     def send(self, entries: list[Entry]) -> None:
         from mlflow.entities import Metric, RunTag

@@ -25,7 +25,10 @@ def check_trackers(settings: Log) -> None:
         if getattr(settings, kind) and not find_spec(kind):
             raise Refused(f"log.{kind} needs an extra: pip install 'sapwood[{kind}]'")
     if settings.mlflow and not (settings.mlflow.uri or os.environ.get("MLFLOW_TRACKING_URI")):
-        raise Refused("log.mlflow needs a server. Set log.mlflow.uri, or MLFLOW_TRACKING_URI.")
+        raise Refused("log.mlflow needs a server, a database or a folder. Set log.mlflow.uri, or MLFLOW_TRACKING_URI.")
+    uri = (settings.mlflow.uri or os.environ["MLFLOW_TRACKING_URI"]) if settings.mlflow else ""
+    if uri.startswith("sqlite:") and not (find_spec("sqlalchemy") and find_spec("alembic")):
+        raise Refused("MLflow's SQLite store needs more of the extra: pip install 'sapwood[mlflow]'")
 
 
 @contextmanager

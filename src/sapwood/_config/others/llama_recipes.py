@@ -1,6 +1,7 @@
 """llama-recipes' command line."""
 
 import ast
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,14 +36,25 @@ def _value(word: str) -> Any:
         return None if word == "None" else word
 
 
+_HARMLESS = (
+    r"low_cpu_fsdp|use_fast_kernels|mixed_precision|one_gpu|num_workers_dataloader|save_.*|dist_checkpoint_.*|output_dir"
+    r"|checkpoint_type|sharding_.*|fsdp_activation_checkpointing|use_profiler|profiler_dir|flop_counter.*|entity"
+    r"|run_validation|val_batch_size|max_eval_step|task_type|peft_method|rdzv_.*|master_(addr|port)|node_rank|standalone"
+)
+
+
 def translate(sheet: Sheet) -> None:
+    sheet.explain(_HARMLESS)
     sheet.copy("model", "model_name")
     sheet.copy("tokenizer", "tokenizer_name")
-    sheet.copy("seed", "seed", 42)
+    sheet.copy("seed", "seed", sheet.take("random_seed", 42))
+    sheet.choose("optimizer.name", "optimizer", {"AdamW": "adamw"})
+    name = sheet.take("dataset", "samsum_dataset")
     if path := sheet.take("data_path") or sheet.take("alpaca_dataset.data_path"):
         sheet.put("data.train", path)
     else:
-        sheet.note(f"Its data set is made by Python code ({sheet.peek('dataset') or 'samsum_dataset'}). Name the rows.")
+        sheet.note(f"Its data set is made by Python code ({sheet.take('custom_dataset.file', name)}). Name the rows.")
+        sheet.explain(rf"{re.escape(name)}\..*")
     sheet.put("data.max_length", length := sheet.whole("context_length", 4096))
     sheet.take("nnodes"), sheet.take("nproc_per_node")
     accumulated = sheet.whole("gradient_accumulation_steps", 1)

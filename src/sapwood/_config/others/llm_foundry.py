@@ -2,6 +2,7 @@
 
 import math
 import re
+from typing import Any
 
 from sapwood._config.others.sheet import Sheet
 from sapwood._errors import Refused
@@ -9,17 +10,31 @@ from sapwood._errors import Refused
 _SCHEDULES = {"cosine_with_warmup": "cosine", "linear_decay_with_warmup": "linear", "constant_with_warmup": "constant"}
 
 
+_HARMLESS = (
+    r"(fsdp_config|tp_config|loggers|variables|eval_loader|icl_.*|eval_gauntlet.*)(\..*)?|run_name|progress_bar|log_.*"
+    r"|callbacks\.(speed_monitor|lr_monitor|memory_monitor|runtime_estimator|scheduled_gc|hf_checkpointer)(\..*)?"
+    r"|device_(train_micro|eval_)batch_size|eval_(first|subset_num_batches|interval)|save_.*|autoresume|dist_timeout"
+    r"|python_log_level|expandable_segments|max_split_size_mb|tokenizer\.kwargs\.model_max_length"
+    r"|model\.(init_device|use_auth_token|use_flash_attention_2|attn_implementation|loss_fn|attn_config\.attn_impl)"
+    r"|model\.peft_config\.task_type|train_loader\.(drop_last|num_workers|pin_memory|prefetch_factor|persistent_workers|timeout)"
+    r"|train_loader\.dataset\.(max_seq_len|shuffle_seed|decoder_only_format|allow_pad_trimming)"
+)
+
+
 def translate(sheet: Sheet) -> None:
+    sheet.explain(_HARMLESS)
+    if start := sheet.take("load_path"):
+        raise Refused(
+            f"load_path starts from {start}, in Composer's own format. Convert it to Hugging Face's, name that as "
+            "model.pretrained_model_name_or_path, and take load_path out."
+        )
     length = sheet.whole("max_seq_len")
     _model(sheet, length)
     sheet.copy("tokenizer", "tokenizer.name")
     sheet.copy("output", "save_folder")
-    sheet.copy("seed", "seed")
-    for ours, loader in ("data.train", "train_loader"), ("data.eval", "eval_loader"):
-        if name := sheet.take(f"{loader}.dataset.hf_name"):
-            sheet.put(ours, {"path": name, "split": sheet.take(f"{loader}.dataset.split", "train")})
-    if sheet.peek("train_loader.dataset.local"):
-        sheet.note("MDS shards can't be read. Give data.train the text that they were made from.")
+    sheet.copy("seed", "seed", sheet.take("global_seed", 17))
+    sheet.put("data.train", _source(sheet, "train_loader.dataset"))
+    sheet.put("data.eval", _source(sheet, "eval_loader.dataset"))
     sheet.copy("data.shuffle", "train_loader.dataset.shuffle")
     sheet.put("data.max_length", length)
     rows = sheet.whole("global_train_batch_size")
@@ -39,12 +54,40 @@ def translate(sheet: Sheet) -> None:
         sheet.put("checkpoint.keep", keep)
 
 
+def _source(sheet: Sheet, section: str) -> dict[str, Any] | None:
+    name, code = sheet.take(f"{section}.hf_name"), sheet.peek(f"{section}.preprocessing_fn")
+    if code or not name:
+        if code:
+            sheet.note(
+                f"Its rows from {name} go through {code}, which Sapwood doesn't run. Name the rows as they come out."
+            )
+        elif section.startswith("train") and sheet.has(section):
+            sheet.note("MDS shards can't be read. Give data.train the text that they were made from.")
+        sheet.explain(rf"{section}\..*")
+        return None
+    split = sheet.take(f"{section}.split", "train")
+    if name not in ("json", "csv", "parquet", "text"):
+        return sheet.source(name, split) | (
+            {"name": subset} if (subset := sheet.take(f"{section}.hf_kwargs.name")) else {}
+        )
+    if folder := sheet.take(f"{section}.hf_kwargs.data_dir"):
+        return sheet.source(folder, split)
+    by_split = sheet.under(f"{section}.hf_kwargs.data_files")
+    files = by_split.get(split) or sheet.take(f"{section}.hf_kwargs.data_files")
+    if not isinstance(files, str):
+        raise Refused(f"{section}.hf_name is {name}, so its hf_kwargs should name one file or folder for {split}.")
+    return {key: value for key, value in sheet.source(files, split).items() if key != "split"}
+
+
 def _model(sheet: Sheet, length: int) -> None:
     if sheet.take("model.name") != "mpt_causal_lm":
         sheet.copy("model", "model.pretrained_model_name_or_path")
         sheet.put("init", None if sheet.take("model.pretrained", True) else "random")
+        sheet.copy("trust_remote_code", "model.trust_remote_code")
+        for key, value in sheet.under("model.config_overrides").items():
+            sheet.put(f"model_config.{key}", value)
         if sheet.has("model.peft_config"):
-            sheet.take("model.peft_config.peft_type")
+            sheet.choose("lora.rank", "model.peft_config.peft_type", {"LORA": None})
             sheet.copy("lora.rank", "model.peft_config.r", 8)
             sheet.copy("lora.alpha", "model.peft_config.lora_alpha", 8)
             sheet.copy("lora.dropout", "model.peft_config.lora_dropout")

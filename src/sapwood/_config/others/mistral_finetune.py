@@ -6,6 +6,8 @@ from sapwood._config.others.sheet import Sheet
 
 
 def translate(sheet: Sheet) -> None:
+    sheet.explain(r"(wandb|mlflow)\..*|eval_freq|no_ckpt|checkpoint|world_size|data\.eval_instruct_data")
+    sheet.copy("data.shuffle", "data.instruct.shuffle", sheet.take("data.shuffle"))
     sheet.copy("model", "model_id_or_path")
     sheet.copy("output", "run_dir")
     sheet.copy("seed", "seed")

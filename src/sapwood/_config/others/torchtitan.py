@@ -1,21 +1,42 @@
 """torchtitan's TOML files."""
 
 from sapwood._config.others.sheet import Sheet
+from sapwood._errors import Refused
+
+_HARMLESS = (
+    r"(job|profiling|metrics|comm|memory_estimation|compile|activation_checkpoint|float8|quantize\.linear\.float8)\..*"
+    r"|checkpoint\.(folder|interval|async_mode|keep_latest_k|enable.*|last_save.*|initial_load_model_only|model_weights_only)"
+    r"|parallelism\..*|validation\..*|optimizer\.(implementation|fused)|model\.print_after_conversion"
+    r"|training\.(gc_.*|compile|deterministic|mixed_precision_reduce|dataset)|debug\.deterministic.*"
+)
 
 
 def translate(sheet: Sheet) -> None:
-    sheet.put("model", sheet.take("model.hf_assets_path") or sheet.take("model.tokenizer_path"))
-    sheet.put("init", "pretrained" if sheet.take("checkpoint.initial_load_in_hf") else "random")
+    sheet.explain(_HARMLESS)
+    start, is_hf = sheet.take("checkpoint.initial_load_path"), sheet.take("checkpoint.initial_load_in_hf")
+    if start and not is_hf:
+        raise Refused(
+            f"checkpoint.initial_load_path starts from {start}, in torchtitan's own format. Convert it to Hugging "
+            "Face's, name that there, and set checkpoint.initial_load_in_hf."
+        )
+    assets = sheet.take("model.hf_assets_path") or sheet.take("model.tokenizer_path")
+    sheet.put("model", start or assets)
+    sheet.put("tokenizer", assets if start else None)
+    sheet.put("init", "pretrained" if is_hf else "random")
     flavor = f"{sheet.take('model.name', 'llama3')} {sheet.take('model.flavor', 'debugmodel')}"
     sheet.note(f"The architecture comes from the config.json in model, which should be that of {flavor}.")
     sheet.copy("output", "job.dump_folder")
-    sheet.copy("seed", "training.seed")
+    sheet.copy("seed", "training.seed", sheet.take("debug.seed"))
     if path := sheet.take("training.dataset_path"):
         sheet.put("data.train", path)
     elif sheet.peek("training.dataset") == "c4":
         sheet.take("training.dataset")
         sheet.put("data.train", {"path": "allenai/c4", "name": "en"})
         sheet.note("Data is tokenized before the run, not streamed. Give C4 a limit to take only its first rows.")
+    elif name := sheet.peek("training.dataset"):
+        sheet.note(f"Its data set, {name}, is made by Python code, which Sapwood doesn't run. Name the rows.")
+    if sheet.peek("validation.enable"):
+        sheet.note("It validates as it trains. For that, name the rows in data.eval, and set eval.every.")
     sheet.put("data.max_length", length := sheet.whole("training.seq_len", 2048))
     sheet.note("Documents don't see each other, as with torchtitan's block_causal mask.")
     sheet.put("steps", sheet.whole("training.steps", 10000))

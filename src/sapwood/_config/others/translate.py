@@ -36,6 +36,7 @@ def translate(words: list[str], devices: int | None) -> str:
         _TRAINERS[trainer][0](sheet := Sheet(theirs, devices or _stated_devices(text)))
     except (ValueError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
         raise Refused(f"{source} has a value that can't be read: {first_line(error)}.") from None
+    sheet.refuse_the_rest()
     try:
         load([{"model": "any"} | sheet.ours])
     except Refused as refusal:

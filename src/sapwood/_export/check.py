@@ -1,0 +1,43 @@
+"""Checks an exported folder against the class that its config declares, before the folder is published."""
+
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+
+from sapwood._errors import SapwoodError
+from sapwood._models.hf_classes import as_stored, new_transformers_model
+from sapwood._models.pretrained import PretrainedModel
+
+_DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
+
+
+def check_model(folder: Path, runs_code: bool) -> None:
+    """Only the files' headers are read."""
+    written = PretrainedModel(str(folder), folder, runs_code=runs_code)
+    stored: dict[str, tuple[tuple[int, ...], str]] = {}
+    for file in written.weight_files():
+        with safe_open(file, "pt") as tensors:
+            parts = {name: tensors.get_slice(name) for name in tensors.keys()}  # noqa: SIM118
+            stored |= {name: (tuple(part.get_shape()), part.get_dtype()) for name, part in parts.items()}
+    with torch.device("meta"):
+        model = new_transformers_model(written)
+    further_names = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
+    own = {name: tensor for name, tensor in model.state_dict().items() if name not in further_names}
+    # transformers loads its own names as well as the published ones.
+    wanted = own if own.keys() == stored.keys() else as_stored(model, own)
+
+    dtype = _DTYPE_NAMES[written.config.dtype or torch.float32]
+    faults = [f"has no place for {name}" for name in stored if name not in wanted]
+    for name, tensor in wanted.items():
+        if name not in stored:
+            faults.append(f"would lack {name}")
+        elif stored[name][0] != tensor.shape:
+            faults.append(f"takes {name} as {list(tensor.shape)}, not {list(stored[name][0])}")
+        elif tensor.is_floating_point() and stored[name][1] != dtype:
+            faults.append(f"is declared as {dtype}, and {name} is {stored[name][1]}")
+    if faults:
+        raise SapwoodError(
+            f"The export was abandoned: {type(model).__name__} {faults[0]}. That is a fault in Sapwood, "
+            "and the run's checkpoints still hold the trained weights."
+        )
