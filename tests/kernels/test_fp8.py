@@ -30,7 +30,7 @@ class ScaledMatmuls(TorchDispatchMode):
     count = 0
 
     def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
-        if operation.name() == "aten::_scaled_mm":
+        if operation.name() == "sapwood::emulated_scaled_mm":
             left, right = arguments[:2]
             assert left.is_contiguous() and right.T.is_contiguous() and right.shape[0] % 16 == right.shape[1] % 16 == 0
             self.count += 1

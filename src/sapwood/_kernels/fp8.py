@@ -49,11 +49,19 @@ def _scaled_matmul(a: Cast, b: Cast, dtype: torch.dtype) -> Tensor:
     """`a @ b.T`."""
     (left, left_scale), (right, right_scale) = a, b
     left, right = left.contiguous(), right.contiguous().T
-    if left.device.type == "cpu" and left_scale.ndim:  # which has no rowwise kernel
-        one = left_scale.new_ones(())
-        return (_compat.scaled_mm(left, right, one, one, dtype) * left_scale * right_scale.T).to(dtype)
     scales = (left_scale, right_scale.view(1, -1)) if left_scale.ndim else (left_scale, right_scale)
-    return _compat.scaled_mm(left, right, *scales, dtype)
+    return (_emulated if left.device.type == "cpu" else _compat.scaled_mm)(left, right, *scales, dtype)
+
+
+@torch.library.custom_op("sapwood::emulated_scaled_mm", mutates_args=())
+def _emulated(left: Tensor, right: Tensor, left_scale: Tensor, right_scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """PyTorch's own has no rowwise scales on a CPU, and on some takes seconds for the smallest matrices."""
+    return (left.float() @ right.float()).mul_(left_scale * right_scale).to(dtype)
+
+
+@_emulated.register_fake
+def _output_only(left: Tensor, right: Tensor, left_scale: Tensor, right_scale: Tensor, dtype: torch.dtype) -> Tensor:
+    return left.new_empty(left.shape[0], right.shape[1], dtype=dtype)
 
 
 class FP8(Matmuls):
