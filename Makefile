@@ -5,7 +5,7 @@ CPU_TORCH := torch==2.13.0
 VERSIONS_oldest := 'torch==2.11.*' 'transformers==5.17.*' 'numpy==2.0.*'
 VERSIONS_newest := --upgrade torch transformers
 GRADIENT_TESTS := tests/cuda/test_standin.py tests/kernels tests/models/test_gradients.py tests/models/test_experts.py
-GRADIENT_TESTS += tests/training/test_selfcheck.py
+GRADIENT_TESTS += tests/training/test_selfcheck.py tests/models/test_families.py::test_a_branching_forest_gives_transformers_gradient
 WHEELS_PYTHON ?= 3.12
 WHEELS_MACHINE ?= x86_64
 
@@ -31,7 +31,7 @@ test: .venv/.dev
 	$(BIN)/pytest -n 2 -m "not slow and not gpu"
 
 test-slow: .venv/.dev
-	$(BIN)/pytest -n 2 --dist loadfile -m "slow and not gpu"
+	$(BIN)/pytest -n 2 --dist loadgroup -m "slow and not gpu"
 
 test-oldest test-newest: test-%: build/%/.ready
 	build/$*/bin/pytest -n 2 --dist worksteal $(GRADIENT_TESTS) $(ARGS)

@@ -63,6 +63,13 @@ CASES = [
     ("Llama-8B", "64xH100", 32768, "parallel.context=4 parallel.replicas=2"),
     ("Llama-70B", "64xH100", 8192, "parallel.tensor=4 memory.recompute=full"),
     ("Llama-70B", "512xH100", 8192, "memory.recompute=full"),
+    ("Qwen3.5-9B", "H100", 4096, "lora.rank=16"),
+    ("Qwen3.5-9B", "8xH100", 8192, "memory.recompute=full"),
+    ("Gemma-4-E4B", "H100", 4096, "lora.rank=16"),
+    ("Gemma-4-E4B", "8xH100", 8192, ""),
+    ("gpt-oss-20b", "H100", 4096, "lora.rank=16"),
+    ("gpt-oss-20b", "L4", 2048, "lora.rank=16 lora.quantize=nf4"),
+    ("gpt-oss-20b", "8xH100", 8192, ""),
 ]
 
 
@@ -142,6 +149,8 @@ def faked(ranks: int) -> Iterator[World]:
 
 def load_nothing(model) -> None:
     model.to_empty(device="cpu")
+    if model.config.tie_word_embeddings:
+        model.lm_head.weight = model.embeddings[0].weight
     for one in projections(model).values():
         one.matmuls.scales = [torch.ones(len(own), 1) for own in (one.shard.outputs, one.shard.inputs)]
 
@@ -154,7 +163,9 @@ def measure(shape: str, gpus: str | None, length: int, overrides: str) -> tuple[
         job, hardware = Job(config), described(gpus) if gpus else present("cpu")
         found = Planner(job, hardware, layout := layout_for(config, hardware)).estimate
     assert found.fits
-    plan = replace(found.plan, attention="tiled", compile=False, compile_loss=False, grouped_experts=False)
+    plan = replace(
+        found.plan, attention="tiled", compile=False, compile_loss=False, grouped_experts=False, fused_recurrence=False
+    )
     stats = ParamStats.of(job.spec.meta_model, layout.tensor, config.is_quantized)
     predicted = MemoryModel(stats, config.optimizer.name, plan, ForestLoad(length, length)).tensors().total
     tokens = np.random.default_rng(0).integers(0, 999, (2 * layout.dp_size, length), np.uint32) | TARGET

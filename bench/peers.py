@@ -19,7 +19,12 @@ def load(workload: Workload, precision: str):
     """As in Sapwood, weights that train are fp32 and frozen ones have the type of the arithmetic."""
     dtype = torch.bfloat16 if precision == "bf16" and workload.lora else torch.float32
     how = {"dtype": dtype, "attn_implementation": "sdpa"}
-    if workload.shape:
+    if workload.family:
+        config = AutoConfig.for_model(
+            workload.family, vocab_size=AutoConfig.from_pretrained(MODEL).vocab_size, **workload.shape
+        )
+        model = AutoModelForCausalLM.from_config(config, **how)
+    elif workload.shape:
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(MODEL, **workload.shape), **how)
     else:
         model = AutoModelForCausalLM.from_pretrained(MODEL, **how)

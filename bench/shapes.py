@@ -7,6 +7,8 @@ def llama(width: int, mlp: int, layers: int, heads: int, groups: int, vocabulary
 
 
 EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
+DELTANET = {"model_type": "qwen3_5_text", "linear_num_key_heads": 16, "linear_num_value_heads": 32, "head_dim": 256}
+GEMMA4 = {"model_type": "gemma4_text", "num_kv_shared_layers": 18, "final_logit_softcapping": 30.0}
 SHAPES = {
     "small": llama(256, 768, 8, 4, 2, 4096),
     "small-tied": llama(256, 768, 8, 4, 2, 16384, tie_word_embeddings=True),
@@ -16,4 +18,7 @@ SHAPES = {
     "Llama-8B": llama(4096, 14336, 32, 32, 8, 128256),
     "Qwen3-30B-A3B": llama(2048, 6144, 48, 32, 4, 151936, model_type="qwen3_moe", head_dim=128, **EXPERTS),
     "Llama-70B": llama(8192, 28672, 80, 64, 8, 128256),
+    "Qwen3.5-9B": llama(4096, 12288, 32, 16, 4, 248320, **DELTANET),
+    "Gemma-4-E4B": llama(2560, 10240, 42, 8, 2, 262144, **GEMMA4),
+    "gpt-oss-20b": llama(2880, 2880, 24, 64, 8, 201088, model_type="gpt_oss", num_local_experts=32),
 }

@@ -20,6 +20,11 @@ SMALL = {
     "num_attention_heads": 6,
     "num_key_value_heads": 2,
 }
+# Qwen3.5-0.8B at half its width and two thirds of its depth; and a Qwen3-MoE of about the same size.
+QWEN3_5 = {"hidden_size": 512, "intermediate_size": 1792, "num_hidden_layers": 16, "tie_word_embeddings": True}
+QWEN3_5 |= {"num_attention_heads": 4, "num_key_value_heads": 1, "linear_num_key_heads": 8, "linear_num_value_heads": 8}
+EXPERTS = {"hidden_size": 512, "num_hidden_layers": 8, "num_attention_heads": 8, "num_key_value_heads": 2}
+EXPERTS |= {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 256, "tie_word_embeddings": True}
 
 
 def sample(name: str) -> Path:
@@ -76,6 +81,7 @@ class Workload:
     examples: int = 16  # in a step
     peers: tuple[str, ...] = ("plain", "trl")
     shape: dict | None = None  # what a model that starts from random weights changes in MODEL's config
+    family: str | None = None  # or in this family's defaults; it then has MODEL's tokenizer alone
 
     def rows(self, steps: int) -> list[dict]:
         return random.Random(0).sample(self.all_rows(), steps * self.examples)
@@ -83,9 +89,15 @@ class Workload:
     def settings(self, folder: Path, steps: int) -> list[str]:
         """Sapwood's, for a run in `folder` on rows that this writes there."""
         (rows := folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in self.rows(steps)))
-        settings = [f"model={MODEL}", f"data.train={rows}", "data.shuffle=false", f"batch.examples={self.examples}"]
+        settings = [
+            f"model={self.family or MODEL}",
+            f"data.train={rows}",
+            "data.shuffle=false",
+            f"batch.examples={self.examples}",
+        ]
         settings += [f"lora.rank={RANK}", "export.merge=false"] if self.lora else []
         settings += ["init=random", f"model_config={json.dumps(self.shape)}"] if self.shape else []
+        settings += [f"tokenizer={MODEL}", "load_balance=0"] if self.family else []
         return [*settings, "device=cpu", f"output={folder}/run"]
 
 
@@ -95,4 +107,8 @@ WORKLOADS = {
     "banking77": Workload(banking77, lora=True, target=15),
     "pretraining": Workload(shakespeare, lora=False, target=1.2, examples=4, shape=SMALL),
     "dpo": Workload(preferences, lora=True, target=2, peers=("trl-dpo",)),
+    "qwen3.5-gsm8k": Workload(gsm8k, lora=True, target=1.8, shape=QWEN3_5, family="qwen3_5_text"),
+    "qwen3.5-banking77": Workload(banking77, lora=True, target=10, shape=QWEN3_5, family="qwen3_5_text"),
+    "experts-lora": Workload(gsm8k, lora=True, target=1.8, shape=EXPERTS, family="qwen3_moe"),
+    "experts-full": Workload(gsm8k, lora=False, target=1.8, shape=EXPERTS, family="qwen3_moe"),
 }

@@ -43,6 +43,11 @@ def smollm():
 
 
 @pytest.fixture(scope="session")
+def pythia():
+    return _from_hub("EleutherAI/pythia-70m")
+
+
+@pytest.fixture(scope="session")
 def gpt2():
     return _from_hub("openai-community/gpt2")
 

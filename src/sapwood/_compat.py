@@ -45,6 +45,14 @@ def varlen_gqa_options() -> dict[str, Any]:
     return {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
+@contextmanager
+def autograd_within_an_operator() -> Iterator[None]:
+    """A custom operator's body runs below autograd, where nothing is recorded even with gradients enabled."""
+    keys, keep = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with keep(keys.AutogradFunctionality, False), keep(keys.ADInplaceOrView, False), torch.enable_grad():
+        yield
+
+
 def foreach_norm(tensors: list[Tensor], order: int) -> Tensor:
     return torch.stack(torch._foreach_norm(tensors, order, dtype=torch.float32))
 
@@ -93,6 +101,11 @@ def all_gather(rows: Tensor, size: int, group: str) -> Tensor:
 def reduce_scatter(rows: Tensor, size: int, group: str) -> Tensor:
     ops = torch.ops._c10d_functional
     return ops.wait_tensor(ops.reduce_scatter_tensor(rows, "sum", size, group))
+
+
+def all_to_all(rows: Tensor, size: int, group: str) -> Tensor:
+    ops, splits = torch.ops._c10d_functional, [rows.shape[0] // size] * size
+    return ops.wait_tensor(ops.all_to_all_single(rows, splits, splits, group))
 
 
 def all_reduce(tensor: Tensor, operation: str, group: str) -> Tensor:

@@ -143,3 +143,10 @@ def test_a_model_too_large_for_the_reference_is_cut_down(job, models, monkeypatc
     result = sapwood.verify(job, model=models("llama", num_hidden_layers=6))
     assert result["ok"] and result["cut_down"]
     assert said in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_model_that_magnifies_rounding_passes(job, pythia):
+    """Its last layers' attention scores are in the tens of thousands."""
+    found = sapwood.verify(job, "data.chat_template=basic", model=pythia, lora={"rank": 8})
+    assert found["ok"] and 5e-4 < found["direction_error"] < found["gradient_tolerance"] <= 0.04

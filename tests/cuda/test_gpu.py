@@ -50,8 +50,16 @@ def test_a_config_verifies(job, capsys, more):
 
 @pytest.mark.parametrize("more", [{}, {"precision": "fp16", "lora": {"rank": 3}}, {"compile": True}], ids=str)
 def test_grouped_experts_pass_the_start_up_check(job, models, capsys, more):
-    """PyTorch's kernel where the GPU has it, and ours in fp16. A router's near ties make `verify` too coarse here."""
+    """PyTorch's kernel where the GPU has it, and ours in fp16."""
     assert sapwood.train(job, more, model=models("qwen3-moe", **WIDE))["step"] == 3
+    assert "Warning" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("more", [{}, {"compile": True, "lora": {"rank": 16}}], ids=str)
+@pytest.mark.parametrize("family", ["qwen3.5-moe", "gemma4", "gpt-oss", "nemotron-h"])
+def test_every_kind_of_layer_verifies(job, models, capsys, family, more):
+    """With `fla-core` installed, on its kernels."""
+    assert sapwood.verify(job, more, model=models(family, **WIDE))["ok"]
     assert "Warning" not in capsys.readouterr().err
 
 

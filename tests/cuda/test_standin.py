@@ -78,13 +78,38 @@ def by_step(result, what):
     return [after[what] - before[what] for before, after in pairwise(result["counts"])]
 
 
-@pytest.mark.parametrize("gpu", standin.GPUS)
+@cache
+def cases_for_kinds():
+    """Each kind of layer, with each number format and layout. Compiled, each would take minutes."""
+    usual = {"gpu": "H100", "optimizer": "adamw", "pairs": False, "offload": "none", "mlp_chunk": "none", "share": True}
+    ways = [
+        {"precision": "fp8_rowwise", "trained": "dropout", "layout": "tensor", "recompute": "selective"},
+        {"precision": "bf16", "trained": "all", "layout": "context", "recompute": "full", "optimizer": "muon"},
+        {"precision": "bf16", "trained": "qlora", "layout": "sharded", "recompute": "none", "mlp_chunk": 96},
+    ]
+    found = [
+        usual | way | {"family": one, "attention": "tiled", "compile": False} for one in tiny.KINDS for way in ways
+    ]
+    sinks = {"family": "gpt-oss", "attention": "flash", "compile": False, "layout": "alone"}
+    return [*found, usual | ways[1] | sinks]
+
+
+def wide(family):
+    heads = {"qk_nope_head_dim": 48, "qk_rope_head_dim": 16, "v_head_dim": 32, "head_dim": ...}
+    return WIDE | {
+        "deepseek-v3": heads,
+        "gemma4": {"global_head_dim": 512},
+        "qwen3.5-moe": {"intermediate_size": ...},
+    }.get(family, {})
+
+
+@pytest.mark.parametrize("gpu", [*standin.GPUS, "kinds"])
 def test_every_pair_of_options_takes_three_steps_with_one_wait_each(models, chats, tmp_path, gpu):
     pairs = tiny.write_jsonl(tmp_path / "pairs.jsonl", tiny.pairs(32))
 
     def settings(case):
         return TRAINED[case["trained"]] | {
-            "model": str(models(case["family"], **WIDE)),
+            "model": str(models(case["family"], **wide(case["family"]))),
             "data.train": str(pairs if case["pairs"] else chats),
             "steps": 4,  # the last also saves, which waits
             "batch": {"examples": 8, "micro_tokens": 256, "share_prefixes": case["share"]},
@@ -94,9 +119,9 @@ def test_every_pair_of_options_takes_three_steps_with_one_wait_each(models, chat
             **{key: case[key] for key in ("precision", "attention", "compile")},
         }
 
-    own = [case for case in cases() if case["gpu"] == gpu]
+    own = cases_for_kinds() if gpu == "kinds" else [case for case in cases() if case["gpu"] == gpu]
     wrong = []
-    for case, result in zip(own, train_on(gpu, list(map(settings, own)), tmp_path), strict=True):
+    for case, result in zip(own, train_on(own[0]["gpu"], list(map(settings, own)), tmp_path), strict=True):
         if "error" in result or result["warnings"] or by_step(result, "waits") != [1, 1, 1]:
             wrong.append(f"{case}\n{result.get('error') or (result['warnings'], by_step(result, 'waits'))}")
     assert own and not wrong, "\n\n".join(wrong)

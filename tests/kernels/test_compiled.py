@@ -17,7 +17,7 @@ import sapwood
 from sapwood._data.batches import Batch
 from sapwood._errors import Refused
 from sapwood._kernels import linear, pointwise
-from sapwood._kernels.grouped import grouped_linear
+from sapwood._kernels.grouped import Runs, grouped_linear
 from sapwood._kernels.logprobs import HeadConfig, Targets, log_probs
 from sapwood._kernels.matmul import Matmuls
 from sapwood._parallel.collectives import Group
@@ -31,7 +31,8 @@ FUNCTIONS = {
     "_RMSNorm": lambda x, a, b, _: pointwise.rms_norm(x * b, a[0], 1e-5),
     "_Rotate": lambda x, a, b, _: pointwise.rotate((x * a * b)[:, None], a.detach()[:, None], b.detach()[:, None, :4]),
     "_Gate": lambda x, a, b, _: pointwise.gate(x, a * b, "silu"),
-    "_Grouped": lambda x, a, b, _: grouped_linear(x, ENDS, [a, b], None, lambda stack, dtype: stack.to(dtype)),
+    "_ClampedGate": lambda x, a, b, _: pointwise.clamped_gate(x, a * b, 1.0, 1.7),
+    "_Grouped": lambda x, a, b, _: grouped_linear(x, Runs(ROWS, ENDS, False), torch.stack([a, b]), Matmuls()),
     "_Weighted": lambda x, a, b, _: log_probs(x, a * b, Targets(ROWS, TOKENS, torch.ones(8)), HeadConfig()).loss,
     "_Unweighted": lambda x, a, b, _: log_probs(x, a * b, Targets(ROWS, TOKENS), HeadConfig()).log_probs,
     "_Exchange": lambda x, a, b, group: group.reduce_scatter(group.all_gather(x * a) * b),
@@ -87,10 +88,27 @@ def test_a_compiled_block_that_is_recomputed_saves_only_its_inputs(models, monke
         ("llama", {"lora": {"rank": 4, "dora": True}, "memory.mlp_chunk": 96}),
         ("qwen3-moe", {"memory.recompute": "full", "load_balance": 0.5}),
         ("mixtral", {"lora": {"rank": 4}}),
+        ("qwen3.5", {"lora": {"rank": 4}, "memory.recompute": "selective"}),
+        ("gemma4", {"memory.recompute": "full"}),
+        ("gpt-oss", {"memory.mlp_chunk": 96}),
+        ("nemotron-h-latent", {"load_balance": 0.1}),
     ],
-    ids=["lora", "all", "qlora-selective", "dora-chunked", "experts-recomputed", "experts-lora"],
+    ids=[
+        "lora",
+        "all",
+        "qlora",
+        "dora",
+        "experts-recomputed",
+        "experts-lora",
+        "deltanet",
+        "shared-keys",
+        "sinks",
+        "mamba",
+    ],
 )
-def test_compiled_gradients_are_the_eager_ones(models, capsys, family, more):
+def test_compiled_gradients_are_the_eager_ones(models, capsys, monkeypatch, request, family, more):
+    if request.node.callspec.id not in ("lora", "all", "experts-recomputed"):  # traced alike, with no code generated
+        monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
     settings = {"model": models(family), "precision": "fp32", "batch.micro_tokens": 512} | more
     compiled, eager = matrix.Session(settings, "compile=true"), matrix.Session(settings)
     proven = counters["stats"]["unique_graphs"]
@@ -112,7 +130,7 @@ def test_compiled_gradients_are_the_eager_ones_on_two_ranks(model, tmp_path, mor
     layout = (1, 1, 1, 2) if "parallel.tensor" in more else (1, 2, 1, 1)
     settings = {"model": str(model), "precision": "fp32", "data.max_length": 64, "optimizer.eps": 1e-3} | more
     cases = {"compiled": (layout, settings | {"compile": True}), "eager": (layout, settings)}
-    ranks, done = matrix.launch(tmp_path, 2, cases, backend="inductor")
+    ranks, done = matrix.launch(tmp_path, 2, cases, backend="inductor" if "lora" in more else "aot_eager")
     assert done.returncode == 0, done.stderr[-6000:]
     for index in range(3):
         found, expected = (

@@ -1,20 +1,30 @@
-"""Grouped experts give what experts that run one by one give."""
+"""Experts, held stacked: their kernels, their adapters, and the balance of their load."""
 
 import os
 import subprocess
 import sys
 from dataclasses import replace
 from importlib.util import find_spec
+from pathlib import Path
 
 import matrix
 import numpy as np
 import pytest
 import tiny
 import torch
-from reference import assert_same, example, random_examples
+from peft import PeftModel
+from reference import assert_same, example, ours, random_examples, their_gradient, theirs
+from safetensors.torch import load_file
 
+import sapwood
+from sapwood._commands.job import Job
+from sapwood._config.load import load
+from sapwood._config.schema import Lora
 from sapwood._data.batches import Batch
 from sapwood._kernels import grouped
+from sapwood._kernels.linear import dropout_mask
+from sapwood._models.layers import salt_of
+from sapwood._training.muon import direction
 
 STEPS = [
     Batch(1, random_examples(np.random.default_rng(0), 10, tiny.VOCABULARY)),
@@ -29,42 +39,91 @@ def sessions(folder, settings):
     ]
 
 
+@pytest.mark.parametrize("family", tiny.slow_but(["qwen3-moe", "gpt-oss"], "qwen3-moe"))
 @pytest.mark.parametrize(
     "lora",
     [
-        None,
-        {"rank": 8},
         {"rank": 3, "targets": ["experts.2.up_proj", "experts.4.down_proj"]},
-        {"rank": 3, "targets": ["experts.0.gate_proj"]},
-        {"rank": 3, "dropout": 0.2, "targets": ["experts.1.gate_proj", "down_proj"]},
         {"rank": 3, "dora": True, "targets": ["experts.1.gate_proj", "down_proj"]},
         {"rank": 3, "quantize": "nf4"},
     ],
     ids=str,
 )
-def test_grouped_experts_give_the_loops_gradient_as_they_train(models, lora):
-    both = sessions(models("qwen3-moe"), {"lora": lora, "optimizer.eps": 1e-3})
-    for step in *STEPS, STEPS[0]:
-        outcomes = [session.forward_backward(step) for session in both]
-        found, expected = ((o.metrics["loss"], t.gradients()) for o, t in zip(outcomes, both, strict=True))
-        if outcomes[1].grad_norm:  # or else the adapted experts were all idle
-            assert_same(found, expected, 2e-5)
-        else:
-            assert not outcomes[0].grad_norm
-        for session, outcome in zip(both, outcomes, strict=True):
-            session.optimizer.step(1e-2, outcome.grad_norm)
-    assert outcomes[1].grad_norm
+def test_adapters_on_some_experts_verify_and_merge(job, models, family, lora):
+    job |= {"model": models(family), "lora": lora, "data.eval": job["data.train"], "eval.limit": 4}
+    assert sapwood.verify(job)["gradient_error"] < 1e-5
+    last = sapwood.train(job)
+    assert sapwood.eval(job["output"], "eval.max_new_tokens=1")["loss"] == pytest.approx(last["eval_loss"], rel=1e-5)
+    if "quantize" not in lora:
+        merged = sapwood.eval(
+            last["adapter"], {"data.eval": job["data.train"], "eval.limit": 4}, "eval.max_new_tokens=1"
+        )
+        assert merged["loss"] == pytest.approx(last["eval_loss"], rel=1e-5)
 
 
-def test_no_pass_copies_the_experts_weights_together(models, monkeypatch):
-    session, stack, stacked = sessions(models("mixtral"), {"lora": {"rank": 2}})[0], torch.stack, []
-    monkeypatch.setattr(torch, "stack", lambda parts, *a, **k: (stacked.extend(parts), stack(parts, *a, **k))[1])
-    with torch.profiler.profile() as profile:
-        session.forward_backward(STEPS[0])
-    assert "sapwood::grouped_matmul" in {event.key for event in profile.key_averages()}
-    assert not {tensor.data_ptr() for tensor in stacked} & {
-        weight.data_ptr() for weight in session.runner.model.parameters()
-    }
+def test_each_expert_has_the_dropout_and_the_adapter_that_it_would_have_alone(models):
+    lora = Lora(rank=3, dropout=0.3, targets=("experts.1.up_proj", "experts.4.up_proj"))
+    stack = ours(models("qwen3-moe"), lora).get_submodule(name := "model.layers.1.mlp.experts.up_proj")
+    experts, x, noise = torch.arange(6).repeat_interleave(9), torch.randn(54, 32), torch.randint(2**32, (54,))
+    expected = torch.einsum("ri,roi->ro", x, stack.weight[experts])
+    for place, number in enumerate((1, 4)):
+        rows, salt = experts == number, salt_of(name.replace("experts", f"experts.{number}"))
+        kept = x[rows] * dropout_mask(noise[rows], salt, 32, 0.3) / 0.7
+        expected[rows] += 2 * kept @ stack.lora_A.weight[place].T @ stack.lora_B.weight[place].T
+    torch.testing.assert_close(stack(x, grouped.Runs(experts, torch.arange(9, 55, 9).int(), False), noise), expected)
+
+
+def test_muon_takes_each_expert_as_a_matrix_of_its_own():
+    stack = torch.randn(3, 12, 8) * torch.tensor([1, 100, 0.01])[:, None, None]
+    torch.testing.assert_close(direction(stack), torch.stack(list(map(direction, stack))))
+
+
+@pytest.mark.parametrize("more", [{}, {"batch": {"micro_tokens": 1, "share_prefixes": False}}], ids=["shared", "apart"])
+def test_a_bias_moves_against_each_experts_load_and_is_saved(job, models, more):
+    """The load is counted with transformers' router, over every token of the step."""
+    job |= {"model": models("deepseek-v3"), "load_balance": 0.01, "steps": 1, "schedule.name": "constant"} | more
+    model, chosen = theirs(job["model"]), []
+    (router := model.model.layers[1].mlp.gate).register_forward_hook(lambda _, __, output: chosen.append(output[-1]))
+    their_gradient(model, next(iter(Job(load([job])).batches())).examples)
+    loads = torch.cat(chosen).flatten().bincount(minlength=8).float()
+    expected = router.e_score_correction_bias + 0.01 * (loads.mean() - loads).sign()
+
+    def bias_of(result):
+        return load_file(Path(result["model"], "model.safetensors"))["model.layers.1.mlp.gate.e_score_correction_bias"]
+
+    torch.testing.assert_close(bias_of(sapwood.train(job, "export.dtype=bf16", "schedule.warmup=0")), expected)
+    resumed, unbroken = (
+        sapwood.train(job, "schedule.warmup=0", steps=3, output=f"{job['output']}{end}") for end in ("", "2")
+    )
+    assert torch.equal(bias_of(resumed), bias_of(unbroken))
+    with pytest.raises(sapwood.Refused, match="which an adapter can't hold"):
+        sapwood.plan(job, lora={})
+
+
+def test_the_transformers_path_counts_and_adapts_the_experts_that_run(job, models):
+    sizes = {"num_experts": 16, "num_experts_per_tok": 2, "intermediate_size": 48}
+    job |= {"model": models("olmoe", **sizes), "lora": {"rank": 2}}
+    plan, idle = sapwood.plan(job, lora=None), 2 * 14 * 3 * 32 * 48
+    assert plan["path"].startswith("transformers") and plan["active_parameters"] == plan["parameters"] - idle
+    assert plan["flops_per_token"] < 6.5 * plan["active_parameters"]
+    assert sapwood.verify(job)["gradient_error"] < 1e-5
+    last = sapwood.train(job)
+    before, after = theirs(job["model"]), theirs(last["model"])
+    assert not torch.equal(*(one.model.layers[0].mlp.experts.down_proj for one in (before, after)))
+    merged = PeftModel.from_pretrained(before, last["adapter"]).merge_and_unload()
+    torch.testing.assert_close(merged.state_dict(), after.state_dict())
+
+
+@pytest.mark.parametrize(
+    "family", tiny.slow_but(["mixtral", "gpt-oss", "gemma4-moe", "deepseek-v3", "qwen3.5-moe-vl"], "gpt-oss")
+)
+@pytest.mark.parametrize("targets", [["all"], ["o_proj", "down_proj"]], ids=str)
+def test_an_adapter_with_experts_goes_on_from_where_it_was(job, models, family, targets):
+    targets = [one.replace("down_proj", "w2") for one in targets] if family == "mixtral" else targets
+    job |= {"data.eval": job["data.train"], "eval.limit": 4}
+    first = sapwood.train(job, model=models(family), lora={"rank": 2, "targets": targets})
+    second = sapwood.train(job, model=first["adapter"], lora={}, output=f"{job['output']}2")
+    assert tiny.metrics(second["output"], "eval_loss")[0]["eval_loss"] == pytest.approx(first["eval_loss"], rel=1e-6)
 
 
 @pytest.mark.slow

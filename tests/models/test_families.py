@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,23 +16,51 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import sapwood
+from sapwood._commands.model_files import ModelFiles
+from sapwood._config.load import load
+from sapwood._config.schema import Lora
 from sapwood._data.packer import ForestPacker
+from sapwood._export.huggingface import write_adapter
 from sapwood._models.decoder import Decoder
-from sapwood._models.families import FAMILIES
+from sapwood._models.families.registry import FAMILIES, MULTIMODAL
+from sapwood._models.peft_files import to_peft
+from sapwood._models.sources import InMemorySource
 
 EXAMPLES = random_examples(np.random.default_rng(0), 12, tiny.VOCABULARY)
-SPARSE = ("mixtral", "qwen3-moe")
+SPARSE = ("mixtral", "qwen3-moe", "qwen3.5-moe-vl", "qwen3-next", "gpt-oss", "granite4")
 
 
 def test_the_suite_covers_every_family():
     assert {kind for kind, _ in tiny.FAMILIES.values()} == FAMILIES.keys()
+    assert {kind for kind, _ in tiny.MULTIMODAL.values()} == MULTIMODAL.keys()
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_a_branching_forest_gives_transformers_gradient(models, family):
     model = ours(models(family))
     assert isinstance(model, Decoder)
-    assert_same(our_gradient(model, EXAMPLES), their_gradient(theirs(models(family)), EXAMPLES), 2e-5)
+    assert_same(our_gradient(model, EXAMPLES), their_gradient(theirs(models(family)), EXAMPLES), 1e-5)
+
+
+@pytest.mark.parametrize(
+    "family", tiny.slow_but([one for one in tiny.FAMILIES if one not in SPARSE[:2]], "gpt-oss", "qwen3.5")
+)
+def test_a_branching_forest_gives_pefts_gradient(models, tmp_path, family):
+    """With the adapter as it is exported. PEFT would join those two families' gate and up, so `verify` checks them."""
+    model = ours(models(family), lora := Lora(rank=3))
+    loss, gradients = our_gradient(model, EXAMPLES)
+    files = ModelFiles(load([str(models(family))]))
+    write_adapter(
+        tmp_path,
+        files.origin,
+        InMemorySource({name: model.get_parameter(name).data for name in gradients}),
+        lora,
+        model,
+    )
+    expected = their_gradient(
+        PeftModel.from_pretrained(theirs(models(family)), tmp_path, is_trainable=True).eval(), EXAMPLES
+    )
+    assert_same((loss, to_peft(InMemorySource(gradients), model)[0]), expected, 1e-5)
 
 
 @pytest.mark.parametrize("lora", [None, {"rank": 2}], ids=["all", "lora"])
@@ -81,19 +110,27 @@ def test_by_default_longrope_stays_as_it_is_for_short_text(models):
 
 
 @pytest.mark.parametrize("lora", [None, {"rank": 2}])
-@pytest.mark.parametrize("family", SPARSE)
+@pytest.mark.parametrize("family", tiny.slow_but(SPARSE, "mixtral"))
 def test_load_balancing_is_transformers_term_for_each_sequence_however_the_step_is_cut(job, models, family, lora):
     for batch in {}, {"micro_tokens": 1}:
         result = sapwood.verify(job, {"batch": batch}, model=models(family), lora=lora, load_balance=0.5)
         assert result["gradient_error"] < 2e-5, result
 
 
-def test_only_active_experts_count_as_work(models):
-    model, (forest,) = ours(models("mixtral")), ForestPacker(99).forests([example([1, 2, 3, 4])])
-    in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
+@pytest.mark.parametrize("lora", [None, Lora(rank=2)], ids=["all", "lora"])
+@pytest.mark.parametrize("family", ["mixtral", "qwen3-next", "deepseek-v3", "gemma4", "nemotron-h-latent", "granite4"])
+def test_only_active_experts_count_as_work(models, family, lora):
+    """The counter sees neither attention nor the recurrence, so those are left out on both sides."""
+    model, (forest,) = ours(models(family), lora), ForestPacker(99).forests([example([1, 2, 3, 4])])
+    in_place = {
+        torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1],
+        torch.ops.sapwood.grouped_matmul: lambda x, matrices, *_, **__: 2 * x[0] * matrices[1] * matrices[2],
+        torch.ops.sapwood.grouped_weight_gradient: lambda grad, x, *_, **__: 2 * x[0] * x[1] * grad[1],
+    }
     with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
         model(model.prepare_inputs(forest), 1.0).loss.backward()
-    assert model.flops().of_forest(forest) == counter.get_total_flops() + (1 + 2 + 3 + 4) * 12 * 2 * 32
+    states = sum(block.token_mixer.flops_of_state(True) for block in model.blocks if block.token_mixer)
+    assert replace(model.flops(), per_key={}).of_forest(forest) == counter.get_total_flops() + 4 * states
 
 
 @pytest.mark.slow
@@ -110,16 +147,22 @@ def test_real_gpt2_gives_transformers_loss_fine_tunes_and_exports(job, gpt2, tmp
 NO_ATTENTION = dict.fromkeys(
     ["num_attention_heads", "num_key_value_heads", "max_position_embeddings", "intermediate_size"], ...
 )
+LEAKING = {
+    "layer_types": ["conv", "full_attention"],
+    "num_dense_layers": 1,
+    "num_experts": 4,
+    "moe_intermediate_size": 16,
+}
 OTHERS = {
-    "gpt_neox": ({"num_key_value_heads": ...}, True),
+    "starcoder2": ({}, True),
     "granitemoe": ({"num_local_experts": 3, "logits_scaling": 3.0}, True),
     "mamba": (NO_ATTENTION | {"state_size": 4}, False),
-    "lfm2": ({"layer_types": ["conv", "full_attention"]}, False),  # takes positions, but its convolution leaks
+    "lfm2_moe": (LEAKING, False),  # takes positions, but its convolution leaks
 }
 
 
 @pytest.mark.parametrize("lora", [None, {"rank": 2}], ids=["all", "lora"])
-@pytest.mark.parametrize("family", tiny.slow_but(OTHERS, "gpt_neox"))
+@pytest.mark.parametrize("family", tiny.slow_but(OTHERS, "starcoder2"))
 def test_a_model_with_no_description_trains_through_transformers(job, models, capsys, family, lora):
     (changes, packs) = OTHERS[family]
     job |= {"model": models(family, **changes), "lora": lora, "memory.recompute": "full", "steps": 2}
@@ -206,3 +249,34 @@ def test_mistrals_own_folder_is_the_same_model(models, tmp_path):
         json.dumps(sizes | {"norm_eps": 1e-6, "rope_theta": 1e4, "sliding_window": 5})
     )
     assert_same(our_gradient(ours(tmp_path), EXAMPLES), their_gradient(theirs(models("mistral")), EXAMPLES), 2e-5)
+
+
+@pytest.mark.parametrize("family", tiny.slow_but(tiny.KINDS, "granite4"))
+def test_every_kind_of_layer_pretrains_and_resumes_to_the_same_bits(job, models, capsys, family):
+    optimizer = {"name": ["adamw", "adamw8bit", "muon"][tiny.KINDS.index(family) % 3], "lr": 1e-2, "weight_decay": 0.1}
+    job |= {
+        "model": models(family),
+        "init": "random",
+        "optimizer": optimizer,
+        "schedule": {"name": "constant", "warmup": 0},
+    }
+    del job["optimizer.lr"]
+    sapwood.train(job, steps=2)
+    results = [sapwood.train(job, steps=4, output=f"{job['output']}{end}") for end in ("", "-unbroken")]
+    torch.testing.assert_close(*(load_file(Path(one["model"], "model.safetensors")) for one in results), atol=0, rtol=0)
+    assert results[0]["loss"] < tiny.metrics(job["output"])[0]["loss"] and "Warning" not in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lora", [None, {"rank": 4}], ids=["all", "lora"])
+@pytest.mark.parametrize("family", tiny.KINDS)
+def test_every_kind_of_layer_verifies_in_fp8_bf16_and_fp32(job, models, family, lora):
+    """A norm over a dozen features magnifies FP8's rounding as no published model's does, so those are wider here."""
+    wider = {
+        "qwen3.5-moe": {"hidden_size": 64, "linear_key_head_dim": 64, "linear_value_head_dim": 64},
+        "gemma4": {"hidden_size": 64, "head_dim": 32, "global_head_dim": 64, "hidden_size_per_layer_input": 64},
+    }
+    found = sapwood.verify(
+        job, "batch.examples=16", model=models(family, **wider.get(family, {})), lora=lora, precision="fp8"
+    )
+    assert found["ok"], {name: check for name, check in found["checks"].items() if not check["ok"]}

@@ -17,7 +17,7 @@ from sapwood._kernels import tiled
 from sapwood._kernels.logprobs import HeadConfig
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.slow_but(tiny.FAMILIES, "llama", "gemma4", "granite4"))
 def test_logits_match_transformers(models, family):
     """The log-prob of every token of the vocabulary, after one context."""
     context = np.random.default_rng(0).integers(0, tiny.VOCABULARY, 30).tolist()

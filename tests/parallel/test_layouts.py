@@ -13,7 +13,7 @@ from reference import assert_same_but_for_fp8, errors, plain_name, their_gradien
 from sapwood._config.schema import Lora
 from sapwood._parallel.context import deal
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("layouts")]
 USUAL = {"lora": None, "recompute": "none", "tied": False, "share": True, "micro_tokens": 64, "family": "llama"}
 CASES = {
     "-".join(f"{key}={value}" for key, value in case.items()).replace(" ", ""): case
@@ -38,6 +38,7 @@ RELATIVE = {
     "compiled": ({"compile": True, "lora": {"rank": 3}, "memory.recompute": "selective"}, 1e-5, [(1, 2, 1, 2)]),
     "compiled-all": ({"compile": True, "memory.recompute": "full"}, 1e-5, [(1, 1, 2, 1)]),
     "compiled-experts": ({"compile": True, "lora": {"rank": 3, "dropout": 0.1}}, 1e-5, [(1, 2, 1, 2)]),
+    "compiled-recurrent": ({"compile": True, "memory.recompute": "full"}, 1e-5, [(1, 1, 2, 1)]),
     "muon": ({"optimizer.name": "muon"}, 1e-4, [(1, 2, 1, 2)]),
     "dora": ({"lora": {"rank": 3, "dora": True}}, 1e-5, [(1, 2, 1, 2)]),
     "new-tokens": ({"lora": {"rank": 3}, "new_tokens": ["<a>", "<b>"]}, 1e-5, [(1, 2, 1, 2)]),
@@ -45,16 +46,16 @@ RELATIVE = {
     "ipo-lora": ({"dpo": {"loss": "ipo"}, "lora": {"rank": 3, "dropout": 0.1}}, 1e-5, [(1, 2, 2, 1), (2, 1, 1, 2)]),
     "fp16": ({"precision": "fp16"}, 1e-2, [(2, 2, 1, 1), (1, 1, 2, 2)]),
 }
+COMPILED = {"compiled-experts": "mixtral", "compiled-recurrent": "granite4-dense"}
 ALONE = (1, 1, 1, 1)
 EVERYTHING = CASES | {
-    f"{name}{layout}": USUAL | {"layout": layout, "more": more, "family": "mixtral" if "experts" in name else "llama"}
+    f"{name}{layout}": USUAL | {"layout": layout, "more": more, "family": COMPILED.get(name, "llama")}
     for name, (more, _, layouts) in RELATIVE.items()
     for layout in (ALONE, *layouts)
 }
-# Each family, with LoRA and without, is held against one process; `test_families` holds that against transformers.
-FAMILIES = [
-    (family, lora) for family in tiny.FAMILIES if family not in matrix.OPTIONS["family"] for lora in (None, {"rank": 3})
-]
+# Each other family, with LoRA or without, is held against one process; `test_families` holds that against transformers.
+OTHERS = [family for family in tiny.FAMILIES if family not in (*matrix.OPTIONS["family"], *tiny.KINDS)]
+FAMILIES = [(family, [None, {"rank": 3}][number % 2]) for number, family in enumerate(OTHERS)]
 EVERYTHING |= {
     f"{family}{lora}{layout}": USUAL
     | {"layout": layout, "family": family, "lora": lora, "tied": family in ("gpt2", "mpt")}
@@ -62,6 +63,31 @@ EVERYTHING |= {
     for family, lora in FAMILIES
     for layout in (ALONE, (1, 2, 1, 2))
 }
+# So is each kind of layer, in every pair of these.
+TRAINED = {
+    "all": {},
+    "dropout": {"lora": {"rank": 3, "dropout": 0.1}},
+    "nf4": {"lora": {"rank": 3, "quantize": "nf4"}},
+}
+KINDS = {
+    "-".join(map(str, case.values())): case
+    for case in matrix.every_pair(
+        {
+            "family": tiny.KINDS,
+            "layout": [(1, 2, 1, 1), (1, 1, 2, 1), (1, 1, 1, 2)],
+            "trained": list(TRAINED),
+            "recompute": ["none", "selective", "full"],
+        }
+    )
+    + [
+        {"family": one, "layout": (1, 1, 2, 2), "trained": "all", "recompute": "none"}
+        for one in ("qwen3.5-moe", "nemotron-h")
+    ]
+}
+for name, case in KINDS.items():
+    balanced = {"load_balance": 0.5} if case["trained"] == "all" and case["family"] not in ("gemma4", "lfm2") else {}
+    EVERYTHING[name] = USUAL | case | {"more": TRAINED[case["trained"]] | balanced}
+    EVERYTHING[f"{case['family']}-{case['trained']}"] = EVERYTHING[name] | {"layout": ALONE, "recompute": "none"}
 EVERYTHING |= {
     f"fp8-{mode}": USUAL | {"layout": (1, 2, 1, 1), "recompute": mode, "more": {"precision": "fp8"}}
     for mode in ("none", "selective", "full")
@@ -145,6 +171,14 @@ def test_every_family_shards_and_splits(results, family, lora):
     (alone,), ranks = results(f"{family}{lora}{ALONE}"), results(f"{family}{lora}{(1, 2, 1, 2)}")
     for index, step in enumerate(alone["steps"]):
         assert_close([rank["steps"][index]["gradients"] for rank in ranks], whole([step["gradients"]]), 1e-5)
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_every_kind_of_layer_with_every_option_gives_one_processs_gradient(results, name):
+    (alone,), ranks = results(f"{KINDS[name]['family']}-{KINDS[name]['trained']}"), results(name)
+    for index, step in enumerate(alone["steps"]):
+        assert_close([rank["steps"][index]["gradients"] for rank in ranks], whole([step["gradients"]]), 1e-5)
+        assert all(rank["steps"][index]["biases"] == step["biases"] for rank in ranks)
 
 
 @pytest.mark.parametrize("precision", FP8)

@@ -48,7 +48,7 @@ def test_an_objective_is_one_file_and_one_line(clone, job):
 
 @pytest.mark.slow
 def test_a_family_is_a_few_lines(clone):
-    insert(clone / "src/sapwood/_models/families.py", r"FAMILIES: .* = {\n", before=FAMILY, after=FAMILY_LINE)
+    insert(clone / "src/sapwood/_models/families/llama.py", r"FAMILIES: .* = {\n", before=FAMILY, after=FAMILY_LINE)
     insert(clone / "tests/support/tiny.py", r"FAMILIES = {\n", after=TINY_LINE)
     assert " passed" in run_in(clone, [sys.executable, "-m", "pytest", "tests/models", "-k", "seed-oss"])
     assert (FAMILY + FAMILY_LINE + TINY_LINE).count("\n") < 30

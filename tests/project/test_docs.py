@@ -20,8 +20,9 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def test_the_settings_page_is_the_schemas():
-    assert (ROOT / "docs/settings.md").read_text() == runpy.run_path(str(ROOT / "docs/settings.py"))["page"]()
+@pytest.mark.parametrize("name", ["settings", "families"])
+def test_a_generated_page_is_what_the_code_gives(name):
+    assert (ROOT / f"docs/{name}.md").read_text() == runpy.run_path(str(ROOT / f"docs/{name}.py"))["page"]()
 
 
 @pytest.mark.parametrize("file", sorted(ROOT.glob("examples/*.yaml")), ids=lambda file: file.name)

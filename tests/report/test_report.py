@@ -11,6 +11,8 @@ from sapwood._report.seen import Seen
 MARKUP = '<script>document.title = "ran"</script><img src="x" onerror="document.title = \'ran\'">'
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 
+pytestmark = pytest.mark.xdist_group("report")
+
 
 @pytest.fixture(scope="module")
 def visit():

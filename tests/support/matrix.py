@@ -154,9 +154,13 @@ def run_case(world, mesh, settings):
         result = session.forward_backward(batch)
         gradients = parts({name: gradient / result.loss_scale for name, gradient in session.gradients().items()})
         session.optimizer.step(LR, result.grad_norm, result.loss_scale)
+        session.runner.balance_experts()
+        biases = [bias.tolist() for bias in session.runner.model.balancing_biases.values()]
         reading = meter.read(batch, result.forests, is_last=True)
         flops = reading["tflops_per_device"] * reading["seconds"] * world.size
-        found.append({**result.metrics, "norm": result.grad_norm, "gradients": gradients, "flops": flops})
+        found.append(
+            {**result.metrics, "norm": result.grad_norm, "gradients": gradients, "flops": flops, "biases": biases}
+        )
     return {"steps": found, "weights": parts(weights)}
 
 

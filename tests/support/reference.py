@@ -1,10 +1,10 @@
 """The plain way to a gradient, with transformers and PEFT, and Sapwood's beside it."""
 
 import numpy as np
+import tiny
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM
-from transformers.core_model_loading import revert_weight_conversion
+from transformers import AutoConfig
 
 from sapwood._data.examples import TARGET, Example
 from sapwood._data.packer import ForestPacker
@@ -65,7 +65,8 @@ def plain_name(name):
 
 
 def theirs(folder, like=None, lora=None):
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
+    auto_class = tiny.auto_class(AutoConfig.from_pretrained(folder))
+    model = auto_class.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
     if lora:
         targets = "all-linear" if lora.targets == ("all",) else list(lora.targets)
         model = get_peft_model(
@@ -91,14 +92,30 @@ def their_gradient(model, examples):
     count, total = sum(example.targets for example in examples), 0.0
     for tokens, is_target in (sequence for example in examples for sequence in example.sequences()):
         ids, trained = torch.tensor(tokens.astype(np.int64)), torch.tensor(is_target[1:])
-        logits = model(input_ids=ids[None]).logits[0, :-1]
+        logits = model(input_ids=ids[None], use_cache=False).logits[0, :-1]
         loss = torch.nn.functional.cross_entropy(logits[trained], ids[1:][trained], reduction="sum") / count
         loss.backward()
         total += loss.item()
-    gradients = {plain_name(name): w.grad.clone() for name, w in model.named_parameters() if w.requires_grad}
-    return total, revert_weight_conversion(model, gradients) if "num_experts_per_tok" in vars(
-        model.config
-    ) else gradients
+    gradients = {plain_name(name): w.grad.clone() for name, w in model.named_parameters() if w.grad is not None}
+    return total, dict(pair for name, one in gradients.items() for pair in as_held(model.config.model_type, name, one))
+
+
+def as_held(kind, name, tensor):
+    """transformers' experts are parameters where Sapwood's are modules, and two families keep gate and up apart."""
+    name = name.replace("embed_out", "lm_head")
+    if kind == "mixtral":
+        name = name.replace(".mlp.", ".block_sparse_moe.").replace("down_proj", "w2")
+    if ".experts." not in name or "lora_" in name:
+        return [(name, tensor)]
+    if name.endswith("_bias"):
+        return [(name.replace("_bias", ".bias"), tensor)]
+    if name.endswith("gate_up_proj") and kind in ("mixtral", "qwen3_moe"):
+        halves = ("w1", "w3") if kind == "mixtral" else ("gate_proj", "up_proj")
+        return [
+            (f"{name.replace('gate_up_proj', half)}.weight", one)
+            for half, one in zip(halves, tensor.chunk(2, 1), strict=True)
+        ]
+    return [(f"{name}.weight", tensor.mT if kind == "gpt_oss" else tensor)]
 
 
 def errors(found, expected):

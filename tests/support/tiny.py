@@ -1,5 +1,6 @@
 """Tiny models, tokenizers and data, made on the spot."""
 
+import copy
 import json
 import random
 import subprocess
@@ -10,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -33,6 +34,35 @@ SIZES = {
 LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 GEMMA = {"head_dim": 16, "query_pre_attn_scalar": 9, "sliding_window": 6}
 UNGROUPED = {"intermediate_size": ..., "num_key_value_heads": ...}
+HYBRID = {"layer_types": ["linear_attention", "full_attention", "linear_attention"], "num_hidden_layers": 3}
+DELTANET = HYBRID | {"head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+# A head whose query misses its keys gives next to nothing, and a smaller eps would norm fp32's rounding up to 1e-5.
+DELTANET |= {"linear_key_head_dim": 8, "linear_value_head_dim": 12, "rms_norm_eps": 1e-4}
+SHARED = {
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 24,
+}
+BY_BIAS = {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 16, "routed_scaling_factor": 1.5}
+BY_BIAS |= {"n_group": 4, "topk_group": 2}
+LATENT = {"kv_lora_rank": 12, "qk_nope_head_dim": 8, "qk_rope_head_dim": 4, "v_head_dim": 6, "num_key_value_heads": 4}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8, "mscale": 1.0, "mscale_all_dim": 0.7}
+GEMMA4 = {"head_dim": 8, "global_head_dim": 16, "sliding_window": 6, "final_logit_softcapping": 2.0, "pad_token_id": 0}
+GEMMA4_SMALL = GEMMA4 | {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 12}
+GEMMA4_SMALL |= {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+GEMMA4_SMALL |= {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+GEMMA4_SPARSE = GEMMA4 | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA4_SPARSE |= {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 24}
+NEMOTRON = {"num_hidden_layers": ..., "head_dim": 8, "mamba_num_heads": 6, "mamba_head_dim": 8, "ssm_state_size": 4}
+NEMOTRON |= BY_BIAS | {"n_groups": 2, "chunk_size": 8, "moe_shared_expert_intermediate_size": 24}
+GRANITE = {"embedding_multiplier": 2.0, "attention_multiplier": 0.2, "residual_multiplier": 0.5, "logits_scaling": 3.0}
+GRANITE4 = (
+    GRANITE | HYBRID | {"mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8, "shared_intermediate_size": 24}
+)
+TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+QWEN_TOWER = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 32}
+QWEN_TOWER |= {"num_position_embeddings": 16, "patch_size": 2}
 # A name for each case, with its model type and what it changes.
 FAMILIES = {
     "llama": ("llama", {}),
@@ -74,7 +104,69 @@ FAMILIES = {
             "attn_config": {"clip_qkv": 1.0},
         },
     ),
+    "gpt-neox": ("gpt_neox", {"num_key_value_heads": ..., "rotary_pct": 0.5}),
+    "olmo3": ("olmo3", {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}),
+    "granite": ("granite", GRANITE),
+    "ministral3": ("ministral3", {"head_dim": 8, "rope_parameters": YARN | {"llama_4_scaling_beta": 0.3}}),
+    "qwen3.5": ("qwen3_5_text", DELTANET),
+    "qwen3.5-moe": ("qwen3_5_moe_text", DELTANET | SHARED | {"intermediate_size": ...}),
+    "qwen3-next": ("qwen3_next", DELTANET | SHARED | {"mlp_only_layers": [1], "norm_topk_prob": False}),
+    "gemma4": ("gemma4_text", GEMMA4_SMALL),
+    "gemma4-moe": ("gemma4_text", GEMMA4_SPARSE),
+    "gpt-oss": (
+        "gpt_oss",
+        {"head_dim": 16, "sliding_window": 5, "num_local_experts": 6, "num_experts_per_tok": 2, "swiglu_limit": 0.8},
+    ),
+    "deepseek-v3": (
+        "deepseek_v3",
+        BY_BIAS | LATENT | {"q_lora_rank": 20, "first_k_dense_replace": 1, "rope_parameters": YARN},
+    ),
+    "deepseek-v3-lite": (
+        "deepseek_v3",
+        BY_BIAS
+        | LATENT
+        | {"q_lora_rank": None, "first_k_dense_replace": 1, "rope_interleave": False, "v_head_dim": 16},
+    ),
+    "glm4-moe": (
+        "glm4_moe",
+        BY_BIAS | {"head_dim": 16, "use_qk_norm": True, "attention_bias": True, "n_shared_experts": 2},
+    ),
+    "nemotron-h": ("nemotron_h", NEMOTRON | {"hybrid_override_pattern": "M-*EM"}),
+    "nemotron-h-latent": (
+        "nemotron_h",
+        NEMOTRON | {"hybrid_override_pattern": "M*E", "moe_latent_size": 16, "use_bias": True},
+    ),
+    "granite4": ("granitemoehybrid", GRANITE4 | {"num_local_experts": 4, "tie_word_embeddings": True}),
+    "granite4-dense": ("granitemoehybrid", GRANITE4 | {"num_local_experts": 0, "position_embedding_type": "rope"}),
+    "lfm2": (
+        "lfm2",
+        {
+            "layer_types": ["conv", "full_attention", "conv"],
+            "num_hidden_layers": 3,
+            "conv_bias": True,
+            "block_multiple_of": 16,
+        },
+    ),
+    "qwen3-vl": ("qwen3_vl_text", {"head_dim": 16}),
 }
+# The cases that are multimodal models: the type of the whole, and its vision tower.
+MULTIMODAL = {
+    "qwen3-vl": ("qwen3_vl", QWEN_TOWER),
+    "qwen3.5-vl": ("qwen3_5", QWEN_TOWER),
+    "qwen3.5-moe-vl": ("qwen3_5_moe", QWEN_TOWER),
+    "gemma3-vl": ("gemma3", TOWER | {"image_size": 32}),
+    "gemma4-vl": ("gemma4", TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 16}),
+    "ministral3-vl": ("mistral3", TOWER | {"model_type": "pixtral", "head_dim": 8}),
+}
+FAMILIES |= {name: FAMILIES[name.removesuffix("-vl")] for name in MULTIMODAL if name != "qwen3-vl"}
+
+
+# Between them, every kind of layer that Llama and Mixtral don't have.
+KINDS = ["qwen3.5-moe", "gemma4", "gemma4-moe", "gpt-oss", "deepseek-v3", "nemotron-h", "granite4", "lfm2"]
+
+
+def auto_class(config):
+    return AutoModelForCausalLM if config.get_text_config() is config else AutoModelForImageTextToText
 
 
 def sentence(generator, most=8):
@@ -156,10 +248,22 @@ class Models:
             kind, own = FAMILIES.get(family, (family, {}))
             settings = {key: value for key, value in (SIZES | own | changes).items() if value is not ...}
             torch.manual_seed(0)
-            model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **settings))
+            if family in MULTIMODAL:
+                (kind, tower), text = MULTIMODAL[family], settings | {"model_type": kind}
+                settings = {"text_config": text, "vision_config": dict(tower)}
+                settings |= {key: text[key] for key in ["tie_word_embeddings"] if key in text}
+            config = AutoConfig.for_model(kind, **copy.deepcopy(settings))
+            model = auto_class(config).from_config(config)
             with torch.no_grad():  # at their usual start, norms and biases would hide mistakes
-                for weight in model.parameters():
+                for name, weight in model.named_parameters():
                     weight.add_(torch.randn_like(weight) * 0.1)
+                    if name.endswith("dt_bias"):  # and a state would be forgotten within a token
+                        weight.copy_(torch.linspace(-5, -2, len(weight)))
+                    if name.endswith("k_norm.weight") and "gemma4" in kind:  # which has no other scale for its scores
+                        weight.mul_(len(weight) ** -0.5)
+                for name, buffer in model.named_buffers():
+                    if name.endswith(("correction_bias", "layer_scalar")):
+                        buffer.add_(torch.randn_like(buffer) * 0.1)
             folder = self._made[key] = self._root / f"{family}-{len(self._made)}"
             model.save_pretrained(folder, max_shard_size=shard)
             tokenizer(template, eos).save_pretrained(folder)

@@ -11,7 +11,7 @@ from reference import ours
 import sapwood
 from sapwood._errors import Refused
 from sapwood._kernels import attention, fp8, linear, pointwise
-from sapwood._models import moe
+from sapwood._models import experts
 from sapwood._parallel import parallelize
 from sapwood._training.selfcheck import fault_in_flash, proven
 
@@ -41,7 +41,7 @@ def check(monkeypatch):
 
     def check(folder, *settings):
         job, plan = matrix.planned({"model": folder, "precision": "fp32"}, *settings)
-        plan = replace(plan, **EVERYTHING, grouped_experts=job.spec.has_tuned_experts)
+        plan = replace(plan, **EVERYTHING, grouped_experts=job.spec.meta_model.config.has_experts)
         kept = proven(job.spec, job.config, plan, matrix.alone())
         return {key for key, value in vars(kept).items() if value != vars(plan)[key]}
 
@@ -73,8 +73,12 @@ def plant_in_compiled_loss(monkeypatch):
 
 
 def plant_in_grouped_experts(monkeypatch):
-    grouped = moe.grouped_linear
-    monkeypatch.setattr(moe, "grouped_linear", lambda x, *rest: grouped(halving_the_gradient(x), *rest))
+    grouped = experts.grouped_linear
+    monkeypatch.setattr(
+        experts,
+        "grouped_linear",
+        lambda x, runs, *rest: grouped(halving_the_gradient(x) if runs.is_fused else x, runs, *rest),
+    )
 
 
 def plant_in_attention(monkeypatch):
@@ -158,7 +162,7 @@ def test_tensors_that_get_no_gradient_are_reported(job, monkeypatch, capsys):
 def test_experts_are_reported_when_none_of_them_gets_a_gradient(job, models, monkeypatch, capsys):
     monkeypatch.setattr(pointwise._Gate, "backward", staticmethod(lambda _, grad: (0 * grad, grad, None)))
     sapwood.train(job, model=models("mixtral"))
-    assert "8 trainable tensors got no gradient" in capsys.readouterr().err  # two layers of four experts
+    assert "2 trainable tensors got no gradient" in capsys.readouterr().err  # each layer's stack
 
 
 @pytest.mark.parametrize(

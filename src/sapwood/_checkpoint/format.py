@@ -3,6 +3,7 @@
 import hashlib
 import json
 import pickle
+import re
 import warnings
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from sapwood import _files
 from sapwood._errors import Refused, first_line
 from sapwood._models.sources import Region, RenamedSource, TensorSource
+from sapwood._models.stacking import with_experts_stacked
 from sapwood._runtime.world import World
 
 FORMAT = 1
@@ -118,7 +120,9 @@ class Checkpoint:
 
 
 def with_current_names(stored: TensorSource, trained: Collection[str]) -> TensorSource:
-    """Format 1 trained the language model of some composite models alone, under the names that it then has."""
+    """Earlier runs held each expert apart, and some multimodal models' language model alone, under its own names."""
+    if not any(re.search(r"\.experts\.\d", name) for name in trained):
+        stored = with_experts_stacked(stored)
     current = {name.replace(".language_model.", "."): name for name in trained}
 
     def renamed(key: str) -> str:

@@ -23,8 +23,10 @@ from sapwood._generation.stops import stop_settings
 from sapwood._models.adapters import MergedSource
 from sapwood._models.causal_lm import Feature
 from sapwood._models.formats import as_rounded_by_nf4
+from sapwood._models.initial_weights import result_weights
 from sapwood._models.pretrained import PretrainedModel
-from sapwood._models.sources import ChainedSource, SafetensorsSource, TensorSource
+from sapwood._models.published import published
+from sapwood._models.sources import ChainedSource, TensorSource
 
 _FORMATS = ("hf", "peft", "gguf")
 
@@ -80,7 +82,7 @@ def trained_weights(job: Job, run: Run, step: int | None) -> tuple[TensorSource,
     record, result = run.record(), "adapter" if job.config.lora else "model"
     if step is None and record.get("finished"):
         if not run.checkpoint(step := record["result_step"]).exists():
-            stored = SafetensorsSource(PretrainedModel(result, run.folder / result).weight_files())
+            stored = result_weights(job.spec, PretrainedModel(result, run.folder / result))
             return with_current_names(stored, job.spec.trainable_shapes), step
     elif step is None and run.checkpoints():
         say(f"The run hasn't finished, so this is its newest checkpoint, {run.checkpoints()[0].name}.")
@@ -112,8 +114,8 @@ def _write(
         elif format == "gguf":
             _write_gguf(job, trained, draft / "model.gguf", quantize)
         else:
-            weights, names = model.as_published(whole_weights(job, trained), list(job.spec.base_shapes))
-            write_model(draft, job.files.origin, weights, names, export_dtype(job.files.base, config.export.dtype))
+            whole = published(job.spec, whole_weights(job, trained), from_files=config.init == "pretrained")
+            write_model(draft, job.files.origin, whole, export_dtype(job.files.base, config.export.dtype))
         _files.write_text(
             draft / "README.md", model_card(config, job.files.base, format, step, run.record(), run.metrics())
         )
@@ -121,13 +123,15 @@ def _write(
 
 def _write_gguf(job: Job, trained: TensorSource, file: Path, quantize: str | None) -> None:
     """With a Modelfile beside it."""
-    from sapwood._export.gguf import write_gguf
+    from sapwood._export.gguf.writer import write_gguf
 
     model, template = job.spec.meta_model, job.files.template
     if not model.supports(Feature.GGUF):
         raise Refused(f"Because of {model.limiting_reason}, this model can't be put in GGUF. Use --format hf.")
     kind = quantize or {"bf16": "bf16", "fp32": "f32"}.get(job.config.export.dtype, "f16")
-    write_gguf(file, job.files.origin, model.config, whole_weights(job, trained), list(job.spec.base_shapes), kind)
+    write_gguf(file, job.files.origin, model.config, whole_weights(job, trained), job.spec.base_shapes, kind)
+    if job.files.base.text_config is not job.files.base.config:
+        say("The GGUF file holds the language model alone, so it takes only text.")
     ends = np.atleast_1d(stop_settings(job.files.base, template)["eos_token_id"]).tolist()
     stops = list(dict.fromkeys([template.end_of_turn, *(template.tokenizer.decode([end]) for end in ends)]))
     _files.write_text(file.with_name("Modelfile"), modelfile(file.name, template, job.files.system, stops))

@@ -12,10 +12,14 @@ from sapwood._data.batches import StoredBatches
 from sapwood._data.prepare import Datasets, Split, prepare, rules_for
 from sapwood._errors import Refused
 from sapwood._models.initial_weights import initial_weights
+from sapwood._models.pretrained import PretrainedModel
 from sapwood._models.sources import TensorSource
 from sapwood._models.spec import ModelSpec
 from sapwood._objectives.base import Objective
 from sapwood._objectives.registry import objective_for
+
+_BIAS_RATE = 1e-3  # DeepSeek-V3's
+_BALANCE_WEIGHT = 1e-3  # for a config that states none
 
 
 class Job:
@@ -25,7 +29,7 @@ class Job:
         self, config: Config, revisions: dict[str, str] | None = None, is_sketch: bool = False, split: Split = "rows"
     ) -> None:
         """The other arguments are those of `ModelFiles`."""
-        self.files = ModelFiles(config, dict(revisions or {}), is_sketch, must_tie=split == "stored tokens")
+        self.files = ModelFiles(config, dict(revisions or {}), is_sketch, is_format_1=split != "rows")
         self.config, self.split = self.files.config, split
 
     @classmethod
@@ -40,12 +44,7 @@ class Job:
     @cached_property
     def spec(self) -> ModelSpec:
         config, base = self.config, self.files.base
-        has_experts = ModelSpec(base).has_tuned_experts
-        if config.load_balance == "auto":
-            load_balance = base.config.router_aux_loss_coef if has_experts and config.init == "random" else 0.0
-        elif (load_balance := config.load_balance) and not has_experts:
-            raise Refused("load_balance is for a mixture of experts on the tuned decoder, and this model isn't one.")
-        return ModelSpec(base, config.lora, load_balance)
+        return ModelSpec(base, config.lora, _load_balance(config, base))
 
     def initial_weights(self) -> TensorSource:
         return initial_weights(self.spec, self.config.init, self.config.seed)
@@ -75,6 +74,24 @@ class Job:
         if self.config.init == "random":
             return min(0.6 / self.files.base.text_config.hidden_size, 3e-3)
         return self.objective.fine_tuning_lr()
+
+
+def _load_balance(config: Config, base: PretrainedModel) -> float:
+    model = ModelSpec(base).tuned_config
+    if model is None or not model.has_experts:
+        if config.load_balance not in ("auto", 0):
+            raise Refused("load_balance is for a mixture of experts on the tuned decoder, and this model isn't one.")
+        return 0.0
+    if model.balances_by_bias and config.lora:
+        if config.load_balance not in ("auto", 0):
+            raise Refused(
+                "This model balances its experts by a bias, which an adapter can't hold. Leave out load_balance."
+            )
+        return 0.0
+    if config.load_balance != "auto":
+        return config.load_balance
+    usual = _BIAS_RATE if model.balances_by_bias else getattr(base.text_config, "router_aux_loss_coef", _BALANCE_WEIGHT)
+    return usual if config.init == "random" else 0.0
 
 
 def split_of(record: dict[str, Any]) -> Split:

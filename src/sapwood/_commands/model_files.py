@@ -16,10 +16,10 @@ from sapwood._data.tokenizer import Tokenizer
 from sapwood._errors import Refused
 from sapwood._export.huggingface import Origin
 from sapwood._models.execution import DTYPES
+from sapwood._models.families.registry import TUNED_IN_FORMAT_1
 from sapwood._models.overrides import overridden
 from sapwood._models.peft_config import lora_of, trained_rows
 from sapwood._models.pretrained import NOWHERE, PretrainedModel, find_pretrained
-from sapwood._models.sources import SafetensorsSource
 from sapwood._models.ties import reason_to_untie
 from sapwood._models.tokens import add_tokens, has_tokenizer, load_tokenizer
 from sapwood._planner.hardware import present
@@ -30,13 +30,18 @@ class ModelFiles:
     """Reads no weights. Its `config` is the one given, with the settings of an adapter that goes on training."""
 
     def __init__(
-        self, config: Config, revisions: dict[str, str] | None = None, is_sketch: bool = False, must_tie: bool = False
+        self,
+        config: Config,
+        revisions: dict[str, str] | None = None,
+        is_sketch: bool = False,
+        is_format_1: bool = False,
     ) -> None:
         """`revisions` pins hub models by name, and gains those that are found. A sketch needs no tokenizer.
 
-        `must_tie` is for a run of format 1, which tied the head whenever config.json did.
+        A run of format 1 keeps its kind of model. It also tied the head whenever config.json did.
         """
-        self._must_tie = must_tie or config.overrides.get("tie_word_embeddings") is True
+        self._is_format_1 = is_format_1
+        self._must_tie = is_format_1 or config.overrides.get("tie_word_embeddings") is True
         self.config, self.revisions, self._is_sketch = config, {} if revisions is None else revisions, is_sketch
         _quiet_libraries()
         if config.lora and config.init == "pretrained" and self._found.adapter:
@@ -88,7 +93,9 @@ class ModelFiles:
 
     def _continue_adapter(self, asked: Lora, adapter: PretrainedModel) -> None:
         """The adapter's own settings stand in for those that the user left out."""
-        own = lora_of(adapter, SafetensorsSource(adapter.weight_files()))
+        own = lora_of(
+            adapter, by_layer=not self._is_format_1 and self._found.config.model_type not in TUNED_IN_FORMAT_1
+        )
         given = asked.model_dump(include=asked.model_fields_set)
         lora = own.model_copy(update={key: given[key] for key in given if key in ("dropout", "quantize")})
         for key in given.keys() & {"rank", "alpha", "dora", "rslora"}:
@@ -111,11 +118,15 @@ class ModelFiles:
                 raise Refused("The adapter already adds tokens. Merge it first, with `sapwood export`, to add more.")
             spellings = {row: [0] for row in rows}  # the adapter has the values
         if spellings and max(spellings) >= base.text_config.vocab_size:
-            base = base.changed({"vocab_size": max(spellings) + 1})
+            tables = (
+                "vocab_size",
+                *(["vocab_size_per_layer_input"] if hasattr(base.text_config, "vocab_size_per_layer_input") else []),
+            )
+            base = base.with_text_changed(dict.fromkeys(tables, max(spellings) + 1))
         if config.init == "pretrained" and not self._must_tie and (reason := reason_to_untie(base)):
             say(f"The head and the embedding are kept apart, though the model's config ties them: {reason}.")
             base = replace(base, unties=True)
-        return replace(base, spellings=spellings, must_tie=self._must_tie)
+        return replace(base, spellings=spellings, must_tie=self._must_tie, is_format_1=self._is_format_1)
 
     def _settings_for_an_architecture(self, base: PretrainedModel) -> dict[str, Any]:
         from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as classes

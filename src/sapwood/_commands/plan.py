@@ -124,7 +124,7 @@ class Planner:
             "devices": self._layout.devices,
             "layout": str(self._layout),
             "path": stats.model.path,
-            "parameters": stats.parameters,
+            "parameters": stats.parameters + self._job.spec.tower_parameters,
             "active_parameters": stats.active,
             "trainable_parameters": stats.trainable,
             **{key: getattr(plan, key) for key in ("precision", "attention", "compile", "recompute", "offload")},

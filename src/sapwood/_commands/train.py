@@ -31,6 +31,7 @@ from sapwood._data import summary
 from sapwood._errors import Refused, SapwoodError, Stopped
 from sapwood._export.huggingface import export_dtype
 from sapwood._models.execution import DTYPES
+from sapwood._models.published import notes_on_files
 from sapwood._models.sources import ChainedSource, TensorSource, shapes_of
 from sapwood._models.spec import ModelSpec
 from sapwood._parallel.mesh import Mesh
@@ -153,7 +154,8 @@ def _run_trainer(job: Job, run: Run, start: Start, runner: ModelRunner, optimize
 def _matching(checkpoint: Checkpoint, spec: ModelSpec) -> TensorSource:
     wanted = spec.trainable_shapes
     weights = with_current_names(checkpoint.weights, wanted)
-    known = wanted if spec.lora else shapes_of(spec.meta_model)  # format 1 saved other towers too, though none trained
+    # Biases that balance experts are saved too, as other towers were in format 1.
+    known = wanted if spec.lora else spec.base_shapes
     if odd := [name for name in wanted | weights.shapes if weights.shapes.get(name) != known.get(name)]:
         raise Refused(
             f"{checkpoint.folder} trains other weights than this config does, such as {odd[0]}. "
@@ -201,6 +203,8 @@ def _begin(job: Job, run: Run, plan: dict[str, Any], start: Start) -> None:
     summary.warn_of_repeats(counts, 0 if config.steps else config.epochs)
     if restart := int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)):
         say(f"Restart {restart}, after the failure described in {run.folder / 'failures'}.")
+    for note in notes_on_files(job.spec) if config.init == "pretrained" else ():
+        say(note)
     say(
         f"{count(counts['examples'], 'example')}, {count(counts['tokens'], 'token')}; "
         f"{count(batches.total, 'step')} at a peak learning rate of {start.identity['optimizer.lr']:g}."

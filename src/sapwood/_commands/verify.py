@@ -20,20 +20,29 @@ from sapwood._config.schema import Config
 from sapwood._console import say
 from sapwood._data.batches import Batch
 from sapwood._hashing import seed_of
+from sapwood._models.cut_down import cut_down
 from sapwood._models.formats import as_rounded_by_nf4
 from sapwood._models.initial_weights import initial_weights
-from sapwood._models.overrides import overridden
-from sapwood._models.plain import PlainModel
+from sapwood._models.plain import Jittered, PlainModel
 from sapwood._models.plain_fp8 import compare_fp8_matmuls
-from sapwood._models.pretrained import PretrainedModel
 from sapwood._models.sources import ChainedSource, InMemorySource, RandomInit, TensorSource, shapes_of
 from sapwood._models.spec import ModelSpec
+from sapwood._objectives.base import Objective
 from sapwood._objectives.registry import objective_for
 from sapwood._parallel.mesh import Mesh
 from sapwood._planner.hardware import Hardware, host_memory
 from sapwood._runtime.watch import watched
 from sapwood._runtime.world import World
-from sapwood._training.agreement import TOLERANCES, Agreement, Gradient, InnerProducts, compare, judge
+from sapwood._training.agreement import (
+    TOLERANCES,
+    Agreement,
+    Gradient,
+    InnerProducts,
+    compare,
+    judge,
+    tolerance_for,
+    widened,
+)
 from sapwood._training.runner import ModelRunner
 
 _MOST_TOKENS = 8192
@@ -88,13 +97,24 @@ class _Check:
             objective.reference.add(batch.examples, runner.score(Batch(0, batch.examples)))
         batch = objective.move_off_start(batch)
         result = runner.forward_backward(objective, objective.prepare(batch))
+        weights = as_rounded_by_nf4(self._spec.meta_model, self._weights) if plan.is_nf4 else self._weights
+        plain = partial(self._plain, objective, batch, runner.dropout_seed(batch))
         if world.rank == 0 and not self._expected.tensors:
-            weights = as_rounded_by_nf4(self._spec.meta_model, self._weights) if plan.is_nf4 else self._weights
-            model = PlainModel(self._spec, weights, runner.dropout_seed(batch))
-            self._expected = Gradient(*model.gradient(objective.plain_losses(model, batch), batch.targets))
+            self._expected = plain(weights)
         products = compare(runner.weights, result.loss_scale, self._expected.tensors, self._mesh)
-        tolerance = TOLERANCES[plan.precision.removesuffix("_rowwise")]
-        return world.run_on_rank0(lambda: judge(products, tolerance, result.metrics["loss"], self._expected.loss))
+
+        def judged() -> Agreement:
+            losses = result.metrics["loss"], self._expected.loss
+            tolerance = tolerance_for(plan.precision, bool(self._spec.meta_model.idle_parameters()))
+            if (agreement := judge(products, tolerance, *losses)).ok or plan.precision != "fp32":
+                return agreement
+            return judge(products, widened(tolerance, self._expected, plain(Jittered(weights))), *losses)
+
+        return world.run_on_rank0(judged)
+
+    def _plain(self, objective: Objective, batch: Batch, seed: int | None, weights: TensorSource) -> Gradient:
+        model = PlainModel(self._spec, weights, seed)
+        return Gradient(*model.gradient(objective.plain_losses(model, batch), batch.targets))
 
     def fp8_matmuls(self, plan: Plan) -> Agreement:
         def check() -> Agreement:
@@ -106,17 +126,21 @@ class _Check:
 
 
 def _in_fp32(plan: Plan) -> Plan:
-    """The fused attention kernels have no fp32."""
+    """The fused kernels have no fp32."""
     attention = "tiled" if plan.attention == "flash" else plan.attention
-    return replace(plan, precision="fp32", trained_dtype="fp32", attention=attention)
+    return replace(plan, precision="fp32", trained_dtype="fp32", attention=attention, fused_recurrence=False)
 
 
 def _model_to_check(job: Job, world: World) -> tuple[ModelSpec, TensorSource]:
     """The job's own, or as much of it as the reference has room for, with its adapters away from their start."""
     most_parameters = world.run_on_rank0(lambda: min(_MOST_PARAMETERS, host_memory() / _BYTES_FOR_A_PARAMETER))
-    base, is_narrowed = _cut_down(job.spec.base, most_parameters)
-    spec = job.spec if base is job.spec.base else replace(job.spec, base=base)
-    start = initial_weights(spec, "random", job.config.seed) if is_narrowed else world.rank0_first(job.initial_weights)
+    spec, small = job.spec, cut_down(job.spec.base, most_parameters)
+    if small:
+        spec, narrower = replace(spec, base=small.base), f", {small.divisor} times narrower" * (small.divisor > 1)
+        how = f"{small.layers} layers{narrower}{'' if small.keeps_weights else ' and with random weights'}"
+        say(f"The model is too large for the reference, so this is its architecture cut down to {how}.")
+    is_drawn = small and not small.keeps_weights
+    start = initial_weights(spec, "random", job.config.seed) if is_drawn else world.rank0_first(job.initial_weights)
     return spec, ChainedSource(_moved_adapters(shapes_of(spec.meta_model), job.config.seed), start)
 
 
@@ -125,32 +149,6 @@ def _shortened(batch: Batch) -> Batch:
     examples = sorted(batch.examples, key=len)
     fitting = sum(tokens <= _MOST_TOKENS for tokens in accumulate(map(len, examples)))
     return replace(batch, examples=examples[: max(fitting, 1)])
-
-
-def _cut_down(base: PretrainedModel, most_parameters: float) -> tuple[PretrainedModel, bool]:
-    """First to its first layers; if that isn't enough, narrower too, which leaves no use for its weights."""
-
-    def is_too_large(candidate: PretrainedModel) -> bool:
-        return sum(map(math.prod, shapes_of(ModelSpec(candidate).meta_model).values())) > most_parameters
-
-    if not is_too_large(base):
-        return base, False
-    config = base.text_config
-    kinds = getattr(config, "layer_types", None) or []
-    layers = min(max([2, *(kinds.index(kind) + 1 for kind in kinds)]), config.num_hidden_layers)
-    changes = {"num_hidden_layers": layers}
-    widths = [
-        name
-        for name in ("hidden_size", "intermediate_size", "moe_intermediate_size", "head_dim")
-        if getattr(config, name, None)
-    ]
-    divisor = 1
-    while is_too_large(small := overridden(base, changes)) and divisor < 16:
-        divisor *= 2
-        changes |= {name: getattr(config, name) // divisor for name in widths}
-    narrower = f", {divisor} times narrower and with random weights" if divisor > 1 else ""
-    say(f"The model is too large for the reference, so this is its architecture cut down to {layers} layers{narrower}.")
-    return small, divisor > 1
 
 
 def _moved_adapters(shapes: dict[str, tuple[int, ...]], seed: int) -> TensorSource:

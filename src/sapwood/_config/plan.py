@@ -16,6 +16,7 @@ class Plan:
     compile: bool = False  # the blocks
     compile_loss: bool = False
     grouped_experts: bool = False
+    fused_recurrence: bool = False  # on fla-core's kernels
     recompute: str = "none"
     offload: str = "none"
     mlp_chunk: int | None = None

@@ -412,7 +412,7 @@ class Config(Section):
     """`sft` is next-token cross-entropy, and `dpo` preference tuning. `auto`: `dpo` for preference pairs."""
     dpo: Dpo = Dpo()
     load_balance: Amount | Auto = "auto"
-    """The weight of the experts' load-balancing term. `auto`: the model's own from random weights, else 0."""
+    """The weight of the experts' balancing term, or the rate of their bias. `auto`: 0, unless from random weights."""
     device: Literal["auto", "cpu", "cuda", "mps", "xpu"] = "auto"
     """`auto`: an accelerator if there is one."""
     precision: Literal["auto", "fp32", "bf16", "fp16", "fp8", "fp8_rowwise"] = "auto"

@@ -21,6 +21,11 @@ def model_card(
     is_pretrained, identity = config.init == "pretrained", record["identity"]
     head = {"library_name": _LIBRARIES[format], "pipeline_tag": "text-generation", "tags": ["sapwood"]}
     origin = {"base_model": base.name, "revision": base.revision} if is_pretrained else {"shape": base.name}
+    origin |= (
+        {"published_as": base.quantized_format, "this_model": "is trained on those values, and isn't quantized"}
+        if base.quantization
+        else {}
+    )
     latest = {key: value for entry in metrics if entry["step"] <= step for key, value in entry.items()}
     training = {"step": step, "of_steps": record["steps"], "peak_lr": identity["optimizer.lr"]} | {
         key: round(value, 4) for key, value in latest.items() if re.search("loss|reward", key) and value is not None

@@ -6,7 +6,6 @@ they would take on its newest layout, which older readers misread.
 
 import math
 import shutil
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from torch import Tensor
 
 from sapwood import _files
 from sapwood._config.schema import Lora
+from sapwood._console import warn
 from sapwood._data.template import Template
 from sapwood._errors import SapwoodError
 from sapwood._export.check import check_model
@@ -24,9 +24,13 @@ from sapwood._generation.stops import stop_settings
 from sapwood._models.adapters import NEW_ROWS
 from sapwood._models.causal_lm import CausalLM
 from sapwood._models.execution import DTYPES
+from sapwood._models.experts import StackedProjection
 from sapwood._models.hf_classes import class_name
 from sapwood._models.layers import projections
-from sapwood._models.pretrained import ADAPTER_CONFIG, PROCESSOR_FILES, TOKENIZER_FILES, PretrainedModel
+from sapwood._models.peft_files import to_peft
+from sapwood._models.pretrained import ADAPTER_CONFIG, PROCESSOR_FILES, TOKENIZER_FILES, PretrainedModel, untied
+from sapwood._models.published import Published
+from sapwood._models.routers import BALANCING_BIAS
 from sapwood._models.sources import PEFT_PREFIX, TensorSource
 from sapwood._models.tokens import is_bare
 
@@ -47,7 +51,7 @@ def export_dtype(base: PretrainedModel, choice: str) -> torch.dtype:
     if choice != "auto":
         return DTYPES[choice]
     declared = base.config.dtype or base.text_config.dtype
-    return declared if declared in DTYPES.values() else torch.float32
+    return declared if declared in DTYPES.values() else torch.bfloat16 if base.quantization else torch.float32
 
 
 def _with_dtype(settings: dict[str, Any], dtype: torch.dtype, is_top: bool = True) -> dict[str, Any]:
@@ -62,30 +66,39 @@ def _with_dtype(settings: dict[str, Any], dtype: torch.dtype, is_top: bool = Tru
     return settings | towers | dict.fromkeys(keys, str(dtype).removeprefix("torch."))
 
 
-def write_model(folder: Path, origin: Origin, weights: TensorSource, names: Iterable[str], dtype: torch.dtype) -> None:
+def write_model(folder: Path, origin: Origin, whole: Published, dtype: torch.dtype) -> None:
     base = origin.base
-    settings = _with_dtype(base.settings, dtype) | ({"tie_word_embeddings": False} if base.unties else {})
+    settings = _with_dtype(untied(base.settings) if base.unties else base.settings, dtype)
     if not base.uses_own_code:  # a base may have been saved without its head, or with another
         settings["architectures"] = [class_name(base)]
     _files.write_json(folder / "config.json", settings)
     for file in origin.base.folder.glob("*.py") if "auto_map" in settings else ():
         shutil.copyfile(file, folder / file.name)
     _write_text_files(folder, origin)
-    _write_shards(folder, weights, list(names), dtype)
-    check_model(folder, base.runs_code)
+    _write_shards(folder, whole.weights, list(whole.weights.shapes), dtype)
+    check_model(folder, base.runs_code, whole.carried, whole.carries_towers)
 
 
 def _target_modules(trained: TensorSource, lora: Lora, model: CausalLM) -> list[str]:
-    """Short names, unless PEFT would match those to other modules too, such as a vision tower's."""
+    """Short names, unless PEFT would match those to other modules too, such as a vision tower's or the experts."""
     adapted = {name.partition(".lora_")[0] for name in trained.shapes if ".lora_" in name}
     short = sorted({name.rpartition(".")[2] for name in adapted}) if "all" in lora.targets else list(lora.targets)
     endings, modules = tuple(f".{name}" for name in short), dict(model.named_modules())
     if strays := adapted - modules.keys():
         raise SapwoodError(f"The export was abandoned: the model has no {min(strays)} for the adapter to go on.")
+    stacks = {name: one for name, one in projections(model).items() if isinstance(one, StackedProjection)}
+    if model.config.carried or any(one.is_a_parameter_in_peft for one in stacks.values()):
+        return sorted(adapted - stacks.keys())
+    if any(0 < len(one.adapted) < one.stack[0] for one in stacks.values()):
+        return short
     return short if {name for name in modules if f".{name}".endswith(endings)} == adapted else sorted(adapted)
 
 
 def write_adapter(folder: Path, origin: Origin, trained: TensorSource, lora: Lora, model: CausalLM) -> None:
+    tensors, stacks = to_peft(trained, model)
+    adapts_experts = any(one.stack and one.rank for one in projections(model).values())
+    if adapts_experts and lora.dora:
+        warn("PEFT has no DoRA for experts, so only Sapwood can load this adapter. The merged model loads anywhere.")
     peft: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -93,8 +106,9 @@ def write_adapter(folder: Path, origin: Origin, trained: TensorSource, lora: Lor
         "revision": origin.base.revision,
         "r": lora.rank,
         "lora_alpha": int(lora.effective_alpha) if lora.effective_alpha % 1 == 0 else lora.effective_alpha,
-        "lora_dropout": lora.dropout,
+        "lora_dropout": 0.0 if adapts_experts else lora.dropout,  # PEFT refuses any on experts
         "target_modules": _target_modules(trained, lora, model),
+        **({"target_parameters": stacks} if stacks else {}),
         "bias": "none",
         "fan_in_fan_out": any(one.transposed for one in projections(model).values()),
         "use_rslora": lora.rslora,
@@ -105,8 +119,7 @@ def write_adapter(folder: Path, origin: Origin, trained: TensorSource, lora: Lor
         peft["trainable_token_indices"] = {table: list(origin.base.new_rows) for table in tables}
     _files.write_json(folder / ADAPTER_CONFIG, peft)
     _write_text_files(folder, origin)
-    tensors = {PEFT_PREFIX + name: trained.read(name).float().contiguous() for name in trained.shapes}
-    _save(tensors, folder / "adapter_model.safetensors")
+    _save({PEFT_PREFIX + name: tensor for name, tensor in tensors.items()}, folder / "adapter_model.safetensors")
 
 
 def _write_text_files(folder: Path, origin: Origin) -> None:
@@ -142,7 +155,7 @@ def edit_json(path: Path, **changes: Any) -> None:
 
 
 def _write_shards(folder: Path, weights: TensorSource, names: list[str], dtype: torch.dtype) -> None:
-    sizes = {name: math.prod(weights.shapes[name]) * dtype.itemsize for name in names}
+    sizes = {name: math.prod(weights.shapes[name]) * _dtype_of(name, dtype).itemsize for name in names}
     shards: list[list[str]] = [[]]
     for name in names:
         if shards[-1] and sum(sizes[other] for other in shards[-1]) + sizes[name] > _SHARD_BYTES:
@@ -150,11 +163,16 @@ def _write_shards(folder: Path, weights: TensorSource, names: list[str], dtype: 
         shards[-1].append(name)
     files = [f"model-{number:05d}-of-{len(shards):05d}.safetensors" for number in range(1, len(shards) + 1)]
     for file, shard in zip(files if len(shards) > 1 else ["model.safetensors"], shards, strict=True):
-        _save({name: _in_dtype(weights.read(name), dtype) for name in shard}, folder / file)
+        _save({name: _in_dtype(weights.read(name), _dtype_of(name, dtype)) for name in shard}, folder / file)
     if len(shards) > 1:
         places = {name: file for file, shard in zip(files, shards, strict=True) for name in shard}
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
         _files.write_json(folder / "model.safetensors.index.json", index)
+
+
+def _dtype_of(name: str, usual: torch.dtype) -> torch.dtype:
+    """Half precision would lose the differences between the experts' biases."""
+    return torch.float32 if name.endswith(BALANCING_BIAS) else usual
 
 
 def _in_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:

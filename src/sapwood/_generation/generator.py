@@ -12,9 +12,9 @@ from sapwood._data.template import Template
 from sapwood._forest import common_prefix
 from sapwood._generation.stops import stop_settings
 from sapwood._models.causal_lm import Feature
-from sapwood._models.hf_classes import transformers_model
 from sapwood._models.initial_weights import initial_weights
 from sapwood._models.pretrained import PretrainedModel
+from sapwood._models.published import in_transformers
 from sapwood._models.sources import TensorSource
 from sapwood._models.spec import ModelSpec
 
@@ -38,10 +38,9 @@ class Generator:
 
         spec = ModelSpec(base)
         model, weights = spec.meta_model, weights or initial_weights(spec)
-        tensors = {name: weights.read(name).to(dtype) for name in spec.base_shapes}
         # transformers' fused attention leaves soft-capping out.
         options = {"attn_implementation": "eager"} if model.config.score_cap else {}
-        self._model = transformers_model(base, tensors, dtype, **options).to(device)
+        self._model = in_transformers(spec, weights, dtype, **options).to(device)
         # Padding may follow a shared prefix only where positions, not places in the row, say how far apart tokens are.
         self._shares = model.supports(Feature.SHARED_PREFIXES) and not model.config.alibi_slopes
         # Beyond it, a table of positions has no row.

@@ -26,7 +26,7 @@ class _Tiled:
     window: int
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scoring: ScoreConfig) -> Tensor:
-        settings = scoring.slopes, self.window, scoring.scale, scoring.cap
+        settings = scoring.slopes, scoring.sinks, self.window, scoring.scale, scoring.cap
         return tiled_attention(q, k, v, self.tree, self.queries, *settings)[0]
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention import varlen
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from sapwood import _compat
 from sapwood._forest import Array, Forest
@@ -126,7 +126,13 @@ class Flex:
 
         mask = self.mask(q.shape[0], k.shape[0])
         q, k, v = (tensor.transpose(0, 1)[None] for tensor in (q, k, v))
-        out: Any = flex_attention(q, k, v, change, mask, scoring.scale, enable_gqa=True)
+        out: Any
+        aux: Any
+        if scoring.sinks is None:
+            out = flex_attention(q, k, v, change, mask, scoring.scale, enable_gqa=True)
+        else:
+            out, aux = flex_attention(q, k, v, change, mask, scoring.scale, True, return_aux=AuxRequest(lse=True))
+            out = (out * torch.sigmoid(aux.lse - scoring.sinks[:, None])[..., None]).to(q.dtype)
         return out[0].transpose(0, 1)
 
 

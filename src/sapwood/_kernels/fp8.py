@@ -1,8 +1,5 @@
 """Matmuls in FP8. Every scale comes from the tensor at hand, so recomputation has no state to disturb."""
 
-from collections.abc import Sequence
-from typing import Self
-
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -124,6 +121,22 @@ class FrozenFP8(FP8):
         grad_x = _scaled_matmul(self._left(grad, is_gradient=True), stored, grad.dtype)
         return _plus(_trimmed(grad_x, grad.shape[0], grad_x.shape[1]), term)
 
-    def unpack_stack(self, stack: Tensor, experts: Sequence[Self], dtype: torch.dtype) -> Tensor:
-        scales = torch.stack([expert.scales[0] for expert in experts]).view(len(experts), -1, 1)
-        return self._stored(stack, 0).to(dtype).mul_(scales)
+
+class FrozenFP8Stack(Matmuls):
+    """For experts' frozen weights, which are stored in FP8, and multiplied by in the activations' dtype."""
+
+    scales: Tensor  # [experts, outputs or 1, 1]
+
+    def __init__(self, rowwise: bool, device: torch.device) -> None:
+        self._rowwise, (self._precise, _) = rowwise, formats(device)
+
+    def pack(self, weight: Tensor, outputs: range, inputs: range) -> Tensor:
+        """The whole weight as [experts, outputs, inputs / 2] of raw bytes in bf16. Keeps this device's scales."""
+        values, scales = zip(*(cast(matrix, self._precise, self._rowwise) for matrix in weight), strict=True)
+        self.scales = torch.stack(scales).view(len(weight), -1, 1)
+        if self._rowwise:
+            self.scales = self.scales[:, outputs.start : outputs.stop].clone()
+        return torch.stack([one.contiguous().view(torch.bfloat16) for one in values])
+
+    def unpack(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        return weight.view(self._precise).to(dtype).mul_(self.scales)

@@ -1,85 +1,95 @@
-"""One matmul for all the experts, each on its own run of rows. On a GPU the host never learns the runs' lengths."""
+"""One matmul for all the experts, each on its own run of rows.
 
-from collections.abc import Callable, Sequence
+In a GPU's grouped kernels the host never learns the runs' lengths. Otherwise it loops over the runs.
+"""
+
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from sapwood._kernels.compiling import unaliased
+from sapwood._kernels.matmul import Matmuls
 
-Unpack = Callable[[Tensor, torch.dtype], Tensor]  # from a stack as it is stored, to [experts, outputs, inputs]
 _ALIGNMENT = 8  # elements; PyTorch's kernel needs rows of a multiple of 16 bytes
 
 
-def grouped_linear(x: Tensor, ends: Tensor, weights: Sequence[Tensor], stack: Tensor | None, unpack: Unpack) -> Tensor:
-    """x: [rows, inputs], sorted by expert; ends: [experts] int32, one past each expert's last row.
+class Runs(NamedTuple):
+    """Rows, sorted by expert."""
 
-    `stack` is the memory of all the `weights`, where they lie side by side.
-    """
-    return _Grouped.apply(x, ends, unpack, stack, *weights)
+    experts: Tensor  # [rows]
+    ends: Tensor  # [experts] int32, one past each expert's last row
+    is_fused: bool  # whether a GPU takes them in one kernel
+
+
+def grouped_linear(x: Tensor, runs: Runs, weight: Tensor, matmuls: Matmuls) -> Tensor:
+    """x: [rows, inputs]; weight: [experts, outputs, inputs], as `matmuls` stores it."""
+    return _Grouped.apply(x, runs.ends, weight, matmuls, runs.is_fused)
 
 
 class _Grouped(torch.autograd.Function):
-    """A stack that has to be copied together or unpacked is made again for the backward pass, and never kept."""
+    """A weight that has to be cast or unpacked is so again for the backward pass, and the copy is never kept."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, ends: Tensor, unpack: Unpack, stack: Tensor | None, *weights: Tensor) -> Tensor:
-        trains = any(weight.requires_grad for weight in weights)
-        ctx.save_for_backward(x if trains else None, ends, stack, *(weights if stack is None else ()))
-        ctx.unpack, ctx.dtype = unpack, weights[0].dtype
-        matrices = unpack(torch.stack(weights) if stack is None else stack, x.dtype)
-        return unaliased(grouped_matmul(x, matrices, ends, transposed=True))
+    def forward(ctx: Any, x: Tensor, ends: Tensor, weight: Tensor, matmuls: Matmuls, is_fused: bool) -> Tensor:
+        ctx.save_for_backward(x if weight.requires_grad else None, ends, weight)
+        ctx.matmuls, ctx.is_fused = matmuls, is_fused
+        return unaliased(grouped_matmul(x, matmuls.unpack(weight, x.dtype), ends, True, is_fused))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, ends, stack, *weights = ctx.saved_tensors
-        grad, grad_x, grad_weights = grad.contiguous(), None, [None] * len(ends)
+        x, ends, weight = ctx.saved_tensors
+        grad, grad_x, grad_weight = grad.contiguous(), None, None
         if ctx.needs_input_grad[0]:
-            matrices = ctx.unpack(torch.stack(weights) if stack is None else stack, grad.dtype)
-            grad_x = grouped_matmul(grad, matrices, ends, transposed=False)
+            grad_x = grouped_matmul(grad, ctx.matmuls.unpack(weight, grad.dtype), ends, False, ctx.is_fused)
         if x is not None:
-            grad_weights = grouped_weight_gradient(grad, x, ends).to(ctx.dtype).unbind()
-        return grad_x, None, None, None, *grad_weights
+            grad_weight = grouped_weight_gradient(grad, x, ends, ctx.is_fused)
+        return grad_x, None, grad_weight, None, None
 
 
 @torch.library.custom_op("sapwood::grouped_matmul", mutates_args=())
-def grouped_matmul(x: Tensor, matrices: Tensor, ends: Tensor, transposed: bool) -> Tensor:
+def grouped_matmul(x: Tensor, matrices: Tensor, ends: Tensor, transposed: bool, is_fused: bool) -> Tensor:
     """Each run of x's rows times its own matrix, or that matrix's transpose."""
     x, matrices = x.contiguous(), matrices.contiguous()
     matrices = matrices.mT if transposed else matrices
-    if _suits_pytorchs_kernel(x, matrices):
+    if is_fused and _suits_pytorchs_kernel(x, matrices):
         return functional.grouped_mm(x, matrices, offs=ends)
-    if x.is_cuda:
+    if is_fused and x.is_cuda:
         from sapwood._kernels import grouped_triton
 
         return grouped_triton.matmul(x, matrices, ends)
-    return torch.cat([x[rows] @ matrix for rows, matrix in zip(_runs(ends), matrices, strict=True)])
+    y, lengths = x.new_empty(len(x), matrices.shape[2]), _lengths(ends, len(x))
+    for rows, matrix, into in zip(x.split(lengths), matrices, y.split(lengths), strict=True):
+        torch.mm(rows, matrix, out=into)
+    return y
 
 
 @torch.library.custom_op("sapwood::grouped_weight_gradient", mutates_args=())
-def grouped_weight_gradient(grad: Tensor, x: Tensor, ends: Tensor) -> Tensor:
+def grouped_weight_gradient(grad: Tensor, x: Tensor, ends: Tensor, is_fused: bool) -> Tensor:
     """[experts, outputs, inputs], from grad: [rows, outputs] and x: [rows, inputs]."""
     grad, x = grad.contiguous(), x.contiguous()
-    if _suits_pytorchs_kernel(x, grad):
+    if is_fused and _suits_pytorchs_kernel(x, grad):
         is_idle = ends.diff(prepend=ends.new_zeros(1)) == 0  # the kernel may leave such an expert's result unwritten
         return functional.grouped_mm(grad.T, x, offs=ends).masked_fill_(is_idle[:, None, None], 0)
-    if x.is_cuda:
+    if is_fused and x.is_cuda:
         from sapwood._kernels import grouped_triton
 
         return grouped_triton.weight_gradient(grad, x, ends)
-    return torch.stack([grad[rows].T @ x[rows] for rows in _runs(ends)])
+    result, lengths = x.new_empty(len(ends), grad.shape[1], x.shape[1]), _lengths(ends, len(x))
+    for columns, rows, into in zip(grad.T.split(lengths, dim=1), x.split(lengths), result, strict=True):
+        torch.mm(columns, rows, out=into)
+    return result
 
 
 @grouped_matmul.register_fake
-def _output_only(x: Tensor, matrices: Tensor, ends: Tensor, transposed: bool) -> Tensor:
+def _output_only(x: Tensor, matrices: Tensor, ends: Tensor, transposed: bool, is_fused: bool) -> Tensor:
     return x.new_empty(x.shape[0], matrices.shape[1 if transposed else 2])
 
 
 @grouped_weight_gradient.register_fake
-def _gradient_only(grad: Tensor, x: Tensor, ends: Tensor) -> Tensor:
+def _gradient_only(grad: Tensor, x: Tensor, ends: Tensor, is_fused: bool) -> Tensor:
     return x.new_empty(ends.shape[0], grad.shape[1], x.shape[1])
 
 
@@ -90,5 +100,5 @@ def _suits_pytorchs_kernel(x: Tensor, other: Tensor) -> bool:
     return x.dtype == torch.bfloat16 and len(x) > 0 and x.shape[1] % _ALIGNMENT == other.shape[-1] % _ALIGNMENT == 0
 
 
-def _runs(ends: Tensor) -> list[slice]:
-    return [slice(start, stop) for start, stop in pairwise([0, *ends.tolist()])]
+def _lengths(ends: Tensor, rows: int) -> list[int]:
+    return [stop - start for start, stop in pairwise([0, *ends[:-1].tolist(), rows])]

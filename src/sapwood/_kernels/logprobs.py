@@ -66,7 +66,7 @@ def score_chunk(
     logits = matmul(hidden, weight).float()
     slope = None
     if head.cap:
-        slope = 1 - logits.div_(head.cap).tanh_().square()
+        slope = logits.div_(head.cap).tanh_().square().neg_().add_(1)
         logits.mul_(head.cap)
     logits.sub_(head.reduce(logits.amax(1, keepdim=True), "max"))
     picked = torch.where(here, logits[rows, columns], 0)

@@ -1,15 +1,17 @@
 """The matmul that every projection uses."""
 
-from collections.abc import Sequence
-from typing import NamedTuple, Self
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from sapwood import _compat
 
-# PyTorch sends fp32 matmuls to MKL, which leaves AMD's AVX-512 unused and is slow on a vocabulary's worth of columns.
-# oneDNN has neither fault, but is the slower otherwise.
+# PyTorch sends fp32 matmuls to MKL, which on AMD's processors leaves AVX-512 unused and is slow on a vocabulary's worth
+# of columns. oneDNN has neither fault, but is the slower otherwise.
+_CPU_INFO = Path("/proc/cpuinfo")
+_IS_INTEL = _CPU_INFO.exists() and "GenuineIntel" in _CPU_INFO.read_text()
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 _LEAST_ROWS_FOR_ONEDNN = 128
 _LEAST_COLUMNS_FOR_ONEDNN = 0 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 16384
@@ -19,6 +21,7 @@ def matmul(x: Tensor, weight: Tensor) -> Tensor:
     """`x @ weight.T`, for x: [rows, inner] and weight: [columns, inner]."""
     if (
         _HAS_ONEDNN
+        and not _IS_INTEL
         and x.device.type == "cpu"
         and x.dtype == torch.float32
         and not torch.compiler.is_compiling()
@@ -85,10 +88,6 @@ class Matmuls:
 
     def grad_weight(self, grad: Tensor, x: Tensor) -> Tensor:
         return grad.T @ x
-
-    def unpack_stack(self, stack: Tensor, experts: Sequence[Self], dtype: torch.dtype) -> Tensor:
-        """[experts, outputs, inputs], from the experts' weights as they are stored."""
-        return self.unpack(stack.flatten(0, 1), dtype).unflatten(0, stack.shape[:2])
 
 
 def local(tensor: Tensor) -> Tensor:

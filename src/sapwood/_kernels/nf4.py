@@ -35,8 +35,8 @@ def _levels() -> Tensor:
 
 
 def pack(weight: Tensor, block: int, dtype: torch.dtype) -> Tensor:
-    """weight: [outputs, inputs]."""
-    levels = _levels().to(weight.device)
+    """weight: [..., outputs, inputs]."""
+    levels, leading, weight = _levels().to(weight.device), weight.shape[:-1], weight.flatten(0, -2)
     from torchao.quantization import NF4Tensor
 
     words = -(-(block // 2 + 2) // dtype.itemsize)
@@ -46,7 +46,7 @@ def pack(weight: Tensor, block: int, dtype: torch.dtype) -> Tensor:
         codes = NF4Tensor.convert_to_norm_float_weight(blocks, len(blocks), block, levels)
         into[..., : block // 2] = codes.view(*into.shape[:2], block // 2)
         into[..., -2:] = blocks.abs().amax(1).bfloat16().view(torch.uint8).view(*into.shape[:2], 2)
-    return packed.view(dtype)
+    return packed.view(dtype).unflatten(0, leading)
 
 
 class NF4(Matmuls):
@@ -60,5 +60,5 @@ class NF4(Matmuls):
         raw = weight.view(torch.uint8)
         codes, scales = raw[..., : self._block // 2], raw[..., -2:].contiguous().view(torch.bfloat16)
         both = self._pairs.to(dtype).view({2: torch.int32, 4: torch.int64}[dtype.itemsize]).flatten()
-        values = both.index_select(0, codes.int().flatten()).view(dtype).view(*raw.shape[:2], self._block)
-        return values.mul_(scales.to(dtype)).flatten(1)
+        values = both.index_select(0, codes.int().flatten()).view(dtype).view(*raw.shape[:-1], self._block)
+        return values.mul_(scales.to(dtype)).flatten(-2)

@@ -13,16 +13,17 @@ from sapwood._kernels.compiling import unaliased
 # By transformers' name: the function, and its backward pass from the gradient and the input.
 ACTIVATIONS: dict[str, tuple[Callable[[Tensor], Tensor], Callable[[Tensor, Tensor], Tensor]]] = {
     "silu": (functional.silu, torch.ops.aten.silu_backward),
+    "relu2": (lambda x: functional.relu(x).square(), lambda grad, x: 2 * grad * functional.relu(x)),
     "gelu": (functional.gelu, torch.ops.aten.gelu_backward),
     **dict.fromkeys(
-        ("gelu_new", "gelu_pytorch_tanh"),
+        ("gelu_new", "gelu_fast", "gelu_pytorch_tanh"),
         (partial(functional.gelu, approximate="tanh"), partial(torch.ops.aten.gelu_backward, approximate="tanh")),
     ),
 }
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """x: [..., width]. The statistics are fp32."""
+def rms_norm(x: Tensor, weight: Tensor | float, eps: float) -> Tensor:
+    """x: [..., width]; the weight has x's last dimensions, or is a constant. The statistics are fp32."""
     return _RMSNorm.apply(x, weight, eps)
 
 
@@ -35,21 +36,30 @@ def gate(gates: Tensor, values: Tensor, activation: str) -> Tensor:
     return _Gate.apply(gates, values, activation)
 
 
+def clamped_gate(gates: Tensor, values: Tensor, limit: float, sharpness: float) -> Tensor:
+    """gpt-oss's SwiGLU."""
+    return _ClampedGate.apply(gates, values, limit, sharpness)
+
+
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor | float, eps: float) -> Tensor:
         wide = x.float()
         squares = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_()
         scale = squares.div_(x.shape[-1]).add_(eps).rsqrt_()
-        ctx.save_for_backward(x, weight, scale)
-        return unaliased((wide * scale).mul_(weight).to(x.dtype))
+        if isinstance(weight, Tensor):
+            ctx.save_for_backward(x, weight, scale)
+            return unaliased((wide * scale).mul_(weight).to(x.dtype))
+        ctx.save_for_backward(x, None, scale)
+        ctx.constant = weight
+        return unaliased((wide * (scale * weight)).to(x.dtype))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
         x, weight, scale = ctx.saved_tensors
         wide, grad = x.float(), grad.float()
-        grad_weight = (grad * wide).mul_(scale).flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
-        grad = grad * weight
+        grad_weight = (grad * wide).mul_(scale).flatten(0, -1 - weight.ndim).sum(0) if ctx.needs_input_grad[1] else None
+        grad = grad * (ctx.constant if weight is None else weight)
         along_x = (grad * wide).mean(-1, keepdim=True).mul_(scale.square())
         return grad.addcmul_(wide, along_x, value=-1).mul_(scale).to(x.dtype), grad_weight, None
 
@@ -86,3 +96,20 @@ class _Gate(torch.autograd.Function):
         gates, values = ctx.saved_tensors
         function, backward = ACTIVATIONS[ctx.activation]
         return backward(grad * values, gates), function(gates).mul_(grad), None
+
+
+class _ClampedGate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gates: Tensor, values: Tensor, limit: float, sharpness: float) -> Tensor:
+        ctx.save_for_backward(gates, values)
+        ctx.limit, ctx.sharpness = limit, sharpness
+        opened = functional.silu(gates.clamp(max=limit).mul_(sharpness), inplace=True).div_(sharpness)
+        return unaliased(opened.mul_(values.clamp(-limit, limit).add_(1)))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        (gates, values), limit = ctx.saved_tensors, ctx.limit
+        sharpened = gates.clamp(max=limit).mul_(ctx.sharpness)
+        grad_gates = torch.ops.aten.silu_backward(values.clamp(-limit, limit).add_(1).mul_(grad), sharpened)
+        grad_values = functional.silu(sharpened, inplace=True).div_(ctx.sharpness).mul_(grad)
+        return grad_gates.masked_fill_(gates > limit, 0), grad_values.masked_fill_(values.abs() > limit, 0), None, None

@@ -158,6 +158,7 @@ def tiled_attention(
     tree: Tensor,
     queries: Tensor,
     slopes: Tensor | None,
+    sinks: Tensor | None,
     window: int,
     scale: float,
     cap: float,
@@ -182,6 +183,9 @@ def tiled_attention(
         weights = scores.div_(total).to(q.dtype).view(kv_heads, -1, len(keys))
         out[tile.rows] = _ungrouped(weights @ values.transpose(0, 1), heads)
         lse[tile.rows] = (top + total.log())[..., 0].T
+    if sinks is not None:  # with the sink in both results, the backward pass needs no change
+        out.mul_(torch.sigmoid(lse - sinks)[..., None])
+        torch.logaddexp(lse, sinks, out=lse)
     return out, lse
 
 
@@ -241,12 +245,16 @@ def _gradients_only(grad: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output, *inputs[:6])
-    ctx.settings = inputs[6:]
+    ctx.save_for_backward(*output, *inputs[:7])
+    ctx.settings = inputs[7:]
 
 
 def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    return *_tiled_attention_backward(grad.contiguous(), *ctx.saved_tensors, *ctx.settings), *[None] * 6
+    out, lse, *inputs, sinks = ctx.saved_tensors
+    gradients, grad_sinks = _tiled_attention_backward(grad.contiguous(), out, lse, *inputs, *ctx.settings), None
+    if ctx.needs_input_grad[6]:
+        grad_sinks = -((grad.float() * out).sum(-1) * (sinks - lse).exp()).sum(0)
+    return *gradients, None, None, None, grad_sinks, None, None, None
 
 
 tiled_attention.register_autograd(_backward, setup_context=_save)

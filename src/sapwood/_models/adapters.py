@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from sapwood._errors import Refused
+from sapwood._models.lora import adapted_experts
 from sapwood._models.peft_config import MERGE_IT
 from sapwood._models.sources import Region, TensorSource
 
@@ -25,6 +26,11 @@ class MergeConfig:
     scale: float
     transposed: bool
     new_rows: list[int]
+    targets: tuple[str, ...] = ("all",)
+
+    def experts(self, module: str, stack: Tensor) -> Tensor:
+        """Those that have an adapter."""
+        return torch.tensor(adapted_experts(module, len(stack), self.targets))
 
 
 def is_adapter(name: str) -> bool:
@@ -44,9 +50,14 @@ def adapted(name: str, weight: Tensor, adapter: Callable[[str], Tensor | None], 
     if down is None or up is None:
         return weight
     transposed = how.transposed and module != "lm_head"
-    merged = torch.addmm((weight.T if transposed else weight).float(), up, down, alpha=how.scale)
+    if weight.ndim == 3:
+        merged = torch.baddbmm(weight[how.experts(module, weight)].float(), up, down, alpha=how.scale)
+    else:
+        merged = torch.addmm((weight.T if transposed else weight).float(), up, down, alpha=how.scale)
     if (magnitudes := adapter(f"{module}.lora_magnitude_vector")) is not None:
-        merged = merged * (magnitudes / merged.detach().norm(dim=1))[:, None]
+        merged = merged * (magnitudes / merged.detach().norm(dim=-1))[..., None]
+    if weight.ndim == 3 and len(merged) < len(weight):
+        return weight.float().index_copy(0, how.experts(module, weight), merged)
     return merged.T if transposed else merged
 
 
@@ -101,7 +112,9 @@ class AdapterInit:
         weight = self._base.read(name.removesuffix(NEW_ROWS).removesuffix("lora_magnitude_vector") + "weight")
         if name.endswith(NEW_ROWS):
             return weight[self._how.new_rows][region]
-        return weight.float().norm(dim=0 if self._how.transposed else 1)[region]
+        if weight.ndim == 3:
+            weight = weight[self._how.experts(name.rpartition(".")[0], weight)]
+        return weight.float().norm(dim=0 if self._how.transposed else -1)[region]
 
 
 class ResizedEmbeddings:

@@ -4,14 +4,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sapwood._kernels.pointwise import rotate
+from sapwood._kernels.pointwise import rms_norm, rotate
 from sapwood._kernels.scores import ScoreConfig
+from sapwood._kernels.tiled import TILE
 from sapwood._kernels.transfer import to_device
-from sapwood._models.config import LayerConfig, ModelConfig
-from sapwood._models.costs import ActivationSizes, SublayerMemory
+from sapwood._models.config import AttentionConfig, LayerConfig, ModelConfig
+from sapwood._models.costs import FP32, ActivationSizes, SublayerMemory
 from sapwood._models.factory import ModuleFactory
-from sapwood._models.layers import Projection
-from sapwood._models.sublayer import LayerContext, Mixer, select
+from sapwood._models.layers import Projection, meta_parameter
+from sapwood._models.sublayer import ATTENTION, AttentionContext, LayerContext, Mixer, select
+
+_WIDEST_FUSED_HEAD = 256
 
 
 def score_config(config: ModelConfig, device: torch.device) -> ScoreConfig:
@@ -19,73 +22,125 @@ def score_config(config: ModelConfig, device: torch.device) -> ScoreConfig:
     return ScoreConfig(config.score_scale or config.head_dim**-0.5, config.score_cap, slopes)
 
 
-def fused_kernel(config: ModelConfig) -> str:
-    """Only FlexAttention can change the scores."""
-    return "flex" if config.score_cap or config.alibi_slopes else "flash"
+def fused_kernel(config: ModelConfig, layer: LayerConfig) -> str:
+    """Only FlexAttention can change the scores, or go back through their sum. Neither kernel takes very wide heads."""
+    if config.heads_of(layer).dim > _WIDEST_FUSED_HEAD:
+        return "tiled"
+    return "flex" if config.score_cap or config.alibi_slopes or config.sinks else "flash"
 
 
-class Attention(Mixer):
-    """The projections, norms and RoPE around whichever kernel the context brings."""
+class AttentionMixer(Mixer):
+    """A mixer that calls an attention kernel."""
 
     def __init__(self, make: ModuleFactory, layer: LayerConfig) -> None:
-        super().__init__(config := make.config)
-        is_split = make.execution.tensor.splits_attention
-        q_size, kv_size = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
-        self._sizes, self._has_rope = (q_size, kv_size, kv_size), layer.rope is not None
-        outputs = {"q": q_size, "k": kv_size, "v": kv_size, "qkv": q_size + 2 * kv_size}
-        for role in config.qkv:
-            bias = "qkv" in config.biased
-            self.add(role, make.projection(role, config.hidden_size, outputs[role], bias, "colwise", is_split))
-        self.add("o", make.projection("o", q_size, config.hidden_size, "o" in config.biased, "rowwise", is_split))
-        if config.qk_norm:
-            self.add("q_norm", make.norm(q_size if config.qk_norm == "all" else config.head_dim))
-            self.add("k_norm", make.norm(kv_size if config.qk_norm == "all" else config.head_dim))
-
-    @property
-    def colwise(self) -> list[Projection]:
-        return [self.child(role) for role in self.config.qkv]
+        super().__init__(make, ATTENTION)
+        self.heads, self._layer = make.config.heads_of(layer), layer
 
     @property
     def rowwise(self) -> list[Projection]:
         return [self.child("o")]
 
+    def scratch(self, sizes: ActivationSizes, longest: int, is_fused: bool) -> float:
+        """Tiled attention's scores for one tile, three times over, and its fp32 gradients of the keys and values."""
+        if is_fused and fused_kernel(self.config, self._layer) != "tiled":
+            return 0
+        scores = self.heads.queries * TILE * min(longest + TILE, sizes.nodes) * 3 * FP32
+        gradients = sizes.nodes * self.heads.keys * self.heads.dim * 2 * FP32
+        return (scores + gradients) / sizes.within(sizes.splits[ATTENTION])[1]
+
+
+class Attention(AttentionMixer):
+    """The projections, norms and RoPE around whichever kernel the context brings."""
+
+    def __init__(self, make: ModuleFactory, layer: LayerConfig, own: AttentionConfig) -> None:
+        super().__init__(make, layer)
+        config, (heads, kv_heads, head_dim) = make.config, self.heads
+        q_size, kv_size = heads * head_dim, kv_heads * head_dim
+        self._sizes, self._keys = (q_size, kv_size, kv_size), own.keys
+        self._roles = ("q",) if own.keys == "takes" else ("q", "k") if own.values_are_keys else config.qkv
+        outputs = {"q": q_size * (1 + config.gated_attention), "k": kv_size, "v": kv_size, "qkv": q_size + 2 * kv_size}
+        for role in self._roles:
+            bias = "qkv" in config.biased
+            self.add(role, make.projection(role, config.hidden_size, outputs[role], bias, "colwise", self.is_split))
+        self.add("o", make.projection("o", q_size, config.hidden_size, "o" in config.biased, "rowwise", self.is_split))
+        if config.qk_norm:
+            self.add("q_norm", make.norm(q_size if config.qk_norm == "all" else head_dim))
+        if config.qk_norm and own.keys != "takes":
+            self.add("k_norm", make.norm(kv_size if config.qk_norm == "all" else head_dim))
+        if config.sinks:
+            self.sinks = meta_parameter(heads)
+            self._own_heads = make.execution.tensor.chunk(heads) if self.is_split else range(heads)
+
+    @property
+    def colwise(self) -> list[Projection]:
+        return [self.child(role) for role in self._roles]
+
+    def first_values(self) -> dict[str, Tensor]:
+        return {"sinks": torch.zeros(self.heads.queries)} if self.config.sinks else {}
+
     def can_split(self, ranks: int) -> bool:
         config = self.config
-        return config.num_kv_heads % ranks == 0 and len(config.qkv) == 3 and config.qk_norm != "all"
+        return self.heads.keys % ranks == 0 and len(config.qkv) == 3 and config.qk_norm != "all"
 
-    def forward(self, hidden: Tensor, context: LayerContext, rows: Tensor | None) -> Tensor:
-        noise, limit = context.attention_noise, self.config.qkv_limit
+    def forward(self, hidden: Tensor, context: LayerContext, rows: Tensor | None) -> Tensor | tuple[Tensor, ...]:
+        attention = context.attention
+        assert attention is not None
+        noise, gates = self.noise(context), None
+        q, *for_keys = self._projected(hidden, noise)
+        if self.config.gated_attention:
+            q, gates = q.unflatten(1, (-1, 2, self.heads.dim)).unbind(2)
+        q = self._turned(self._normed_heads("q_norm", q), attention)
+        if attention.query_scales is not None:
+            q = q * attention.query_scales
+        k, v = attention.keys_and_values or self._keys_and_values(for_keys, attention)
+        mixed = select(rows, attention.kernel(q, k, v, self._scoring(attention.scoring)))
+        if gates is not None:
+            mixed = mixed * select(rows, gates).sigmoid()
+        output = self.child("o")(mixed.flatten(1), select(rows, noise))
+        return (output, k, v) if self._keys == "gives" else output
+
+    def _projected(self, hidden: Tensor, noise: Tensor | None) -> list[Tensor]:
         parts = [projection(hidden, noise) for projection in self.colwise]
-        if limit:
+        if limit := self.config.qkv_limit:
             parts = [part.clamp(-limit, limit) for part in parts]
-        q, k, v = parts if len(parts) == 3 else parts[0].split(self._sizes, dim=1)
-        q, k, v = self._normed_heads("q_norm", q), self._normed_heads("k_norm", k), self._heads(v)
-        if context.rotation is not None:
-            q, k = rotate(q, *context.rotation), rotate(k, *context.rotation)
-        mixed = context.kernel(q, k, v, context.scoring).flatten(1)
-        return self.child("o")(select(rows, mixed), select(rows, noise))
+        if self.config.qkv_by_head:
+            return list(parts[0].unflatten(1, (-1, 3, self.heads.dim)).unbind(2))
+        return list(parts[0].split(self._sizes, dim=1)) if self._roles == ("qkv",) else parts
+
+    def _keys_and_values(self, parts: list[Tensor], attention: AttentionContext) -> tuple[Tensor, Tensor]:
+        k, v = self._turned(self._normed_heads("k_norm", parts[0]), attention), self._heads(parts[-1])
+        return k, rms_norm(v, 1.0, self.config.norm.eps) if self.config.v_norm else v
+
+    def _scoring(self, usual: ScoreConfig) -> ScoreConfig:
+        if not self.config.sinks:
+            return usual
+        sinks = self.sinks[self._own_heads.start : self._own_heads.stop].float()
+        return ScoreConfig(usual.scale, usual.cap, usual.slopes, sinks)
 
     def _heads(self, x: Tensor) -> Tensor:
-        return x.unflatten(1, (-1, self.config.head_dim))
+        return x if x.ndim == 3 else x.unflatten(1, (-1, self.heads.dim))
 
     def _normed_heads(self, role: str, x: Tensor) -> Tensor:
         if self.config.qk_norm == "all":
             return self._heads(self.normalize(role, x))
         return self.normalize(role, self._heads(x))
 
+    def _turned(self, x: Tensor, attention: AttentionContext) -> Tensor:
+        return x if attention.rotation is None else rotate(x, *attention.rotation)
+
     def flops_per_key(self, needs_grad: bool) -> int:
         """Two matmuls forward, and four more backward."""
-        return (12 if needs_grad else 4) * self.config.num_heads * self.config.head_dim
+        return (12 if needs_grad else 4) * self.heads.queries * self.heads.dim
 
     def memory(self, sizes: ActivationSizes) -> SublayerMemory:
-        config, is_split = self.config, sizes.splits[0]
-        rows, ranks = sizes.within(is_split)
+        config, (rows, ranks) = self.config, sizes.within(sizes.splits[ATTENTION])
         q_row, kv_row, _ = (size / ranks * sizes.itemsize for size in self._sizes)
-        queries, keys_and_values = rows * q_row, 2 * sizes.nodes * kv_row
-        output = rows * (q_row + 4 * config.num_heads / ranks)  # with each head's log-sum-exp
+        queries, all_keys = rows * q_row, sizes.nodes * kv_row
+        output = rows * (q_row + FP32 * self.heads.queries / ranks)  # with each head's log-sum-exp
         # A norm saves q and k as they were before it, and a view of a fused projection keeps them alive.
-        earlier_copies = bool(config.qk_norm) + (len(config.qkv) == 1 and self._has_rope)
-        by_kernel = queries + keys_and_values + output + earlier_copies * rows * (q_row + kv_row)
-        by_projections, matmul_results = self._projection_memory(sizes, is_split, saves_inner=False)
-        working = 2 * queries + keys_and_values + sizes.gathered_hidden
-        return SublayerMemory(by_projections + by_kernel, matmul_results + output, working)
+        earlier_copies = bool(config.qk_norm) + (len(config.qkv) == 1 and self._layer.rope is not None)
+        by_queries = queries * (1 + earlier_copies + 2 * config.gated_attention) + output
+        by_keys = 2 * all_keys + rows * kv_row * (earlier_copies + (config.v_norm and "v" in self._roles))
+        by_projections, matmul_results = self._projection_memory(sizes, self.active_paths[0], config.gated_attention)
+        saved = self._norm_inputs(sizes) + by_projections + by_queries + by_keys * (self._keys != "takes")
+        return SublayerMemory(saved, matmul_results + output, 2 * queries + 2 * all_keys + sizes.gathered_hidden)

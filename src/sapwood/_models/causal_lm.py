@@ -11,10 +11,12 @@ from torch import Tensor, nn
 from sapwood._forest import Array, Forest
 from sapwood._kernels.attention import AttentionKernel
 from sapwood._kernels.logprobs import Scores, Targets
+from sapwood._kernels.recurrence import RecurrentKernel
 from sapwood._kernels.transfer import to_device
 from sapwood._models.config import ModelConfig
-from sapwood._models.costs import ActivationSizes, Flops, SublayerMemory
+from sapwood._models.costs import ActivationSizes, BlockMemory, Flops
 from sapwood._models.execution import Execution
+from sapwood._models.routers import BALANCING_BIAS
 from sapwood._models.sources import TensorSource
 
 
@@ -42,10 +44,11 @@ class ModelInputs:
     rows: Tensor  # which of `tokens` predict
     targets: Targets
     target_places: Tensor  # of this device's targets among the forest's
-    kernels: dict[int | None, AttentionKernel] = field(default_factory=dict)  # by window
+    kernels: dict[tuple[str, int | None], AttentionKernel] = field(default_factory=dict)  # by name and window
+    recurrence: RecurrentKernel | None = None
     attention_positions: Tensor | None = None
-    noises: tuple[Tensor, Tensor] | tuple[None, None] = (None, None)  # dropout's, for attention's nodes and the MLP's
-    paths: tuple[Tensor, Tensor] | None = None  # [sequences, nodes] over their lengths, and [sequences] their weights
+    noises: tuple[Tensor, Tensor] | tuple[None, None] = (None, None)  # dropout's, for own nodes and those gathered
+    paths: tuple[Tensor, ...] = ()  # of the sequences, and their weights, while the experts' load is balanced
 
 
 class ModelOutput(NamedTuple):
@@ -64,9 +67,10 @@ class CausalLM(nn.Module, ABC):
     limiting_reason = ""  # what in the model's config makes it lack features
 
     def __init__(self, config: ModelConfig, execution: Execution, load_balance: float = 0.0) -> None:
-        """`load_balance` is the weight of the experts' load-balancing term."""
+        """`load_balance` is the weight of the experts' load-balancing term, or the rate at which their biases move."""
         super().__init__()
         self.config, self.execution, self.load_balance = config, execution, load_balance
+        self.expert_loads: list[Tensor] = []  # one from each forest that trains, where biases balance them
 
     @property
     @abstractmethod
@@ -80,6 +84,11 @@ class CausalLM(nn.Module, ABC):
     @property
     def trains_all(self) -> bool:
         return bool(self.embeddings[0].weight.requires_grad)
+
+    @property
+    def balancing_biases(self) -> dict[str, Tensor]:
+        """Those that the run moves. They have no gradient, but are saved as the weights that train are."""
+        return {name: one for name, one in self.named_buffers() if self.load_balance and name.endswith(BALANCING_BIAS)}
 
     def put(self, array: Array) -> Tensor:
         """Copies to the model's device, without a wait."""
@@ -124,15 +133,27 @@ class CausalLM(nn.Module, ABC):
         """Once the weights are loaded: whether a forest may hold several examples. Every rank calls it."""
         return True
 
-    def as_published(self, weights: TensorSource, names: list[str]) -> tuple[TensorSource, list[str]]:
-        """The named tensors, under the names and in the shapes that the family's published files have."""
-        return weights, names
+    def as_published(self, weights: TensorSource) -> TensorSource:
+        """After whatever conversion only a transformers class knows."""
+        return weights
 
     # What it costs
+
+    @abstractmethod
+    def idle_parameters(self) -> int:
+        """Those of the experts that a token doesn't go through."""
 
     @abstractmethod
     def flops(self) -> Flops: ...
 
     @abstractmethod
-    def block_memory(self, sizes: ActivationSizes) -> tuple[SublayerMemory, SublayerMemory]:
-        """Of the last block's mixer and MLP."""
+    def block_memory(self, sizes: ActivationSizes) -> list[BlockMemory]:
+        """For each kind of block, beginning with the last block's."""
+
+    def memory_beside_blocks(self, sizes: ActivationSizes) -> float:
+        """Bytes of activations that no recomputation frees."""
+        return 0
+
+    def kernel_scratch(self, sizes: ActivationSizes, longest: int, fused_attention: bool) -> float:
+        """The most bytes that a mixer's kernel works in."""
+        return 0

@@ -8,6 +8,8 @@ import numpy as np
 
 from sapwood._forest import Forest
 
+FP32 = 4  # bytes
+
 
 @dataclass(frozen=True)
 class Flops:
@@ -78,3 +80,11 @@ class SublayerMemory(NamedTuple):
     saved: float  # for the backward pass
     kept: float  # in its place, by selective recomputation
     working: float  # that the backward pass needs besides
+
+
+class BlockMemory(NamedTuple):
+    """Of the blocks of one kind."""
+
+    blocks: int
+    mixer: SublayerMemory
+    mlp: SublayerMemory  # all that follows the mixer

@@ -10,24 +10,28 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from sapwood._errors import Refused
 from sapwood._forest import Array, Forest, mix
-from sapwood._kernels import attention
+from sapwood._kernels import attention, recurrence
 from sapwood._kernels.attention import AttentionKernel
 from sapwood._kernels.logprobs import Scores, Targets
 from sapwood._kernels.nf4 import block_size
+from sapwood._kernels.recurrence import RecurrentKernel
+from sapwood._models import balance
 from sapwood._models.attention import fused_kernel, score_config
 from sapwood._models.blocks import Block
 from sapwood._models.causal_lm import CausalLM, ModelInputs, ModelOutput
-from sapwood._models.config import RopeConfig
-from sapwood._models.costs import ActivationSizes, Flops, SublayerMemory
+from sapwood._models.config import AttentionConfig, LatentConfig, LayerConfig
+from sapwood._models.costs import ActivationSizes, BlockMemory, Flops, SublayerMemory
 from sapwood._models.execution import TokenShard
 from sapwood._models.factory import ModuleFactory, NamedModule
 from sapwood._models.layers import Embedding, OutputHead, TrainedRows
-from sapwood._models.sublayer import LayerContext, Sublayer
+from sapwood._models.per_layer import PerLayerEmbeddings
+from sapwood._models.sublayer import ATTENTION, MLPS, AttentionContext, LayerContext, Mixer, Sublayer
 
 
 class Decoder(CausalLM):
-    """Its parameters have the names and shapes of the family's Hugging Face checkpoints."""
+    """Its modules have the names that they have in the family's transformers class."""
 
     def __init__(
         self, make: ModuleFactory, new_rows: range, load_balance: float, layers: Iterable[int] | None = None
@@ -38,10 +42,12 @@ class Decoder(CausalLM):
         first_token = tensor.chunk(vocab_size).start
         trained_rows = TrainedRows.of(new_rows, hidden_size) if new_rows else None
 
-        self.add_module(config.name_of("trunk"), trunk := NamedModule(config))
+        trunk = self._add_trunk()
         trunk.add("embedding", Embedding(vocab_size, hidden_size, first_token, trained_rows, config.pad_token_id))
         if positions := config.learned_positions:
             trunk.add("positions", Embedding(positions, hidden_size, tensor.chunk(positions).start))
+        if config.per_layer_table:
+            trunk.add("per_layer", PerLayerEmbeddings(make.within("trunk"), *config.per_layer_table))
         numbers, in_blocks = layers or range(len(config.layers)), make.within("trunk").within("blocks")
         trunk.add("blocks", nn.ModuleDict({str(n): Block(in_blocks.within(str(n)), n) for n in numbers}))
         trunk.add("norm", make.norm(hidden_size))
@@ -54,6 +60,16 @@ class Decoder(CausalLM):
             self.lm_head.weight = trunk.child("embedding").weight
         make.set_trainable(self)
 
+    def _add_trunk(self) -> NamedModule:
+        """In a multimodal model it stands a level deeper."""
+        owner: nn.Module = self
+        *outer, name = self.config.name_of("trunk").split(".")
+        for step in outer:
+            owner.add_module(step, inner := nn.Module())
+            owner = inner
+        owner.add_module(name, trunk := NamedModule(self.config))
+        return trunk
+
     @property
     def _trunk(self) -> Any:
         return self.get_submodule(self.config.name_of("trunk"))
@@ -64,8 +80,10 @@ class Decoder(CausalLM):
 
     @property
     def embeddings(self) -> list[Embedding]:
-        roles = ["embedding", "positions"] if self.config.learned_positions else ["embedding"]
-        return [self._trunk.child(role) for role in roles]
+        tables = [
+            self._trunk.child(role) for role in ("embedding", "positions")[: 1 + bool(self.config.learned_positions)]
+        ]
+        return tables + ([self._trunk.child("per_layer").table] if self.config.per_layer_table else [])
 
     @property
     def _prunes(self) -> bool:
@@ -73,10 +91,11 @@ class Decoder(CausalLM):
         return self.execution.prunes_last_block and not self.load_balance
 
     def prepare_inputs(self, forest: Forest, dropout_seed: int | None = None) -> ModelInputs:
-        shard, put = self.execution.forests.shard(forest), self.put
+        shard, put, layers = self.execution.forests.shard(forest), self.put, self.config.layers
         padded, own = shard.forest, shard.targets
         rows, row_of_target = self._predicting_rows(shard)
         noise = None if dropout_seed is None else node_noise(padded, dropout_seed)
+        kinds = {self._kind_of_kernel(layer) for layer in layers if layer.attends}
         return ModelInputs(
             forest=forest,
             tokens=put(padded.tokens[shard.nodes]),
@@ -84,10 +103,11 @@ class Decoder(CausalLM):
             rows=put(rows),
             targets=Targets(put(row_of_target), put(padded.target_tokens[own]), put(padded.target_weights[own])),
             target_places=put(own),
-            kernels={window: self._kernel(shard, window) for window in {layer.window for layer in self.config.layers}},
+            kernels={kind: self._kernel(shard, *kind) for kind in kinds},
+            recurrence=self._recurrence(padded) if any(layer.is_recurrent for layer in layers) else None,
             attention_positions=put(padded.positions[shard.attention]),
-            noises=(None, None) if noise is None else (put(noise[shard.attention]), put(noise[shard.mlp])),
-            paths=self._paths(shard) if self.load_balance else None,
+            noises=(None, None) if noise is None else (put(noise[shard.between]), put(noise[shard.nodes])),
+            paths=tuple(map(put, balance.paths_of(shard))) if self.load_balance else (),
         )
 
     def _predicting_rows(self, shard: TokenShard) -> tuple[Array, Array]:
@@ -99,17 +119,17 @@ class Decoder(CausalLM):
             rows = np.pad(rows, (0, -len(rows) % multiple if len(rows) else multiple))
         return rows, row_of_target
 
-    def _kernel(self, shard: TokenShard, window: int | None) -> AttentionKernel:
-        execution = self.execution
-        name = fused_kernel(self.config) if execution.fused_attention else "tiled"
-        kernel = attention.prepare(name, shard.forest, shard.attention, window, execution.device)
-        return execution.forests.with_all_keys(kernel, shard.forest)
+    def _kind_of_kernel(self, layer: LayerConfig) -> tuple[str, int | None]:
+        return fused_kernel(self.config, layer) if self.execution.fused_attention else "tiled", layer.window
 
-    def _paths(self, shard: TokenShard) -> tuple[Tensor, Tensor]:
-        forest, ends = shard.forest, shard.forest.sequence_ends[:, None]
-        on_path = (shard.between <= ends) & (ends < forest.subtree_end[shard.between])
-        weights = (forest.target_sequences == forest.sequence_ids[:, None]) @ forest.target_weights
-        return self.put((on_path / (forest.positions[ends] + 1)).astype(np.float32)), self.put(weights)
+    def _kernel(self, shard: TokenShard, name: str, window: int | None) -> AttentionKernel:
+        kernel = attention.prepare(name, shard.forest, shard.attention, window, self.execution.device)
+        return self.execution.forests.with_all_keys(kernel, shard.forest)
+
+    def _recurrence(self, forest: Forest) -> RecurrentKernel:
+        return self.execution.forests.with_all_nodes(
+            recurrence.prepare(forest, self.execution.fused_recurrence), forest
+        )
 
     def embed(self, inputs: ModelInputs) -> Tensor:
         config, dtype = self.config, self.execution.dtype
@@ -121,82 +141,132 @@ class Decoder(CausalLM):
     def run_layers(
         self, hidden: Tensor, inputs: ModelInputs, layers: range | None = None
     ) -> tuple[Tensor, list[Tensor]]:
-        blocks = [block for block in self.blocks if layers is None or block.number in layers]
-        rotations = {rope: self._rotation(rope, inputs) for rope in {block.layer.rope for block in blocks}}
-        scoring, routings = score_config(self.config, self.execution.device), []
+        config, blocks = self.config, [block for block in self.blocks if layers is None or block.number in layers]
+        if layers and layers.start and (config.per_layer_table or any(map(_takes_keys, config.layers))):
+            raise Refused("This model's layers take more than the hidden states from earlier ones, so can't run apart.")
+        own_inputs = (
+            self._trunk.child("per_layer")(inputs.tokens, hidden, inputs.noises[0]) if config.per_layer_table else ()
+        )
+        attentions = {layer: self._attention(layer, inputs) for layer in {one.layer for one in blocks} if layer.attends}
+        routings, given = [], dict[int | None, tuple[Tensor, ...]]()
         for block in blocks:
-            kernel, rotation = inputs.kernels[block.layer.window], rotations[block.layer.rope]
+            layer, attending = block.layer, attentions.get(block.layer)
+            if attending and _takes_keys(layer):
+                attending = attending._replace(keys_and_values=given[layer.window])
             context = LayerContext(
-                kernel, scoring, rotation, inputs.noises[0], inputs.noises[1], bool(self.load_balance)
+                attention=attending,
+                recurrence=inputs.recurrence if layer.is_recurrent else None,
+                noises=inputs.noises,
+                per_layer_input=own_inputs[block.number] if own_inputs else None,
+                reports_routing=bool(self.load_balance),
             )
-            is_last = block.number == len(self.config.layers) - 1
-            hidden, routing = block(hidden, context, inputs.rows if is_last and self._prunes else None)
-            if routing is not None:
-                routings.append(routing)
+            is_last = block.number == len(config.layers) - 1
+            hidden, routing, keys_and_values = block(hidden, context, inputs.rows if is_last and self._prunes else None)
+            routings += [] if routing is None else [routing]
+            given |= {layer.window: keys_and_values} if keys_and_values else {}
         return hidden, routings
 
-    def _rotation(self, rope: RopeConfig | None, inputs: ModelInputs) -> tuple[Tensor, Tensor] | None:
-        if rope is None or inputs.attention_positions is None:
-            return None
-        angles = inputs.attention_positions[:, None, None].float() * self.put(np.array(rope.frequencies, np.float32))
-        cos, sin = angles.cos() * rope.scale, angles.sin() * rope.scale
-        unrotated = cos.new_ones(len(cos), 1, self.config.head_dim - 2 * len(rope.frequencies))
-        return torch.cat([cos, cos, unrotated], dim=-1).to(self.execution.dtype), sin.to(self.execution.dtype)
+    def _attention(self, layer: LayerConfig, inputs: ModelInputs) -> AttentionContext:
+        positions = inputs.attention_positions
+        assert positions is not None
+        config, dtype, rotation, query_scales = self.config, self.execution.dtype, None, None
+        if rope := layer.rope:
+            angles = positions[:, None, None].float() * self.put(np.array(rope.frequencies, np.float32))
+            cos, sin = angles.cos() * rope.scale, angles.sin() * rope.scale
+            size = layer.mixer.rope_dim if isinstance(layer.mixer, LatentConfig) else config.heads_of(layer).dim
+            unrotated = cos.new_ones(len(cos), 1, size - 2 * len(rope.frequencies))
+            rotation = torch.cat([cos, cos, unrotated], dim=-1).to(dtype), sin.to(dtype)
+        if config.query_growth:
+            rate, stride = config.query_growth
+            query_scales = (1 + rate * (positions[:, None, None] // stride).log1p()).to(dtype)
+        kernel, scoring = inputs.kernels[self._kind_of_kernel(layer)], score_config(config, self.execution.device)
+        return AttentionContext(kernel, scoring, rotation, query_scales, None)
 
     def head(self, hidden: Tensor, inputs: ModelInputs, scale: float | None) -> Scores:
-        weights = inputs.targets.weights
+        weights, hidden = inputs.targets.weights, self._trunk.normalize("norm", hidden)
         targets = inputs.targets._replace(weights=None if scale is None or weights is None else weights * scale)
-        own, loss = self.lm_head(self._trunk.normalize("norm", hidden), None if self._prunes else inputs.rows, targets)
+        hidden = hidden if self.config.logit_scale == 1 else hidden * self.config.logit_scale
+        own, loss = self.lm_head(hidden, None if self._prunes else inputs.rows, targets)
         log_probs = own.new_zeros(len(inputs.forest.target_nodes)).index_copy(0, inputs.target_places, own)
         return Scores(log_probs, loss)
 
     def forward(self, inputs: ModelInputs, scale: float | None = None) -> ModelOutput:
         hidden, routings = self.run_layers(self.embed(inputs), inputs)
-        log_probs, loss = self.head(hidden, inputs, scale)
-        if inputs.paths is None:
-            return ModelOutput(log_probs, loss)
-        return ModelOutput(log_probs, loss, self._load_balance_term(routings, *inputs.paths) * (scale or 1))
-
-    def _load_balance_term(self, routings: list[Tensor], paths: Tensor, weights: Tensor) -> Tensor:
-        """For each sequence alone, transformers' term over its path; weighted by its targets, as the loss is."""
-        probabilities, chosen = (paths @ part for part in torch.stack(routings).mean(0).unbind(1))
-        by_sequence = (self.execution.forests.sum_over_nodes(chosen) * probabilities).sum(1)
-        return chosen.shape[1] * (by_sequence * weights).sum()
+        output = ModelOutput(*self.head(hidden, inputs, scale))
+        if not inputs.paths:
+            return output
+        paths, weights = inputs.paths
+        if self.config.balances_by_bias:
+            self.expert_loads += [balance.loads_of(routings, paths)] if torch.is_grad_enabled() else []
+            return output
+        term = balance.balancing_term(routings, paths, weights, self.execution.forests)
+        return output._replace(load_balance=term * (scale or 1))
 
     def splits(self, ranks: int, quantized: bool) -> tuple[bool, bool]:
         def can_split(sublayer: Sublayer) -> bool:
             """No head or NF4 block may straddle ranks, and DoRA's norms need whole rows."""
-            inner_size = sublayer.rowwise[0].inputs
-            cuts_a_block = quantized and inner_size % (block_size(inner_size) * ranks)
+            cuts_a_block = quantized and any(one.inputs % (block_size(one.inputs) * ranks) for one in sublayer.rowwise)
             has_dora = any(projection.is_dora for projection in (*sublayer.colwise, *sublayer.rowwise))
             return sublayer.can_split(ranks) and not cuts_a_block and not has_dora
 
-        if ranks == 1:
-            return True, True
-        mixers, mlps = zip(*(block.sublayers for block in self.blocks), strict=True)
-        return all(map(can_split, mixers)), all(map(can_split, mlps))
+        def all_can(kind: int) -> bool:
+            return all(can_split(one) for block in self.blocks for one in block.sublayers if one.splits_with == kind)
+
+        return (True, True) if ranks == 1 else (all_can(ATTENTION), all_can(MLPS))
+
+    def idle_parameters(self) -> int:
+        mixtures = [(block.layer.moe, block.child("moe").stacks) for block in self.blocks if block.layer.moe]
+        held = [(moe, weight.numel()) for moe, stacks in mixtures for one in stacks for weight in one.parameters()]
+        return sum(size - size * moe.top_k // moe.num_experts for moe, size in held)
 
     def flops(self) -> Flops:
         needs_grad = self.trains_all or bool(self.embeddings[0].new_rows)  # from the first weight that trains, onwards
-        total, per_key = 0, Counter[float]()
+        total = self._trunk.child("per_layer").projection.flops(needs_grad) if self.config.per_layer_table else 0
+        per_key = Counter[float]()
         for block in self.blocks:
-            stages = []
+            after_mixing = 0
             for sublayer in block.sublayers:
-                colwise, rowwise, _ = sublayer.active_path
-                stages.append(sublayer.flops_in(needs_grad))
-                needs_grad = needs_grad or any(projection.rank for projection in colwise)
-                if sublayer is (mixer := block.sublayers[0]):
-                    per_key[block.layer.window or math.inf] += mixer.flops_per_key(needs_grad)
-                stages.append(sublayer.flops_out(needs_grad))
-                needs_grad = needs_grad or bool(rowwise.rank)
-            total += sum(stages)
-        pruned = sum(stages[1:])  # of the last block, all that follows its attention
+                going_in = sublayer.flops_in(needs_grad)
+                inward = (one for path in sublayer.active_paths for one in (*path.inward, *sublayer.colwise))
+                needs_grad = needs_grad or any(projection.rank for projection in inward)
+                if isinstance(sublayer, Mixer):
+                    per_key[block.layer.window or math.inf] += sublayer.flops_per_key(needs_grad)
+                    total, going_in = total + going_in + sublayer.flops_of_state(needs_grad), 0
+                after_mixing += going_in + sublayer.flops_out(needs_grad)
+                needs_grad = needs_grad or any(projection.rank for projection in sublayer.rowwise)
+            total += after_mixing
         head = 2 * self.config.vocab_size * self.config.hidden_size * (2 + self.trains_all)
-        return Flops(total - pruned, pruned + head, dict(per_key))
+        return Flops(total - after_mixing, after_mixing + head, dict(per_key))  # the last block prunes
 
-    def block_memory(self, sizes: ActivationSizes) -> tuple[SublayerMemory, SublayerMemory]:
-        mixer, mlp = self.blocks[-1].sublayers
-        return mixer.memory(sizes), mlp.memory(sizes)
+    def block_memory(self, sizes: ActivationSizes) -> list[BlockMemory]:
+        counts, nothing = Counter(self.config.layers), SublayerMemory(0, 0, 0)
+        found = []
+        for block in {block.layer: block for block in reversed(self.blocks)}.values():
+            rest = [one.memory(sizes) for one in block.sublayers if one is not block.token_mixer]
+            after = SublayerMemory(
+                sum(one.saved for one in rest),
+                sum(one.kept for one in rest),
+                max((one.working for one in rest), default=0),
+            )
+            found.append(
+                BlockMemory(
+                    counts[block.layer], block.token_mixer.memory(sizes) if block.token_mixer else nothing, after
+                )
+            )
+        return found
+
+    def memory_beside_blocks(self, sizes: ActivationSizes) -> float:
+        """The per-layer inputs, and what their norm saves."""
+        table = self.config.per_layer_table
+        return 2 * sizes.rows * len(self.config.layers) * table[1] * sizes.itemsize if table else 0
+
+    def kernel_scratch(self, sizes: ActivationSizes, longest: int, fused_attention: bool) -> float:
+        mixers = {block.layer: block.token_mixer for block in self.blocks}.values()
+        return max((mixer.scratch(sizes, longest, fused_attention) for mixer in mixers if mixer), default=0)
+
+
+def _takes_keys(layer: LayerConfig) -> bool:
+    return isinstance(layer.mixer, AttentionConfig) and layer.mixer.keys == "takes"
 
 
 def node_noise(forest: Forest, seed: int) -> Array:

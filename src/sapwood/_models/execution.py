@@ -9,6 +9,7 @@ from torch import Tensor
 from sapwood._forest import Array, Forest
 from sapwood._kernels.attention import AttentionKernel
 from sapwood._kernels.logprobs import HeadConfig
+from sapwood._kernels.recurrence import RecurrentKernel
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -37,10 +38,9 @@ class TokenShard:
     """Which of a forest's nodes this device works on."""
 
     forest: Forest  # with whatever filler the division needs
-    nodes: Array  # embedded and scored
+    nodes: Array  # embedded and scored, and seen by a sublayer that tensor parallelism splits
     between: Array  # held between sublayers
     attention: Array  # ascending
-    mlp: Array
     targets: Array  # which of the forest's targets `nodes` predict
 
 
@@ -52,10 +52,14 @@ class ForestSharding:
     def shard(self, forest: Forest) -> TokenShard:
         forest = forest.padded(1)
         nodes = np.arange(len(forest))
-        return TokenShard(forest, nodes, nodes, nodes, nodes, np.arange(len(forest.target_nodes)))
+        return TokenShard(forest, nodes, nodes, nodes, np.arange(len(forest.target_nodes)))
 
     def with_all_keys(self, kernel: AttentionKernel, forest: Forest) -> AttentionKernel:
         """From a kernel that takes every node's keys and values, one that takes only this device's."""
+        return kernel
+
+    def with_all_nodes(self, kernel: RecurrentKernel, forest: Forest) -> RecurrentKernel:
+        """From kernels that take every node, ones that take only those that this device holds between sublayers."""
         return kernel
 
     def sum_over_nodes(self, own: Tensor) -> Tensor:
@@ -76,7 +80,8 @@ class Execution:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     projection_format: str | None = None  # "nf4", "fp8" or "fp8_rowwise"
     fused_attention: bool = False
-    grouped_experts: bool = False
+    fused_recurrence: bool = False
+    grouped_experts: bool = False  # in one GPU kernel, and not by a loop that waits for the device
     lora_in_place: bool = True  # selective recomputation refuses a matmul whose result is changed afterwards
     prunes_last_block: bool = True  # after its attention, it goes on only with the nodes that predict
     row_multiple: int = 1  # that the number of those is rounded up to

@@ -7,11 +7,14 @@ from torch import Tensor, nn
 
 from sapwood._config.schema import Lora
 from sapwood._models.adapters import is_adapter
-from sapwood._models.config import ModelConfig
+from sapwood._models.config import INLINE, ModelConfig, MoEConfig
 from sapwood._models.execution import Execution, TensorShard
+from sapwood._models.experts import StackedProjection
 from sapwood._models.formats import storage_for
-from sapwood._models.layers import Norm, Projection, ProjectionShard
+from sapwood._models.layers import AdapterConfig, Norm, Projection, ProjectionShard
 from sapwood._models.lora import adapter_for
+
+Style = Literal["colwise", "rowwise"]
 
 
 @dataclass(frozen=True)
@@ -29,23 +32,36 @@ class ModuleFactory:
         return self.is_frozen or self.lora is not None
 
     def within(self, role: str) -> "ModuleFactory":
-        return replace(self, prefix=f"{self.prefix}{self.config.name_of(role)}.")
+        name = self.config.name_of(role)
+        return self if name == INLINE else replace(self, prefix=f"{self.prefix}{name}.")
 
     def norm(self, size: int) -> Norm:
         return Norm(size, self.config.norm)
 
     def projection(
-        self, role: str, inputs: int, outputs: int, bias: bool, style: Literal["colwise", "rowwise"], is_split: bool
+        self, role: str, inputs: int, outputs: int, bias: bool, style: Style = "colwise", is_split: bool = False
     ) -> Projection:
-        execution, transposed = self.execution, self.config.transposed
-        tensor = execution.tensor if is_split else TensorShard()
+        storage = storage_for(inputs, outputs, self.config.transposed, self.freezes_base, self.execution)
+        shard = self._shard(inputs, outputs, style, is_split)
+        return Projection(inputs, outputs, bias, self.config.transposed, self._adapter(role), storage, shard)
+
+    def stack(
+        self, role: str, moe: MoEConfig, inputs: int, outputs: int, style: Style, is_split: bool
+    ) -> StackedProjection:
+        storage = storage_for(inputs, outputs, False, self.freezes_base, self.execution, is_stack=True)
+        adapter, shard = self._adapter(role, moe.num_experts), self._shard(inputs, outputs, style, is_split)
+        sizes, is_as_in_peft = (moe.num_experts, inputs, outputs), "gate" not in moe.projections
+        return StackedProjection(*sizes, moe.biased, moe.files, adapter, storage, shard, is_as_in_peft)
+
+    def _adapter(self, role: str, experts: int = 0) -> AdapterConfig | None:
+        name = self.prefix + self.config.name_of(role)
+        return adapter_for(name, self.lora, self.execution.lora_in_place, experts, self.config.unadapted)
+
+    def _shard(self, inputs: int, outputs: int, style: Style, is_split: bool) -> ProjectionShard:
+        tensor = self.execution.tensor if is_split else TensorShard()
         if style == "colwise":
-            shard = ProjectionShard(tensor.chunk(outputs), range(inputs))
-        else:
-            shard = ProjectionShard(range(outputs), tensor.chunk(inputs), bias_share=1 / tensor.size)
-        adapter = adapter_for(self.prefix + self.config.name_of(role), self.lora, execution.lora_in_place)
-        storage = storage_for(inputs, outputs, transposed, self.freezes_base, execution)
-        return Projection(inputs, outputs, bias, transposed, adapter, storage, shard)
+            return ProjectionShard(tensor.chunk(outputs), range(inputs))
+        return ProjectionShard(range(outputs), tensor.chunk(inputs), bias_share=1 / tensor.size)
 
     def set_trainable(self, model: nn.Module) -> None:
         """The last step of a model's constructor: says which weights train, and so which dtype each has."""
@@ -62,14 +78,29 @@ class NamedModule(nn.Module):
         super().__init__()
         self.config = config
         self._names: dict[str, str] = {}
+        self._inline: dict[str, nn.Module] = {}
 
     def add(self, role: str, module: nn.Module) -> None:
-        self._names[role] = self.config.name_of(role)
-        self.add_module(self._names[role], module)
+        if (name := self.config.name_of(role)) != INLINE:
+            self._names[role] = name
+            self.add_module(name, module)
+            return
+        self._inline[role] = module
+        for name, child in module.named_children():
+            self.add_module(name, child)
 
     def child(self, role: str) -> Any:
-        return getattr(self, self._names[role])
+        return self._inline[role] if role in self._inline else getattr(self, self._names[role])
+
+    def first_values(self) -> dict[str, Tensor]:
+        """From random weights: those of its own parameters that start neither as matrices nor as norms do."""
+        return {}
 
     def normalize(self, role: str, x: Tensor) -> Tensor:
         """With the norm of that role, if the family has one."""
         return self.child(role)(x) if role in self._names else x
+
+
+def first_values(model: nn.Module) -> dict[str, Tensor]:
+    owners = ((path, module) for path, module in model.named_modules() if isinstance(module, NamedModule))
+    return {f"{path}.{name}": values for path, module in owners for name, values in module.first_values().items()}

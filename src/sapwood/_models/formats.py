@@ -21,10 +21,14 @@ def suits_frozen_fp8(inputs: int, outputs: int, transposed: bool, tensor_ranks: 
     return not transposed and inputs % multiple == outputs % multiple == 0
 
 
-def storage_for(inputs: int, outputs: int, transposed: bool, is_frozen: bool, execution: Execution) -> Storage:
+def storage_for(
+    inputs: int, outputs: int, transposed: bool, is_frozen: bool, execution: Execution, is_stack: bool = False
+) -> Storage:
     device, rowwise = execution.device, execution.projection_format == "fp8_rowwise"
     if execution.projection_format in ("fp8", "fp8_rowwise"):
         if is_frozen and suits_frozen_fp8(inputs, outputs, transposed, execution.tensor.size):
+            if is_stack:
+                return Storage(fp8.FrozenFP8Stack(rowwise, device), (outputs, inputs // 2))
             return Storage(fp8.FrozenFP8(rowwise, device), (outputs, inputs // 2, 1 + rowwise))
         return Storage(fp8.FP8(rowwise, device))
     if execution.projection_format == "nf4" and is_frozen and suits_nf4(inputs, transposed):
@@ -37,10 +41,10 @@ def read_packed(
 ) -> Tensor:
     """A region of a packed weight. An FP8 weight's scales, which come from all of it, go to the projection."""
     matmuls, shard = projection.matmuls, projection.shard
-    if isinstance(matmuls, fp8.FrozenFP8):
+    if isinstance(matmuls, fp8.FrozenFP8 | fp8.FrozenFP8Stack):
         return matmuls.pack(weights.read(name).to(execution.device), shard.outputs, shard.inputs)[region]
-    (rows, blocks, _), block = region, nf4.block_size(projection.inputs)
-    values = weights.read(name, (rows, slice(blocks.start * block, blocks.stop * block)))
+    (*rows, blocks, _), block = region, nf4.block_size(projection.inputs)
+    values = weights.read(name, (*rows, slice(blocks.start * block, blocks.stop * block)))
     return nf4.pack(values.to(execution.device), block, execution.dtype)
 
 
@@ -60,7 +64,7 @@ def as_rounded_by_nf4(model: nn.Module, weights: TensorSource) -> TensorSource:
     """The base that a QLoRA adapter was trained on, and so belongs to."""
 
     def rounded(weight: Tensor) -> Tensor:
-        block = nf4.block_size(weight.shape[1])
+        block = nf4.block_size(weight.shape[-1])
         packed = nf4.pack(weight, block, torch.float32)
         return nf4.NF4(block, packed.device).unpack(packed, torch.float32)
 

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,12 +16,13 @@ from sapwood._forest import Array, Forest
 from sapwood._kernels.logprobs import Scores, Targets
 from sapwood._models.causal_lm import CausalLM, Feature, ModelInputs
 from sapwood._models.config import LayerConfig, ModelConfig, NormConfig
-from sapwood._models.costs import ActivationSizes, Flops, SublayerMemory
+from sapwood._models.costs import ActivationSizes, BlockMemory, Flops, SublayerMemory
 from sapwood._models.execution import Execution
 from sapwood._models.factory import ModuleFactory
 from sapwood._models.hf_classes import as_stored, is_composite, new_transformers_model
+from sapwood._models.hf_experts import active_share, adapt_experts, is_of_experts
 from sapwood._models.layers import Projection, projections
-from sapwood._models.lora import adapter_for
+from sapwood._models.lora import adapter_for, unadapted_in
 from sapwood._models.pretrained import PretrainedModel
 from sapwood._models.sources import InMemorySource, TensorSource
 
@@ -46,7 +47,12 @@ class HFCausalLM(CausalLM):
         super().__init__(_estimated_config(base, inner, len(blocks)), execution)
         if lora and base.new_rows:
             raise Refused("This model trains through transformers, where new_tokens needs all weights to train.")
-        _use_our_projections(inner, blocks, lora, execution)
+        _use_our_projections(
+            inner, blocks, lora, execution, () if base.is_format_1 else unadapted_in(base.config.model_type)
+        )
+        if lora and not base.is_format_1:  # which left the experts out
+            adapt_experts(inner, blocks, lora, execution)
+        self._active_share = active_share(base.text_config)
         # Its children are registered here and it is not, so that parameters have the names that they have in it.
         self._held, self._blocks = (inner,), blocks
         for name, child in inner.named_children():
@@ -138,28 +144,39 @@ class HFCausalLM(CausalLM):
         if "position_ids" not in self._arguments:
             return False
         first, second = (scores(before, tokens[0], packs=True)[-len(alone) :] for before in tokens[1:])
-        return torch.equal(first, second) and torch.allclose(first, alone, atol=slack)
+        rounding = 1e-5 if self._active_share < 1 else 0  # an expert's matmul depends on how many rows it gets
+        return torch.allclose(first, second, 0, rounding) and torch.allclose(first, alone, atol=slack)
 
-    def as_published(self, weights: TensorSource, names: list[str]) -> tuple[TensorSource, list[str]]:
-        own = self._inner.state_dict()
-        if as_stored(self._inner, own).keys() == own.keys():
-            return weights, names
-        converted = as_stored(self._inner, {name: weights.read(name) for name in names})
-        return InMemorySource(converted), list(converted)
+    def as_published(self, weights: TensorSource) -> TensorSource:
+        on_meta = {name: torch.empty(shape, device="meta") for name, shape in weights.shapes.items()}
+        if as_stored(self._inner, on_meta).keys() == on_meta.keys():
+            return weights
+        return InMemorySource(as_stored(self._inner, {name: weights.read(name) for name in weights.shapes}))
+
+    def _matrices(self) -> Iterator[tuple[Tensor, float]]:
+        """The blocks', each with the share of it that a token goes through."""
+        for name, weight in (one for block in self.blocks for one in block.named_parameters(prefix="block")):
+            if weight.ndim > 1:
+                yield weight, self._active_share if is_of_experts(name, weight) else 1
+
+    def idle_parameters(self) -> int:
+        return round(sum(weight.numel() * (1 - share) for weight, share in self._matrices()))
 
     def flops(self) -> Flops:
         """All that is known of the class is its matrices."""
         config = self.config
-        matrices = [weight for block in self.blocks for weight in block.parameters() if weight.ndim > 1]
-        per_node = sum(weight.numel() * (6 if weight.requires_grad else 4) for weight in matrices)
+        per_node = sum(
+            weight.numel() * share * (6 if weight.requires_grad else 4) for weight, share in self._matrices()
+        )
         head = 2 * config.vocab_size * config.hidden_size * (2 + self.trains_all)
-        return Flops(per_node, head, {math.inf: 12 * config.num_heads * config.head_dim * len(config.layers)})
+        return Flops(round(per_node), head, {math.inf: 12 * config.num_heads * config.head_dim * len(config.layers)})
 
-    def block_memory(self, sizes: ActivationSizes) -> tuple[SublayerMemory, SublayerMemory]:
+    def block_memory(self, sizes: ActivationSizes) -> list[BlockMemory]:
         """A generous guess, since the class's code is unknown."""
         outputs = sum(projection.outputs for projection in projections(self.blocks[-1]).values())
         results = sizes.rows * max(outputs, 12 * sizes.hidden_size) * sizes.itemsize
-        return SublayerMemory(3 * results, results, results), SublayerMemory(sizes.hidden, 0, 0)
+        mixer, mlp = SublayerMemory(3 * results, results, results), SublayerMemory(sizes.hidden, 0, 0)
+        return [BlockMemory(len(self.blocks), mixer, mlp)]
 
 
 class _BatchedProjection(Projection):
@@ -191,7 +208,7 @@ def _blocks_of(model: nn.Module) -> list[Any]:
 
 def _estimated_config(base: PretrainedModel, inner: Any, layers: int) -> ModelConfig:
     """Enough for the planner. The tables count as tied, since FSDP must keep them together if they are."""
-    config = base.config.get_text_config()
+    config = base.text_config
     (vocab_size, hidden_size), heads = (
         inner.get_input_embeddings().weight.shape,
         getattr(config, "num_attention_heads", 0),
@@ -210,7 +227,9 @@ def _estimated_config(base: PretrainedModel, inner: Any, layers: int) -> ModelCo
     )
 
 
-def _use_our_projections(inner: nn.Module, blocks: list[Any], lora: Lora | None, execution: Execution) -> None:
+def _use_our_projections(
+    inner: nn.Module, blocks: list[Any], lora: Lora | None, execution: Execution, unadapted: tuple[str, ...]
+) -> None:
     """In place of the blocks' linear layers, so that they can have adapters."""
     in_blocks = {module for block in blocks for module in block.modules()}
     for path, owner in list(inner.named_modules()):
@@ -219,7 +238,7 @@ def _use_our_projections(inner: nn.Module, blocks: list[Any], lora: Lora | None,
             if name not in _READ_DIRECTLY and (transposed or type(layer).__name__ in ("Linear", "FalconLinear")):
                 weight: Any = layer.weight
                 inputs, outputs = weight.shape if transposed else reversed(weight.shape)
-                adapter = adapter_for(f"{path}.{name}", lora, execution.lora_in_place)
+                adapter = adapter_for(f"{path}.{name}", lora, execution.lora_in_place, unadapted=unadapted)
                 projection = _BatchedProjection(inputs, outputs, layer.bias is not None, transposed, adapter)
                 projection.weight = weight  # which may be tied to another
                 setattr(owner, name, projection)

@@ -1,6 +1,7 @@
 """transformers' own class for a model: making one, and naming its tensors as the published files do."""
 
 import copy
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -44,6 +45,31 @@ def as_stored(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     from transformers.core_model_loading import revert_weight_conversion
 
     return dict(revert_weight_conversion(model, tensors))
+
+
+def tower_shapes(base: PretrainedModel) -> dict[str, tuple[int, ...]]:
+    """Of a multimodal class's tensors outside its language model."""
+    with torch.device("meta"):
+        model = new_transformers_model(base)
+    return {name: tuple(tensor.shape) for name, tensor in model.state_dict().items() if is_in_a_tower(name)}
+
+
+def tower_parameters(base: PretrainedModel) -> int:
+    with torch.device("meta"):
+        return sum(one.numel() for name, one in new_transformers_model(base).named_parameters() if is_in_a_tower(name))
+
+
+def is_in_a_tower(name: str) -> bool:
+    return not name.startswith(("model.language_model.", "lm_head."))
+
+
+def loaded_names(model: Any, names: Iterable[str]) -> dict[str, str]:
+    """What transformers renames each to as it loads, before it joins any tensors."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+    renamings = [one for one in get_model_conversion_mapping(model) if isinstance(one, WeightRenaming)]
+    return {name: rename_source_key(name, renamings, [])[0] for name in names}
 
 
 def class_name(base: PretrainedModel) -> str:

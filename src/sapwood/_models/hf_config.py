@@ -10,6 +10,9 @@ _INERT = re.compile(
     r".*(dropout|pdrop|_token_id|token_ids)|summary_.*|use_cache|pretraining_tp|init_device|verbose|norm_type"
     r"|learned_pos_emb|(original_)?max_position_embeddings|max_seq_len|output_router_logits|router_aux_loss_coef"
     r"|reorder_and_upcast_attn|use_sliding_window|max_window_layers|no_rope_layer_interval|num_hidden_layers"
+    r"|(mamba_)?chunk_size|use_mamba_kernels|mamba_ssm_cache_dtype|time_step_(min|max|floor)|rescale_prenorm_residual"
+    r"|residual_in_fp32|num_mtp_layers|num_nextn_predict_layers|mtp_.*|num_logits_to_keep|moe_shared_expert_overlap"
+    r"|expand|mamba_d_head|full_attn_idxs|is_decoder"
 )
 
 
@@ -25,8 +28,14 @@ class HFConfig:
         self._read: set[str] = set()
 
     def __getattr__(self, name: str) -> Any:
-        self._read |= {name, self.config.attribute_map.get(name, name)}
+        self._read.update((name, self.config.attribute_map.get(name, name)))
         return getattr(self.config, name)
+
+    def of_layer(self, number: int) -> "HFConfig":
+        """With that layer's own values."""
+        own = HFConfig(self.config.per_layer_config[number], self.length)
+        own._read = self._read
+        return own
 
     def refuse_unread(self) -> None:
         from transformers import PreTrainedConfig

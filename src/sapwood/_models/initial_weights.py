@@ -6,15 +6,17 @@ import torch
 
 from sapwood._console import count, warn
 from sapwood._errors import Refused, first_line
-from sapwood._models import mistral
 from sapwood._models.adapters import AdapterInit, MergedSource, ResizedEmbeddings
 from sapwood._models.causal_lm import CausalLM
 from sapwood._models.decoder import Decoder
-from sapwood._models.hf_causal_lm import HFCausalLM
-from sapwood._models.hf_classes import auto_class, new_transformers_model
+from sapwood._models.factory import first_values
+from sapwood._models.hf_classes import auto_class, new_transformers_model, transformers_model
 from sapwood._models.layers import Norm
-from sapwood._models.peft_config import lora_of
+from sapwood._models.peft_config import lora_of, peft_settings, stored_adapter
+from sapwood._models.peft_files import from_peft
 from sapwood._models.pretrained import PretrainedModel
+from sapwood._models.published import carried_names, stored_weights, with_held_names
+from sapwood._models.recurrent import Convolution
 from sapwood._models.sources import (
     ChainedSource,
     InMemorySource,
@@ -26,9 +28,10 @@ from sapwood._models.sources import (
     shapes_of,
 )
 from sapwood._models.spec import ModelSpec
+from sapwood._models.stacking import StackedSource, places_of, stored_shapes
 from sapwood._models.ties import HEAD, embedding_among, has_own_head
 
-_HARMLESS_EXTRAS = (HEAD, "rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
+_HARMLESS_EXTRAS = (HEAD, "rotary_emb.inv_freq", ".attn.bias", ".attention.bias", ".masked_bias")
 
 
 def initial_weights(spec: ModelSpec, init: str = "pretrained", seed: int = 0) -> TensorSource:
@@ -37,26 +40,44 @@ def initial_weights(spec: ModelSpec, init: str = "pretrained", seed: int = 0) ->
     drawn = RandomInit(shapes_of(model), seed, model.config.init_std, _init_factors(model))
     if init == "pretrained":
         base = _pretrained(spec)
+    elif spec.is_tuned:
+        base = ChainedSource(_first_values(spec), drawn)
     else:
-        base = _drawn_by_transformers(spec.base, seed) if isinstance(model, HFCausalLM) else drawn
+        base = _drawn_by_transformers(spec, seed)
 
-    stored_adapter: TensorSource = InMemorySource({})
+    stored: TensorSource = InMemorySource({})
     if adapter:
-        stored_adapter = SafetensorsSource(adapter.weight_files())
-        merged = MergedSource(base, stored_adapter, spec.merge_config(lora_of(adapter, stored_adapter)))
+        stored = _adapter_weights(spec, adapter)
+        merged = MergedSource(base, stored, spec.merge_config(lora_of(adapter, by_layer=True)))
         if not spec.lora:
             return ChainedSource(merged, drawn)
         wanted = {name: shape for name, shape in drawn.shapes.items() if ".lora_" in name}
-        check_shapes(wanted, stored_adapter, adapter.name, ["trainable_tokens_delta"])
+        check_shapes(wanted, stored, adapter.name, ["trainable_tokens_delta"])
     if not spec.lora:
         return ChainedSource(base, drawn)
-    return ChainedSource(stored_adapter, AdapterInit(base, drawn.shapes, spec.merge_config(spec.lora)), base, drawn)
+    return ChainedSource(stored, AdapterInit(base, drawn.shapes, spec.merge_config(spec.lora)), base, drawn)
+
+
+def result_weights(spec: ModelSpec, result: PretrainedModel) -> TensorSource:
+    """What a run trained, read back from its adapter or its model."""
+    if spec.lora:
+        return _adapter_weights(spec, result)
+    stored = with_held_names(SafetensorsSource(result.weight_files()), spec.meta_model.config)
+    return StackedSource(stored, places_of(spec.meta_model, stored.shapes))
+
+
+def _adapter_weights(spec: ModelSpec, adapter: PretrainedModel) -> TensorSource:
+    model = spec.meta_model
+    trunk = model.config.name_of("trunk") if spec.is_tuned else None
+    return from_peft(stored_adapter(adapter), peft_settings(adapter), trunk, stacks=bool(places_of(model)))
 
 
 def _init_factors(model: CausalLM) -> dict[str, float]:
     """What to multiply the usual first values by. A deep model's sublayers each add less to the sum of them all."""
     names = {module: f"{name}.weight" for name, module in model.named_modules()}
     factors = {names[module]: 0.0 for module in names if isinstance(module, Norm) and module.norm.offset}
+    for module in (module for module in names if isinstance(module, Convolution)):  # as PyTorch's own have
+        factors[names[module]] = 1 / math.sqrt(3 * module.weight.shape[2]) / model.config.init_std
     if isinstance(model, Decoder):
         blocks = model.blocks
         rowwise = (one for block in blocks for sublayer in block.sublayers for one in sublayer.rowwise)
@@ -64,24 +85,35 @@ def _init_factors(model: CausalLM) -> dict[str, float]:
     return factors
 
 
+def _first_values(spec: ModelSpec) -> TensorSource:
+    """Of all that isn't drawn."""
+    model = spec.meta_model
+    buffers = {name: buffer for name, buffer in model.named_buffers() if name in spec.base_shapes}
+    return InMemorySource(buffers | first_values(model))
+
+
 def _pretrained(spec: ModelSpec) -> TensorSource:
-    base, config, wanted = spec.base, spec.meta_model.config, spec.base_shapes
-    is_tuned, files = isinstance(spec.meta_model, Decoder), base.weight_files()
-    weights: TensorSource = SafetensorsSource(files)
-    if files[0].name == mistral.WEIGHTS:
-        weights = mistral.MistralSource(weights, config.head_dim)
-    trunk = next(iter(wanted)).partition(".")[0]
+    base, model, stored = spec.base, spec.meta_model, stored_weights(spec)
+    carried = set(carried_names(stored, model.config))
+    weights = with_held_names(
+        RenamedSource(stored, {one: one for one in stored.shapes if one not in carried}), model.config
+    )
+    trunk = next(iter(spec.base_shapes)).partition(".")[0]
     if not any(name.startswith(f"{trunk}.") for name in weights.shapes):  # saved without its head, as GPT-2 was
         weights = RenamedSource(weights, {f"{trunk}.{name}": name for name in weights.shapes})
-    weights = _with_both_tables(weights, base, wanted)
-    if not is_tuned:
-        _report_unused(spec, weights)
-        weights = weights if wanted.keys() <= weights.shapes.keys() else _loaded_by_transformers(base)
+    weights = _with_both_tables(weights, base, spec.base_shapes)
+    wanted = stored_shapes(spec.base_shapes, places := places_of(model, weights.shapes))
+    if not spec.is_tuned:
+        _report_unused(spec, weights, wanted)
+        if not wanted.keys() <= weights.shapes.keys():
+            weights = _loaded_by_transformers(base, stored)
+            wanted = stored_shapes(spec.base_shapes, places := places_of(model, weights.shapes))
     if base.spellings:
-        tables = [name for name, shape in wanted.items() if shape[0] == config.vocab_size and ".layers." not in name]
+        rows = model.config.vocab_size
+        tables = [name for name, shape in wanted.items() if shape[:1] == (rows,) and ".layers." not in name]
         weights = ResizedEmbeddings(weights, tables, base.spellings)
-    check_shapes(wanted, weights, base.name, _HARMLESS_EXTRAS if is_tuned else [""])
-    return weights
+    check_shapes(wanted, weights, base.name, _HARMLESS_EXTRAS if spec.is_tuned else [""])
+    return StackedSource(weights, places)
 
 
 def _with_both_tables(weights: TensorSource, base: PretrainedModel, wanted: dict[str, tuple[int, ...]]) -> TensorSource:
@@ -98,11 +130,11 @@ def _with_both_tables(weights: TensorSource, base: PretrainedModel, wanted: dict
     return RenamedSource(weights, names)
 
 
-def _report_unused(spec: ModelSpec, weights: TensorSource) -> None:
+def _report_unused(spec: ModelSpec, weights: TensorSource, wanted: dict[str, tuple[int, ...]]) -> None:
     """A transformers class passes over them, as it does the layers for predicting several tokens."""
-    wanted = spec.base_shapes
-    on_meta = InMemorySource({name: torch.empty(shape, device="meta") for name, shape in wanted.items()})
-    used = {*wanted, *spec.meta_model.as_published(on_meta, list(wanted))[1]}
+    own = stored_shapes(spec.base_shapes, places_of(spec.meta_model))
+    on_meta = InMemorySource({name: torch.empty(shape, device="meta") for name, shape in own.items()})
+    used = {*wanted, *spec.meta_model.as_published(on_meta).shapes}
     if unused := [name for name in weights.shapes if name not in used and not name.endswith(_HARMLESS_EXTRAS)]:
         warn(
             f"{spec.base.name}'s class has no place for {count(len(unused), 'stored tensor')}, such as {unused[0]}. "
@@ -110,12 +142,16 @@ def _report_unused(spec: ModelSpec, weights: TensorSource) -> None:
         )
 
 
-def _loaded_by_transformers(base: PretrainedModel) -> TensorSource:
+def _loaded_by_transformers(base: PretrainedModel, stored: TensorSource) -> TensorSource:
     """Where the class renames or fuses what the files hold. Each rank then has the whole model on its host."""
     try:
-        model, found = auto_class(base).from_pretrained(
-            base.folder, trust_remote_code=base.runs_code, output_loading_info=True
-        )
+        if base.quantization:
+            tensors = {name: stored.read(name) for name in stored.shapes}
+            model, found = transformers_model(base, tensors, torch.float32, output_loading_info=True)
+        else:
+            model, found = auto_class(base).from_pretrained(
+                base.folder, trust_remote_code=base.runs_code, output_loading_info=True
+            )
     except (OSError, RuntimeError, ValueError) as error:
         raise Refused(f"transformers can't load {base.name}: {first_line(error)[:200]}") from None
     return InMemorySource(
@@ -123,7 +159,7 @@ def _loaded_by_transformers(base: PretrainedModel) -> TensorSource:
     )
 
 
-def _drawn_by_transformers(base: PretrainedModel, seed: int) -> TensorSource:
+def _drawn_by_transformers(spec: ModelSpec, seed: int) -> TensorSource:
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)
-        return InMemorySource(new_transformers_model(base).state_dict())
+        return StackedSource(InMemorySource(new_transformers_model(spec.base).state_dict()), places_of(spec.meta_model))

@@ -42,6 +42,7 @@ class AdapterConfig:
     dropout: float = 0.0
     dora: bool = False
     in_place: bool = True
+    experts: tuple[int, ...] = ()  # of a stack, those that have one
 
 
 @dataclass(frozen=True)
@@ -73,14 +74,18 @@ class Projection(nn.Module):
         adapter: AdapterConfig | None = None,
         storage: Storage | None = None,
         shard: ProjectionShard | None = None,
+        stack: tuple[int, ...] = (),
     ) -> None:
+        """`stack` is a first dimension of every parameter."""
         super().__init__()
         storage = storage or Storage()
-        self.inputs, self.outputs, self.transposed = inputs, outputs, transposed
+        self.inputs, self.outputs, self.transposed, self.stack = inputs, outputs, transposed, stack
+        self.output_dim, self.input_dim = (1, 0) if transposed else (len(stack), len(stack) + 1)  # of the weight
         self.matmuls, self.shard = storage.matmuls, shard or ProjectionShard(range(outputs), range(inputs))
         self.is_packed = storage.packed_shape is not None
-        self.weight = meta_parameter(*storage.packed_shape or ((inputs, outputs) if transposed else (outputs, inputs)))
-        self.bias = meta_parameter(outputs) if bias else None
+        shape = storage.packed_shape or ((inputs, outputs) if transposed else (outputs, inputs))
+        self.weight = meta_parameter(*stack, *shape)
+        self.bias = meta_parameter(*stack, outputs) if bias else None
         self.rank, self.dropout, self.is_dora = 0, 0.0, False
         if adapter:
             self._add_adapter(adapter)
@@ -88,10 +93,11 @@ class Projection(nn.Module):
     def _add_adapter(self, adapter: AdapterConfig) -> None:
         self.rank, self.dropout, self.is_dora = adapter.rank, adapter.dropout, adapter.dora
         self.scale, self.in_place = adapter.scale, adapter.in_place
-        self.lora_A: Any = ParameterHolder("weight", adapter.rank, self.inputs)
-        self.lora_B: Any = ParameterHolder("weight", self.outputs, adapter.rank)
+        stack = (len(adapter.experts),) if self.stack else ()
+        self.lora_A: Any = ParameterHolder("weight", *stack, adapter.rank, self.inputs)
+        self.lora_B: Any = ParameterHolder("weight", *stack, self.outputs, adapter.rank)
         if adapter.dora:
-            self.lora_magnitude_vector = meta_parameter(self.outputs)
+            self.lora_magnitude_vector = meta_parameter(*stack, self.outputs)
         if adapter.dropout:
             self.salt: Tensor = nn.Buffer(salt_of(adapter.name), persistent=False)
 
@@ -106,7 +112,7 @@ class Projection(nn.Module):
         """[outputs] each row's trained magnitude over its norm."""
         with torch.no_grad():  # as in PEFT, no gradient goes through the norm
             change = self.scale * (local(self.lora_B.weight) @ local(self.lora_A.weight))
-            norms = (self._matrix() + change).float().norm(dim=1)
+            norms = (self._matrix() + change).float().norm(dim=-1)
         return self.lora_magnitude_vector / norms
 
     def _matrix(self) -> Tensor:
@@ -137,9 +143,10 @@ def projections(model: nn.Module) -> dict[str, Projection]:
 class Norm(nn.Module):
     """RMSNorm or LayerNorm."""
 
-    def __init__(self, size: int, norm: NormConfig) -> None:
+    def __init__(self, size: int, norm: NormConfig, groups: int = 1) -> None:
+        """Each of the `groups` of features is normed alone."""
         super().__init__()
-        self.norm = norm
+        self.norm, self._groups = norm, groups
         self.weight = meta_parameter(size)
         self.bias = meta_parameter(size) if norm.bias else None
 
@@ -147,7 +154,10 @@ class Norm(nn.Module):
         if self.norm.centres:
             bias = None if self.bias is None else self.bias.to(x.dtype)
             return functional.layer_norm(x, x.shape[-1:], self.weight.to(x.dtype), bias, self.norm.eps)
-        return rms_norm(x, self.weight.float() + self.norm.offset if self.norm.offset else self.weight, self.norm.eps)
+        weight = self.weight.float() + self.norm.offset if self.norm.offset else self.weight
+        if self._groups == 1:
+            return rms_norm(x, weight, self.norm.eps)
+        return rms_norm(x.unflatten(1, (self._groups, -1)), weight.view(self._groups, -1), self.norm.eps).flatten(1)
 
 
 @dataclass(frozen=True)

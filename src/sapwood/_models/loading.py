@@ -9,7 +9,6 @@ from sapwood._kernels.matmul import local
 from sapwood._models.causal_lm import CausalLM
 from sapwood._models.formats import read_packed
 from sapwood._models.layers import projections
-from sapwood._models.moe import MoE
 from sapwood._models.sources import Region, TensorSource
 
 
@@ -18,13 +17,8 @@ def _whole(weight: Tensor) -> Region:
 
 
 @torch.no_grad()
-def load_weights(
-    model: CausalLM,
-    weights: TensorSource,
-    region_of: Callable[[Tensor], Region] = _whole,
-    can_move: Callable[[Tensor], bool] = lambda _: True,
-) -> None:
-    """Reads only `region_of` each weight. Grouped experts' weights are laid side by side where `can_move` allows."""
+def load_weights(model: CausalLM, weights: TensorSource, region_of: Callable[[Tensor], Region] = _whole) -> None:
+    """Reads only `region_of` each weight."""
     ties, buffers = _ties(model), dict(model.named_buffers(remove_duplicate=False))
     model.to_empty(device=model.execution.device)
     for name, original in ties.items():  # `to_empty` unties
@@ -39,9 +33,6 @@ def load_weights(
             local(weight).copy_(read_packed(packed[name], weights, name, region_of(weight), model.execution))
         else:
             local(weight).copy_(weights.read(name, region_of(weight)))
-    for module in model.modules():
-        if isinstance(module, MoE):
-            module.stack_weights(can_move)
 
 
 def _ties(model: CausalLM) -> dict[str, str]:

@@ -6,7 +6,7 @@ from sapwood._kernels.pointwise import ACTIVATIONS, gate
 from sapwood._models.costs import ActivationSizes, SublayerMemory
 from sapwood._models.factory import ModuleFactory
 from sapwood._models.layers import Projection
-from sapwood._models.sublayer import Sublayer
+from sapwood._models.sublayer import MLPS, ActivePath, Sublayer
 
 
 class FeedForward(Sublayer):
@@ -17,33 +17,49 @@ class FeedForward(Sublayer):
         return 0, 0
 
     def memory(self, sizes: ActivationSizes) -> SublayerMemory:
-        colwise, rowwise, copies = self.active_path
-        rows, ranks = sizes.within(is_split := sizes.splits[1])
-        hidden = rows * sizes.hidden_size * sizes.itemsize
-        inner = rows * copies * rowwise.inputs / ranks * sizes.itemsize
-        by_projections, matmul_results = self._projection_memory(sizes, is_split, saves_inner=True)
-        by_activation = inner * sum(one.outputs for one in colwise) / rowwise.inputs
-        # Three inner gradients exist at once, unless the projections' saved inputs have made room for one.
-        gradients = max(3 * inner - by_projections + sizes.hidden + hidden, 2 * inner)
+        rows, _ = sizes.within(self.is_among(sizes.splits))
+        hidden, paths = (
+            rows * sizes.hidden_size * sizes.itemsize,
+            [self._of_path(sizes, one) for one in self.active_paths],
+        )
         saved_by_routing, working_in_routing = self._routing_memory(hidden)
-        saved = by_projections + by_activation + saved_by_routing
-        working = gradients + sizes.gathered_hidden + working_in_routing
+        saved = self._norm_inputs(sizes) + sum(path.saved for path in paths) + saved_by_routing
+        working = max(path.working for path in paths) + sizes.gathered_hidden + working_in_routing
+        matmul_results = sum(path.kept for path in paths)
         if sizes.mlp_chunk is None:
             return SublayerMemory(saved, matmul_results, working)
         one_chunk = min(sizes.mlp_chunk / rows, 1) * (saved - sizes.hidden + working)
         return SublayerMemory(sizes.hidden + hidden, matmul_results, one_chunk + 2 * sizes.hidden)
 
+    def _of_path(self, sizes: ActivationSizes, path: ActivePath) -> SublayerMemory:
+        rows, ranks = sizes.within(self.is_among(sizes.splits))
+        hidden = rows * sizes.hidden_size * sizes.itemsize
+        inner = rows * path.copies * path.outward.inputs / ranks * sizes.itemsize
+        by_projections, matmul_results = self._projection_memory(sizes, path, saves_inner=True)
+        by_activation = inner * sum(one.outputs for one in path.inward) / path.outward.inputs
+        # Three inner gradients exist at once, unless the projections' saved inputs have made room for one.
+        gradients = max(3 * inner - by_projections - self._norm_inputs(sizes) + sizes.hidden + hidden, 2 * inner)
+        return SublayerMemory(by_projections + by_activation, matmul_results, gradients)
+
+
+def activate(parts: list[Tensor], roles: tuple[str, ...], activation: str) -> Tensor:
+    """From the results of the colwise projections."""
+    if roles == ("up",):
+        return ACTIVATIONS[activation][0](parts[0])
+    gates, values = parts if len(parts) == 2 else parts[0].chunk(2, dim=1)
+    return gate(gates, values, activation)
+
 
 class MLP(FeedForward):
-    """A dense block's MLP, or one expert."""
+    """A dense block's MLP, or a shared expert."""
 
-    def __init__(self, make: ModuleFactory, intermediate_size: int) -> None:
-        super().__init__(config := make.config)
-        bias, is_split = "mlp" in config.biased, make.execution.tensor.splits_mlp
+    def __init__(self, make: ModuleFactory, intermediate_size: int, splits_with: int | None = MLPS) -> None:
+        super().__init__(make, splits_with)
+        config, bias = make.config, "mlp" in make.config.biased
         for role in config.mlp:
             outputs = 2 * intermediate_size if role == "gate_up" else intermediate_size
-            self.add(role, make.projection(role, config.hidden_size, outputs, bias, "colwise", is_split))
-        self.add("down", make.projection("down", intermediate_size, config.hidden_size, bias, "rowwise", is_split))
+            self.add(role, make.projection(role, config.hidden_size, outputs, bias, "colwise", self.is_split))
+        self.add("down", make.projection("down", intermediate_size, config.hidden_size, bias, "rowwise", self.is_split))
 
     @property
     def colwise(self) -> list[Projection]:
@@ -57,14 +73,7 @@ class MLP(FeedForward):
         """Chunks may be uneven, but none may be empty."""
         return self.config.mlp != ("gate_up",) and self.child("down").inputs >= ranks**2
 
-    def activate(self, parts: list[Tensor]) -> Tensor:
-        """From the results of the colwise projections."""
-        if self.config.mlp == ("up",):
-            return ACTIVATIONS[self.config.activation][0](parts[0])
-        gates, values = parts if len(parts) == 2 else parts[0].chunk(2, dim=1)
-        return gate(gates, values, self.config.activation)
-
     def forward(self, hidden: Tensor, noise: Tensor | None) -> Tensor:
         """hidden: [nodes, hidden_size]; noise: [nodes] while LoRA dropout is on."""
-        inner = self.activate([projection(hidden, noise) for projection in self.colwise])
-        return self.child("down")(inner, noise)
+        parts = [projection(hidden, noise) for projection in self.colwise]
+        return self.child("down")(activate(parts, self.config.mlp, self.config.activation), noise)

@@ -1,89 +1,100 @@
-"""A mixture of experts: its router, and its experts run one by one or as grouped matmuls."""
-
-from collections.abc import Callable, Iterable
+"""A mixture of experts: its router, its experts, and one that is shared."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
-from sapwood._kernels.grouped import grouped_linear
-from sapwood._kernels.linear import dropout_mask
-from sapwood._kernels.matmul import local
+from sapwood._kernels.pointwise import clamped_gate
 from sapwood._models.config import MoEConfig
-from sapwood._models.factory import ModuleFactory
-from sapwood._models.layers import Projection, meta_parameter
-from sapwood._models.mlp import MLP, FeedForward
-from sapwood._models.sublayer import ActivePath, select
-
-
-class Router(nn.Module):
-    """Chooses each node's experts."""
-
-    def __init__(self, hidden_size: int, moe: MoEConfig) -> None:
-        super().__init__()
-        self.weight, self.moe = meta_parameter(moe.num_experts, hidden_size), moe
-
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """[nodes, experts] every expert's probability; and [nodes, top_k] the chosen experts' weights and numbers."""
-        probabilities = (x @ self.weight.to(x.dtype).T).float().softmax(1)
-        weights, chosen = probabilities.topk(self.moe.top_k)
-        return probabilities, weights / weights.sum(1, keepdim=True) if self.moe.normalized else weights, chosen
+from sapwood._models.experts import StackedProjection, run_experts
+from sapwood._models.factory import ModuleFactory, NamedModule
+from sapwood._models.layers import ParameterHolder, Projection
+from sapwood._models.mlp import MLP, FeedForward, activate
+from sapwood._models.routers import ROUTERS
+from sapwood._models.sublayer import MLPS, ActivePath
 
 
 class MoE(FeedForward):
-    """No node is ever dropped. Experts keep their own weights, as the published files have them."""
+    """Tensor parallelism splits the experts only where their gate and up projections are apart."""
 
     def __init__(self, make: ModuleFactory, moe: MoEConfig) -> None:
-        super().__init__(make.config)
-        self.moe = moe
-        self.add("router", Router(make.config.hidden_size, moe))
-        makers = (make.within("experts").within(str(number)) for number in range(moe.num_experts))
-        self.add("experts", nn.ModuleList(experts := [MLP(one, moe.intermediate_size) for one in makers]))
-        by_role = zip(*((*expert.colwise, *expert.rowwise) for expert in experts), strict=True)
-        self._grouped = tuple(map(GroupedProjection, by_role)) if make.execution.grouped_experts else ()
+        super().__init__(make, MLPS if moe.projections != ("gate_up",) and not moe.latent_size else None)
+        self.moe, self._is_fused, config = moe, make.execution.grouped_experts, make.config
+        self.add("router", ROUTERS[moe.router](config, moe))
+        if self.takes_the_residual:
+            self.add("experts_norm", make.norm(config.hidden_size))
+        self.add("experts", self._stacks(make.within("experts")))
+        if moe.latent_size:
+            bias = "mlp" in config.biased
+            self.add("to_latent", make.projection("to_latent", config.hidden_size, moe.latent_size, bias))
+            self.add("from_latent", make.projection("from_latent", moe.latent_size, config.hidden_size, bias))
+        if moe.shared_size:
+            self.add("shared_experts", MLP(make.within("shared_experts"), moe.shared_size, self.splits_with))
+        if moe.gates_shared:
+            self.add("shared_expert_gate", ParameterHolder("weight", 1, config.hidden_size))
+
+    def _stacks(self, make: ModuleFactory) -> NamedModule:
+        moe, stacks = self.moe, NamedModule(make.config)
+        outer, inner = moe.latent_size or make.config.hidden_size, moe.intermediate_size
+        for role in moe.projections:
+            outputs = 2 * inner if role == "gate_up" else inner
+            stacks.add(f"expert_{role}", make.stack(f"expert_{role}", moe, outer, outputs, "colwise", self.is_split))
+        stacks.add("expert_down", make.stack("expert_down", moe, inner, outer, "rowwise", self.is_split))
+        return stacks
+
+    @property
+    def takes_the_residual(self) -> bool:
+        """Unnormed, since the router and the experts each have a norm of their own."""
+        return self.moe.router == "scaled"
+
+    @property
+    def stacks(self) -> list[StackedProjection]:
+        return [self.child("experts").child(f"expert_{role}") for role in (*self.moe.projections, "down")]
+
+    @property
+    def _shared(self) -> list[MLP]:
+        return [self.child("shared_experts")] if self.moe.shared_size else []
 
     @property
     def colwise(self) -> list[Projection]:
-        return [projection for expert in self.child("experts") for projection in expert.colwise]
+        return [*self.stacks[:-1], *(projection for one in self._shared for projection in one.colwise)]
 
     @property
     def rowwise(self) -> list[Projection]:
-        return [projection for expert in self.child("experts") for projection in expert.rowwise]
+        last = self.child("from_latent") if self.moe.latent_size else self.stacks[-1]
+        return [last, *(one.rowwise[0] for one in self._shared)]
 
     @property
-    def active_path(self) -> ActivePath:
-        return self.child("experts")[0].active_path._replace(copies=self.moe.top_k)
+    def active_paths(self) -> list[ActivePath]:
+        paths = [ActivePath(self.stacks[:-1], self.stacks[-1], self.moe.top_k)]
+        if self.moe.latent_size:
+            paths.append(ActivePath([self.child("to_latent")], self.child("from_latent")))
+        return paths + [one.active_paths[0] for one in self._shared]
 
     def can_split(self, ranks: int) -> bool:
-        return self.child("experts")[0].can_split(ranks)
-
-    def stack_weights(self, can_move: Callable[[Tensor], bool]) -> None:
-        for projection in self._grouped:
-            projection.stack_weights(can_move)
+        return self.moe.intermediate_size >= ranks**2 and all(one.can_split(ranks) for one in self._shared)
 
     def forward(self, hidden: Tensor, noise: Tensor | None) -> Tensor:
         """hidden: [nodes, hidden_size]; noise: [nodes] while LoRA dropout is on."""
-        _, weights, chosen = self.child("router")(hidden)
-        experts, order = chosen.flatten().sort(stable=True)
-        numbers = torch.arange(self.moe.num_experts, device=hidden.device)
-        ends = torch.searchsorted(experts, numbers, right=True, out_int32=True)
-        nodes = order // self.moe.top_k
-        inputs, noise = select(nodes, hidden), select(nodes, noise)
-        outputs = self._together(inputs, ends, experts, noise) if self._grouped else self._in_turn(inputs, ends, noise)
-        by_node = outputs.index_select(0, order.argsort()).view(len(hidden), self.moe.top_k, hidden.shape[1])
-        return (by_node * weights[..., None].to(hidden.dtype)).sum(1)
+        moe, (_, weights, chosen) = self.moe, self.child("router")(hidden)
+        inputs = self.child("to_latent")(hidden, noise) if moe.latent_size else self.normalize("experts_norm", hidden)
+        output = run_experts(inputs, weights, chosen, self.stacks, self._activate, noise, self._is_fused)
+        if moe.latent_size:
+            output = self.child("from_latent")(output, noise)
+        if not moe.shared_size:
+            return output
+        shared = self.child("shared_experts")(hidden, noise)
+        if moe.gates_shared:
+            return output.addcmul(
+                shared, (hidden @ self.child("shared_expert_gate").weight.to(hidden.dtype).T).sigmoid()
+            )
+        return output + shared
 
-    def _together(self, inputs: Tensor, ends: Tensor, experts: Tensor, noise: Tensor | None) -> Tensor:
-        *colwise, rowwise = self._grouped
-        parts = [projection(inputs, ends, experts, noise) for projection in colwise]
-        return rowwise(self.child("experts")[0].activate(parts), ends, experts, noise)
-
-    def _in_turn(self, inputs: Tensor, ends: Tensor, noise: Tensor | None) -> Tensor:
-        """An expert that got no node runs too, since every weight must have a gradient."""
-        cuts = ends[:-1].tolist()
-        noises = [None] * self.moe.num_experts if noise is None else noise.tensor_split(cuts)
-        runs = zip(self.child("experts"), inputs.tensor_split(cuts), noises, strict=True)
-        return torch.cat([expert(rows, own_noise) for expert, rows, own_noise in runs])
+    def _activate(self, parts: list[Tensor]) -> Tensor:
+        if self.moe.clamp:
+            gates, values = parts[0].unflatten(1, (-1, 2)).unbind(2)
+            return clamped_gate(gates, values, *self.moe.clamp)
+        return activate(parts, self.moe.projections, self.config.activation)
 
     def routing(self, hidden: Tensor) -> Tensor:
         """[nodes, 2, experts] each expert's probability, and whether it was chosen."""
@@ -91,67 +102,10 @@ class MoE(FeedForward):
         return torch.stack([probabilities, functional.one_hot(chosen, self.moe.num_experts).sum(1).float()], dim=1)
 
     def flops_in(self, needs_grad: bool) -> int:
-        router = self.child("router").weight
-        return super().flops_in(needs_grad) + 2 * router.numel() * (1 + needs_grad + router.requires_grad)
+        router = self.child("router").matrix
+        outputs = self.moe.num_experts + self.moe.gates_shared
+        return super().flops_in(needs_grad) + 2 * outputs * router.shape[1] * (1 + needs_grad + router.requires_grad)
 
     def _routing_memory(self, hidden: float) -> tuple[float, float]:
         """The router's input, and the experts' outputs before they are mixed."""
         return hidden * (1 + self.moe.top_k), 2 * hidden * self.moe.top_k
-
-
-class GroupedProjection:
-    """The same projection of every expert, run as one grouped matmul.
-
-    It owns no weights: each expert keeps its own, under the name that the published files have.
-    """
-
-    def __init__(self, experts: Iterable[Projection]) -> None:
-        self._experts = tuple(experts)
-        self._stacks: dict[str, Tensor] = {}
-
-    @torch.no_grad()
-    def stack_weights(self, can_move: Callable[[Tensor], bool]) -> None:
-        """Moves loaded weights side by side, so that no pass has to copy them together."""
-        first = self._experts[0]
-        examples = {"weight": first.weight}
-        if all(one.rank for one in self._experts):
-            examples |= {"lora_A": first.lora_A.weight, "lora_B": first.lora_B.weight}
-        for role in (role for role, example in examples.items() if can_move(example)):
-            weights = self._weights(role)
-            self._stacks[role] = torch.stack(weights)
-            for weight, place in zip(weights, self._stacks[role], strict=True):
-                weight.set_(place)
-
-    def __call__(self, x: Tensor, ends: Tensor, experts: Tensor, noise: Tensor | None) -> Tensor:
-        """x: [rows, inputs], sorted by expert; experts and noise: [rows]; ends: [experts] where each one's rows end."""
-        y = grouped_linear(x, ends, self._weights("weight"), self._stacks.get("weight"), self._unpack)
-        if not (adapted := [one for one in self._experts if one.rank]):
-            return y
-        first, scale = adapted[0], adapted[0].scale  # all of a model's adapters have the same settings
-        if noise is not None:
-            salts = torch.stack([(one if one.rank else first).salt for one in self._experts]) + first.shard.inputs.start
-            x = x * dropout_mask(noise, salts[experts, None], x.shape[1], first.dropout)
-            scale = scale / (1 - first.dropout)
-        inner = grouped_linear(x, ends, self._weights("lora_A"), self._stacks.get("lora_A"), _cast) * scale
-        y = y + grouped_linear(inner, ends, self._weights("lora_B"), self._stacks.get("lora_B"), _cast)
-        if first.is_dora:
-            unchanged = torch.ones_like(first.lora_magnitude_vector)
-            factors = torch.stack([one.dora_factors() if one.rank else unchanged for one in self._experts])
-            y = y * factors.index_select(0, experts).to(y.dtype)
-        return y
-
-    def _weights(self, role: str) -> list[Tensor]:
-        """With zeros for an expert that has no adapter."""
-        if role == "weight":
-            return [local(one.weight) for one in self._experts]
-        found = [local(getattr(one, role).weight) if one.rank else None for one in self._experts]
-        present = [weight for weight in found if weight is not None]
-        return [torch.zeros_like(present[0]) if weight is None else weight for weight in found]
-
-    def _unpack(self, stack: Tensor, dtype: torch.dtype) -> Tensor:
-        matmuls = [one.matmuls for one in self._experts]
-        return matmuls[0].unpack_stack(stack, matmuls, dtype)
-
-
-def _cast(stack: Tensor, dtype: torch.dtype) -> Tensor:
-    return stack.to(dtype)

@@ -5,13 +5,15 @@ from typing import Any
 from sapwood import _files
 from sapwood._config.schema import Lora
 from sapwood._errors import Refused
+from sapwood._models.peft_files import own_names, within_trunk
 from sapwood._models.pretrained import ADAPTER_CONFIG, PretrainedModel
-from sapwood._models.sources import TensorSource
+from sapwood._models.sources import SafetensorsSource, TensorSource
 
 MERGE_IT = "Merge it with PEFT, and name the merged model instead."
 _USED = {
     *("peft_type", "base_model_name_or_path", "revision", "r", "lora_alpha", "lora_dropout", "use_dora", "use_rslora"),
     *("target_modules", "exclude_modules", "layers_to_transform", "trainable_token_indices"),
+    "target_parameters",
 }
 # The tensors say all that these do, or they matter only while PEFT trains, or only beside a field that is refused.
 _HARMLESS = {
@@ -45,15 +47,26 @@ def trained_rows(adapter: PretrainedModel) -> list[int]:
     return list(rows)
 
 
-def lora_of(adapter: PretrainedModel, stored: TensorSource) -> Lora:
-    """The targets are read off the tensors, since PEFT has several ways to say them."""
-    peft, modules = peft_settings(adapter), {name.partition(".lora_")[0] for name in stored.shapes if ".lora_" in name}
+def stored_adapter(adapter: PretrainedModel) -> TensorSource:
+    return SafetensorsSource(adapter.weight_files())
+
+
+def lora_of(adapter: PretrainedModel, by_layer: bool = False) -> Lora:
+    """The targets are read off the tensors, since PEFT has several ways to say them.
+
+    `by_layer` names each module within the trunk: a short name may take in experts, and the trunk's name varies.
+    """
+    peft = peft_settings(adapter)
+    names = own_names(stored_adapter(adapter).shapes, peft).values()
+    modules = {name.partition(".lora_")[0] for name in names if ".lora_" in name}
     kinds = sorted({name.rpartition(".")[2] for name in modules})
+    modules = set(map(within_trunk, modules)) if by_layer else modules
     is_partial = (
-        peft.get("layers_to_transform") is not None
+        by_layer
+        or peft.get("layers_to_transform") is not None
         or peft.get("exclude_modules")
         or isinstance(peft["target_modules"], str)
-        or any("." in name for name in peft["target_modules"])
+        or any("." in name for name in peft["target_modules"] or ())
     )
     return Lora(
         rank=peft["r"],

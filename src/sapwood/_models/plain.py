@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from sapwood._config.schema import Lora
 from sapwood._errors import Refused
 from sapwood._forest import Array, Forest
+from sapwood._hashing import seed_of
 from sapwood._kernels.linear import dropout_mask
 from sapwood._models.adapters import adapted, is_adapter
-from sapwood._models.decoder import Decoder, node_noise
-from sapwood._models.hf_classes import as_stored, transformers_model
-from sapwood._models.layers import salt_of
-from sapwood._models.sources import TensorSource, shapes_of
+from sapwood._models.decoder import node_noise
+from sapwood._models.layers import projections, salt_of
+from sapwood._models.published import held_gradients, in_transformers
+from sapwood._models.sources import InMemorySource, Region, TensorSource, shapes_of
 from sapwood._models.spec import ModelSpec
 
 
@@ -28,9 +29,10 @@ class PlainModel:
 
     def __init__(self, spec: ModelSpec, weights: TensorSource, dropout_seed: int | None = None) -> None:
         ours, lora = spec.meta_model, spec.lora
-        if lora and lora.dropout and ours.config.has_experts:
+        if lora and lora.dropout and any(one.stack and one.rank for one in projections(ours).values()):
             raise Refused("The reference has no LoRA dropout for experts. Verify with lora.dropout=0.")
-        self._is_tuned, self._load_balance, self._seed = isinstance(ours, Decoder), spec.load_balance, dropout_seed
+        self._spec, self._seed = spec, dropout_seed
+        self._load_balance = 0 if ours.config.balances_by_bias else spec.load_balance
         self._noise: Tensor | None = None
         self._balance_terms: list[Tensor] = []
         adapters = filter(is_adapter, shapes_of(ours))
@@ -38,9 +40,10 @@ class PlainModel:
         self._weights = {name: weights.read(name).float() for name in spec.base_shapes}
         if lora:
             self._merge_adapters(spec, lora)
-        plain = {name: weight.detach().contiguous() for name, weight in self._weights.items()}
-        self._model = transformers_model(spec.base, plain, torch.float32, attn_implementation="eager").eval()
-        if self._is_tuned:
+        self._model = in_transformers(
+            spec, InMemorySource(self._weights), torch.float32, attn_implementation="eager"
+        ).eval()
+        if spec.is_tuned:
             _fix_rope(self._model, spec.base.length or spec.base.context)
         if lora and lora.dropout:
             for module in {name.partition(".lora_")[0] for name in self._adapters if ".lora_" in name}:
@@ -76,14 +79,24 @@ class PlainModel:
             (loss + sum(self._balance_terms) / targets).backward()
             self._balance_terms.clear()
             total += loss.item()
-        gradients = {name: weight.grad for name, weight in self._model.named_parameters() if weight.grad is not None}
-        if self._is_tuned:
-            gradients = as_stored(self._model, gradients)
+        gradients = held_gradients(self._spec, self._model)
         if not self._adapters:
             return total, gradients
         merged = [name for name, weight in self._weights.items() if weight.requires_grad and name in gradients]
         torch.autograd.backward([self._weights[name] for name in merged], [gradients[name] for name in merged])
         return total, {name: tensor.grad for name, tensor in self._adapters.items() if tensor.grad is not None}
+
+
+class Jittered:
+    """The same weights but for their last bit, which shows how far rounding alone moves a gradient."""
+
+    def __init__(self, weights: TensorSource) -> None:
+        self.shapes, self._weights = weights.shapes, weights
+
+    def read(self, name: str, region: Region = ()) -> Tensor:
+        values = self._weights.read(name).float()
+        ways = torch.randint(-1, 2, values.shape, generator=torch.Generator().manual_seed(seed_of(name)))
+        return (values * (1 + ways * torch.finfo(torch.float32).eps))[region]
 
 
 def _fix_rope(model: Any, length: int) -> None:
@@ -92,6 +105,6 @@ def _fix_rope(model: Any, length: int) -> None:
 
     for module in model.modules():
         if getattr(module, "rope_type", None) in ("dynamic", "longrope"):
-            scaled = ROPE_INIT_FUNCTIONS[module.rope_type](model.config, "cpu", length)
+            scaled = ROPE_INIT_FUNCTIONS[module.rope_type](model.config.get_text_config(), "cpu", length)
             module.inv_freq, module.attention_scaling = scaled
             module.rope_type = "default"

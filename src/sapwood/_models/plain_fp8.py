@@ -41,7 +41,9 @@ def compare_fp8_matmuls(
 ) -> Iterator[tuple[str, Tensor, Tensor]]:
     """For one projection of each shape, with its own weight: a name, Sapwood's result and the plain one."""
     execution = Execution(torch.bfloat16, device=device, projection_format=precision)
-    by_shape = {(one.inputs, one.outputs): (name, one) for name, one in projections(spec.meta_model).items()}
+    by_shape = {
+        (one.inputs, one.outputs): (name, one) for name, one in projections(spec.meta_model).items() if not one.stack
+    }
     for name, like in by_shape.values():
         generator = torch.Generator().manual_seed(seed_of(name))
         x, grad = (

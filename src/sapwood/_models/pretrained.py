@@ -11,6 +11,7 @@ from typing import Any
 from sapwood import _files
 from sapwood._errors import Refused, did_you_mean, first_line
 from sapwood._models import hub, mistral
+from sapwood._models.quantized import format_of
 from sapwood._models.tokens import has_tokenizer
 
 TOKENIZER_FILES = (
@@ -54,6 +55,7 @@ class PretrainedModel:
     runs_code: bool = False
     unties: bool = False  # the head from the embedding, though config.json ties them
     must_tie: bool = False  # as config.json says, whatever the files hold
+    is_format_1: bool = False  # the model is to be built as it was for a run of that format
 
     @property
     def uses_own_code(self) -> bool:
@@ -70,6 +72,16 @@ class PretrainedModel:
     def changed(self, changes: dict[str, Any]) -> "PretrainedModel":
         return replace(self, changes=self.changes | changes)
 
+    def with_text_changed(self, changes: dict[str, Any]) -> "PretrainedModel":
+        """In the language model's config, which in a multimodal model is one of several."""
+        if self.text_config is self.config:
+            return self.changed(changes)
+        return self.changed({"text_config": self.text_settings | changes})
+
+    @property
+    def text_settings(self) -> dict[str, Any]:
+        return self.settings if self.text_config is self.config else self.settings.get("text_config") or {}
+
     def fingerprint(self, with_weights: bool) -> str:
         """Of its content, wherever it lies. A large file is sampled: reading it whole at every start is too slow."""
         content = hashlib.sha256(json.dumps(self.settings, sort_keys=True).encode())
@@ -84,28 +96,41 @@ class PretrainedModel:
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        """config.json as it is written, with the changes."""
+        """config.json as it is written, with the changes, and as it would be for weights that aren't quantized."""
+        settings = mistral.settings_from(self._written) if self.is_mistrals else dict(self._written)
+        if self.quantization:
+            format_of(self.name, self.quantization)
+            settings.pop("quantization_config", None)
+        return settings | self.changes
+
+    @property
+    def quantization(self) -> dict[str, Any]:
+        return self._written.get("quantization_config") or self._written.get("quantization") or {}
+
+    @property
+    def quantized_format(self) -> str | None:
+        return format_of(self.name, self.quantization) if self.quantization else None
+
+    @cached_property
+    def _written(self) -> dict[str, Any]:
         if self.folder == NOWHERE:
-            return dict(self.changes)
+            return {}
         file = self.folder / (mistral.PARAMS if self.is_mistrals else "config.json")
         try:
-            settings = dict(_files.read_json(file))
+            return dict(_files.read_json(file))
         except FileNotFoundError:
             if next(self.folder.glob("*.gguf"), None) or "gguf" in self.name.lower():
                 raise Refused(f"{self.name} is {_GGUF}") from None
             raise Refused(f"{self.name} has no config.json, so it isn't a Hugging Face model.") from None
         except (ValueError, TypeError) as error:
             raise Refused(f"{self.name}'s {file.name} can't be read: {first_line(error)}") from None
-        if settings.get("quantization_config") or settings.get("quantization"):
-            raise Refused(f"{self.name} is already quantized. Name the original, and set lora.quantize=nf4.")
-        return (mistral.settings_from(settings) if self.is_mistrals else settings) | self.changes
 
     @cached_property
     def config(self) -> Any:
         """transformers' reading of it, with the family's defaults."""
         from transformers import CONFIG_MAPPING, AutoConfig
 
-        settings = _with_floats(self.settings) | ({"tie_word_embeddings": False} if self.unties else {})
+        settings = _with_floats(untied(self.settings) if self.unties else self.settings)
         is_known = settings.get("model_type") in CONFIG_MAPPING
         if not is_known and "auto_map" in settings and not self.runs_code:
             raise Refused(f"{self.name} brings its own code. If you trust that, set trust_remote_code=true.")
@@ -152,6 +177,11 @@ class PretrainedModel:
         if missing := [name for name in names if not (self.folder / name).exists()]:
             raise Refused(f"{self.name} has no {missing[0]}. Weights must be safetensors; init=random needs none.")
         return [self.folder / name for name in names]
+
+
+def untied(settings: dict[str, Any]) -> dict[str, Any]:
+    inner = {"text_config": untied(settings["text_config"])} if settings.get("text_config") else {}
+    return settings | inner | {"tie_word_embeddings": False}
 
 
 def _with_floats(value: Any) -> Any:

@@ -81,7 +81,15 @@ class RandomInit:
         shape = self.shapes[name]
         if name.endswith(("bias", "lora_B.weight")):
             return torch.zeros(()).expand(shape)[region]
-        if len(shape) == 1:
+        if len(shape) == 3 and ".experts." in name:  # each expert as if it stood alone
+            experts, *within = region or (slice(None),)
+            names = [name.replace(".experts.", f".experts.{number}.") for number in range(shape[0])[experts]]
+            apart = RandomInit(
+                dict.fromkeys(names, shape[1:]), self._seed, self._std, dict.fromkeys(names, self._factors.get(name, 1))
+            )
+            each = [apart.read(one, tuple(within)) for one in names]
+            return torch.stack(each) if each else torch.empty(0, *shape[1:])[(slice(None), *within)]
+        if len(shape) <= 1:
             return torch.full(shape, self._factors.get(name, 1.0))[region]
         rows = range(shape[0])[region[0] if region else slice(None)]
         first = rows.start - rows.start % _ROWS_DRAWN_TOGETHER

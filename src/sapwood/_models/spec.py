@@ -5,17 +5,21 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from sapwood._config.schema import Lora
+from sapwood._errors import Refused
+from sapwood._models import hf_classes
 from sapwood._models.adapters import MergeConfig, is_adapter
 from sapwood._models.causal_lm import CausalLM
 from sapwood._models.config import ModelConfig
 from sapwood._models.decoder import Decoder
 from sapwood._models.execution import Execution
 from sapwood._models.factory import ModuleFactory
-from sapwood._models.families import model_config_of
+from sapwood._models.families.registry import MULTIMODAL, TUNED_IN_FORMAT_1, model_config_of
 from sapwood._models.hf_causal_lm import HFCausalLM
 from sapwood._models.hf_config import Unsupported
 from sapwood._models.layers import projections
 from sapwood._models.lora import check_targets
+from sapwood._models.peft_config import stored_adapter
+from sapwood._models.peft_files import is_on_a_tower
 from sapwood._models.pretrained import PretrainedModel
 from sapwood._models.sources import shapes_of
 
@@ -26,7 +30,7 @@ class ModelSpec:
 
     base: PretrainedModel
     lora: Lora | None = None
-    load_balance: float = 0.0  # the weight of the experts' load-balancing term
+    load_balance: float = 0.0  # the weight of the experts' load-balancing term, or the rate of their biases
     is_frozen: bool = False  # for a model that only scores
 
     def build(self, execution: Execution, layers: Iterable[int] | None = None) -> CausalLM:
@@ -39,16 +43,41 @@ class ModelSpec:
         return Decoder(ModuleFactory(config, self.lora, execution, self.is_frozen), new_rows, self.load_balance, layers)
 
     def _tuned_config(self) -> ModelConfig:
-        if self.base.uses_own_code:
+        base, kind = self.base, self.base.config.model_type
+        if base.uses_own_code:
             raise Unsupported("its own code")
-        return model_config_of(self.base.config, self.base.length or self.base.context)
+        config = model_config_of(base.config, base.length or base.context)
+        if base.is_format_1 and kind not in TUNED_IN_FORMAT_1:
+            raise Unsupported("the earlier release that began the run")
+        if kind in MULTIMODAL and base.adapter and any(map(is_on_a_tower, stored_adapter(base.adapter).shapes)):
+            raise Unsupported("an adapter on its other towers")
+        if config.per_layer_table and self.lora and base.new_rows:
+            raise Refused("This model has an embedding for each layer, so new_tokens needs all weights to train.")
+        return config
 
     @property
-    def has_tuned_experts(self) -> bool:
+    def is_tuned(self) -> bool:
+        return isinstance(self.meta_model, Decoder)
+
+    @property
+    def _leaves_towers_out(self) -> bool:
+        return self.base.config.model_type in MULTIMODAL and self.is_tuned
+
+    @cached_property
+    def tower_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of the tensors that the declared class has, and the model that trains doesn't."""
+        return hf_classes.tower_shapes(self.base) if self._leaves_towers_out else {}
+
+    @property
+    def tower_parameters(self) -> int:
+        return hf_classes.tower_parameters(self.base) if self._leaves_towers_out else 0
+
+    @property
+    def tuned_config(self) -> ModelConfig | None:
         try:
-            return self._tuned_config().has_experts
+            return self._tuned_config()
         except Unsupported:
-            return False
+            return None
 
     @cached_property
     def meta_model(self) -> CausalLM:
@@ -63,7 +92,7 @@ class ModelSpec:
         weights = self.meta_model.named_parameters()
         return {name: tuple(weight.shape) for name, weight in weights if weight.requires_grad}
 
-    @property
+    @cached_property
     def base_shapes(self) -> dict[str, tuple[int, ...]]:
         """Of all that the base's files hold: no adapters, but the buffers that a transformers class saves."""
         model = self.meta_model
@@ -73,4 +102,4 @@ class ModelSpec:
 
     def merge_config(self, lora: Lora) -> MergeConfig:
         transposed = any(projection.transposed for projection in projections(self.meta_model).values())
-        return MergeConfig(lora.scale, transposed, list(self.base.new_rows))
+        return MergeConfig(lora.scale, transposed, list(self.base.new_rows), lora.targets)

@@ -1,4 +1,4 @@
-"""What attention, an MLP and a mixture of experts have in common: colwise projections in, a rowwise one out."""
+"""What mixers, MLPs and mixtures of experts have in common: colwise projections in, a rowwise one out."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -7,33 +7,57 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from sapwood._kernels.attention import AttentionKernel
+from sapwood._kernels.recurrence import RecurrentKernel
 from sapwood._kernels.scores import ScoreConfig
 from sapwood._models.costs import ActivationSizes, SublayerMemory
-from sapwood._models.factory import NamedModule
+from sapwood._models.factory import ModuleFactory, NamedModule
 from sapwood._models.layers import Projection
+
+ATTENTION, MLPS = 0, 1  # the kinds of sublayer that tensor parallelism may split, each in all layers or in none
+
+
+class AttentionContext(NamedTuple):
+    """What a layer's attention needs to know about the forest."""
+
+    kernel: AttentionKernel
+    scoring: ScoreConfig
+    rotation: tuple[Tensor, Tensor] | None  # RoPE's cosines and sines
+    query_scales: Tensor | None  # [nodes, 1, 1]
+    keys_and_values: tuple[Tensor, ...] | None  # of an earlier layer
 
 
 class LayerContext(NamedTuple):
     """What a block needs to know about the forest."""
 
-    kernel: AttentionKernel
-    scoring: ScoreConfig
-    rotation: tuple[Tensor, Tensor] | None  # RoPE's cosines and sines
-    attention_noise: Tensor | None  # [nodes] while LoRA dropout is on
-    mlp_noise: Tensor | None
+    attention: AttentionContext | None
+    recurrence: RecurrentKernel | None
+    noises: tuple[Tensor | None, Tensor | None]  # while LoRA dropout is on: for this device's nodes, and those gathered
+    per_layer_input: Tensor | None = None
     reports_routing: bool = False
 
 
 class ActivePath(NamedTuple):
-    """The projections that one node goes through."""
+    """Projections that one node goes through."""
 
-    colwise: Sequence[Projection]
-    rowwise: Projection
+    inward: Sequence[Projection]  # that take the sublayer's input
+    outward: Projection
     copies: int = 1  # of an expert, that are active
 
 
 class Sublayer(NamedModule, ABC):
-    """Half of a block. It says how tensor parallelism may divide it, and what it costs."""
+    """A part of a block that adds to the residual. It says how tensor parallelism may divide it, and what it costs."""
+
+    def __init__(self, make: ModuleFactory, splits_with: int | None) -> None:
+        """One that splits with no kind keeps whole weights, and works on this device's own nodes."""
+        super().__init__(make.config)
+        tensor, self.splits_with = make.execution.tensor, splits_with
+        self.is_split = self.is_among((tensor.splits_attention, tensor.splits_mlp))
+
+    def is_among(self, splits: tuple[bool, bool]) -> bool:
+        return self.splits_with is not None and splits[self.splits_with]
+
+    def noise(self, context: LayerContext) -> Tensor | None:
+        return context.noises[1 if self.is_split else 0]
 
     @property
     @abstractmethod
@@ -46,53 +70,64 @@ class Sublayer(NamedModule, ABC):
         """The projections whose inputs it divides."""
 
     @property
-    def active_path(self) -> ActivePath:
-        return ActivePath(self.colwise, self.rowwise[0])
+    def active_paths(self) -> list[ActivePath]:
+        return [ActivePath(self.colwise, self.rowwise[0])]
 
-    @abstractmethod
-    def can_split(self, ranks: int) -> bool: ...
+    def can_split(self, ranks: int) -> bool:
+        return False
 
     def flops_in(self, needs_grad: bool) -> int:
         """For a node, up to the inner activations. `needs_grad` says whether the input needs a gradient."""
-        colwise, _, copies = self.active_path
-        return copies * sum(projection.flops(needs_grad) for projection in colwise)
+        return sum(path.copies * one.flops(needs_grad) for path in self.active_paths for one in path.inward)
 
     def flops_out(self, needs_grad: bool) -> int:
         """For a node, from the inner activations on."""
-        _, rowwise, copies = self.active_path
-        return copies * rowwise.flops(needs_grad)
+        return sum(path.copies * path.outward.flops(needs_grad) for path in self.active_paths)
 
     @abstractmethod
     def memory(self, sizes: ActivationSizes) -> SublayerMemory: ...
 
-    def _projection_memory(self, sizes: ActivationSizes, is_split: bool, saves_inner: bool) -> tuple[float, float]:
-        """What the projections and norms save for the backward pass, and the size of the matmuls' results."""
-        colwise, rowwise, copies = self.active_path
-        rows, ranks = sizes.within(is_split)
-        hidden_size, inner_size, every = sizes.hidden_size, rowwise.inputs / ranks, (*colwise, rowwise)
+    def _norm_inputs(self, sizes: ActivationSizes) -> float:
+        return sizes.hidden * len(self.config.norm_places)
 
-        inputs = hidden_size * any(one.saves_input for one in colwise) + inner_size * (
-            saves_inner and rowwise.saves_input
+    def _projection_memory(self, sizes: ActivationSizes, path: ActivePath, saves_inner: bool) -> tuple[float, float]:
+        """What the projections save for the backward pass, and the size of the matmuls' results."""
+        inward, outward, copies = path
+        rows, ranks = sizes.within(self.is_among(sizes.splits))
+        hidden_size, inner_size, every = inward[0].inputs, outward.inputs / ranks, (*inward, outward)
+
+        inputs = hidden_size * any(one.saves_input for one in inward) + inner_size * (
+            saves_inner and outward.saves_input
         )
         adapters = sum(one.rank + one.is_dora * one.outputs for one in every)
-        dropout_masks = hidden_size * sum(bool(one.dropout) for one in colwise) + inner_size * bool(rowwise.dropout)
+        dropout_masks = hidden_size * sum(bool(one.dropout) for one in inward) + inner_size * bool(outward.dropout)
         saved = rows * ((inputs + adapters) * sizes.itemsize + dropout_masks) * copies
-        norm_inputs = sizes.hidden * len(self.config.norm_places)
 
-        results = sum(one.rank for one in every) + sum(one.outputs for one in colwise) / ranks + hidden_size
-        return saved + norm_inputs, rows * results * sizes.itemsize * copies
+        results = sum(one.rank for one in every) + sum(one.outputs for one in inward) / ranks + outward.outputs
+        return saved, rows * results * sizes.itemsize * copies
 
 
 class Mixer(Sublayer):
     """The sublayer in which a node learns of its ancestors, and of no other node."""
 
     @abstractmethod
-    def forward(self, hidden: Tensor, context: LayerContext, rows: Tensor | None) -> Tensor:
-        """hidden: [nodes, hidden_size]. With `rows`, the result is for those nodes alone."""
+    def forward(self, hidden: Tensor, context: LayerContext, rows: Tensor | None) -> Tensor | tuple[Tensor, ...]:
+        """hidden: [nodes, hidden_size]. With `rows`, the result is for those nodes alone.
 
-    @abstractmethod
+        A layer that gives its keys and values to later ones returns them after the result.
+        """
+
     def flops_per_key(self, needs_grad: bool) -> int:
         """For each ancestor that a node sees."""
+        return 0
+
+    def flops_of_state(self, needs_grad: bool) -> int:
+        """For a node, however many ancestors it has."""
+        return 0
+
+    def scratch(self, sizes: ActivationSizes, longest: int, is_fused: bool) -> float:
+        """Bytes that its kernel works in."""
+        return 0
 
 
 def select(rows: Tensor | None, tensor: Tensor | None) -> Any:

@@ -8,35 +8,41 @@ from torch import Tensor
 from sapwood import _compat
 from sapwood._kernels.compiling import unaliased
 
+_OPPOSITES = {"all_gather": "reduce_scatter", "reduce_scatter": "all_gather", "all_to_all": "all_to_all"}
+
 
 class Group:
     """A process group by its name, which a compiled graph can hold."""
 
     def __init__(self, group: Any) -> None:
-        self.name, self.size = group.group_name, group.size()
+        self.name, self.size, self.rank = group.group_name, group.size(), group.rank()
 
     def all_gather(self, rows: Tensor) -> Tensor:
         """Every rank's rows, in rank order. Each rank's gradient is the sum of what all ranks have for its rows."""
-        return _Exchange.apply(rows, self.name, self.size, True)
+        return _Exchange.apply(rows, self.name, self.size, "all_gather")
 
     def reduce_scatter(self, rows: Tensor) -> Tensor:
         """This rank's chunk of the sum over ranks."""
-        return _Exchange.apply(rows, self.name, self.size, False)
+        return _Exchange.apply(rows, self.name, self.size, "reduce_scatter")
+
+    def all_to_all(self, parts: Tensor) -> Tensor:
+        """parts: [ranks, ...] one for each rank. The result has one from each."""
+        return _Exchange.apply(parts, self.name, self.size, "all_to_all")
 
     def all_reduce(self, tensor: Tensor, operation: str = "sum") -> Tensor:
         """Outside autograd."""
         return _compat.all_reduce(tensor.detach().contiguous(), operation, self.name)
 
 
-def _exchange(rows: Tensor, name: str, size: int, gathers: bool) -> Tensor:
-    return (_compat.all_gather if gathers else _compat.reduce_scatter)(rows.contiguous(), size, name)
+def _exchange(rows: Tensor, name: str, size: int, kind: str) -> Tensor:
+    return getattr(_compat, kind)(rows.contiguous(), size, name)
 
 
 class _Exchange(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, name: str, size: int, gathers: bool) -> Tensor:
-        ctx.opposite = name, size, not gathers
-        return unaliased(_exchange(rows, name, size, gathers))
+    def forward(ctx: Any, rows: Tensor, name: str, size: int, kind: str) -> Tensor:
+        ctx.opposite = name, size, _OPPOSITES[kind]
+        return unaliased(_exchange(rows, name, size, kind))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:

@@ -1,13 +1,19 @@
-"""Divides a forest's nodes among the ranks that work on it together. Attention then gathers the keys and values."""
+"""Divides a forest's nodes among the ranks that work on it together.
 
+Attention then gathers the keys and values. A recurrent layer trades all heads of its nodes for all nodes of its heads.
+"""
+
+import math
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from sapwood._forest import Array, Forest
 from sapwood._kernels.attention import AttentionKernel
+from sapwood._kernels.recurrence import RecurrentKernel
 from sapwood._kernels.scores import ScoreConfig
 from sapwood._kernels.transfer import to_device
 from sapwood._models.execution import ForestSharding, TensorShard, TokenShard
@@ -40,6 +46,47 @@ class _WithAllKeys:
         return self.kernel(q, both[:, 0], both[:, 1], scoring)
 
 
+@dataclass(frozen=True)
+class _WithAllNodes:
+    kernel: RecurrentKernel
+    groups: tuple[Group, ...]
+    order: Tensor  # where each of the forest's nodes stands among those gathered
+    gathered: Tensor  # and which node stands in each place
+
+    @property
+    def _ranks(self) -> int:
+        return math.prod([group.size for group in self.groups])
+
+    def convolve(self, x: Tensor, weight: Tensor) -> Tensor:
+        own = self._padded(weight[None])[0]
+        for group in self.groups:
+            own = own.chunk(group.size)[group.rank]
+        return self._by_nodes(self.kernel.convolve(self._by_heads(x), own), x.shape[1])
+
+    def scan(self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, rate: Tensor, corrects: bool) -> Tensor:
+        if k.shape[1] % self._ranks:  # a key head's value heads would straddle ranks
+            q, k = (tensor.repeat_interleave(v.shape[1] // tensor.shape[1], 1) for tensor in (q, k))
+        own_q, own_k, own_v, own_decay, own_rate = (self._by_heads(one) for one in (q, k, v, log_decay, rate))
+        return self._by_nodes(self.kernel.scan(own_q, own_k, own_v, own_decay, own_rate, corrects), v.shape[1])
+
+    def _padded(self, x: Tensor) -> Tensor:
+        """With heads of zeros, until the ranks divide them."""
+        extra = -x.shape[1] % self._ranks
+        return functional.pad(x, (0, 0) * (x.ndim - 2) + (0, extra)) if extra else x
+
+    def _by_heads(self, x: Tensor) -> Tensor:
+        x = self._padded(x)
+        for group in self.groups:
+            x = group.all_to_all(x.unflatten(1, (group.size, -1)).transpose(0, 1)).flatten(0, 1)
+        return x.index_select(0, self.order)
+
+    def _by_nodes(self, x: Tensor, heads: int) -> Tensor:
+        x = x.index_select(0, self.gathered)
+        for group in reversed(self.groups):
+            x = group.all_to_all(x.unflatten(0, (group.size, -1))).transpose(0, 1).flatten(1, 2)
+        return x[:, :heads]
+
+
 class DividedForests(ForestSharding):
     """Context ranks each take blocks of a forest's nodes, and tensor ranks divide those again between sublayers."""
 
@@ -62,7 +109,6 @@ class DividedForests(ForestSharding):
             nodes=gathered,
             between=own,
             attention=gathered if self._tensor.splits_attention else own,
-            mlp=gathered if self._tensor.splits_mlp else own,
             targets=np.flatnonzero(np.isin(forest.target_nodes, gathered)),
         )
 
@@ -72,6 +118,11 @@ class DividedForests(ForestSharding):
             return kernel
         order = to_device(np.argsort(self._dealt(len(forest)).ravel()), self._mesh.world.device)
         return _WithAllKeys(kernel, groups, order)
+
+    def with_all_nodes(self, kernel: RecurrentKernel, forest: Forest) -> RecurrentKernel:
+        gathered, device = self._dealt(len(forest)).ravel(), self._mesh.world.device
+        tables = to_device(np.argsort(gathered), device), to_device(gathered, device)
+        return _WithAllNodes(kernel, self._tensor_groups + self._context_groups, *tables)
 
     def sum_over_nodes(self, own: Tensor) -> Tensor:
         return _sum_over(self._tensor_groups + self._context_groups, own)

@@ -50,7 +50,7 @@ def parallelize(
         recompute.offload_block_inputs(model)
     sharding = Sharding(model, mesh, plan.keep_gathered)
     with mesh.world.sync_errors():
-        load_weights(model, weights, region_of, can_move=lambda weight: not sharding.gathers(weight))
+        load_weights(model, weights, region_of)
     return ParallelModel(model, sharding)
 
 
@@ -68,6 +68,7 @@ def _execution(spec: ModelSpec, plan: Plan, mesh: Mesh, compiler: Compiler) -> E
         device=mesh.world.device,
         projection_format="nf4" if plan.is_nf4 else plan.precision if plan.is_fp8 else None,
         fused_attention=plan.attention == "flash",
+        fused_recurrence=plan.fused_recurrence,
         grouped_experts=plan.grouped_experts,
         lora_in_place=plan.recompute != "selective",
         prunes_last_block=layout.tensor == 1,  # the nodes that predict aren't spread evenly over tensor ranks
@@ -81,10 +82,9 @@ def _execution(spec: ModelSpec, plan: Plan, mesh: Mesh, compiler: Compiler) -> E
 def _recompute_and_compile(model: CausalLM, plan: Plan, compiler: Compiler) -> None:
     """A whole block is one graph, its recomputation included.
 
-    A graph can't hold a varying number of MLP chunks, so with those each sublayer is a graph of its own. Nor can it
-    hold a loop over experts.
+    A graph can't hold a varying number of MLP chunks, so with those each sublayer is a graph of its own.
     """
-    compiled = [block for block in model.blocks if plan.compile and (plan.grouped_experts or not block.is_sparse)]
+    compiled = model.blocks if plan.compile else []
     if plan.mlp_chunk:
         for sublayer in (sublayer for block in compiled for sublayer in block.sublayers):
             _compile(sublayer, compiler)

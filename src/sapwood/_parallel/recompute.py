@@ -16,6 +16,7 @@ _KEPT = _compat.MATMUL_AND_ATTENTION_OPS | {
     "sapwood::emulated_scaled_mm",
     "sapwood::grouped_matmul",
     "sapwood::matmul_plus",
+    "sapwood::scan",
     "sapwood::tiled_attention",
 }
 _checkpoint = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
@@ -62,8 +63,8 @@ def chunk_mlps(model: CausalLM, rows: int) -> None:
 
         return chunked
 
-    for block in model.blocks:
-        wrap_forward(block.sublayers[1], wrap)
+    for feed_forward in (one for block in model.blocks for one in block.feed_forwards):
+        wrap_forward(feed_forward, wrap)
 
 
 def to_host(tensor: Tensor) -> tuple[Tensor, torch.device]:

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from sapwood._models.causal_lm import CausalLM
 from sapwood._parallel.mesh import Mesh
@@ -33,10 +33,6 @@ class Sharding:
         for unit in self._units:  # losses are sums, and these aren't inherited from the root
             unit.set_gradient_divide_factor(1)
             unit.set_force_sum_reduction_for_comms(True)
-
-    def gathers(self, weight: Tensor) -> bool:
-        """Whether FSDP owns the weight's memory."""
-        return bool(self._units) and (weight.requires_grad or not self._keep_gathered)
 
     def before_forest(self, last: bool) -> None:
         for unit in self._units:

@@ -5,7 +5,6 @@ One that can't keeps whole weights and works on its own nodes. Either way no wor
 every weight that isn't split is a partial sum, which is completed once a step.
 """
 
-from itertools import compress
 from typing import Any
 
 import torch
@@ -20,16 +19,19 @@ from sapwood._parallel.collectives import Group
 
 def apply_tensor_parallel(model: CausalLM, mesh: Any) -> None:
     """Makes the split weights DTensors, and hooks the collectives around the modules that own them."""
-    group, tensor = Group(mesh.get_group()), model.execution.tensor
+    group = Group(mesh.get_group())
 
     def all_gather_input(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         return group.all_gather(inputs[0]), *inputs[1:]
 
-    def reduce_scatter_output(_: nn.Module, inputs: object, output: Tensor) -> Tensor:
+    def reduce_scatter_output(_: nn.Module, inputs: object, output: Tensor | tuple[Tensor, ...]) -> Any:
+        """Keys and values that follow the output are for the same heads in later layers, and stay as they are."""
+        if isinstance(output, tuple):
+            return group.reduce_scatter(output[0]), *output[1:]
         return group.reduce_scatter(output)
 
     for block in model.blocks:
-        for sublayer in compress(block.sublayers, (tensor.splits_attention, tensor.splits_mlp)):
+        for sublayer in (one for one in block.sublayers if one.is_split):
             for projection in sublayer.colwise:
                 _colwise(projection, mesh)
             for projection in sublayer.rowwise:
@@ -47,17 +49,17 @@ def apply_tensor_parallel(model: CausalLM, mesh: Any) -> None:
 
 
 def _colwise(projection: Projection, mesh: Any) -> None:
-    _distribute(projection, "weight", 1 if projection.transposed else 0, mesh)
+    _distribute(projection, "weight", projection.output_dim, mesh)
     if projection.bias is not None:
-        _distribute(projection, "bias", 0, mesh)
+        _distribute(projection, "bias", projection.bias.ndim - 1, mesh)
     if projection.rank:
-        _distribute(projection.lora_B, "weight", 0, mesh)
+        _distribute(projection.lora_B, "weight", len(projection.stack), mesh)
 
 
 def _rowwise(projection: Projection, mesh: Any) -> None:
-    _distribute(projection, "weight", 0 if projection.transposed else 1, mesh)
+    _distribute(projection, "weight", projection.input_dim, mesh)
     if projection.rank:
-        _distribute(projection.lora_A, "weight", 1, mesh)
+        _distribute(projection.lora_A, "weight", len(projection.stack) + 1, mesh)
 
 
 def _distribute(module: nn.Module, name: str, dim: int, mesh: Any) -> None:

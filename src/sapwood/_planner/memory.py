@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from sapwood._config.plan import Plan
 from sapwood._models.causal_lm import Feature
-from sapwood._models.costs import ActivationSizes
+from sapwood._models.costs import ActivationSizes, BlockMemory
 from sapwood._planner.hardware import GIB
 from sapwood._planner.param_stats import EMBEDDING, ROOT, ParamKind, ParamStats
 
 UPCAST_AT_A_TIME = 2**22  # elements that the optimizer turns into fp32 at once
 _BYTES_WHILE_UPCAST = 36  # for each of those: the weight, gradient and moments in fp32, and their temporaries
-_FP32, _TILE = 4, 128
+_FP32 = 4
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class MemoryModel:
             splits=stats.splits,
             mlp_chunk=plan.mlp_chunk,
         )
-        self._mixer, self._mlp = stats.model.block_memory(self._sizes)
+        self._blocks = stats.model.block_memory(self._sizes)
 
     def on_device(self, kind: str) -> Memory:
         """The tensors, and a reserve for what isn't one."""
@@ -86,8 +86,9 @@ class MemoryModel:
         if kind == "cpu":
             libraries, heap = 0.8 * GIB, 0.25 * tensors.total + 0.25 * tensors.activations  # which is never given back
             return replace(tensors, reserve=libraries + heap + self.on_host())
+        scratch = self._model.kernel_scratch(self._sizes, self._load.longest, self._plan.attention == "flash")
         driver, fragmentation = (0.5 if self._layout.devices == 1 else 1.0) * GIB, 0.05 * tensors.total
-        return replace(tensors, reserve=driver + fragmentation + self._attention_scratch())
+        return replace(tensors, reserve=driver + fragmentation + scratch)
 
     def on_host(self) -> int:
         """For one rank: what is offloaded, and the copy that a background save writes from."""
@@ -98,7 +99,8 @@ class MemoryModel:
     def tensors(self) -> Memory:
         """At the fullest moment: in the head, in the last or the first block's backward pass, or as the step ends."""
         hidden, buffers = self._sizes.hidden, self._fsdp_buffers()
-        saved, working = self._saved_by_blocks(), self._working_in_block()
+        saved = self._saved_by_blocks() + self._model.memory_beside_blocks(self._sizes)
+        working = max(map(self._working_in_block, self._blocks))
         earlier_forests = self._gradients() if self._load.accumulates else 0
         # A tied or sharded head's gradient waits until the backward pass ends.
         waiting = self._table_gradient() if self._config.tie_word_embeddings or self._uses_fsdp else 0
@@ -123,7 +125,7 @@ class MemoryModel:
         if self._plan.is_nf4 and kind.suits_nf4:
             return (32 + self._itemsize) / 64  # a block of 64 codes, and its scale
         if self._plan.is_fp8 and kind.suits_frozen_fp8:
-            return 2 if self._plan.precision == "fp8_rowwise" else 1
+            return 2 if self._plan.precision == "fp8_rowwise" and not kind.is_stack else 1
         return self._itemsize
 
     def _weights(self) -> float:
@@ -171,12 +173,14 @@ class MemoryModel:
 
     def _saved_by_blocks(self) -> float:
         """When the forward pass ends. The last block's MLP sees only the nodes that predict."""
-        mixer, mlp, layers = self._mixer, self._mlp, len(self._config.layers)
+        blocks, last, layers = self._blocks, self._blocks[0].mlp, len(self._config.layers)
         pruned = 1 - self._load.predicting if self._layout.tensor == 1 else 0
         if self._plan.recompute == "none":
-            return layers * (mixer.saved + mlp.saved) - pruned * mlp.saved + self._saved_casts()
+            saved = sum(count * (mixer.saved + mlp.saved) for count, mixer, mlp in blocks)
+            return saved - pruned * last.saved + self._saved_casts()
         if self._plan.recompute == "selective":
-            return layers * (self._sizes.hidden + mixer.kept + mlp.kept) - pruned * mlp.kept
+            kept = sum(count * (self._sizes.hidden + mixer.kept + mlp.kept) for count, mixer, mlp in blocks)
+            return kept - pruned * last.kept
         return 0 if self._plan.offloads("activations") else layers * self._sizes.hidden
 
     def _saved_casts(self) -> float:
@@ -186,9 +190,9 @@ class MemoryModel:
         kinds = [(kind, count) for kind, count in self._stats.kinds.items() if kind.trains and kind.unit >= 0]
         return self._itemsize * sum(self._after_tensor_split(kind, count) for kind, count in kinds)
 
-    def _working_in_block(self) -> float:
+    def _working_in_block(self, block: BlockMemory) -> float:
         """Besides what is saved: a recomputed block, its backward pass's temporaries, and a weight's other forms."""
-        mixer, mlp, hidden = self._mixer, self._mlp, self._sizes.hidden
+        mixer, mlp, hidden = block.mixer, block.mlp, self._sizes.hidden
         recomputed = {
             "none": 0.0,
             "full": mixer.saved + mlp.saved,
@@ -230,15 +234,6 @@ class MemoryModel:
         is_fp32 = self._itemsize == _FP32
         chunk = rows * self._config.vocab_size / self._layout.tensor * (_FP32 if is_fp32 else _FP32 + 2)
         return chunk * (1 + 0.7 * bool(self._config.logit_cap) * (2 if is_fp32 else 1))
-
-    def _attention_scratch(self) -> float:
-        """Tiled attention's scores for one tile, three times over, and its fp32 gradients of the keys and values."""
-        if self._plan.attention != "tiled":
-            return 0
-        config, nodes = self._config, self._sizes.nodes
-        scores = config.num_heads * _TILE * min(self._load.longest + _TILE, nodes) * 3 * _FP32
-        gradients = nodes * config.num_kv_heads * config.head_dim * 2 * _FP32
-        return (scores + gradients) / self._sizes.within(self._sizes.splits[0])[1]
 
     # Communication
 

@@ -1,6 +1,5 @@
 """A model's weights, counted once in the ways that the memory model asks about."""
 
-import itertools
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
@@ -25,6 +24,7 @@ class ParamKind(NamedTuple):
     is_matrix: bool
     suits_nf4: bool
     suits_frozen_fp8: bool
+    is_stack: bool
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,9 @@ class ParamStats:
         kinds = Counter[ParamKind]()
         for weight in model.parameters():
             place = units.get(weight, ROOT), weight.requires_grad, weight in split
-            kinds[ParamKind(*place, weight.ndim > 1, weight in in_nf4, weight in in_fp8)] += weight.numel()
+            kinds[ParamKind(*place, weight.ndim > 1, weight in in_nf4, weight in in_fp8, weight.ndim == 3)] += (
+                weight.numel()
+            )
         return cls(model, dict(kinds), model.flops(), splits)
 
     @property
@@ -65,26 +67,18 @@ class ParamStats:
     @property
     def active(self) -> int:
         """The parameters that a token goes through."""
-        mixtures = (
-            (block, layer.moe)
-            for block, layer in zip(self.model.blocks, self.model.config.layers, strict=True)
-            if layer.moe
-        )
-        idle = (block.child("mlp").child("experts")[moe.top_k :] for block, moe in mixtures)
-        return self.parameters - sum(weight.numel() for experts in idle for weight in experts.parameters())
+        return self.parameters - self.model.idle_parameters()
 
     @cached_property
     def largest_projection(self) -> int:
         """With experts, all of them stacked."""
-        moe, last = self.model.config.layers[-1].moe, projections(self.model.blocks[-1]).values()
-        stacked = moe.num_experts * moe.intermediate_size * self.model.config.hidden_size if moe else 0
-        return max(stacked, *(one.weight.numel() for one in last), 0)
+        return max((one.weight.numel() for one in projections(self.model).values()), default=0)
 
 
 def _split_weights(model: CausalLM, splits: tuple[bool, bool]) -> set[Tensor]:
     weights = [model.lm_head.weight, *(table.weight for table in model.embeddings)]
     for block in model.blocks:
-        for sublayer in itertools.compress(block.sublayers, splits):
+        for sublayer in (one for one in block.sublayers if one.is_among(splits)):
             weights += [one.weight for one in (*sublayer.colwise, *sublayer.rowwise)]
             weights += [one.lora_B.weight for one in sublayer.colwise if one.rank]
             weights += [one.lora_A.weight for one in sublayer.rowwise if one.rank]

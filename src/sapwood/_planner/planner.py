@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 from sapwood._config.parallel_dims import ParallelDims
@@ -98,8 +99,9 @@ def _fixed_choices(config: Config, hardware: Hardware, layout: ParallelDims, mod
         attention=attention,
         compile=compiles,
         compile_loss=compiles,
-        # No graph can hold a loop over experts. Before Ampere the loop is better: Triton uses no tensor cores there.
+        # Before Ampere a loop over the experts is better than Triton, which uses no tensor cores there.
         grouped_experts=model.config.has_experts and (compiles or hardware.flash),
+        fused_recurrence=model.config.has_scans and hardware.flash and precision != "fp32" and bool(find_spec("fla")),
         shares_prefixes=config.batch.share_prefixes,
         trained_dtype=config.optimizer.dtype,
         is_nf4=config.is_quantized,

@@ -19,6 +19,7 @@ from sapwood._training.gradients import local_gradients
 _FLOOR = 1e-3  # of the whole gradient's norm: a smaller tensor's direction is held to the error allowed one this large
 _NOISE = 1e-6  # of the same: a smaller tensor is the reference's own rounding, and has no scale
 _VECTOR_SLACK = 2  # a few outlying features can make up most of a norm's gradient, so its rounding averages out less
+_ROOM_FOR_ROUNDING, _WIDEST_IN_FP32 = 4, 0.04
 _HUGE = 1e30  # JSON has no infinity
 
 
@@ -40,6 +41,14 @@ TOLERANCES = {
     "fp8": Tolerance(1e-1, 0.7, 5e-2, 0.45),
     "same format": Tolerance(0, 2e-2, 5e-3, 5e-3),
 }
+
+
+def tolerance_for(precision: str, has_experts: bool) -> Tolerance:
+    """In half precision a router's near ties fall either way, and a token then has another expert altogether."""
+    usual = TOLERANCES[precision.removesuffix("_rowwise")]
+    if not has_experts or precision not in ("fp16", "bf16"):
+        return usual
+    return TOLERANCES["bf16"]._replace(direction=0.5)
 
 
 class Gradient(NamedTuple):
@@ -152,6 +161,14 @@ def judge(
         worst_tensor=worst,
         tensors=len(products),
     )
+
+
+def widened(tolerance: Tolerance, expected: Gradient, jittered: Gradient) -> Tolerance:
+    """For a model that magnifies rounding, by how far the reference moves when its weights' last bits do."""
+    products = {name: InnerProducts.of(jittered.tensors[name], plain) for name, plain in expected.tensors.items()}
+    moved = judge(products, tolerance, jittered.loss, expected.loss)
+    room = min(max(_ROOM_FOR_ROUNDING * moved.gradient_error, tolerance.direction), _WIDEST_IN_FP32)
+    return Tolerance(tolerance.loss * room / tolerance.direction, room, room, room)
 
 
 def _worst(errors: dict[str, _Error]) -> str:

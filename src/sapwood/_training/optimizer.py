@@ -32,8 +32,13 @@ class Optimizer:
         self.updates = 0
 
     def _takes_muon(self, name: str) -> bool:
-        """The blocks' matrices; they alone have a number in their name."""
-        return self.settings.name == "muon" and self.weights[name].ndim == 2 and bool(re.search(r"\.\d+\.", name))
+        """The blocks' matrices, which alone have a number in their name; but no convolution."""
+        is_matrix = self._decays(name) and (self.weights[name].ndim == 2 or ".experts." in name)
+        return self.settings.name == "muon" and is_matrix and bool(re.search(r"\.\d+\.", name))
+
+    def _decays(self, name: str) -> bool:
+        """Not vectors, nor stacks of them."""
+        return self.weights[name].ndim > 1 and not name.endswith(("bias", "magnitude_vector"))
 
     def _new_moments(self, name: str) -> dict[str, Moment]:
         weight = self.weights[name]
@@ -41,7 +46,12 @@ class Optimizer:
         pieces = 1 if columns.stop - columns.start == whole else self._mesh.layout.tensor
         if self._takes_muon(name):
             return {"momentum": Moment(own, self._on_host)}
-        if self.settings.name == "adamw8bit" and (block := eight_bit_block(weight.shape, pieces)):
+        is_stack_of_vectors = name.endswith("magnitude_vector") or (".experts." in name and name.endswith("bias"))
+        if (
+            self.settings.name == "adamw8bit"
+            and not is_stack_of_vectors
+            and (block := eight_bit_block(weight.shape, pieces))
+        ):
             return {kind: EightBitMoment(own, self._on_host, block, kind == "mean") for kind in ("mean", "variance")}
         return {kind: Moment(own, self._on_host) for kind in ("mean", "variance")}
 
@@ -56,7 +66,7 @@ class Optimizer:
         gradients = {name: gradient for name, gradient in gradients.items() if gradient.numel()}
         if settings.name != "adamw8bit" and settings.dtype == "fp32" and not self._on_host:
             for decays in (True, False):
-                names = [name for name, gradient in gradients.items() if (gradient.ndim > 1) == decays]
+                names = [name for name in gradients if self._decays(name) == decays]
                 self._adamw([self._in_fp32(name, gradients[name], slice(None)) for name in names], lr, divisor, decays)
         else:
             with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
@@ -88,7 +98,7 @@ class Optimizer:
         step = max(UPCAST_AT_A_TIME // math.prod(gradient.shape[1:]), 1)
         for rows in (slice(start, start + step) for start in range(0, len(gradient), step)):
             weight, _, *moments = in_fp32 = self._in_fp32(name, gradient, rows)
-            self._adamw([in_fp32], lr, divisor, decays=gradient.ndim > 1)
+            self._adamw([in_fp32], lr, divisor, self._decays(name))
             store(local(self.weights[name])[rows], weight)
             for moment, values in zip(self._moments[name].values(), moments, strict=True):
                 moment.write(rows, values)

@@ -19,6 +19,7 @@ from sapwood._data.packer import ForestPacker
 from sapwood._forest import Array, Forest
 from sapwood._hashing import seed_of
 from sapwood._kernels.compiling import Compiler
+from sapwood._models.balance import move_biases
 from sapwood._models.causal_lm import ModelInputs
 from sapwood._models.sources import TensorSource
 from sapwood._models.spec import ModelSpec
@@ -145,6 +146,7 @@ class ModelRunner:
         self, objective: Objective, batch: Batch, forests: list[ModelInputs], loss_scale: float, find_reached: bool
     ) -> StepResult:
         scale, sums = loss_scale / objective.normalizer(batch), []
+        self.model.expert_loads.clear()
         for inputs in forests:
             self._sharding.before_forest(last=inputs is forests[-1])
             loss, metrics = objective.loss(self.model, inputs, batch, scale)
@@ -164,6 +166,15 @@ class ModelRunner:
             loss_scale=loss_scale,
             reached=frozenset(compress(self.weights, totals[len(metrics) :])),
         )
+
+    def balance_experts(self) -> None:
+        """After an update, by the loads of the step's forests on all ranks."""
+        if not self.model.expert_loads:
+            return
+        loads = torch.stack(self.model.expert_loads).sum(0)
+        if self.mesh.world.size > 1:
+            torch.distributed.all_reduce(loads)
+        move_biases(self.model.balancing_biases.values(), loads, self.model.load_balance)
 
     @contextmanager
     def _inferring(self) -> Iterator[None]:

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -81,6 +82,7 @@ def _parts(config: Config, plan: Plan) -> list[_Part]:
             "fused attention", "attention", plain_attention, "attention=tiled" if config.attention == "flash" else None
         ),
         _Part("grouped experts", "grouped_experts", False, compile_asked),
+        _Part("fla's kernels", "fused_recurrence", False, None),
         _Part("FP8", "precision", plan.dtype, "precision=bf16"),
         _Part("compiled blocks", "compile", False, compile_asked),
         _Part("the compiled loss", "compile_loss", False, compile_asked),
@@ -162,19 +164,23 @@ def _inner_products(found: Tensor, plain: Tensor) -> Tensor:
 def fault_in_flash(config: ModelConfig, dtype: torch.dtype, device: torch.device) -> str | None:
     """What is wrong, if anything, with the output or a gradient, for the model's own heads, windows and scores."""
     generator = torch.Generator().manual_seed(0)
-    windows = {layer.window and min(layer.window, 100) for layer in config.layers}
+    kinds = {
+        (fused_kernel(config, layer), layer.window and min(layer.window, 100), config.heads_of(layer))
+        for layer in config.layers
+        if layer.attends
+    }
     scoring = score_config(config, device)
-    for shared, window in ((shared, window) for shared in (0, 150) for window in windows):
+    for shared, (fused, window, (heads, kv_heads, head_dim)) in product((0, 150), kinds):
         sequences = [np.r_[np.arange(shared), np.full(length, length)] for length in (7, 130, 170)]
         forest = Forest.grow([(n, tokens, tokens > 0) for n, tokens in enumerate(sequences)]).padded(512)
         q, k, v, grad = (
-            torch.randn(len(forest), heads, config.head_dim, generator=generator).to(device, dtype)
-            for heads in (config.num_heads, config.num_kv_heads, config.num_kv_heads, config.num_heads)
+            torch.randn(len(forest), count, head_dim, generator=generator).to(device, dtype)
+            for count in (heads, kv_heads, kv_heads, heads)
         )
         grad[forest.computed :] = 0
         inputs, results = [tensor.requires_grad_() for tensor in (q, k, v)], []
         try:
-            for kernel in "tiled", fused_kernel(config):
+            for kernel in "tiled", fused:
                 out = attention.prepare(kernel, forest, np.arange(len(forest)), window, device)(q, k, v, scoring)
                 results.append((out[: forest.computed], *torch.autograd.grad(out, inputs, grad)))
         except Exception as error:  # a compiler or a driver can raise anything

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from sapwood._checkpoint.checkpointer import Checkpointer
+from sapwood._checkpoint.format import Part
 from sapwood._data.batches import Batch, BatchSource
 from sapwood._objectives.base import Objective
 from sapwood._runtime.stop import StopRequest
@@ -66,6 +67,7 @@ class Trainer:
             result = self.runner.forward_backward(self.objective, self.objective.prepare(batch), is_watched)
             if result.is_finite:
                 self.optimizer.step(lr, result.grad_norm, result.loss_scale)
+                self.runner.balance_experts()
             self.optimizer.zero_grad()
             if result.is_finite and is_watched:
                 self.unreached.note(result.reached)
@@ -80,8 +82,12 @@ class Trainer:
         own = self.stop.signal, self.checkpointer.is_due(batch.step)
         signal, is_due = map(max, self.runner.mesh.world.all_gather_scalars(*own))
         if is_last or signal or is_due or self.evaluator.best.step == batch.step:
-            self.checkpointer.save(self.optimizer.parts(), self._state_dict(batch))
+            self.checkpointer.save(self.optimizer.parts() | self._moved_buffers(), self._state_dict(batch))
         return int(signal)
+
+    def _moved_buffers(self) -> dict[str, Part]:
+        biases = self.runner.model.balancing_biases
+        return {name: Part(bias, (slice(0, len(bias)),), tuple(bias.shape)) for name, bias in biases.items()}
 
     def _state_dict(self, batch: Batch) -> dict[str, Any]:
         """All that a checkpoint holds besides tensors."""

@@ -276,6 +276,7 @@ SUCCEEDS(cublasLtMatrixLayoutDestroy) SUCCEEDS(cublasLtMatrixLayoutSetAttribute)
 COUNTS(cublasLtMatmul, standin_launches) COUNTS(cublasGemmEx, standin_launches)
 COUNTS(cublasGemmStridedBatchedEx, standin_launches) COUNTS(cublasSgemm_v2, standin_launches)
 COUNTS(cublasSgemmEx, standin_launches) COUNTS(cublasSgemmStridedBatched, standin_launches)
+COUNTS(cublasStrsm_v2, standin_launches) COUNTS(cublasStrsmBatched, standin_launches)
 COUNTS(cublasSgemv_v2, standin_launches) COUNTS(cublasSdot_v2, standin_launches) COUNTS(cublasDotEx, standin_launches)
 
 /* cuDNN, likewise: it offers one engine, with no notes and no workspace, for any graph. */

@@ -1,0 +1,10 @@
+"""By the model type of the text config, how a family is described to llama.cpp."""
+
+from sapwood._export.gguf.architectures import deepseek, gemma, gpt, hybrid, llama, qwen
+from sapwood._export.gguf.architectures.common import Architectures
+
+ARCHITECTURES: Architectures = {
+    family: describe
+    for module in (llama, qwen, gemma, gpt, deepseek, hybrid)
+    for family, describe in module.ARCHITECTURES.items()
+}

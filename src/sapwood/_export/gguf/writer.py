@@ -1,0 +1,81 @@
+"""The GGUF file, written a tensor at a time."""
+
+import math
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+import torch
+
+from sapwood._errors import Refused
+from sapwood._export.gguf.architectures import ARCHITECTURES
+from sapwood._export.gguf.conversion import Conversion, Recipe
+from sapwood._export.gguf.names import gguf_names
+from sapwood._export.gguf.tokenizer import describe_tokenizer
+from sapwood._export.huggingface import Origin
+from sapwood._models.config import ModelConfig
+from sapwood._models.pretrained import PretrainedModel
+from sapwood._models.sources import TensorSource
+
+_FILE_TYPES = {"f16": "MOSTLY_F16", "bf16": "MOSTLY_BF16", "f32": "ALL_F32", "q8_0": "MOSTLY_Q8_0"}
+# Routers are sensitive to rounding, and llama.cpp takes norms and convolutions only in fp32.
+_KEPT_IN_FP32 = re.compile(r"gate_inp|norm|conv1d|shortconv\.conv")
+_Q8_BLOCK = 32
+
+
+def write_gguf(
+    file: Path, origin: Origin, config: ModelConfig, weights: TensorSource, names: Iterable[str], kind: str
+) -> None:
+    """`kind` is the dtype of the matrices."""
+    model = _convert(origin.base, config, names)
+    writer = gguf.GGUFWriter(file, model.architecture)
+    writer.add_file_type(gguf.LlamaFileType[_FILE_TYPES[kind]])
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    for key, value in model.metadata.items():
+        own_type = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(f"{model.architecture}.{key}", value, own_type)
+    describe_tokenizer(writer, origin, config.vocab_size, model.architecture)
+    try:
+        _write_with_tensors(writer, model, weights, kind)
+    finally:
+        writer.close()
+
+
+def _convert(base: PretrainedModel, config: ModelConfig, names: Iterable[str]) -> Conversion:
+    if (family := base.text_config.model_type) not in ARCHITECTURES:
+        raise Refused(f"Sapwood can't put the {family} family in GGUF. Use --format hf.")
+    tensors = {theirs: Recipe(ours) for ours, theirs in gguf_names(config, names).items()}
+    model = Conversion(config, getattr(base.text_config, "rope_parameters", None) or {}, base.context, tensors)
+    ARCHITECTURES[family](model)
+    return model
+
+
+def _write_with_tensors(writer: Any, model: Conversion, weights: TensorSource, kind: str) -> None:
+    types = {}
+    for name, recipe in model.tensors.items():
+        shape = tuple(recipe.apply(torch.empty(weights.shapes[recipe.source], device="meta")).shape)
+        types[name] = gguf.GGMLQuantizationType[_dtype_of(name, shape, kind).upper()]
+        in_bytes = gguf.quant_shape_to_byte_shape(shape, types[name])
+        writer.add_tensor_info(name, in_bytes, np.dtype(np.uint8), math.prod(in_bytes), types[name])
+    for name, values in model.constants.items():
+        writer.add_tensor_info(name, values.shape, np.dtype(np.float32), values.nbytes)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+
+    for name, recipe in model.tensors.items():
+        values = recipe.apply(weights.read(recipe.source).float()).contiguous()
+        if types[name] == gguf.GGMLQuantizationType.F16 and not values.half().isfinite().all():
+            raise Refused(f"{recipe.source} is too large for f16. Export with export.dtype=bf16.")
+        writer.write_tensor_data(gguf.quantize(values.numpy(), types[name]))
+    for values in model.constants.values():
+        writer.write_tensor_data(values.numpy())
+
+
+def _dtype_of(name: str, shape: tuple[int, ...], kind: str) -> str:
+    if len(shape) == 1 or not name.endswith(".weight") or _KEPT_IN_FP32.search(name):
+        return "f32"
+    return "f16" if kind == "q8_0" and shape[-1] % _Q8_BLOCK else kind

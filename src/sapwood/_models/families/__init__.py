@@ -1,0 +1,1 @@
+"""Each family, as the way from its transformers config to a `ModelConfig`."""

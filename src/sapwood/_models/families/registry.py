@@ -1,0 +1,59 @@
+"""The families that the tuned decoder knows, and the multimodal models that have one of them inside."""
+
+from dataclasses import replace
+from typing import Any
+
+from sapwood._errors import Refused
+from sapwood._kernels.pointwise import ACTIVATIONS
+from sapwood._models.config import ModelConfig
+from sapwood._models.families import deepseek, gemma, gpt, hybrid, llama, qwen
+from sapwood._models.hf_config import HFConfig, Unsupported
+
+FAMILIES = llama.FAMILIES | qwen.FAMILIES | gemma.FAMILIES | gpt.FAMILIES | deepseek.FAMILIES | hybrid.FAMILIES
+TRUNK_OF_MULTIMODAL = "model.language_model"
+_OLDER_FILES = {f"{TRUNK_OF_MULTIMODAL}.": "language_model.model.", "lm_head.": "language_model.lm_head."}
+# By model type, how the published files name the language model's tensors.
+MULTIMODAL: dict[str, dict[str, str]] = {
+    "gemma3": _OLDER_FILES,
+    "gemma4": {},
+    "mistral3": _OLDER_FILES,
+    "qwen3_vl": {},
+    "qwen3_5": {},
+    "qwen3_5_moe": {},
+}
+# A run of format 1 trained any other model through transformers, and its checkpoints are of that class's weights.
+TUNED_IN_FORMAT_1 = (
+    *("llama", "mistral", "qwen2", "qwen3", "smollm3", "phi3", "olmo2", "gemma2", "gemma3_text"),
+    *("mixtral", "qwen3_moe", "gpt2", "mpt"),
+)
+
+
+def model_config_of(config: Any, length: int) -> ModelConfig:
+    """Raises `Unsupported` if the decoder wouldn't compute what transformers does. `length` is the run's longest."""
+    if config.model_type not in MULTIMODAL:
+        return _language_model(config, length)
+    model = _language_model(config.get_text_config(), length)
+    if config.model_type == "gemma3" and model.logit_cap:  # which its multimodal class leaves out
+        raise Unsupported("final_logit_softcapping")
+    towers = rf"(?!(?:{TRUNK_OF_MULTIMODAL}|lm_head)\.).*"
+    return replace(
+        model,
+        tie_word_embeddings=config.tie_word_embeddings,
+        names={**model.names, "trunk": TRUNK_OF_MULTIMODAL},
+        stored_names=MULTIMODAL[config.model_type],
+        carried=(*model.carried, towers),
+    )
+
+
+def _language_model(config: Any, length: int) -> ModelConfig:
+    if config.model_type not in FAMILIES:
+        raise Unsupported(f"the model type {config.model_type}")
+    fields = HFConfig(config, length)
+    model = FAMILIES[config.model_type](fields)
+    if model.activation not in ACTIVATIONS:
+        raise Unsupported(f"the activation {model.activation}")
+    fields.refuse_unread()
+    for heads, kv_heads, _ in {model.heads_of(layer) for layer in model.layers if layer.attends}:
+        if heads % kv_heads:
+            raise Refused(f"The model's {heads} heads can't be grouped under {kv_heads} key and value heads.")
+    return model
