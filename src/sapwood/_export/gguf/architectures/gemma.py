@@ -79,7 +79,7 @@ def _describe_gemma4_attention(model: Conversion) -> None:
     model.metadata |= {
         "attention.sliding_window": window,
         "attention.sliding_window_pattern": [layer.window is not None for layer in config.layers],
-        "attention.head_count_kv": [config.heads_of(layer).kv_count for layer in config.layers],
+        "attention.head_count_kv": [config.heads_of(layer).keys for layer in config.layers],
         "attention.key_length": full,
         "attention.value_length": full,
         "attention.key_length_swa": sliding,
