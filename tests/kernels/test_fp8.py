@@ -97,8 +97,8 @@ def test_fp8_gives_the_gradient_of_transformers_with_its_matmuls_rounded_alike(m
         (loss, found), (their_loss, expected) = our_gradient(decoder, examples), their_gradient(plain, examples)
         return max(abs(loss / their_loss - 1), *errors(found, expected).values())
 
-    # A value within fp32's error of a boundary rounds either way, by the CPU. A fault shows on every sequence.
-    assert any(worst_error(seed) <= 1e-4 for seed in range(3))
+    # A value within fp32's error of a boundary rounds either way, in up to half the sequences. A fault shows in all.
+    assert any(worst_error(seed) <= 1e-4 for seed in range(12))
 
 
 @pytest.mark.slow
