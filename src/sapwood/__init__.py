@@ -1,6 +1,6 @@
 """Sapwood trains language models. These functions and errors are all that is public."""
 
-from sapwood._api import chat, data, eval, export, import_config, plan, report, train, verify
+from sapwood._api import chat, data, eval, export, import_config, plan, predict, report, train, verify
 from sapwood._errors import Refused, SapwoodError, Stopped
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "export",
     "import_config",
     "plan",
+    "predict",
     "report",
     "train",
     "verify",

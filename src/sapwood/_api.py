@@ -2,21 +2,25 @@
 
 Positional arguments are those of the command line: a YAML file, run folder or model, then `key=value` overrides.
 Mappings and keyword arguments are settings too, as in `train(model=..., lora={"rank": 8})`. Later ones win.
+`trust_code` lets a command run the scorers that a run folder's own config names.
 """
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from sapwood._config.load import Argument, load, run_folder
+from sapwood._config.load import Argument, load, refuse_a_runs_own_code, run_folder
 from sapwood._errors import Refused
 
 Pathish = str | os.PathLike[str]
 
 
-def train(*arguments: Argument, **settings: Any) -> dict[str, Any]:
+def train(*arguments: Argument, trust_code: bool = False, **settings: Any) -> dict[str, Any]:
     """Checks, plans, trains and saves the result; called again, resumes. Returns the last metrics and the folders."""
     config = load(arguments, settings)
+    if not trust_code:
+        refuse_a_runs_own_code(config, arguments, settings)
     if not config.output:
         raise Refused("output isn't set. Name a folder for the run, as in output=runs/first")
     from sapwood._commands.train import train
@@ -48,21 +52,42 @@ def verify(*arguments: Argument, **settings: Any) -> dict[str, Any]:
     return verify(config)
 
 
-def eval(*arguments: Argument, predictions: Pathish | None = None, **settings: Any) -> dict[str, Any]:
-    """Loss, perplexity and exact match of a run's result, or a model, on `data.eval`. `predictions` names a file for
-    each reply beside its expected answer."""
+def eval(
+    *arguments: Argument, predictions: Pathish | None = None, trust_code: bool = False, **settings: Any
+) -> dict[str, Any]:
+    """Loss, exact match and `eval.metrics` of a run's result, or a model, on `data.eval`. `predictions` names a file
+    for each reply beside its expected answer."""
     config = load(arguments, settings)
+    if not trust_code:
+        refuse_a_runs_own_code(config, arguments, settings)
     from sapwood._commands.evaluate import evaluate
 
     return evaluate(config, run_folder(arguments), Path(predictions) if predictions else None)
 
 
-def chat(*arguments: Argument, prompt: str | None = None, tools: Pathish | None = None, **settings: Any) -> str:
-    """The model's greedy reply to `prompt`. Without one, talks on the terminal and returns the last reply."""
+def chat(
+    *arguments: Argument,
+    prompt: str | None = None,
+    tools: Pathish | None = None,
+    stream: Callable[[str], None] | None = None,
+    **settings: Any,
+) -> str:
+    """The model's reply to `prompt`, which `stream` is given piece by piece. Without a prompt, talks on the terminal
+    and returns the last reply."""
     config = load(arguments, settings)
     from sapwood._commands.chat import chat
 
-    return chat(config, run_folder(arguments), prompt, Path(tools) if tools else None)
+    return chat(config, run_folder(arguments), prompt, Path(tools) if tools else None, stream)
+
+
+def predict(*arguments: Argument, input: Pathish, to: Pathish, **settings: Any) -> dict[str, Any]:
+    """Writes each row of `input` with its `reply`, as JSONL, CSV or Parquet; called again, goes on. Returns counts."""
+    run = run_folder(arguments)
+    here = [{"parallel": None}] if run else []  # the devices that it trained on may not be these
+    config = load([*arguments[:1], *here, *arguments[1:]], settings)
+    from sapwood._commands.predict import predict
+
+    return predict(config, str(run) if run else None, os.fspath(input), os.fspath(to))
 
 
 def export(

@@ -63,6 +63,14 @@ def test_every_kind_of_layer_verifies(job, models, capsys, family, more):
     assert "Warning" not in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("precision", ["fp32", "auto"])
+@pytest.mark.parametrize("family", ["llama", "qwen3.5-moe", "gemma4", "gpt-oss", "nemotron-h"])
+def test_decoding_in_graphs_agrees_with_the_training_pass(job, models, family, precision):
+    scoring = {"data.eval": 0.3, "eval.metrics": "exact_match", "precision": precision}
+    assert sapwood.verify(job, scoring, model=models(family, **WIDE))["sampling"]["ok"]
+    assert "eval_exact_match" in sapwood.train(job, scoring, model=models(family, **WIDE))
+
+
 def test_a_step_never_waits_for_the_device_before_its_end(job, monkeypatch):
     backward, tolist = ModelRunner._accumulate, torch.Tensor.tolist
 

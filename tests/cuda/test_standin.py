@@ -6,7 +6,7 @@ import random
 import subprocess
 import sys
 from functools import cache
-from itertools import pairwise
+from itertools import cycle, pairwise
 from pathlib import Path
 
 import matrix
@@ -146,6 +146,26 @@ def test_nothing_compiles_after_the_twentieth_of_a_hundred_varied_steps(models, 
     assert result["counts"][0]["graphs"] > 0
     assert by_step(result, "graphs") == [0] * 99
     assert by_step(result, "waits") == [1] * 99
+
+
+@pytest.mark.parametrize("gpu", ["H100", "T4"])
+def test_decoding_replays_as_a_graph_with_one_wait_for_eight_tokens(models, chats, tmp_path, gpu):
+    families = [*tiny.KINDS, "gemma2", "gpt2", "mpt"] if gpu == "H100" else ["llama", "qwen3.5"]
+    ways = zip(families, cycle(TRAINED), cycle(["alone", "sharded", "tensor"]), cycle([0, 0, 20]), strict=False)
+    cases = [
+        {key: value for key, value in TRAINED[trained].items() if key != "new_tokens"}
+        | {"model": str(models(family)), "data": {"train": str(chats), "eval": 0.5}, "steps": 1, "attention": "tiled"}
+        | {
+            "eval.metrics": "exact_match",
+            "sampling": {"max_new_tokens": 24, "samples": 2, "top_p": 0.9, "top_k": top_k},
+        }
+        | {f"parallel.{key}": value for key, value in LAYOUTS[layout].items()}
+        | {"precision": "fp8_rowwise" if family == "gemma4-moe" else "auto"}
+        for family, trained, layout, top_k in ways
+    ]
+    for case, result in zip(cases, train_on(gpu, cases, tmp_path), strict=True):
+        assert "error" not in result, f"{case}\n{result['error']}"
+        assert result["bursts"] and all(one == {"steps": 8, "waits": 1, "replays": 8} for one in result["bursts"]), case
 
 
 @pytest.mark.parametrize("name", ["8b-lora", "7b-qlora-t4"])

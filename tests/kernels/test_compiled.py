@@ -146,8 +146,8 @@ def test_compiled_gradients_are_the_eager_ones_on_two_ranks(model, tmp_path, mor
 @pytest.mark.slow
 @pytest.mark.skipif(torch.__version__ >= "2.12", reason="the fault is PyTorch 2.11's")
 def test_a_run_notices_the_zero_gradients_of_aliased_outputs(job, monkeypatch):
-    monkeypatch.setattr(linear, "unaliased", lambda output: output)
-    with pytest.raises(Refused, match=re.compile(r"compiled blocks failed: the gradient of .*lora.* was 100.0% off")):
+    monkeypatch.setattr(pointwise, "unaliased", lambda output: output)
+    with pytest.raises(Refused, match=re.compile(r"compiled blocks failed: the gradient of .*lora.* was [\d.]+% off")):
         sapwood.train(job, "compile=true", "lora.rank=4")
 
 

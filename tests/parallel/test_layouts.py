@@ -188,6 +188,24 @@ def test_fp8_is_as_near_fp32_in_a_layout_as_on_one_device(results, precision):
     assert_same_but_for_fp8(found, whole([exact["steps"][0]["gradients"]]))
 
 
+@pytest.mark.parametrize("ranks", [1, 2, 4, 8])
+def test_the_sampler_gives_the_training_passs_log_probs_with_every_option(results, ranks):
+    for name, case in EVERYTHING.items():
+        if math.prod(case["layout"]) == ranks and (found := results(name)[0]["samples"])["trained"]:
+            tolerance = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 0.1}.get(
+                case.get("more", {}).get("precision", "fp32"), 0.5
+            )
+            assert found["sampled"] == pytest.approx(found["trained"], abs=tolerance), name
+
+
+def test_every_layout_gives_one_processs_samples(results):
+    exact = {name: layouts for name, (_, tolerance, layouts) in RELATIVE.items() if tolerance == 1e-5}
+    pairs = [(f"{name}{ALONE}", f"{name}{layout}") for name, layouts in exact.items() for layout in layouts]
+    pairs += [(f"{case['family']}-{case['trained']}", name) for name, case in KINDS.items()]
+    for alone, name in pairs:
+        assert results(name)[0]["samples"]["tokens"] == results(alone)[0]["samples"]["tokens"], name
+
+
 def test_sharded_fp8_gives_the_same_gradient_under_any_recomputation(results):
     found = [
         whole([rank["steps"][0]["gradients"] for rank in results(f"fp8-{mode}")])

@@ -16,9 +16,13 @@ from sapwood._commands.job import Job
 from sapwood._commands.plan import Planner
 from sapwood._config.load import load
 from sapwood._config.parallel_dims import ParallelDims
+from sapwood._config.plan import SamplingPlan
 from sapwood._data.batches import Batch
 from sapwood._data.examples import STARTS_SEQUENCE, TARGET, Example
+from sapwood._generation.generator import Generator
+from sapwood._generation.replies import Draw, Ending, Request
 from sapwood._kernels.matmul import local
+from sapwood._kernels.sampling import Distribution
 from sapwood._models.sources import ChainedSource, InMemorySource, shapes_of
 from sapwood._objectives.dpo import DPO
 from sapwood._objectives.sft import SFT
@@ -141,7 +145,7 @@ class Session:
         return self.forward_backward(batch).metrics["loss"], self.gradients()
 
 
-def run_case(world, mesh, settings):
+def run_case(world, mesh, settings, holds_weights=True):
     session, found = Session(settings, mesh=mesh), []
     meter, weights = Meter(session.runner), session.runner.weights
 
@@ -161,7 +165,23 @@ def run_case(world, mesh, settings):
         found.append(
             {**result.metrics, "norm": result.grad_norm, "gradients": gradients, "flops": flops, "biases": biases}
         )
-    return {"steps": found, "weights": parts(weights)}
+    return {"steps": found, "weights": parts(weights), "samples": samples(world, session.runner, holds_weights)}
+
+
+def samples(world, runner, holds_weights):
+    """All ranks' tokens and summed log-probs, and the training pass's. Ranks have unequal work, and some have none."""
+    requests = [Request([*range(5, 14), *range(20, 21 + row)], 2 + row, row) for row in range(3)]
+    own, draw = requests[world.rank :: world.size], Draw(Ending(None), Distribution(1.0))
+    with runner.sampling(SamplingPlan(2, 2**30, 64, holds_weights=holds_weights)) as (model, plan):
+        replies = {own[one.request].row: one for one in Generator(model, plan, draw, 64).replies(own)}
+    replies = dict(sorted(pair for share in world.all_gather_object(replies) for pair in share.items())).values()
+    examples = [Example.of_turn(request.prompt, one.tokens) for request, one in zip(requests, replies, strict=True)]
+    trained = None if runner.plan.compile else runner.score(Batch(0, examples)).tolist()
+    return {
+        "tokens": [one.tokens for one in replies],
+        "sampled": [sum(one.log_probs) for one in replies],
+        "trained": trained,
+    }
 
 
 def launch(folder, ranks, cases, backend="aot_eager"):
@@ -193,7 +213,7 @@ def main(folder, backend):
         layout = ParallelDims(*layout)
         meshes[layout] = meshes.get(layout) or Mesh(world, layout)
         print(name, file=sys.stderr)
-        results[name] = run_case(world, meshes[layout], settings)
+        results[name] = run_case(world, meshes[layout], settings, holds_weights=len(results) % 3 > 0)
     torch.save(results, folder / f"rank-{world.rank}.pt")
     world.close()
 

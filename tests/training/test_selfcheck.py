@@ -91,7 +91,10 @@ def plant_in_attention(monkeypatch):
 
 @pytest.mark.parametrize("family", tiny.slow_but(tiny.FAMILIES, "llama", "mixtral"))
 def test_a_right_path_passes(check, models, capsys, family):
-    assert check(models(family)) == check(models(family), "precision=bf16", "lora.dropout=0.1") == set()
+    # DeltaNet's heads are as published: in tiny ones a query often misses its keys, and the norm magnifies rounding.
+    heads = {key: 128 for key in ("linear_key_head_dim", "linear_value_head_dim") if key in tiny.FAMILIES[family][1]}
+    folder = models(family, **heads)
+    assert check(folder) == check(folder, "precision=bf16", "lora.dropout=0.1") == set()
     assert "Warning" not in capsys.readouterr().err
 
 

@@ -8,6 +8,7 @@ import signal
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -38,6 +39,7 @@ Settings = Annotated[list[str] | None, _arguments("[CONFIG]", "A YAML file or a 
 Target = Annotated[list[str], _arguments("RUN_OR_MODEL", "A run's folder, a model or a YAML file")]
 Run = Annotated[list[str], _arguments("RUN", "A run's folder")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on standard output.")]
+TrustCode = Annotated[bool, typer.Option("--trust-code", help="Run the scorers that a run folder's config names.")]
 
 
 def _print(command: Callable[[], dict[str, Any]], as_json: bool, show: Callable[[dict[str, Any]], None]) -> Any:
@@ -49,9 +51,9 @@ def _print(command: Callable[[], dict[str, Any]], as_json: bool, show: Callable[
 
 
 @app.command(context_settings={"ignore_unknown_options": True})  # so that `--lr 1e-3` is told how settings are written
-def train(settings: Settings = None) -> None:
+def train(settings: Settings = None, trust_code: TrustCode = False) -> None:
     """Check, plan, train and save the result. Run again, it resumes."""
-    _api.train(*settings or ())
+    _api.train(*settings or (), trust_code=trust_code)
 
 
 @app.command()
@@ -89,22 +91,33 @@ def evaluate(
     predictions: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write each reply beside its expected answer, as JSONL.")
     ] = None,
+    trust_code: TrustCode = False,
     as_json: Json = False,
 ) -> None:
-    """Measure loss, perplexity and exact match on data.eval."""
-    _print(lambda: _api.eval(*settings, predictions=predictions), as_json, tables.evaluation)
+    """Measure loss, perplexity, exact match and eval.metrics on data.eval."""
+    _print(lambda: _api.eval(*settings, predictions=predictions, trust_code=trust_code), as_json, tables.evaluation)
 
 
 @app.command()
 def chat(
     settings: Target,
-    prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="Print one greedy reply and end.")] = None,
+    prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="Print one reply and end.")] = None,
     tools: Annotated[Path | None, typer.Option(metavar="FILE", help="A JSON list of tools that it may call.")] = None,
 ) -> None:
     """Talk to the model."""
-    reply = _api.chat(*settings, prompt=prompt, tools=tools)
+    _api.chat(*settings, prompt=prompt, tools=tools, stream=partial(print, end="", flush=True))
     if prompt is not None:
-        print(reply)
+        print()
+
+
+@app.command()
+def predict(
+    settings: Target,
+    input: Annotated[str, typer.Option(metavar="FILE", help="The rows: a file, folder, glob or hub data set.")],
+    to: Annotated[Path, typer.Option(metavar="FILE", help="A new .jsonl, .csv or .parquet file.")],
+) -> None:
+    """Write each row with the model's reply. Run again after an interruption, it goes on."""
+    _api.predict(*settings, input=input, to=to)
 
 
 @app.command()

@@ -6,6 +6,7 @@ from sapwood._console import count, duration, printable, size
 
 Result = dict[str, Any]
 _BAR = 30
+_LISTED, _LONGEST = 10, 80
 _SHARES = {"tool_call_match": "Tool calls right", "chosen_preferred": "Chosen preferred"}
 
 
@@ -70,7 +71,32 @@ def evaluation(result: Result) -> None:
             ("Perplexity", f"{found['perplexity']:,.3f}"),
             ("Exact match", "none: plain text has no answers" if match is None else f"{match:.1%}"),
             *((title, f"{found[key]:.1%}") for key, title in _SHARES.items() if found[key] is not None),
+            *(
+                (key, "none" if found[key] is None else f"{found[key]:.4f}")
+                for key in found["metrics"]
+                if key != "exact_match"
+            ),
         )
+        if found["labels"] and (found is not result or not sets):
+            _labels(found["labels"])
+
+
+def _labels(labels: Result) -> None:
+    def short(text: str) -> str:
+        return printable(text[:_LONGEST].replace("\n", " ") + "..." * (len(text) > _LONGEST))
+
+    print("\nPrecision  Recall  Examples  Label")
+    for one in labels["per_label"]:
+        precision = "" if one["precision"] is None else f"{one['precision']:.0%}"
+        print(f"{precision:>9} {one['recall']:7.0%} {one['examples']:9,}  {short(one['label'])}")
+    if not labels["wrong"]:
+        return
+    print("\nCommonest confusions")
+    for one in labels["confusions"][:_LISTED]:
+        print(f"{one['examples']:9,}  {short(one['expected'])} -> {short(one['predicted'])}")
+    print(f"\nWrong rows: {labels['wrong']:,}. --predictions FILE writes them all.")
+    for one in labels["wrong_rows"][:_LISTED]:
+        print(f"  {printable(one['file'])}, line {one['line']}: {short(one['expected'])} -> {short(one['predicted'])}")
 
 
 def verification(result: Result) -> None:
@@ -85,6 +111,9 @@ def verification(result: Result) -> None:
             ("Scale error", f"{scale} in {found['worst_scale_tensor']}"),
             ("Direction error", f"{direction} in {found['worst_direction_tensor']}"),
         )
+    if sampling := result["sampling"]:
+        print(f"\nSampling, against the training pass:{'' if sampling['ok'] else ' FAILED'}")
+        _rows(("Log-prob error", f"{sampling['log_prob_error']:.1e} (at most {sampling['tolerance']:g})"))
     print()
     print("This config gives the reference's gradient." if result["ok"] else "This config did NOT verify.")
 

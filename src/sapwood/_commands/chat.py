@@ -1,31 +1,43 @@
 """`sapwood chat`."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from sapwood._commands.model_files import ModelFiles, inference_dtype_and_device
+from sapwood._commands.datasets import split_of_run
+from sapwood._commands.model_files import ModelFiles
+from sapwood._commands.replying import Inference, Replying
 from sapwood._config.schema import Config
-from sapwood._console import say
+from sapwood._console import printable, say
 from sapwood._data.fields import structured
 from sapwood._data.messages import link_calls, read_tools
 from sapwood._data.records import BadRow, Chat, Message
 from sapwood._data.template import Template
 from sapwood._errors import Refused, first_line
 from sapwood._generation.calls import calls_in
-from sapwood._generation.generator import Generator
-
-_LONGEST_REPLY = 512
+from sapwood._generation.replies import Reply, Request
 
 
-def chat(config: Config, run: Path | None, prompt: str | None, tools_file: Path | None) -> str:
+def chat(
+    config: Config,
+    run: Path | None,
+    prompt: str | None,
+    tools_file: Path | None,
+    show_reply: Callable[[str], None] | None = None,
+) -> str:
+    """`show_reply` is given the reply to `prompt` piece by piece, as it comes."""
     files = ModelFiles.of_result(config, run)
-    template, most = files.template, config.eval.max_new_tokens
+    template, replying, inference = files.template, Replying(files, split_of_run(run)), Inference.here(files)
     tools = _tools(tools_file, template) if tools_file else None
-    generator = Generator(files.base, template, *inference_dtype_and_device(files))
+    if config.sampling.samples > 1:
+        say("A chat has one reply to each message, whatever sampling.samples is.")
+    generator = replying.generator(inference.load(), inference.sampling())
+    generator = replace(generator, draw=replace(generator.draw, samples=1))
     messages: list[Message] = [{"role": "system", "content": files.system}] if files.system else []
 
-    def answer(streaming: bool) -> str:
+    def answer(stream: Callable[[str], None]) -> str:
         try:
             context = template.tokenizer.encode(template.prompt(Chat(link_calls(messages), tools)))
         except BadRow as bad:
@@ -33,12 +45,21 @@ def chat(config: Config, run: Path | None, prompt: str | None, tools_file: Path 
         room = files.base.context - len(context)
         if not context or room < 1:
             raise Refused(f"The chat has {len(context):,} tokens, and the model takes 1 to {files.base.context - 1:,}.")
-        show = partial(print, end="", flush=True) if streaming else None
-        return generator.reply(context, min(_LONGEST_REPLY if most == "auto" else most, room), show)
+        request = Request(context, min(replying.most_tokens(), room), row=len(messages))
+        shown = ""
+
+        def show(reply: Reply) -> None:
+            nonlocal shown
+            text = generator.draw.ending.settled_text(reply)
+            stream(printable(text[len(shown) :]))
+            shown = max(shown, text, key=len)
+
+        (reply,) = generator.replies([request], show)
+        return generator.draw.ending.text(reply.tokens)
 
     if prompt is not None:
         messages.append({"role": "user", "content": prompt})
-        return answer(streaming=False)
+        return answer(show_reply or (lambda _: None))
     say("Type a message. Ctrl-D ends the chat.")
     reply, calls = "", list[dict[str, Any]]()
     while True:
@@ -49,7 +70,7 @@ def chat(config: Config, run: Path | None, prompt: str | None, tools_file: Path 
         except EOFError:
             return reply
         messages += results or [{"role": "user", "content": text}]
-        reply = answer(streaming=True)
+        reply = answer(partial(print, end="", flush=True))
         print()
         calls = calls_in(reply) if tools else []
         made = {"content": "", "tool_calls": [{"type": "function", "function": call} for call in calls]}

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from sapwood._checkpoint.run import Run
-from sapwood._commands.job import prepare_data, split_of
+from sapwood._commands.datasets import prepare_data, split_of
 from sapwood._commands.model_files import ModelFiles
 from sapwood._config.load import load
 from sapwood._console import count, say, warn

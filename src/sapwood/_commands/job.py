@@ -5,12 +5,14 @@ from typing import Any
 
 from sapwood._checkpoint.resume import checkpoints_at
 from sapwood._checkpoint.run import Run
+from sapwood._commands.datasets import prepare_data, split_of
 from sapwood._commands.model_files import ModelFiles
+from sapwood._commands.replying import Replying
 from sapwood._config.schema import Config
-from sapwood._console import warn
 from sapwood._data.batches import StoredBatches
-from sapwood._data.prepare import Datasets, Split, prepare, rules_for
+from sapwood._data.prepare import Datasets, Split
 from sapwood._errors import Refused
+from sapwood._generation.questions import Question
 from sapwood._models.initial_weights import initial_weights
 from sapwood._models.pretrained import PretrainedModel
 from sapwood._models.sources import TensorSource
@@ -66,6 +68,22 @@ class Job:
     def objective(self) -> Objective:
         return objective_for(self.config, self.data)
 
+    @cached_property
+    def replying(self) -> Replying:
+        return Replying(self.files, self.split, self.data.whole)
+
+    @cached_property
+    def questions(self) -> dict[str, list[Question]]:
+        """By evaluation set, if the run scores replies."""
+        if not self.config.eval.scorers:
+            return {}
+        if not self.data.evals:
+            raise Refused("eval.metrics and eval.best score the replies to data.eval, which isn't set.")
+        found = {name: self.replying.questions(dataset) for name, dataset in self.data.evals.items()}
+        if not any(found.values()):
+            raise Refused("eval.metrics and eval.best score replies, and data.eval is plain text, which has none.")
+        return found
+
     @property
     def peak_lr(self) -> float:
         """`auto` depends on the model and the kind of training alone, so that it is the same on any hardware."""
@@ -92,19 +110,3 @@ def _load_balance(config: Config, base: PretrainedModel) -> float:
         return config.load_balance
     usual = _BIAS_RATE if model.balances_by_bias else getattr(base.text_config, "router_aux_loss_coef", _BALANCE_WEIGHT)
     return usual if config.init == "random" else 0.0
-
-
-def split_of(record: dict[str, Any]) -> Split:
-    return record.get("split", "stored tokens") if record else "rows"
-
-
-def prepare_data(files: ModelFiles, eval_only: bool = False, split: Split = "rows", quiet: bool = False) -> Datasets:
-    """The config's data, tokenized for this model."""
-    base, data = files.base, files.config.data
-    rules = rules_for(data, base.context, base.text_config.vocab_size)
-    if rules.max_length > base.context:
-        made_for = f"data.max_length is over the {base.context:,} positions that the model was made for."
-        if base.config.model_type == "gpt2":
-            raise Refused(made_for)
-        warn(made_for)
-    return prepare(data, files.template, rules, eval_only, split, quiet)

@@ -6,24 +6,20 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from sapwood._config.load import load
-from sapwood._config.schema import Config, Lora
+from sapwood._config.schema import Columns, Config, Lora
 from sapwood._console import on_terminal, say, warn
+from sapwood._data.prepare import columns_for
 from sapwood._data.template import Template, template_source
 from sapwood._data.tokenizer import Tokenizer
 from sapwood._errors import Refused
 from sapwood._export.huggingface import Origin
-from sapwood._models.execution import DTYPES
 from sapwood._models.families.registry import TUNED_IN_FORMAT_1
 from sapwood._models.overrides import overridden
 from sapwood._models.peft_config import lora_of, trained_rows
 from sapwood._models.pretrained import NOWHERE, PretrainedModel, find_pretrained
 from sapwood._models.ties import reason_to_untie
 from sapwood._models.tokens import add_tokens, has_tokenizer, load_tokenizer
-from sapwood._planner.hardware import present
-from sapwood._planner.planner import inference_precision
 
 
 class ModelFiles:
@@ -172,8 +168,14 @@ class ModelFiles:
     @property
     def system(self) -> str | None:
         """The system prompt that the config gives every row."""
-        sources = self.config.data.train or ()
-        return (len(sources) == 1 and sources[0].system) or self.config.data.system
+        return self.columns.system
+
+    @property
+    def columns(self) -> Columns:
+        """How the config reads any row: as `data` says, or else as its only source does."""
+        data = self.config.data
+        own = columns_for(data.train[0] if data.train and len(data.train) == 1 else data, data)
+        return columns_for(data, data).model_copy(update={"system": own.system}) if data.prompt or data.text else own
 
     @property
     def origin(self) -> Origin:
@@ -182,15 +184,6 @@ class ModelFiles:
     @property
     def vocabulary(self) -> dict[str, int]:
         return dict(self._tokenizer[0].get_vocab())
-
-
-def inference_dtype_and_device(
-    files: ModelFiles, parameters: int | None = None, device: str | None = None
-) -> tuple[torch.dtype, torch.device]:
-    """For using the model on one device. Without `parameters`, its size is taken from its files."""
-    hardware = present(device or files.config.device)
-    weight_bytes = 2 * parameters if parameters else sum(file.stat().st_size for file in files.base.weight_files())
-    return DTYPES[inference_precision(files.config.precision, hardware, weight_bytes)], torch.device(hardware.kind)
 
 
 def _quiet_libraries() -> None:

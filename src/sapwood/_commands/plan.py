@@ -19,6 +19,7 @@ from sapwood._planner import advice
 from sapwood._planner.hardware import Hardware, described, present
 from sapwood._planner.param_stats import ParamStats
 from sapwood._planner.planner import PlanEstimate, Workload, choose_plan
+from sapwood._planner.sampling import SamplingLoad
 
 
 def plan(config: Config, gpu: str | None) -> dict[str, Any]:
@@ -68,9 +69,18 @@ class Planner:
         (forest,) = ForestPacker(most, config.batch.share_prefixes).forests(examples)
         computed = len(forest) / sum(map(len, examples))
         predicting = min(2 * len(np.unique(forest.target_nodes)) / len(forest), 1)
+        run_tokens = round(batches.end * mean)
         return Workload(
-            longest, most, min(mean, longest), batches.total, round(batches.end * mean), computed, predicting
+            longest, most, min(mean, longest), batches.total, run_tokens, computed, predicting, self._sampling_load()
         )
+
+    def _sampling_load(self) -> SamplingLoad | None:
+        if not self._job.questions:
+            return None
+        sets, replying = self._job.questions.values(), self._job.replying
+        longest = max(len(question.context) for own in sets for question in own)
+        replies = max(map(len, sets)) * self._job.config.sampling.samples
+        return SamplingLoad(replies, longest, max(map(replying.most_tokens, sets)))
 
     def _estimate(self, config: Config, layout: ParallelDims, frugal: bool = False) -> PlanEstimate:
         work = self.work
@@ -97,10 +107,8 @@ class Planner:
         found = self.estimate
         if found.fits:
             return
-        if found.memory.total > (found.limit or 0):
-            lines = [
-                f"The run needs {size(found.memory.total)} on each device, and the limit is {size(found.limit or 0)}."
-            ]
+        if found.peak > (found.limit or 0):
+            lines = [f"The run needs {size(found.peak)} on each device, and the limit is {size(found.limit or 0)}."]
         else:
             lines = [f"Each rank needs {size(found.host_memory)} on the host, and has {size(found.host_limit or 0)}."]
         if suggestions := self.suggestions():
@@ -131,9 +139,10 @@ class Planner:
             "micro_tokens": plan.micro_tokens,
             "mlp_chunk": plan.mlp_chunk,
             "longest": self.work.longest,
-            "peak_memory_bytes": found.memory.total,
+            "peak_memory_bytes": found.peak,
             "memory_limit_bytes": found.limit,
             "memory_bytes": {part: int(value) for part, value in asdict(found.memory).items()},
+            "sampling": plan.sampling and asdict(plan.sampling),
             "host_memory_bytes": found.host_memory,
             "flops_per_token": round(stats.flops.per_token(round(self.work.mean_length))),
             "steps": self.work.steps,

@@ -28,10 +28,11 @@ def main(folder: Path) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     threading.Thread(target=_follow, args=[request["launcher"]], daemon=True).start()
     os.environ.update(request["environment"])
+    sys.path += [folder for folder in request["path"] if folder not in sys.path]  # for users' scorers
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     command = getattr(import_module(f"sapwood._commands.{request['command']}"), request["command"])
     try:
-        outcome = {"result": command(Config.model_validate(request["config"]))}
+        outcome = {"result": command(Config.model_validate(request["config"]), **request["arguments"])}
     except SapwoodError as error:
         outcome = {"error": type(error).__name__, "arguments": error.args}
     if os.environ["RANK"] == "0":

@@ -1,11 +1,13 @@
 """Runs a command on every device: in this process if it is the only rank or already one of them, else in new ones."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from sapwood._commands.plan import layout_for
 from sapwood._config.parallel_dims import ParallelDims
 from sapwood._config.schema import Config
+from sapwood._config.scorers import is_importable
 from sapwood._errors import Refused, SapwoodError
 from sapwood._planner.hardware import Hardware, present
 from sapwood._runtime.launch import launch
@@ -14,7 +16,10 @@ from sapwood._runtime.world import World, launcher_folder, size_from_environment
 Result = dict[str, Any]
 
 
-def on_every_device(command: str, config: Config, work: Callable[[World, Hardware, ParallelDims], Result]) -> Result:
+def on_every_device(
+    command: str, config: Config, work: Callable[[World, Hardware, ParallelDims], Result], **arguments: Any
+) -> Result:
+    """New ranks call the function of that name, with the config and `arguments`."""
     started, hardware = size_from_environment(), present(config.device)
     layout = layout_for(config, hardware, started)
     devices, restarts = layout.devices, config.parallel.restarts
@@ -27,7 +32,12 @@ def on_every_device(command: str, config: Config, work: Callable[[World, Hardwar
             f"parallel.devices is {devices}, and this machine has {hardware.count}. Use torchrun for several."
         )
     if not started and (devices > 1 or restarts):
-        request = {"command": command, "config": config.model_dump(mode="json", by_alias=True, exclude_unset=True)}
+        if command == "train" and (lost := [one for one in config.eval.code if not is_importable(one)]):
+            raise Refused(
+                f"Other processes can't find the scorer {lost[0]}. Put it in a file, and name it as FILE.py:FUNCTION."
+            )
+        settings = config.model_dump(mode="json", by_alias=True, exclude_unset=True)
+        request = {"command": command, "config": settings, "arguments": arguments, "path": sys.path}
         return launch("sapwood._commands.rank", request, devices, restarts)
     world = World(hardware.kind, config.parallel.timeout_seconds)
     try:

@@ -1,8 +1,9 @@
 """`sapwood report`. It only reads the runs, so they may still be going."""
 
-import math
 import os
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -11,20 +12,25 @@ from sapwood import _files
 from sapwood._checkpoint.run import Run, step_of
 from sapwood._commands.export import check_base, trained_weights, whole_weights
 from sapwood._commands.job import Job
-from sapwood._commands.model_files import inference_dtype_and_device
+from sapwood._commands.replying import Inference
 from sapwood._config.load import flattened, load
 from sapwood._config.schema import Config
+from sapwood._console import progress
 from sapwood._data import summary
 from sapwood._data.examples import Example
 from sapwood._errors import Refused, SapwoodError, first_line
 from sapwood._generation.generator import Generator
+from sapwood._generation.labels import are_labels, label_results
+from sapwood._generation.questions import answers_to, questions_in
+from sapwood._generation.replies import Request
+from sapwood._kernels.sampling import Distribution
 from sapwood._models.initial_weights import initial_weights
 from sapwood._models.sources import TensorSource
-from sapwood._models.spec import ModelSpec
 from sapwood._report.page import page
 from sapwood._report.seen import Answer, Seen
 
 _LONGEST_ANSWER, _OPENING = 64, 32
+_LABELLED_EXAMPLES = 512
 
 
 def report(folders: list[Path], to: Path | None, answers: int) -> Path:
@@ -51,46 +57,65 @@ def _seen(run: Run, name: str, wanted: int) -> Seen:
     if not (record := run.record()):
         raise Refused(f"{run.folder} has no run.json, so no run has begun there.")
     config, data, answers = load([run.folder]), record["data"], list[Answer]()
+    labels = None
     try:
         job = Job.of_run(config, record)
         if job.data.fingerprint != record["identity"]["data"]:
             raise Refused("the data has changed since the run")
         data = data | summary.details(job.data, job.batches(), config.batch.share_prefixes)
-        answers, about = _answers(job, run, wanted) if wanted else ([], "None were asked for.")
+        answers, about, labels = _answers(job, run, wanted) if wanted else ([], "None were asked for.", None)
     except (SapwoodError, OSError) as error:  # a run that is going on removes its old checkpoints
         about = f"None can be shown: {first_line(error)}"
     steps = list(map(step_of, run.checkpoints()))
-    return Seen(name, _settings(config), record, run.metrics(), data, steps, answers, about)
+    return Seen(name, _settings(config), record, run.metrics(), data, steps, answers, about, labels)
 
 
-def _answers(job: Job, run: Run, wanted: int) -> tuple[list[Answer], str]:
+def _answers(job: Job, run: Run, wanted: int) -> tuple[list[Answer], str, dict[str, Any] | None]:
     """A run that may still be going keeps its device to itself."""
     config = job.config
     check_base(job, run)
     trained, step = trained_weights(job, run, None)
-    parameters = sum(map(math.prod, job.spec.base_shapes.values()))
-    dtype, device = inference_dtype_and_device(job.files, parameters, "auto" if run.record()["finished"] else "cpu")
+    inference = Inference.here(job.files, "auto" if run.record()["finished"] else "cpu")
     room = psutil.virtual_memory().available
-    if device.type in ("cuda", "xpu"):
+    if inference.hardware.kind in ("cuda", "xpu"):
         room = min(room, 2 * torch.accelerator.get_memory_info()[0])
-    if 2.5 * parameters * dtype.itemsize > room:
+    if 2.5 * inference.weight_bytes > room:
         raise Refused("the model is too large for the memory that is free.")
     dataset = next(iter(job.data.evals.values()), job.data.train[0][1])
     contexts, expected = zip(*map(_turn, next(dataset.in_order(wanted, wanted))), strict=True)
     asked = config.eval.max_new_tokens
     most = min(_LONGEST_ANSWER if asked == "auto" else asked, max(job.files.base.context - max(map(len, contexts)), 1))
 
-    def replies(weights: TensorSource) -> list[str]:
-        return Generator(job.files.base, job.files.template, dtype, device, weights).replies(contexts, most)
+    def greedy(weights: TensorSource) -> Generator:
+        plan = inference.sampling()
+        generator = job.replying.generator(inference.load(weights), replace(plan, bytes=min(plan.bytes, room // 8)))
+        return replace(generator, draw=replace(generator.draw, distribution=Distribution(), samples=1))
 
-    before = replies(initial_weights(ModelSpec(job.files.base), config.init, config.seed))
-    after = replies(whole_weights(job, trained))
+    def replies(generator: Generator) -> list[str]:
+        found = generator.replies([Request(context, most) for context in contexts])
+        return [generator.draw.ending.text(reply.tokens) for reply in found]
+
+    before = replies(greedy(initial_weights(inference.spec, config.init, config.seed)))
+    after = replies(generator := greedy(whole_weights(job, trained)))
     decode, end = job.files.template.tokenizer.decode, job.files.template.end_of_turn
     texts = zip(
         map(decode, contexts), (decode(reply).removesuffix(end) for reply in expected), before, after, strict=True
     )
     source = "held-out" if job.data.evals else "training"
-    return [Answer(*one) for one in texts], f"Greedy, on {source} examples, at steps 0 and {step:,}, to {most} tokens."
+    about = f"Greedy, on {source} examples, at steps 0 and {step:,}, to {most} tokens."
+    return [Answer(*one) for one in texts], about, _labels(job, generator)
+
+
+def _labels(job: Job, generator: Generator) -> dict[str, Any] | None:
+    if not job.data.evals:
+        return None
+    limit, ending = min(job.config.eval.limit or _LABELLED_EXAMPLES, _LABELLED_EXAMPLES), generator.draw.ending
+    questions = questions_in(next(iter(job.data.evals.values())), limit, ending)
+    if not questions or not (generator.choices or are_labels(questions)):
+        return None
+    with progress("Answering", len(questions)) as show:
+        answers = list(answers_to(questions, generator, job.replying.most_tokens(questions), show))
+    return label_results(answers, ending.tokenizer.decode) | {"examples": len(answers)}
 
 
 def _turn(example: Example) -> tuple[list[int], list[int]]:

@@ -30,6 +30,7 @@ from sapwood._console import count, progress, say, size, warn
 from sapwood._data import summary
 from sapwood._errors import Refused, SapwoodError, Stopped
 from sapwood._export.huggingface import export_dtype
+from sapwood._generation.scorers import Scorers
 from sapwood._models.execution import DTYPES
 from sapwood._models.published import notes_on_files
 from sapwood._models.sources import ChainedSource, TensorSource, shapes_of
@@ -48,6 +49,7 @@ from sapwood._training.optimizer import Optimizer
 from sapwood._training.profiling import Profiler
 from sapwood._training.runner import LossScale, ModelRunner
 from sapwood._training.schedule import LRSchedule
+from sapwood._training.scoring import ReplyScoring
 from sapwood._training.trainer import Trainer
 from sapwood._training.unreached import Unreached
 
@@ -65,6 +67,7 @@ def _train(config: Config, world: World, hardware: Hardware, layout: ParallelDim
         record = world.run_on_rank0(run.record)
         job = world.rank0_first(lambda: Job.of_run(config, record))
         world.rank0_first(job.batches)
+        scoring = world.rank0_first(lambda: _scoring(job))
 
         planner = Planner(job, hardware, layout)
         if not is_complete(job, record):
@@ -88,11 +91,18 @@ def _train(config: Config, world: World, hardware: Hardware, layout: ParallelDim
             runner = _runner(job, reference, run, start, weights, plan, Mesh(world, layout))
             optimizer = _optimizer(job, start, runner)
             with StopRequest() as stop:
-                if stopped := _run_trainer(job, run, start, runner, optimizer, stop):
+                if stopped := _run_trainer(job, run, start, runner, optimizer, scoring, stop):
                     name, last = signal.Signals(stopped).name, run.checkpoints()[0]
                     raise Stopped(f"Stopped by {name}, and saved {last}. Run the same command to go on.", stopped)
                 world.run_on_rank0(lambda: _finish(job, run))
         return world.run_on_rank0(lambda: _result(run))
+
+
+def _scoring(job: Job) -> ReplyScoring | None:
+    if not job.questions:
+        return None
+    most_tokens = {name: job.replying.most_tokens(questions) for name, questions in job.questions.items()}
+    return ReplyScoring(job.questions, most_tokens, Scorers(job.config.eval.scorers), job.replying.generator)
 
 
 def _runner(
@@ -123,7 +133,15 @@ def _optimizer(job: Job, start: Start, runner: ModelRunner) -> Optimizer:
     return optimizer
 
 
-def _run_trainer(job: Job, run: Run, start: Start, runner: ModelRunner, optimizer: Optimizer, stop: StopRequest) -> int:
+def _run_trainer(
+    job: Job,
+    run: Run,
+    start: Start,
+    runner: ModelRunner,
+    optimizer: Optimizer,
+    scoring: ReplyScoring | None,
+    stop: StopRequest,
+) -> int:
     config, world, batches = job.config, runner.mesh.world, start.batches
     writers: list[Writer] = [run.log] if world.rank == 0 else []
     if writers and config.log.tensorboard:
@@ -143,7 +161,7 @@ def _run_trainer(job: Job, run: Run, start: Start, runner: ModelRunner, optimize
             profiler=Profiler(step_range(config.log.profile) if config.log.profile else range(0), run.folder, world),
             logger=Logger(writers, config.log.every, batches.total, show),
             unreached=Unreached(runner.model),
-            evaluator=Evaluator(runner, job.objective, job.data.evals, config.eval, best),
+            evaluator=Evaluator(runner, job.objective, job.data.evals, config.eval, scoring, best),
             checkpointer=checkpointer,
             stop=stop,
             is_skipped=config.skips,
@@ -243,7 +261,8 @@ def _finish(job: Job, run: Run) -> None:
     if best.step and best.step != last and run.checkpoint(best.step).exists():
         result = run.checkpoint(best.step) if patience else result
         how = "The result is from that step" if patience else f"`sapwood export` with --step {best.step} has it"
-        say(f"The evaluation loss was lowest at step {best.step}, {best.loss:.4f}. {how}.")
+        what = "loss was lowest" if best.score is None else f"{job.config.eval.best_title} was highest"
+        say(f"The evaluation {what} at step {best.step}, {best.loss if best.score is None else best.score:.4f}. {how}.")
     write_result(job, Checkpoint(result).weights, run, step_of(result))
     run.note(finished=True, result_step=step_of(result), lost_patience=patience if lost else None)
     say(f"The result is in {run.folder}. Try it with: sapwood chat {run.folder}")

@@ -10,6 +10,8 @@ from functools import partial
 from itertools import accumulate
 from pathlib import Path
 
+import numpy as np
+
 from sapwood._commands.job import Job
 from sapwood._commands.plan import Planner
 from sapwood._commands.ranks import Result, on_every_device
@@ -19,7 +21,11 @@ from sapwood._config.plan import Plan
 from sapwood._config.schema import Config
 from sapwood._console import say
 from sapwood._data.batches import Batch
+from sapwood._data.examples import Example
+from sapwood._generation.generator import Generator
+from sapwood._generation.replies import Draw, Ending, Request
 from sapwood._hashing import seed_of
+from sapwood._kernels.sampling import Distribution
 from sapwood._models.cut_down import cut_down
 from sapwood._models.formats import as_rounded_by_nf4
 from sapwood._models.initial_weights import initial_weights
@@ -46,6 +52,7 @@ from sapwood._training.agreement import (
 from sapwood._training.runner import ModelRunner
 
 _MOST_TOKENS = 8192
+_PROMPTS_SAMPLED, _TOKENS_SAMPLED, _LOG_PROB_TOLERANCE = 4, 8, 1e-3
 _MOST_PARAMETERS = 1.5e9
 _BYTES_FOR_A_PARAMETER = 48  # two models with their gradients, and room to work
 
@@ -71,9 +78,11 @@ def _verify(config: Config, world: World, hardware: Hardware, layout: ParallelDi
             checks["the step in bf16"] = check.step(replace(plan, precision="bf16"))
         if plan.precision != "fp32":
             checks["the step in fp32"] = check.step(_in_fp32(plan))
+        sampling = check.sampling(_in_fp32(plan)) if plan.sampling else None
 
     return asdict(checks["the step"]) | {
-        "ok": all(agreement.ok for agreement in checks.values()),
+        "ok": all(agreement.ok for agreement in checks.values()) and (not sampling or sampling["ok"]),
+        "sampling": sampling,
         "checks": {name: asdict(agreement) for name, agreement in checks.items()},
         "examples": len(batch.examples),
         "precision": plan.precision,
@@ -111,6 +120,22 @@ class _Check:
             return judge(products, widened(tolerance, self._expected, plain(Jittered(weights))), *losses)
 
         return world.run_on_rank0(judged)
+
+    def sampling(self, plan: Plan) -> Result:
+        """The log-probs that the sampler gives its own tokens, against the training pass's."""
+        gc.collect()
+        job, world = self._job, self._mesh.world
+        runner = ModelRunner(self._spec, self._weights, job.config, plan, self._mesh)
+        questions = [question for own in job.questions.values() for question in own][:_PROMPTS_SAMPLED]
+        requests = [Request(one.context.tolist(), _TOKENS_SAMPLED, one.number) for one in questions]
+        draw = Draw(Ending(job.files.template.tokenizer), Distribution(temperature=1), samples=2)
+        with runner.sampling() as (model, sampling):
+            own = Generator(model, sampling, draw, job.files.base.context).replies(requests)
+        replies = [reply for reply in world.all_gather_object(own)[0] if reply.tokens]
+        scored = runner.score(Batch(0, [Example.of_turn(requests[one.request].prompt, one.tokens) for one in replies]))
+        errors = [abs(sum(one.log_probs) - total) / len(one.tokens) for one, total in zip(replies, scored, strict=True)]
+        error = float(np.nan_to_num(np.max(errors, initial=0), nan=1e30))
+        return {"ok": error <= _LOG_PROB_TOLERANCE, "log_prob_error": error, "tolerance": _LOG_PROB_TOLERANCE}
 
     def _plain(self, objective: Objective, batch: Batch, seed: int | None, weights: TensorSource) -> Gradient:
         model = PlainModel(self._spec, weights, seed)

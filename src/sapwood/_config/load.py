@@ -1,7 +1,7 @@
 """From a YAML file, a run folder, overrides and Python values to a checked config."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from shlex import quote
 from typing import Any
@@ -18,6 +18,7 @@ Argument = str | os.PathLike[str] | Mapping[str, Any]
 RUN_CONFIG = "config.yaml"
 _MOST_VALUES, _MOST_LEVELS = 100_000, 64
 _YAML = (".yaml", ".yml")
+_LISTS_OF_TEXT = ("sampling.stop", "sampling.choices")  # in which `no` and `1.50` stay as typed
 _SOURCES = (("data", "train"), ("data", "eval"))
 
 
@@ -59,6 +60,18 @@ def load(arguments: Iterable[Argument], settings: Mapping[str, Any] | None = Non
         return Config.model_validate(tree)
     except ValidationError as error:
         raise Refused(explain(error)) from None
+
+
+def refuse_a_runs_own_code(config: Config, arguments: Sequence[Argument], settings: Mapping[str, Any]) -> None:
+    """A run's folder may be anyone's, so code that only its config names isn't run unasked."""
+    if not (code := config.eval.code) or (run := run_folder(arguments)) is None:
+        return
+    given = (dict(_entries(argument, first=False)) for argument in (*arguments[1:], settings))
+    if not any(key == "eval.metrics" for entries in given for key, _ in flattened(entries)):
+        raise Refused(
+            f"The config in {run} would run code: {', '.join(code)}. "
+            "Allow that with --trust-code (in Python, trust_code=True), or give eval.metrics yourself."
+        )
 
 
 def _warn_of_repeats(entries: list[tuple[str, Any]]) -> None:
@@ -133,8 +146,11 @@ def _parse(key: str, text: str) -> Any:
     """An override's value is YAML, except where the setting is text: `{question}` and `a: b` stay as typed."""
     if is_text(key):
         return None if text in ("null", "") else text
+    is_texts = key in _LISTS_OF_TEXT and text not in ("null", "")
+    if is_texts and not text.startswith(("[", '"')):
+        return text
     try:
-        return yaml.load(text, _Loader)
+        return yaml.load(text, yaml.BaseLoader if is_texts else _Loader)
     except (yaml.YAMLError, RecursionError):
         return text
 

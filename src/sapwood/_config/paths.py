@@ -3,6 +3,7 @@
 import os
 
 from sapwood._config.schema import Config, Source
+from sapwood._config.scorers import with_absolute_path
 
 
 def anchored(config: Config) -> Config:
@@ -29,4 +30,5 @@ def anchored(config: Config) -> Config:
     paths = {"model": path(config.model), "tokenizer": path(config.tokenizer), "output": path(config.output, True)}
     paths["resume_from"] = path(config.resume_from)
     dpo = config.dpo.model_copy(update={"reference": path(config.dpo.reference)})
-    return config.model_copy(update={**paths, "dpo": dpo, "data": data.model_copy(update=changes)})
+    evaluation = config.eval.model_copy(update={"metrics": tuple(map(with_absolute_path, config.eval.metrics))})
+    return config.model_copy(update={**paths, "dpo": dpo, "eval": evaluation, "data": data.model_copy(update=changes)})

@@ -6,6 +6,23 @@ from sapwood._config.parallel_dims import ParallelDims
 
 
 @dataclass(frozen=True)
+class SamplingPlan:
+    """How a device generates. None of it changes a reply."""
+
+    rows: int  # the most that are decoded together
+    bytes: int  # for the cache and the work; a round with long prompts has fewer rows
+    micro_tokens: int  # the most nodes that are prefilled in one pass
+    steps_at_once: int = 1  # of decoding, between two waits for the device
+    graphs: bool = False  # whether steps replay as CUDA graphs
+    holds_weights: bool = True  # whole and in the compute dtype, for a round; or else gathers a block at a time
+    weight_bytes: int = 0  # that this takes besides the weights as they train
+
+    @property
+    def total_bytes(self) -> int:
+        return self.bytes + self.weight_bytes
+
+
+@dataclass(frozen=True)
 class Plan:
     """How a run is carried out. Only `precision`, `trained_dtype` and `is_nf4`, which users set, change its result."""
 
@@ -26,6 +43,7 @@ class Plan:
     trained_dtype: str = "fp32"  # of the weights that train
     is_nf4: bool = False  # the frozen projections
     peak_flops: float | None = None  # FLOP/s of one device in this precision, if it is known
+    sampling: SamplingPlan | None = None  # if the run generates
 
     @property
     def is_fp8(self) -> bool:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
 
+from sapwood._config.sampling import Eval, Sampling
 from sapwood._config.values import (
     Amount,
     Auto,
@@ -20,6 +21,7 @@ from sapwood._config.values import (
     Text,
     Whole,
     listed,
+    names,
     seconds,
     step_range,
     with_numbers,
@@ -30,7 +32,7 @@ class Columns(Section):
     """Which of a row's columns to train on."""
 
     prompt: Text | None = None
-    """With `response`: a column name, or text with `{column}` fields."""
+    """A column name, or text with `{column}` fields. Training needs `response` too."""
     response: Text | None = None
     """What the model should answer, in the same form."""
     text: Text | None = None
@@ -40,8 +42,8 @@ class Columns(Section):
 
     @model_validator(mode="after")
     def _one_form(self) -> Self:
-        if (self.prompt is None) != (self.response is None):
-            raise ValueError("needs both prompt and response, or neither")
+        if self.response and not self.prompt:
+            raise ValueError("needs a prompt beside its response")
         if self.text and self.prompt:
             raise ValueError("takes either text, or prompt and response, not both")
         return self
@@ -62,10 +64,6 @@ class Source(Columns):
     """The split of a hub data set or a folder; `train` by default, and for `eval` a folder's `validation` or `test`."""
     revision: Text | None = None
     """A hub data set's branch, tag or commit."""
-
-
-def _names(value: Any) -> Any:
-    return [name.strip() for name in value.split(",")] if isinstance(value, str) else listed(value)
 
 
 def _sources(value: Any) -> Any:
@@ -109,7 +107,7 @@ class Data(Columns):
     """`false` keeps file order."""
     bad_rows: Literal["stop", "skip"] = "stop"
     """What to do when rows can't be trained on."""
-    ignore: Annotated[tuple[Text, ...], BeforeValidator(_names)] = ()
+    ignore: Annotated[tuple[Text, ...], BeforeValidator(names)] = ()
     """Columns and keys that mean nothing here, though their names suggest a mask, a label or an image."""
     cache: Text | None = None
     """Where token stores live; the user's cache folder by default."""
@@ -297,19 +295,6 @@ class Checkpoint(Section):
     """Steps between milestones, which are kept for good."""
 
 
-class Eval(Section):
-    """When and how much to evaluate."""
-
-    every: Count | None = None
-    """Steps between evaluations, besides those before the first step and after the last."""
-    limit: Count | None = None
-    """Evaluate only this many examples of each set, spread evenly over it."""
-    max_new_tokens: Count | Auto = "auto"
-    """The longest reply. `auto`: a little over the longest expected one in `eval`, and 512 in `chat`."""
-    patience: Count | None = None
-    """Stop after this many evaluations without a new best. The result is then the best checkpoint, not the last."""
-
-
 class Export(Section):
     """What a finished run leaves."""
 
@@ -395,7 +380,7 @@ class Config(Section):
     resume_from: Text | None = None
     """Another run's checkpoint, to branch from with its optimizer and data position."""
     seed: Whole = 0
-    """Decides the data order, new weights and dropout."""
+    """Decides the data order, new weights, dropout and samples."""
     data: Data = Data()
     epochs: Positive = 1
     """Passes over the data."""
@@ -424,6 +409,7 @@ class Config(Section):
     memory: Memory = Memory()
     parallel: Parallel = Parallel()
     checkpoint: Checkpoint = Checkpoint()
+    sampling: Sampling = Sampling()
     eval: Eval = Eval()
     export: Export = Export()
     log: Log = Log()

@@ -68,6 +68,11 @@ def listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def names(value: Any) -> Any:
+    """A list, or text with commas."""
+    return [name.strip() for name in value.split(",")] if isinstance(value, str) else listed(value)
+
+
 Auto = Literal["auto"]
 Text = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True), BeforeValidator(_path_as_text)]
 Whole = Annotated[int, Field(ge=0), BeforeValidator(_number)]

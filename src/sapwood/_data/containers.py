@@ -157,7 +157,13 @@ def _table(path: Path, lines: Iterator[str], is_header: IsHeader) -> Iterator[Ro
         elif any(cell.strip() for cell in cells[len(header) :]):
             yield number, BadRow(f"more cells than the header (put a cell that holds {separator!r} in quotes)")
         elif [cell.strip().casefold() for cell in cells] != names and any(cell.strip() for cell in cells):
-            yield number, {name: cell for name, cell in itertools.zip_longest(names, cells, fillvalue="") if name}
+            yield number, _named_cells(header, cells)
+
+
+def _named_cells(header: list[str], cells: list[str]) -> dict[str, str]:
+    """A column with no name, such as pandas' index, goes by its number."""
+    pairs = enumerate(itertools.zip_longest(header, cells, fillvalue=""), 1)
+    return {name.strip() or f"column {n}": cell for n, (name, cell) in pairs if name.strip() or cell.strip()}
 
 
 def _find_header(top: list[str], is_header: IsHeader) -> tuple[int, str, list[str]]:

@@ -28,7 +28,7 @@ _MOST_CHARACTERS_IN_A_TOKEN = 128
 _BAD_ROWS_KEPT = 3
 _HOPELESS_AFTER = 10_000
 _MOST_UNUSED_NAMES = 200
-_ROW_NUMBER = re.compile(r"(.*[_ ])?(id|uuid|idx|index|timestamp|created_at)")
+_ROW_NUMBER = re.compile(r"(.*[_ ])?(id|uuid|idx|index|timestamp|created_at)|column \d+")
 
 Ids = dict[Piece, list[int]]
 
@@ -105,7 +105,7 @@ class Encoder:
                 if findings.rows == limit or findings.rows == _HOPELESS_AFTER == findings.bad.total():
                     return
                 findings.rows += 1
-            digest = _row_digest(row) if isinstance(row, dict) else None
+            digest = row_digest(row) if isinstance(row, dict) else None
             try:
                 if isinstance(row, BadRow):
                     raise row
@@ -125,9 +125,9 @@ class Encoder:
         )
         return record
 
-    def _reject(self, line: int, bad: BadRow, row_digest: int | None) -> None:
+    def _reject(self, line: int, bad: BadRow, digest: int | None) -> None:
         self.findings.reject(line, bad)
-        self.bad_row_digests += [] if row_digest is None else [row_digest]
+        self.bad_row_digests += [] if digest is None else [digest]
 
     def _finished(self, batch: list[_Draft], ids: Ids) -> Iterator[Example]:
         for draft in batch:
@@ -274,7 +274,7 @@ class Encoder:
         return BadRow(cause, f"{needed:,} tokens")
 
 
-def _row_digest(row: dict[str, object]) -> int:
+def row_digest(row: dict[str, object]) -> int:
     """Of its cells as they were typed, whatever the file's format. Ids are left out, so that duplicates agree."""
     cells = {str(name).strip().casefold(): cell for name, cell in row.items() if not is_empty(cell)}
     content = hashlib.blake2b(digest_size=8)

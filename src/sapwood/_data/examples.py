@@ -23,6 +23,12 @@ class Example:
     line: int = 0
     row_digest: int | None = None  # of the row that it came from, before any setting was applied
 
+    @classmethod
+    def of_turn(cls, context: list[int], reply: list[int]) -> "Example":
+        packed = np.array(context + reply, np.uint32)
+        packed[len(context) :] |= TARGET
+        return cls(packed)
+
     def __len__(self) -> int:
         return len(self.packed)
 

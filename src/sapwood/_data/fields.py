@@ -29,6 +29,10 @@ def is_empty(value: Any) -> bool:
     return value is None or value in ([], {}) or (isinstance(value, str) and not value.strip())
 
 
+def _is_media(name: str) -> bool:
+    return bool(_any_word_of(_MEDIA).search(name)) and not _DESCRIBES.search(name)
+
+
 class Account:
     """What one row left unused, by names such as `id` and `messages.timestamp`, and what else should be said of it."""
 
@@ -82,13 +86,17 @@ class Fields:
     def left(self) -> list[str]:
         return [name for name, value in self._values.items() if name not in self._taken and not is_empty(value)]
 
+    def stop_for_media(self) -> None:
+        for name in filter(_is_media, self.left()):
+            self.account.stop_for(self._prefix + name, "may hold images or sound, and the model is given only text")
+
     def close(self, rivals: Collection[str] = (), targets_are_named: bool = False) -> None:
         """Stops for what might say what to train on, and for `rivals`: other names for something that was taken."""
         suspect = _CHANGES_THE_INPUT if targets_are_named else _MIGHT_CHOOSE_TARGETS
         for name in self.left():
             if name in rivals:
                 self.account.stop_for(self._prefix + name, "holds something else than the field that is trained on")
-            elif re.search(_MEDIA, name) and suspect.search(name) and not _DESCRIBES.search(name):
+            elif _is_media(name):
                 self.account.stop_for(self._prefix + name, "may hold images or sound, and only text can be trained on")
             elif suspect.search(name) and not _DESCRIBES.search(name):
                 self.account.stop_for(self._prefix + name, "might say what to train on, and isn't understood")

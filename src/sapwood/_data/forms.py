@@ -75,20 +75,51 @@ def _is_repeated(value: Any, record: Record, account: Account) -> bool:
     return all(any(text.strip() in own for own in held) for text in texts)
 
 
-def is_header(cells: list[str], columns: Columns) -> bool:
+def to_prompt(row: Any, columns: Columns, account: Account) -> Chat | Text:
+    """What a model is to answer or go on from. The row needs no answer, and its other columns mean nothing."""
+    fields = Fields(row, "the row", account)
+    names = tuple(name for name in fields if fields.peek(name) is not None)
+    record = _prompt_form(names if names and not (columns.prompt or columns.text) else tuple(fields), columns)(fields)
+    fields.stop_for_media()
+    if isinstance(record, Text):
+        return record
+    while record and record[-1]["role"] == "assistant":
+        record = record[:-1]
+    if not record:
+        raise BadRow("the prompt is empty")
+    return _chat(record, fields, columns, from_columns=len(record) == 1)
+
+
+@lru_cache(maxsize=256)
+def _prompt_form(names: tuple[str, ...], columns: Columns) -> Callable[[Fields], list[Message] | Text]:
+    if pattern := columns.prompt or columns.text:
+        _require(pattern, names)
+        return (
+            partial(_named_text, columns=columns) if columns.text else partial(_named_turns, pattern, "user", "prompt")
+        )
+    if conversation := _among(_CONVERSATIONS, names):
+        return lambda fields: read_messages(fields.take(conversation), fields.account)
+    if _among(_PROMPTS, names):
+        return _prompt
+    if "chosen" in names:
+        return lambda fields: _side(fields.take("chosen"), "chosen", fields.account)
+    if "text" in names and not _among(_LABELS, names):
+        return partial(_text, columns=columns)
+    raise BadRow(f"it's unclear which of the columns {_listing(names)} is the prompt; say so with data.prompt=COLUMN")
+
+
+def is_header(cells: list[str], columns: Columns, of_prompts: bool = False) -> bool:
     try:
-        return bool(_form(tuple(cell.strip().casefold() for cell in cells), columns))
+        return bool((_prompt_form if of_prompts else _form)(tuple(cell.strip().casefold() for cell in cells), columns))
     except BadRow:
         return False
 
 
 @lru_cache(maxsize=256)
 def _form(names: tuple[str, ...], columns: Columns) -> Form:
-    listing = ", ".join(name[:40] for name in names[:20]) + (f" and {len(names) - 20:,} more" if names[20:] else "")
     if patterns := [pattern for pattern in (columns.prompt, columns.response, columns.text) if pattern]:
-        for name in (name for pattern in patterns for name in _FIELD.findall(pattern) or [pattern]):
-            if not {name.strip().casefold(), name.strip().casefold().partition(".")[0]} & set(names):
-                raise BadRow(f'no column "{name}"{did_you_mean(name, names)}; the columns are {listing}')
+        for pattern in patterns:
+            _require(pattern, names)
         return _named_text if columns.text else _named_exchange
     if "input_ids" in names:
         return _tokens
@@ -102,9 +133,19 @@ def _form(names: tuple[str, ...], columns: Columns) -> Form:
     if "text" in names and not _among(_LABELS, names):
         return _text
     raise BadRow(
-        f"it's unclear what to train on in the columns {listing}; "
+        f"it's unclear what to train on in the columns {_listing(names)}; "
         "say which, with data.prompt=COLUMN data.response=COLUMN, or with data.text=COLUMN"
     )
+
+
+def _require(pattern: str, names: tuple[str, ...]) -> None:
+    for name in _FIELD.findall(pattern) or [pattern]:
+        if not {name.strip().casefold(), name.strip().casefold().partition(".")[0]} & set(names):
+            raise BadRow(f'no column "{name}"{did_you_mean(name, names)}; the columns are {_listing(names)}')
+
+
+def _listing(names: tuple[str, ...]) -> str:
+    return ", ".join(name[:40] for name in names[:20]) + (f" and {len(names) - 20:,} more" if names[20:] else "")
 
 
 def _among(candidates: Collection[str], names: Collection[str]) -> str | None:
@@ -146,12 +187,14 @@ def _named_text(fields: Fields, columns: Columns) -> Text:
     return Text(_fill(columns.text or "", fields, "text"))
 
 
-def _named_exchange(fields: Fields, columns: Columns) -> Chat:
-    def turns(pattern: str, role: str, what: str) -> list[Message]:
-        cell = None if _FIELD.search(pattern) else _cell(fields, pattern)
-        return _turns(cell if _is_messages(cell) else _fill(pattern, fields, what), role, what, fields.account)
+def _named_turns(pattern: str, role: str, what: str, fields: Fields) -> list[Message]:
+    cell = None if _FIELD.search(pattern) else _cell(fields, pattern)
+    return _turns(cell if _is_messages(cell) else _fill(pattern, fields, what), role, what, fields.account)
 
-    messages = turns(columns.prompt or "", "user", "prompt") + turns(columns.response or "", "assistant", "response")
+
+def _named_exchange(fields: Fields, columns: Columns) -> Chat:
+    messages = _named_turns(columns.prompt or "", "user", "prompt", fields)
+    messages += _named_turns(columns.response or "", "assistant", "response", fields)
     return _chat(messages, fields, columns, from_columns=len(messages) == 2)
 
 

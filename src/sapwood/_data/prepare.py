@@ -90,11 +90,17 @@ def prepare(
     return Datasets(list(zip(training, datasets, strict=True)), held, data.shuffle)
 
 
+def columns_for(source: Columns, data: Data) -> Columns:
+    form = source if source.prompt or source.text else data
+    return Columns(prompt=form.prompt, response=form.response, text=form.text, system=source.system or data.system)
+
+
 def _stores(
     source: Source, parts: list[Part], data: Data, template: Template, rules: Rules, takes_version_1: bool
 ) -> list[Store]:
-    form = source if source.prompt or source.text else data
-    columns = Columns(prompt=form.prompt, response=form.response, text=form.text, system=source.system or data.system)
+    columns = columns_for(source, data)
+    if columns.prompt and not columns.response:
+        raise Refused("data needs both prompt and response, or neither.")
     cache = Path(data.cache or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "sapwood")).expanduser()
     ignored = tuple(sorted(name.strip().casefold() for name in data.ignore))
     stores, limit, done = [], source.limit, 0

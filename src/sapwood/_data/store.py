@@ -93,11 +93,14 @@ class Store:
         """Nothing, if any of them isn't as it was written."""
         try:
             tokens = np.asarray(np.memmap(self.folder / "tokens.bin", _TOKENS, mode="r"))
-            entries = self.index()[rows][["offset", "tokens", "is_pair", "line", "digest"]].tolist()
+            index = self.index()[rows]
         except (OSError, ValueError):
             return None
+        entries = index[["offset", "tokens", "is_pair", "line", "digest"]].tolist()
+        row_digests = index["row_digest"].tolist() if self.version > 1 else [None] * len(entries)
         examples = [
-            Example(tokens[at : at + n].copy(), bool(pair), self.file, line) for at, n, pair, line, _ in entries
+            Example(tokens[at : at + n].copy(), bool(pair), self.file, line, row_digest)
+            for (at, n, pair, line, _), row_digest in zip(entries, row_digests, strict=True)
         ]
         is_whole = all(_digest(example) == entry[-1] for example, entry in zip(examples, entries, strict=True))
         return examples if is_whole else None

@@ -48,6 +48,11 @@ class _Chunks:
             self._rows[heads] = to_device(into.ravel(), self._device), to_device(back.ravel(), self._device)
         return self._rows[heads]
 
+    def places_of(self, nodes: np.ndarray) -> tuple[Tensor, Tensor]:
+        """Their chunks, and where they stand in them."""
+        chunk, slot = np.divmod(self._slots[nodes], self.size)
+        return to_device(chunk, self._device), to_device(slot, self._device)
+
     def gather(self, tensor: Tensor, key_heads: int) -> Tensor:
         _, heads, width = tensor.shape
         rows = tensor.flatten(0, 1).index_select(0, self._rows_for(heads)[0])
@@ -126,6 +131,14 @@ class ChunkedScan:
         out = ((self._q @ self._k.mT) * self._decay) @ self._writes
         out[later].addcmul_(self._from_start[later], self._q[later] @ self._states[later])
         return self._chunks.scatter(out, self._inputs[2])
+
+    def states_at(self, nodes: np.ndarray) -> Tensor:
+        """[nodes, heads, key size, value size] after each of these has been written."""
+        chunk, slot = self._chunks.places_of(nodes)
+        written = self._k[chunk].mT @ (self._decay[chunk, :, :, slot, :, None] * self._writes[chunk])
+        has_a_first_state = (chunk >= self._chunks.later.start)[:, None, None, None, None]
+        first = torch.where(has_a_first_state, self._states[chunk], 0)
+        return written.addcmul_(self._from_start[chunk, :, :, slot, :, None], first).flatten(1, 2)
 
     def gradients(self, grad: Tensor) -> list[Tensor]:
         q, k, chunks, later = self._q, self._k, self._chunks, self._chunks.later

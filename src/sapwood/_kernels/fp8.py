@@ -1,5 +1,7 @@
 """Matmuls in FP8. Every scale comes from the tensor at hand, so recomputation has no state to disturb."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -89,6 +91,19 @@ class FP8(Matmuls):
     def grad_weight(self, grad: Tensor, x: Tensor) -> Tensor:
         return self._matmul(grad.T, x.T, is_gradient=True)
 
+    def for_sampling(self) -> Matmuls:
+        return Matmuls()
+
+
+class _WeightOnly(Matmuls):
+    """Multiplies by a weight that is stored in FP8 in the activations' dtype."""
+
+    def __init__(self, values: Callable[[Tensor], Tensor], scales: Tensor) -> None:
+        self._values, self._scales = values, scales
+
+    def unpack(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        return self._values(weight).to(dtype).mul_(self._scales)
+
 
 class FrozenFP8(FP8):
     """For a frozen weight that is cast once. Its dimensions on this device must be multiples of sixteen."""
@@ -101,12 +116,15 @@ class FrozenFP8(FP8):
         Rowwise scales run along the dimension that isn't summed over, so each direction needs a cast of its own.
         """
         values, scale = cast(weight, self._precise, self._rowwise)
-        casts, self.scales = [values], [scale]
+        casts, self.scales, self._all_scales = [values], [scale], scale
         if self._rowwise:
             transposed, by_input = cast(weight.T, self._precise, rowwise=True)
             casts.append(transposed.T)
             self.scales = [scale[outputs.start : outputs.stop].clone(), by_input[inputs.start : inputs.stop].clone()]
         return torch.stack([one.contiguous().view(torch.int16) for one in casts], dim=-1).view(torch.bfloat16)
+
+    def for_sampling(self) -> Matmuls:
+        return _WeightOnly(lambda weight: self._stored(weight, 0), self._all_scales)
 
     def _stored(self, weight: Tensor, which: int) -> Tensor:
         return weight.view(torch.int16)[..., which].contiguous().view(self._precise)
@@ -133,10 +151,13 @@ class FrozenFP8Stack(Matmuls):
     def pack(self, weight: Tensor, outputs: range, inputs: range) -> Tensor:
         """The whole weight as [experts, outputs, inputs / 2] of raw bytes in bf16. Keeps this device's scales."""
         values, scales = zip(*(cast(matrix, self._precise, self._rowwise) for matrix in weight), strict=True)
-        self.scales = torch.stack(scales).view(len(weight), -1, 1)
+        self.scales = self._all_scales = torch.stack(scales).view(len(weight), -1, 1)
         if self._rowwise:
             self.scales = self.scales[:, outputs.start : outputs.stop].clone()
         return torch.stack([one.contiguous().view(torch.bfloat16) for one in values])
 
     def unpack(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
         return weight.view(self._precise).to(dtype).mul_(self.scales)
+
+    def for_sampling(self) -> Matmuls:
+        return _WeightOnly(lambda weight: weight.view(self._precise), self._all_scales)

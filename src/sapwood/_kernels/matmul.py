@@ -33,6 +33,13 @@ def matmul(x: Tensor, weight: Tensor) -> Tensor:
     return x @ weight.T
 
 
+def fp32_bmm(a: Tensor, b: Tensor) -> Tensor:
+    """For attention's scores: some models' overflow fp16, and lose their differences in bf16."""
+    if a.is_cuda and a.dtype != torch.float32 and not torch.version.hip:
+        return torch.bmm(a, b, out_dtype=torch.float32)
+    return a.float() @ b.float()
+
+
 class LowRank(NamedTuple):
     """An adapter's term, `left @ right`, which is added to a matmul's result."""
 
@@ -88,6 +95,10 @@ class Matmuls:
 
     def grad_weight(self, grad: Tensor, x: Tensor) -> Tensor:
         return grad.T @ x
+
+    def for_sampling(self) -> "Matmuls":
+        """For the whole weight, and with no rounding of the input, whose scale would depend on the batch."""
+        return self
 
 
 def local(tensor: Tensor) -> Tensor:

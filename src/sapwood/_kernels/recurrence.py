@@ -44,8 +44,12 @@ class _OnOneDevice:
 
 
 def prepare(forest: Forest, uses_fla: bool) -> RecurrentKernel:
-    tree = np.stack([forest.subtree_end[: forest.computed], forest.positions[: forest.computed]])
-    return _OnOneDevice(torch.from_numpy(tree), uses_fla)
+    return _OnOneDevice(tree_of(forest), uses_fla)
+
+
+def tree_of(forest: Forest) -> Tensor:
+    """As the kernels take it: on the host, and without the filler."""
+    return torch.from_numpy(np.stack([forest.subtree_end[: forest.computed], forest.positions[: forest.computed]]))
 
 
 @torch.library.custom_op("sapwood::scan", mutates_args=())

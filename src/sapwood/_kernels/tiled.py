@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from sapwood import _compat
+from sapwood._kernels.matmul import fp32_bmm
 from sapwood._kernels.transfer import to_device
 
 TILE = 128
@@ -103,18 +104,11 @@ def _ungrouped(tensor: Tensor, heads: int) -> Tensor:
     return tensor.reshape(heads, -1, tensor.shape[-1]).transpose(0, 1)
 
 
-def _fp32_matmul(a: Tensor, b: Tensor) -> Tensor:
-    """In fp32: some models' scores overflow fp16, and lose their differences in bf16."""
-    if a.is_cuda and a.dtype != torch.float32 and not torch.version.hip:
-        return torch.bmm(a, b, out_dtype=torch.float32)
-    return a.float() @ b.float()
-
-
 def _scores(
     q: Tensor, k: Tensor, tiling: _Tiling, tile: _Tile, cap: float, slopes: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
     """[heads, queries, keys] in fp32, from scaled queries; and the slope of the soft cap at each score."""
-    scores = _fp32_matmul(_grouped(q, k.shape[1]), k.permute(1, 2, 0)).view(q.shape[1], len(q), len(k))
+    scores = fp32_bmm(_grouped(q, k.shape[1]), k.permute(1, 2, 0)).view(q.shape[1], len(q), len(k))
     slope = None
     if cap:
         slope = 1 - scores.div_(cap).tanh_().square()
@@ -218,7 +212,7 @@ def _tiled_attention_backward(
             scores, slope = _scores(scaled, keys, tiling, tile, cap, slopes)
             weights = scores.sub_(lse[rows].T[..., None]).exp_()
             for_values = (weights.to(q.dtype).view(kv_heads, -1, len(keys)).mT @ incoming).transpose(0, 1)
-            for_scores = _fp32_matmul(incoming, values.permute(1, 2, 0)).view_as(weights)
+            for_scores = fp32_bmm(incoming, values.permute(1, 2, 0)).view_as(weights)
             for_scores.sub_((grad[rows].float() * out[rows]).sum(-1).T[..., None]).mul_(weights)
             if slope is not None:
                 for_scores.mul_(slope)

@@ -1,13 +1,14 @@
 """Grouped-query attention over a forest, with the variations that `ModelConfig` can describe."""
 
-import numpy as np
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from sapwood._kernels.pointwise import rms_norm, rotate
 from sapwood._kernels.scores import ScoreConfig
 from sapwood._kernels.tiled import TILE
-from sapwood._kernels.transfer import to_device
+from sapwood._models.cache_shapes import KeysShape
 from sapwood._models.config import AttentionConfig, LayerConfig, ModelConfig
 from sapwood._models.costs import FP32, ActivationSizes, SublayerMemory
 from sapwood._models.factory import ModuleFactory
@@ -17,8 +18,8 @@ from sapwood._models.sublayer import ATTENTION, AttentionContext, LayerContext, 
 _WIDEST_FUSED_HEAD = 256
 
 
-def score_config(config: ModelConfig, device: torch.device) -> ScoreConfig:
-    slopes = to_device(np.array(config.alibi_slopes, np.float32), device) if config.alibi_slopes else None
+def score_config(config: ModelConfig, on_device: Callable[[tuple[float, ...]], Tensor]) -> ScoreConfig:
+    slopes = on_device(config.alibi_slopes) if config.alibi_slopes else None
     return ScoreConfig(config.score_scale or config.head_dim**-0.5, config.score_cap, slopes)
 
 
@@ -39,6 +40,9 @@ class AttentionMixer(Mixer):
     @property
     def rowwise(self) -> list[Projection]:
         return [self.child("o")]
+
+    def cache_shape(self) -> KeysShape:
+        return KeysShape(self.heads, self._layer.window, self._layer.takes_keys)
 
     def scratch(self, sizes: ActivationSizes, longest: int, is_fused: bool) -> float:
         """Tiled attention's scores for one tile, three times over, and its fp32 gradients of the keys and values."""

@@ -1,7 +1,7 @@
 """What the rest of Sapwood may ask of a model, whether it is the tuned decoder or a transformers class."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -13,11 +13,15 @@ from sapwood._kernels.attention import AttentionKernel
 from sapwood._kernels.logprobs import Scores, Targets
 from sapwood._kernels.recurrence import RecurrentKernel
 from sapwood._kernels.transfer import to_device
+from sapwood._models.cache_shapes import CacheShapes
 from sapwood._models.config import ModelConfig
 from sapwood._models.costs import ActivationSizes, BlockMemory, Flops
 from sapwood._models.execution import Execution
 from sapwood._models.routers import BALANCING_BIAS
 from sapwood._models.sources import TensorSource
+
+# From a step's logits and its number: each row's token, and whether the row is done.
+Choose = Callable[[Tensor, int], tuple[Tensor, list[bool]]]
 
 
 class Feature(Enum):
@@ -32,6 +36,7 @@ class Feature(Enum):
     LOW_BIT_PROJECTIONS = auto()  # FP8 and NF4
     LORA_DROPOUT = auto()
     GGUF = auto()
+    DECODING = auto()  # `advance` and `logits`; a model that lacks it has `generate`
 
 
 @dataclass(frozen=True)
@@ -65,6 +70,7 @@ class CausalLM(nn.Module, ABC):
     lm_head: Any
     path = "tuned"  # how it trains, as `plan` says it
     limiting_reason = ""  # what in the model's config makes it lack features
+    takes_padding = False
 
     def __init__(self, config: ModelConfig, execution: Execution, load_balance: float = 0.0) -> None:
         """`load_balance` is the weight of the experts' load-balancing term, or the rate at which their biases move."""
@@ -115,6 +121,24 @@ class CausalLM(nn.Module, ABC):
         """Given the `scale` of a cross-entropy loss, the head forms its gradient while the logits are at hand."""
         hidden, _ = self.run_layers(self.embed(inputs), inputs)
         return ModelOutput(*self.head(hidden, inputs, scale))
+
+    # Generating, on a device that has the whole model
+
+    @abstractmethod
+    def cache_shapes(self) -> CacheShapes: ...
+
+    def advance(
+        self, tokens: Tensor, positions: Tensor, kernels: Mapping[int, Any], rows: Tensor | None = None
+    ) -> Tensor:
+        """The hidden states of those `rows` of the nodes, or all. Each layer's kernel brings what came before them."""
+        raise NotImplementedError
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def generate(self, prompts: list[list[int]], most_tokens: int, choose: Choose) -> None:
+        """The prompts are of one length, unless the model `takes_padding`."""
+        raise NotImplementedError
 
     # What it can do
 

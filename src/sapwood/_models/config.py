@@ -125,6 +125,10 @@ class LayerConfig:
         return isinstance(self.mixer, AttentionConfig | LatentConfig)
 
     @property
+    def takes_keys(self) -> bool:
+        return isinstance(self.mixer, AttentionConfig) and self.mixer.keys == "takes"
+
+    @property
     def is_recurrent(self) -> bool:
         return self.mixer is not None and not self.attends
 

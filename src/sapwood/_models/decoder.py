@@ -2,9 +2,10 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,14 +21,24 @@ from sapwood._kernels.recurrence import RecurrentKernel
 from sapwood._models import balance
 from sapwood._models.attention import fused_kernel, score_config
 from sapwood._models.blocks import Block
+from sapwood._models.cache_shapes import CacheShapes
 from sapwood._models.causal_lm import CausalLM, ModelInputs, ModelOutput
-from sapwood._models.config import AttentionConfig, LatentConfig, LayerConfig
+from sapwood._models.config import LatentConfig, LayerConfig
 from sapwood._models.costs import ActivationSizes, BlockMemory, Flops, SublayerMemory
 from sapwood._models.execution import TokenShard
 from sapwood._models.factory import ModuleFactory, NamedModule
 from sapwood._models.layers import Embedding, OutputHead, TrainedRows
 from sapwood._models.per_layer import PerLayerEmbeddings
 from sapwood._models.sublayer import ATTENTION, MLPS, AttentionContext, LayerContext, Mixer, Sublayer
+
+
+class _Nodes(NamedTuple):
+    """What the blocks need to know of the nodes, besides their kernels."""
+
+    tokens: Tensor
+    positions: Tensor | None
+    rows: Tensor | None  # that go on after the last block's mixer, unless all do
+    noises: tuple[Tensor, Tensor] | tuple[None, None] = (None, None)
 
 
 class Decoder(CausalLM):
@@ -41,6 +52,7 @@ class Decoder(CausalLM):
         vocab_size, hidden_size, tensor = config.vocab_size, config.hidden_size, make.execution.tensor
         first_token = tensor.chunk(vocab_size).start
         trained_rows = TrainedRows.of(new_rows, hidden_size) if new_rows else None
+        self._constants: dict[tuple[float, ...], Tensor] = {}
 
         trunk = self._add_trunk()
         trunk.add("embedding", Embedding(vocab_size, hidden_size, first_token, trained_rows, config.pad_token_id))
@@ -132,46 +144,69 @@ class Decoder(CausalLM):
         )
 
     def embed(self, inputs: ModelInputs) -> Tensor:
+        return self._embedded(inputs.tokens, inputs.positions)
+
+    def _embedded(self, tokens: Tensor, positions: Tensor | None) -> Tensor:
         config, dtype = self.config, self.execution.dtype
-        hidden = self.embeddings[0](inputs.tokens).to(dtype)
+        hidden = self.embeddings[0](tokens).to(dtype)
         if config.learned_positions:
-            hidden = hidden + self.embeddings[1](inputs.positions).to(dtype)
+            hidden = hidden + self.embeddings[1](positions).to(dtype)
         return hidden if config.embedding_scale == 1 else hidden * config.embedding_scale
 
     def run_layers(
         self, hidden: Tensor, inputs: ModelInputs, layers: range | None = None
     ) -> tuple[Tensor, list[Tensor]]:
-        config, blocks = self.config, [block for block in self.blocks if layers is None or block.number in layers]
-        if layers and layers.start and (config.per_layer_table or any(map(_takes_keys, config.layers))):
+        blocks = [block for block in self.blocks if layers is None or block.number in layers]
+        if (
+            layers
+            and layers.start
+            and (self.config.per_layer_table or any(one.layer.takes_keys for one in self.blocks))
+        ):
             raise Refused("This model's layers take more than the hidden states from earlier ones, so can't run apart.")
-        own_inputs = (
-            self._trunk.child("per_layer")(inputs.tokens, hidden, inputs.noises[0]) if config.per_layer_table else ()
-        )
-        attentions = {layer: self._attention(layer, inputs) for layer in {one.layer for one in blocks} if layer.attends}
+        kernels = {
+            one.number: inputs.kernels[self._kind_of_kernel(one.layer)] if one.layer.attends else inputs.recurrence
+            for one in blocks
+        }
+        nodes = _Nodes(inputs.tokens, inputs.attention_positions, inputs.rows if self._prunes else None, inputs.noises)
+        return self._through(blocks, hidden, nodes, kernels)
+
+    def _through(
+        self, blocks: list[Block], hidden: Tensor, nodes: _Nodes, kernels: Mapping[int, Any]
+    ) -> tuple[Tensor, list[Tensor]]:
+        config, (tokens, positions, rows, noises) = self.config, nodes
+        own_inputs = self._trunk.child("per_layer")(tokens, hidden, noises[0]) if config.per_layer_table else ()
+        attentions = {
+            layer: self._attention(layer, positions) for layer in {one.layer for one in blocks} if layer.attends
+        }
         routings, given = [], dict[int | None, tuple[Tensor, ...]]()
         for block in blocks:
-            layer, attending = block.layer, attentions.get(block.layer)
-            if attending and _takes_keys(layer):
-                attending = attending._replace(keys_and_values=given[layer.window])
+            layer, kernel = block.layer, kernels.get(block.number)
+            borrowed = given[layer.window] if layer.takes_keys else None
             context = LayerContext(
-                attention=attending,
-                recurrence=inputs.recurrence if layer.is_recurrent else None,
-                noises=inputs.noises,
+                attention=attentions[layer](kernel=kernel, keys_and_values=borrowed) if layer.attends else None,
+                recurrence=kernel if layer.is_recurrent else None,
+                noises=noises,
                 per_layer_input=own_inputs[block.number] if own_inputs else None,
                 reports_routing=bool(self.load_balance),
             )
             is_last = block.number == len(config.layers) - 1
-            hidden, routing, keys_and_values = block(hidden, context, inputs.rows if is_last and self._prunes else None)
+            hidden, routing, keys_and_values = block(hidden, context, rows if is_last else None)
             routings += [] if routing is None else [routing]
             given |= {layer.window: keys_and_values} if keys_and_values else {}
         return hidden, routings
 
-    def _attention(self, layer: LayerConfig, inputs: ModelInputs) -> AttentionContext:
-        positions = inputs.attention_positions
+    def _constant(self, values: tuple[float, ...]) -> Tensor:
+        """Copied to the device once, since a CUDA graph can't hold a copy from memory that is then freed."""
+        if values not in self._constants:
+            self._constants[values] = self.put(np.array(values, np.float32))
+        return self._constants[values]
+
+    def _attention(self, layer: LayerConfig, positions: Tensor | None) -> Callable[..., AttentionContext]:
+        """All of the context that layers of one kind have in common."""
         assert positions is not None
         config, dtype, rotation, query_scales = self.config, self.execution.dtype, None, None
         if rope := layer.rope:
-            angles = positions[:, None, None].float() * self.put(np.array(rope.frequencies, np.float32))
+            angles = positions[:, None, None].float() * self._constant(rope.frequencies)
             cos, sin = angles.cos() * rope.scale, angles.sin() * rope.scale
             size = layer.mixer.rope_dim if isinstance(layer.mixer, LatentConfig) else config.heads_of(layer).dim
             unrotated = cos.new_ones(len(cos), 1, size - 2 * len(rope.frequencies))
@@ -179,13 +214,16 @@ class Decoder(CausalLM):
         if config.query_growth:
             rate, stride = config.query_growth
             query_scales = (1 + rate * (positions[:, None, None] // stride).log1p()).to(dtype)
-        kernel, scoring = inputs.kernels[self._kind_of_kernel(layer)], score_config(config, self.execution.device)
-        return AttentionContext(kernel, scoring, rotation, query_scales, None)
+        scoring = score_config(config, self._constant)
+        return partial(AttentionContext, scoring=scoring, rotation=rotation, query_scales=query_scales)
+
+    def _for_the_head(self, hidden: Tensor) -> Tensor:
+        hidden = self._trunk.normalize("norm", hidden)
+        return hidden if self.config.logit_scale == 1 else hidden * self.config.logit_scale
 
     def head(self, hidden: Tensor, inputs: ModelInputs, scale: float | None) -> Scores:
-        weights, hidden = inputs.targets.weights, self._trunk.normalize("norm", hidden)
+        weights, hidden = inputs.targets.weights, self._for_the_head(hidden)
         targets = inputs.targets._replace(weights=None if scale is None or weights is None else weights * scale)
-        hidden = hidden if self.config.logit_scale == 1 else hidden * self.config.logit_scale
         own, loss = self.lm_head(hidden, None if self._prunes else inputs.rows, targets)
         log_probs = own.new_zeros(len(inputs.forest.target_nodes)).index_copy(0, inputs.target_places, own)
         return Scores(log_probs, loss)
@@ -201,6 +239,23 @@ class Decoder(CausalLM):
             return output
         term = balance.balancing_term(routings, paths, weights, self.execution.forests)
         return output._replace(load_balance=term * (scale or 1))
+
+    def advance(
+        self, tokens: Tensor, positions: Tensor, kernels: Mapping[int, Any], rows: Tensor | None = None
+    ) -> Tensor:
+        return self._through(self.blocks, self._embedded(tokens, positions), _Nodes(tokens, positions, rows), kernels)[
+            0
+        ]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.lm_head.logits(self._for_the_head(hidden))
+
+    def cache_shapes(self) -> CacheShapes:
+        layers = {block.number: block.token_mixer.cache_shape() for block in self.blocks if block.token_mixer}
+        paths = [path for block in self.blocks for one in block.sublayers for path in one.active_paths]
+        widest = max(path.copies * (sum(one.outputs for one in path.inward) + path.outward.inputs) for path in paths)
+        working = widest * (12 if self.config.has_scans else 2) + 8 * self.config.hidden_size
+        return CacheShapes(layers, self.config.vocab_size, working)
 
     def splits(self, ranks: int, quantized: bool) -> tuple[bool, bool]:
         def can_split(sublayer: Sublayer) -> bool:
@@ -263,10 +318,6 @@ class Decoder(CausalLM):
     def kernel_scratch(self, sizes: ActivationSizes, longest: int, fused_attention: bool) -> float:
         mixers = {block.layer: block.token_mixer for block in self.blocks}.values()
         return max((mixer.scratch(sizes, longest, fused_attention) for mixer in mixers if mixer), default=0)
-
-
-def _takes_keys(layer: LayerConfig) -> bool:
-    return isinstance(layer.mixer, AttentionConfig) and layer.mixer.keys == "takes"
 
 
 def node_noise(forest: Forest, seed: int) -> Array:

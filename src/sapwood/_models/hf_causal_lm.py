@@ -14,8 +14,9 @@ from sapwood._config.schema import Lora
 from sapwood._errors import Refused
 from sapwood._forest import Array, Forest
 from sapwood._kernels.logprobs import Scores, Targets
-from sapwood._models.causal_lm import CausalLM, Feature, ModelInputs
-from sapwood._models.config import LayerConfig, ModelConfig, NormConfig
+from sapwood._models.cache_shapes import CacheShapes, KeysShape
+from sapwood._models.causal_lm import CausalLM, Choose, Feature, ModelInputs
+from sapwood._models.config import Heads, LayerConfig, ModelConfig, NormConfig
 from sapwood._models.costs import ActivationSizes, BlockMemory, Flops, SublayerMemory
 from sapwood._models.execution import Execution
 from sapwood._models.factory import ModuleFactory
@@ -58,6 +59,7 @@ class HFCausalLM(CausalLM):
         for name, child in inner.named_children():
             self.add_module(name, child)
         self.limiting_reason, self._arguments = reason, inspect.signature(inner.forward).parameters
+        self.takes_padding = "position_ids" in self._arguments
         self.path = f"transformers, because of {reason}; it lacks {_LACKS}"
         self._packs = False  # until `check_packing` has shown that sequences can go end to end in one row
         ModuleFactory(self.config, lora, execution, is_frozen).set_trainable(self)
@@ -102,15 +104,43 @@ class HFCausalLM(CausalLM):
         options: dict[str, Any] = {} if inputs.positions is None else {"position_ids": inputs.positions}
         if "logits_to_keep" in self._arguments:
             options["logits_to_keep"] = inputs.rows
-        device, dtype = self.execution.device, self.execution.dtype
-        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False):
+        with self._autocast():
             logits = self._inner(input_ids=hidden, use_cache=False, **options).logits
         return logits if "logits_to_keep" in options else logits[:, inputs.rows], []
+
+    def _autocast(self) -> torch.autocast:
+        device, dtype = self.execution.device, self.execution.dtype
+        return torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
 
     def head(self, hidden: Tensor, inputs: ModelInputs, scale: float | None) -> Scores:
         rows, tokens, weights = inputs.targets
         log_probs = -functional.cross_entropy(hidden.flatten(0, 1)[rows].float(), tokens, reduction="none")
         return Scores(log_probs, -(log_probs * weights).sum() * (scale or 1))  # type: ignore[operator]
+
+    def cache_shapes(self) -> CacheShapes:
+        """A generous guess: every layer attends, and no heads are grouped."""
+        config, heads = self.config, max(self.config.num_heads, 1)
+        keys = KeysShape(Heads(heads, heads, config.hidden_size // heads))
+        return CacheShapes(dict.fromkeys(range(len(self.blocks)), keys), config.vocab_size, 32 * config.hidden_size)
+
+    def generate(self, prompts: list[list[int]], most_tokens: int, choose: Choose) -> None:
+        from transformers import GenerationConfig
+
+        longest, is_done = max(map(len, prompts)), list[bool]()
+        ids = self.put(np.array([[-1] * (longest - len(prompt)) + prompt for prompt in prompts]))
+
+        def force_our_choice(so_far: Tensor, logits: Tensor) -> Tensor:
+            tokens, is_done[:] = choose(logits.float(), so_far.shape[1] - longest)
+            return torch.full_like(logits, -torch.inf).scatter_(1, tokens[:, None], 0)
+
+        self._inner.generation_config = GenerationConfig(do_sample=False, max_new_tokens=most_tokens, pad_token_id=0)
+        with self._autocast():
+            self._inner.generate(
+                input_ids=ids.clamp(min=0),
+                attention_mask=(ids >= 0).long(),
+                logits_processor=[force_our_choice],
+                stopping_criteria=[lambda *_, **__: self.put(np.array(is_done))],
+            )
 
     def supports(self, feature: Feature) -> bool:
         return False

@@ -10,7 +10,7 @@ from torch.nn import functional
 from sapwood._hashing import seed_of
 from sapwood._kernels.linear import Adapter, dropout_mask, linear
 from sapwood._kernels.logprobs import HeadConfig, Scores, Targets, log_probs
-from sapwood._kernels.matmul import Matmuls, local
+from sapwood._kernels.matmul import Matmuls, local, matmul
 from sapwood._kernels.pointwise import rms_norm
 from sapwood._models.config import NormConfig
 
@@ -230,3 +230,8 @@ class OutputHead(TokenTable):
     def forward(self, hidden: Tensor, rows: Tensor | None, targets: Targets) -> Scores:
         """hidden: [nodes, hidden_size]; rows: the nodes among them that predict, unless all do."""
         return log_probs(hidden if rows is None else hidden[rows], self.rows(), targets, self.settings)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[rows, vocab_size] in fp32, on a device that has the whole vocabulary."""
+        logits, cap = matmul(hidden, self.rows().to(hidden.dtype)).float(), self.settings.cap
+        return logits.div_(cap).tanh_().mul_(cap) if cap else logits

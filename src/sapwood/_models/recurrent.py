@@ -12,6 +12,7 @@ from torch.nn import functional
 from sapwood._kernels.chunked_scan import SIZES
 from sapwood._kernels.pointwise import gate, rms_norm
 from sapwood._kernels.recurrence import RecurrentKernel
+from sapwood._models.cache_shapes import StateShape
 from sapwood._models.config import ConvConfig, DeltaNetConfig, MambaConfig, NormConfig
 from sapwood._models.costs import FP32, ActivationSizes, SublayerMemory
 from sapwood._models.factory import ModuleFactory
@@ -54,6 +55,10 @@ class RecurrentMixer(Mixer):
     def rowwise(self) -> list[Projection]:
         return [self.child("out")]
 
+    def cache_shape(self) -> StateShape:
+        channels, _, taps = self.child("convolution").weight.shape
+        return StateShape(channels, taps)
+
     def _memory(self, sizes: ActivationSizes, saved: int, working: int) -> SublayerMemory:
         """Given a node's elements of each kind, besides the projections' inputs and the results of those going in."""
         by_projections, matmul_results = self._projection_memory(sizes, self.active_paths[0], saves_inner=True)
@@ -68,6 +73,9 @@ class ScanMixer(RecurrentMixer):
     def _add_decay(self, key_heads: int, heads: int, key_dim: int, value_dim: int) -> None:
         self._state_sizes = key_heads, heads, key_dim, value_dim
         self.dt_bias, self.A_log = meta_parameter(heads), meta_parameter(heads)
+
+    def cache_shape(self) -> StateShape:
+        return super().cache_shape()._replace(state=self._state_sizes[1:])
 
     def first_values(self) -> dict[str, Tensor]:
         heads = len(self.A_log)

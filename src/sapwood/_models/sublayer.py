@@ -9,6 +9,7 @@ from torch import Tensor
 from sapwood._kernels.attention import AttentionKernel
 from sapwood._kernels.recurrence import RecurrentKernel
 from sapwood._kernels.scores import ScoreConfig
+from sapwood._models.cache_shapes import KeysShape, StateShape
 from sapwood._models.costs import ActivationSizes, SublayerMemory
 from sapwood._models.factory import ModuleFactory, NamedModule
 from sapwood._models.layers import Projection
@@ -116,6 +117,10 @@ class Mixer(Sublayer):
 
         A layer that gives its keys and values to later ones returns them after the result.
         """
+
+    @abstractmethod
+    def cache_shape(self) -> KeysShape | StateShape:
+        """What it remembers while the model generates. Its `forward` decodes too, given kernels that use the cache."""
 
     def flops_per_key(self, needs_grad: bool) -> int:
         """For each ancestor that a node sees."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from sapwood._config.schema import Config
+from sapwood._console import size
 from sapwood._errors import Refused
 from sapwood._planner.hardware import Hardware, matmul_flops
 from sapwood._planner.param_stats import ParamStats
@@ -57,6 +58,10 @@ def reasons(config: Config, hardware: Hardware, estimate: PlanEstimate) -> dict[
         key: (value, "as set" if asked != "auto" else "not needed" if value == "none" else why)
         for key, (asked, value, why) in choices.items()
     }
+    if sampling := plan.sampling:
+        is_streamed = not sampling.holds_weights and sampling.weight_bytes
+        how = "weights are gathered for each token, which is slow" if is_streamed else "fewer if the prompts are long"
+        found["sampling.batch"] = sampling.rows, f"in at most {size(sampling.total_bytes)} between steps; {how}"
     if plan.is_fp8 and hardware.kind == "cpu":
         found["precision"] = plan.precision, "as set; a CPU only emulates it, which is slow and meant for tests"
     return found

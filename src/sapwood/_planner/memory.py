@@ -9,6 +9,7 @@ from sapwood._models.causal_lm import Feature
 from sapwood._models.costs import ActivationSizes, BlockMemory
 from sapwood._planner.hardware import GIB
 from sapwood._planner.param_stats import EMBEDDING, ROOT, ParamKind, ParamStats
+from sapwood._planner.sampling import WeightCopies
 
 UPCAST_AT_A_TIME = 2**22  # elements that the optimizer turns into fp32 at once
 _BYTES_WHILE_UPCAST = 36  # for each of those: the weight, gradient and moments in fp32, and their temporaries
@@ -95,6 +96,19 @@ class MemoryModel:
         state, block_inputs = self._optimizer_state(), self._sizes.hidden * len(self._config.layers)
         offloaded = state * self._plan.offloads("optimizer") + block_inputs * self._plan.offloads("activations")
         return int(offloaded + state + self._gradients())
+
+    def weight_copies(self) -> WeightCopies:
+        """For sampling. Those that are streamed aren't cast, and a block is in pieces before it is whole."""
+        layout, by_unit, is_sharded = self._layout, Counter[int](), False
+        for kind, count in self._stats.kinds.items():
+            is_cut = layout.weight_shards > 1 and (kind.trains or not self._plan.keep_gathered)
+            is_cut = is_cut or (kind.is_split and layout.tensor > 1)
+            if is_cut or (kind.trains and self._trained_itemsize != self._itemsize):
+                by_unit[kind.unit] += int(count * self._gathered_itemsize(kind))
+            is_sharded = is_sharded or is_cut
+        largest_block = max((size for unit, size in by_unit.items() if unit >= 0), default=0)
+        tables = by_unit[ROOT] + by_unit[EMBEDDING]
+        return WeightCopies(by_unit.total(), 2 * (tables + 2 * largest_block) * is_sharded)
 
     def tensors(self) -> Memory:
         """At the fullest moment: in the head, in the last or the first block's backward pass, or as the step ends."""

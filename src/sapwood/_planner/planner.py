@@ -14,9 +14,11 @@ from sapwood._config.schema import Config
 from sapwood._config.values import size_in_bytes
 from sapwood._errors import Refused
 from sapwood._models.causal_lm import CausalLM, Feature
+from sapwood._models.execution import DTYPES
 from sapwood._planner.hardware import Hardware
 from sapwood._planner.memory import ForestLoad, Memory, MemoryModel
 from sapwood._planner.param_stats import ParamStats
+from sapwood._planner.sampling import SamplingLoad, WeightCopies, plan_sampling
 
 _STEPS_THAT_REPAY_COMPILING = 50
 _MLP_CHUNKS = (None, 4096, 512)
@@ -34,6 +36,7 @@ class Workload:
     run_tokens: int | None
     computed: float = 1.0  # the share of tokens that is left after sharing
     predicting: float = 1.0  # the largest share of a forest's nodes that have targets
+    sampling: SamplingLoad | None = None  # on all devices together
 
 
 @dataclass(frozen=True)
@@ -47,9 +50,18 @@ class PlanEstimate:
     host_limit: int | None  # for each rank
 
     @property
+    def between_steps(self) -> int:
+        return int(self.memory.weights + self.memory.optimizer + self.memory.reserve)
+
+    @property
+    def peak(self) -> int:
+        """In a step, or while it generates."""
+        return max(self.memory.total, self.between_steps + self.plan.sampling.total_bytes if self.plan.sampling else 0)
+
+    @property
     def fits(self) -> bool:
         within_host = self.host_limit is None or self.host_memory <= self.host_limit
-        return self.limit is None or (self.memory.total <= self.limit and within_host)
+        return self.limit is None or (self.peak <= self.limit and within_host)
 
 
 def choose_plan(
@@ -69,10 +81,21 @@ def choose_plan(
         load = ForestLoad(nodes, work.longest, work.predicting, accumulates=work.step_tokens > nodes)
         model = MemoryModel(stats, config.optimizer.name, plan, load)
         tried.append(PlanEstimate(plan, model.on_device(hardware.kind), model.on_host(), limit, host_limit))
+        if work.sampling:
+            tried[-1] = _with_sampling(config, hardware, stats.model, work.sampling, tried[-1], model.weight_copies())
         if tried[-1].fits:
             break
-    best = tried[-1] if tried[-1].fits else min(tried, key=lambda one: one.memory.total)
+    best = tried[-1] if tried[-1].fits else min(tried, key=lambda one: one.peak)
     return replace(best, limit=None) if asked == "none" else best
+
+
+def _with_sampling(
+    config: Config, hardware: Hardware, model: CausalLM, load: SamplingLoad, found: PlanEstimate, copies: WeightCopies
+) -> PlanEstimate:
+    plan, room = found.plan, (found.limit or 0) - found.between_steps
+    load = load._replace(replies=-(-load.replies // plan.layout.devices))
+    sampling = plan_sampling(config, hardware, model, DTYPES[plan.dtype].itemsize, load, room, copies)
+    return replace(found, plan=replace(plan, sampling=sampling))
 
 
 def slowness(hardware: Hardware, plan: Plan) -> float:

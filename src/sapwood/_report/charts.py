@@ -32,7 +32,8 @@ _STYLE = {"axes.spines.top": False, "axes.spines.right": False, "axes.grid": Tru
 def charts(runs: list[Seen]) -> Iterator[tuple[str, str]]:
     """Each one's title and data URL."""
     sets = {key for run in runs for entry in run.metrics for key in entry if key.startswith("eval_loss/")}
-    for key, title in (_TITLES | {key: f"Loss on {key.partition('/')[2]}" for key in sorted(sets)}).items():
+    scores = {f"eval_{title}": f"Held-out {title}" for run in runs for title in run.scorers}
+    for key, title in (_TITLES | scores | {key: f"Loss on {key.partition('/')[2]}" for key in sorted(sets)}).items():
         if any(len(run.series(key)[0]) for run in runs):
             with matplotlib.rc_context(_STYLE | {"axes.formatter.limits": (-3, 6), "axes.formatter.useoffset": False}):
                 figure = Figure((4.4, 2.7), layout="constrained")

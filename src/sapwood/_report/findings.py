@@ -14,7 +14,15 @@ _RECENT, _LEAST_STEPS = 20, 8
 
 def findings(run: Seen) -> list[tuple[str, str]]:
     """Each has a heading and a sentence or two."""
-    return [*_evaluation(run), *_stability(run), *_data(run), *_memory(run)]
+    return [*_scores(run), *_evaluation(run), *_stability(run), *_data(run), *_memory(run)]
+
+
+def _scores(run: Seen) -> Iterator[tuple[str, str]]:
+    for title in run.scorers:
+        steps, scores = run.series(f"eval_{title}")
+        if len(steps) > 1:
+            best = f"{scores.max():.4f} at step {steps[scores.argmax()]:,}"
+            yield title, f"It began at {scores[0]:.4f}, was highest, {best}, and is now {scores[-1]:.4f}."
 
 
 def _evaluation(run: Seen) -> Iterator[tuple[str, str]]:

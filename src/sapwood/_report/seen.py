@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from sapwood._config.scorers import title_of
 from sapwood._forest import Array
 
 
@@ -30,10 +31,16 @@ class Seen:
     checkpoints: list[int]
     answers: list[Answer]
     about_answers: str
+    labels: dict[str, Any] | None = None  # as `eval` has them, if the answers are labels
 
     @property
     def step(self) -> int:
         return max((entry["step"] for entry in self.metrics), default=0)
+
+    @property
+    def scorers(self) -> list[str]:
+        named = (*self.settings["eval.metrics"], self.settings["eval.best"])
+        return [title for title in dict.fromkeys(map(title_of, named)) if title != "loss"]
 
     def series(self, key: str) -> tuple[Array, Array]:
         """The steps that have this figure, and its values."""

@@ -16,7 +16,8 @@ _ECHO_SECONDS = 1.0
 class StopRequest:
     """Only a second SIGINT stops at once, since a scheduler may send any of the signals to launcher and ranks alike."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_announced: bool = True) -> None:
+        self._is_announced = is_announced
         self._signal, self._interrupted = 0, float("inf")
         self._handlers: dict[int, Any] = {}
         self._folder = launcher_folder()
@@ -44,6 +45,6 @@ class StopRequest:
             if time.monotonic() - self._interrupted >= self._echo:
                 raise KeyboardInterrupt
             self._interrupted = min(self._interrupted, time.monotonic())
-        if not self._signal and not size_from_environment():
+        if self._is_announced and not self._signal and not size_from_environment():
             os.write(2, b"\nStopping after this step, with a checkpoint. A second Ctrl-C stops at once.\n")
         self._signal = self._signal or number

@@ -4,40 +4,44 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sapwood._config import schema
+from sapwood._config.sampling import Eval
 from sapwood._data.batches import Batch
 from sapwood._data.dataset import TokenDataset
 from sapwood._hashing import digest
 from sapwood._objectives.base import Objective
 from sapwood._training.runner import ModelRunner
+from sapwood._training.scoring import ReplyScoring
 
 _EVALUATED_TOGETHER = 256
 
 
 @dataclass(frozen=True)
 class Best:
-    """The lowest evaluation loss so far. Checkpoints keep it under these names."""
+    """The best evaluation so far. Checkpoints keep it under these names."""
 
-    on: str  # which examples; losses on others can't be compared
+    on: str  # which examples; results on others can't be compared
     step: int | None = None
     loss: float | None = None
     evaluations_since: int = 0
+    score: float | None = None  # if `eval.best` names a scorer
 
 
 class Evaluator:
-    """Scores the evaluation sets with the run's objective, and keeps the best loss so far."""
+    """Scores the evaluation sets with the run's objective, and keeps the best result so far."""
 
     def __init__(
         self,
         runner: ModelRunner,
         objective: Objective,
         datasets: dict[str, TokenDataset],
-        settings: schema.Eval,
+        settings: Eval,
+        scoring: ReplyScoring | None = None,
         best: dict[str, Any] | None = None,
     ) -> None:
         """`best` is as a checkpoint has it."""
         self._runner, self._objective, self._datasets, self._settings = runner, objective, datasets, settings
-        on = digest([dataset.fingerprint for dataset in datasets.values()], settings.limit)
+        self._scoring, by = scoring, [] if settings.best == "loss" else [settings.best_title]
+        on = digest([dataset.fingerprint for dataset in datasets.values()], settings.limit, *by)
         self.best = Best(**best) if best and best["on"] == on else Best(on)
 
     @property
@@ -57,11 +61,22 @@ class Evaluator:
         }
         if len(found) > 1:
             metrics |= {f"eval_loss/{name}": means["loss"] for name, (means, _) in found.items()}
-        if step and metrics["eval_loss"] < (math.inf if self.best.loss is None else self.best.loss):
-            self.best = Best(self.best.on, step, metrics["eval_loss"])
-        elif step:
-            self.best = replace(self.best, evaluations_since=self.best.evaluations_since + 1)
+        if self._scoring:
+            metrics |= self._scoring.run(self._runner)
+        if step:
+            self._compare(step, metrics)
         return metrics
+
+    def _compare(self, step: int, metrics: dict[str, float]) -> None:
+        """Between equal scores, the lower loss wins."""
+
+        def merit(one: Best) -> tuple[float, float]:
+            return -math.inf if one.score is None else one.score, -math.inf if one.loss is None else -one.loss
+
+        score = None if self._settings.best == "loss" else metrics.get(f"eval_{self._settings.best_title}")
+        new = Best(self.best.on, step, metrics["eval_loss"], score=score)
+        is_better = merit(new) > merit(self.best)
+        self.best = new if is_better else replace(self.best, evaluations_since=self.best.evaluations_since + 1)
 
     def _evaluate(self, dataset: TokenDataset) -> tuple[dict[str, float], int]:
         groups = dataset.in_order(_EVALUATED_TOGETHER * self._runner.packer.ranks, self._settings.limit)

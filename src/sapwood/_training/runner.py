@@ -11,7 +11,7 @@ from itertools import chain, compress, repeat
 import numpy as np
 import torch
 
-from sapwood._config.plan import Plan
+from sapwood._config.plan import Plan, SamplingPlan
 from sapwood._config.schema import Config
 from sapwood._console import say, warn
 from sapwood._data.batches import Batch
@@ -20,12 +20,13 @@ from sapwood._forest import Array, Forest
 from sapwood._hashing import seed_of
 from sapwood._kernels.compiling import Compiler
 from sapwood._models.balance import move_biases
-from sapwood._models.causal_lm import ModelInputs
+from sapwood._models.causal_lm import CausalLM, ModelInputs
 from sapwood._models.sources import TensorSource
 from sapwood._models.spec import ModelSpec
 from sapwood._objectives.base import Objective, sum_by_sequence
 from sapwood._parallel.mesh import Mesh
 from sapwood._parallel.parallelize import parallelize
+from sapwood._parallel.whole import whole_model
 from sapwood._runtime.device import set_up_allocator
 from sapwood._runtime.failures import is_out_of_memory
 from sapwood._training import gradients
@@ -69,6 +70,7 @@ class ModelRunner:
         """Proves the plan's fast path, then builds the model and loads it."""
         set_up_allocator(mesh.world.device)
         self.mesh, self.plan, self.flops = mesh, proven(spec, config, plan, mesh), spec.meta_model.flops()
+        self._spec = spec
         compiler = Compiler(lambda cause: warn(f"torch.compile failed, so the run goes on without it: {cause}"))
         self.model, self._sharding = parallelize(spec, weights, self.plan, mesh, compiler)
         self.weights = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
@@ -183,6 +185,15 @@ class ModelRunner:
                 yield
         finally:
             self._sharding.release()
+
+    @contextmanager
+    def sampling(self, plan: SamplingPlan | None = None) -> Iterator[tuple[CausalLM, SamplingPlan]]:
+        """A whole model on this device, with the weights as they are now, and the plan for it."""
+        plan = plan or self.plan.sampling
+        assert plan is not None
+        waits_for_experts = self.model.config.has_experts and not self.plan.grouped_experts
+        with whole_model(self._spec, self.model, self.mesh.world, plan.holds_weights) as model:
+            yield model, replace(plan, graphs=False) if waits_for_experts else plan
 
     def score(self, batch: Batch) -> Array:
         """[sequences] the log-prob of each sequence's targets."""

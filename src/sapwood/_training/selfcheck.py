@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -169,7 +170,7 @@ def fault_in_flash(config: ModelConfig, dtype: torch.dtype, device: torch.device
         for layer in config.layers
         if layer.attends
     }
-    scoring = score_config(config, device)
+    scoring = score_config(config, partial(torch.tensor, device=device))
     for shared, (fused, window, (heads, kv_heads, head_dim)) in product((0, 150), kinds):
         sequences = [np.r_[np.arange(shared), np.full(length, length)] for length in (7, 130, 170)]
         forest = Forest.grow([(n, tokens, tokens > 0) for n, tokens in enumerate(sequences)]).padded(512)

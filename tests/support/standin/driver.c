@@ -23,12 +23,19 @@
 #define HANDLE(name) GIVES(name, uintptr_t, next_handle += 16)
 
 /* What Python reads. */
-atomic_long standin_launches, standin_waits;
+atomic_long standin_launches, standin_waits, standin_replays;
 
 static atomic_uintptr_t next_handle = 0x1000;
 static __thread int last_error, current_device;
 
 static int fail(int error) { return last_error = error; }
+
+static __thread void *capturing; /* the stream whose work goes into a graph */
+
+static int wait_for_device() {
+  standin_waits++;
+  return capturing ? fail(cudaErrorStreamCaptureUnsupported) : 0;
+}
 
 /* The device */
 
@@ -173,27 +180,45 @@ int cuPointerGetAttribute(char **on_device, int which, char *address) {
 
 /* Whatever is read back is zero. */
 int cudaMemcpyAsync(char *to, const char *from, size_t bytes) {
+  if (capturing && !(is_within(device_arena, to) && is_within(device_arena, from)))
+    return fail(cudaErrorStreamCaptureUnsupported);
   if (!is_within(device_arena, to)) memset(to, 0, bytes);
   standin_launches++;
   return 0;
 }
 
-int cudaMemcpy(char *to, const char *from, size_t bytes) { standin_waits++; return cudaMemcpyAsync(to, from, bytes); }
+int cudaMemcpy(char *to, const char *from, size_t bytes) { return wait_for_device() ?: cudaMemcpyAsync(to, from, bytes); }
 GIVES(cuMemGetAllocationGranularity, size_t, PAGE_BYTES) GIVES(cudaGetSymbolAddress, char *, device_arena)
 SUCCEEDS(cuMemMap) SUCCEEDS(cuMemUnmap) SUCCEEDS(cuMemSetAccess) SUCCEEDS(cuMemAddressFree) SUCCEEDS(cudaFreeHost)
 COUNTS(cudaMemset, standin_launches) COUNTS(cudaMemsetAsync, standin_launches)
 
 /* Streams and events. All work is done as soon as it is given. */
 
-int cudaStreamIsCapturing(void *stream, int *status) { *status = 0; return 0; }
-int cudaStreamGetCaptureInfo(void *stream, int *status) { *status = 0; return 0; }
 HANDLE(cudaStreamCreate) HANDLE(cudaStreamCreateWithPriority) HANDLE(cudaEventCreate) HANDLE(cudaEventCreateWithFlags)
-COUNTS(cudaStreamSynchronize, standin_waits) COUNTS(cudaDeviceSynchronize, standin_waits)
-COUNTS(cudaEventSynchronize, standin_waits)
+int cudaStreamSynchronize() { return wait_for_device(); }
+int cudaDeviceSynchronize() { return wait_for_device(); }
+int cudaEventSynchronize() { return wait_for_device(); }
 GIVES(cudaEventElapsedTime, float, 50) /* milliseconds; long, so that autotuners don't repeat a kernel many times */
 SUCCEEDS(cudaEventRecord) SUCCEEDS(cudaEventRecordWithFlags) SUCCEEDS(cudaEventQuery) SUCCEEDS(cudaEventDestroy)
 SUCCEEDS(cudaStreamQuery) SUCCEEDS(cudaStreamWaitEvent) SUCCEEDS(cudaStreamDestroy)
 SUCCEEDS(cudaThreadExchangeStreamCaptureMode)
+
+/* Graphs. A capture refuses a wait, as a GPU does, and a copy from the host, whose memory a replay would find changed. */
+
+static atomic_ulong captures;
+
+int cudaStreamBeginCapture(void *stream) { capturing = stream; captures++; return 0; }
+int cudaStreamEndCapture(void *stream, uintptr_t *graph) { capturing = NULL; *graph = next_handle += 16; return 0; }
+int cudaStreamIsCapturing(void *stream, int *status) { *status = capturing && stream == capturing; return 0; }
+
+int cudaStreamGetCaptureInfo(void *stream, int *status, unsigned long long *id) {
+  if (id) *id = captures;
+  return cudaStreamIsCapturing(stream, status);
+}
+
+int cudaGraphGetNodes(void *graph, void *nodes, size_t *count) { *count = 1; return 0; }
+HANDLE(cudaGraphInstantiateWithFlags) HANDLE(cudaGraphInstantiate) COUNTS(cudaGraphLaunch, standin_replays)
+SUCCEEDS(cudaGraphDestroy) SUCCEEDS(cudaGraphExecDestroy)
 
 /* Kernels. A launch is refused for its shape, as a GPU would refuse it. */
 

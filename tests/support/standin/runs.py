@@ -18,6 +18,7 @@ import standin
 from sapwood._checkpoint.checkpointer import Checkpointer
 from sapwood._checkpoint.run import Run
 from sapwood._errors import SapwoodError
+from sapwood._generation.decode import Decoding
 from sapwood._runtime.world import World
 from sapwood._training import runner, selfcheck
 from sapwood._training.meters import Meter
@@ -50,20 +51,28 @@ def fake_ranks(ranks):
 
 def run(settings):
     """The counts at the start of each step, and any word of a fallback."""
-    counts, warnings, start = [], [], Meter.start
+    counts, bursts, warnings, start, decode = [], [], [], Meter.start, Decoding.run
 
     def counting(meter):
         counts.append({"waits": standin.counter("waits"), "graphs": counters["stats"]["unique_graphs"]})
         start(meter)
 
+    def decoding(self, rows, steps):
+        before, graphs = {name: standin.counter(name) for name in ("waits", "replays")}, len(self._graphs or ())
+        found = decode(self, rows, steps)
+        if len(self._graphs or ()) == graphs:  # a capture waits
+            bursts.append({"steps": steps} | {name: standin.counter(name) - before[name] for name in before})
+        return found
+
     with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(Decoding, "run", decoding))
         stack.enter_context(mock.patch.object(Meter, "start", counting))
         for module in selfcheck, runner:
             stack.enter_context(mock.patch.object(module, "warn", warnings.append))
         if settings.get("parallel.devices", 1) > 1:
             stack.enter_context(fake_ranks(settings["parallel.devices"]))
         sapwood.train(settings)
-    return {"counts": counts[1:], "warnings": warnings}  # a meter also starts when it is made
+    return {"counts": counts[1:], "bursts": bursts, "warnings": warnings}  # a meter starts when it is made, too
 
 
 def main(folder):

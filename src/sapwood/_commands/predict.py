@@ -1,0 +1,192 @@
+"""`sapwood predict`: a reply for each row of a file. Run again after an interruption, it goes on."""
+
+import signal
+from collections import Counter
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+from sapwood._commands.datasets import split_of_run
+from sapwood._commands.model_files import ModelFiles
+from sapwood._commands.ranks import Result, on_every_device
+from sapwood._commands.replying import Inference, Replying
+from sapwood._config.parallel_dims import ParallelDims
+from sapwood._config.plan import Plan, SamplingPlan
+from sapwood._config.schema import Config, Source
+from sapwood._console import count, progress, say, size, warn
+from sapwood._data.prompts import InputRow, Prompts
+from sapwood._data.records import BadRow
+from sapwood._data.sources import parts_of
+from sapwood._errors import Refused, Stopped
+from sapwood._export.journal import Journal
+from sapwood._export.predictions import IS_CUT, Outcome, check_target, write_predictions
+from sapwood._export.tables import Row
+from sapwood._generation.generator import Generator
+from sapwood._generation.replies import Reply, Request
+from sapwood._hashing import digest
+from sapwood._kernels.compiling import Compiler
+from sapwood._models.causal_lm import CausalLM
+from sapwood._models.initial_weights import initial_weights
+from sapwood._models.sources import TensorSource
+from sapwood._parallel.mesh import Mesh
+from sapwood._parallel.parallelize import parallelize
+from sapwood._parallel.whole import whole_model
+from sapwood._planner.hardware import Hardware
+from sapwood._runtime.stop import StopRequest
+from sapwood._runtime.world import World
+
+_BATCHES_IN_A_WAVE = 4  # enough that finished rows usually have others to make way for
+_ROWS_TRIED_FIRST = 100
+
+
+def predict(config: Config, run: str | None, source: str, to: str) -> Result:
+    check_target(target := Path(to).expanduser())
+    work = partial(_predict, config, Path(run) if run else None, source, target)
+    return on_every_device("predict", config, work, run=run, source=source, to=to)
+
+
+def _predict(
+    config: Config, run: Path | None, source: str, to: Path, world: World, hardware: Hardware, layout: ParallelDims
+) -> Result:
+    """Rows are taken in waves, which ranks divide. Going on starts at a wave, so it forms the same batches."""
+    files = world.rank0_first(lambda: ModelFiles.of_result(config, run))
+    replying = world.rank0_first(lambda: Replying(files, split_of_run(run)))
+    prompts = world.rank0_first(lambda: _prompts(files, source, replying))
+    total = world.run_on_rank0(lambda: _checked_count(prompts, source))
+    inference = Inference(files, hardware, layout.devices if hardware.kind == "cpu" else 1)
+    shards, journal = _shards(inference, world.size), Journal(to)
+    plan, weights = inference.sampling(shards), world.rank0_first(lambda: initial_weights(inference.spec))
+    if done := world.run_on_rank0(lambda: journal.open(_identity(files, prompts, replying, inference.precision))):
+        say(f"Going on after {count(done, 'row')}.")
+
+    use_model = _loaded(inference, weights, plan, world, shards)
+    wave_size = world.size * max(_BATCHES_IN_A_WAVE * plan.rows // config.sampling.samples, 1)
+    remaining = islice(enumerate(prompts.rows()), done, None)
+    with progress("Predicting", total, done) as show, StopRequest(is_announced=False) as stop:
+        while wave := list(islice(remaining, wave_size)):
+            with use_model() as model:
+                asking = _Asking(prompts, replying.generator(model, plan), replying.most_tokens(), stop)
+                own = asking.outcomes(wave[world.rank :: world.size], partial(_advance, show, done, world.size))
+            shares, signals = zip(*world.all_gather_object((own, stop.signal)), strict=True)
+            if None not in shares:
+                in_order = [shares[place % world.size][place // world.size] for place in range(len(wave))]
+                world.run_on_rank0(partial(journal.add, in_order))
+                done += len(wave)
+            if number := max(signals):
+                name = signal.Signals(number).name
+                raise Stopped(f"Stopped by {name} after {count(done, 'row')}. Run the same command to go on.", number)
+
+    result = world.run_on_rank0(
+        lambda: write_predictions(to, lambda: zip(prompts.rows(), journal.entries(), strict=False))
+    )
+    world.run_on_rank0(journal.remove)
+    return result
+
+
+def _advance(show: Callable[[int], None], before: int, ranks: int, own: float) -> None:
+    show(before + int(own * ranks))
+
+
+def _prompts(files: ModelFiles, source: str, replying: Replying) -> Prompts:
+    room_to_reply = max(map(len, replying.choices.values())) if replying.choices else 1
+    ignored = tuple(name.strip().casefold() for name in files.config.data.ignore)
+    parts = parts_of(Source(path=source), "eval")
+    return Prompts(parts, files.columns, files.template, files.base.context - room_to_reply, ignored)
+
+
+def _checked_count(prompts: Prompts, source: str) -> int:
+    """Reads it all, so that a file that can't be used is refused before any weights load."""
+    causes, total = Counter[str](), 0
+    for total, row in enumerate(prompts.rows(), 1):
+        if total <= _ROWS_TRIED_FIRST:
+            try:
+                prompts.tokens(row)
+            except BadRow as bad:
+                causes[bad.cause] += 1
+    if not total:
+        raise Refused(f"{source} has no rows.")
+    if causes.total() == min(total, _ROWS_TRIED_FIRST):
+        raise Refused(
+            f"None of the first {count(causes.total(), 'row')} of {source} can be used: {causes.most_common(1)[0][0]}."
+        )
+    return total
+
+
+def _shards(inference: Inference, ranks: int) -> int:
+    """Each device has the whole model if that fits."""
+    for shards in 1, ranks:
+        if (
+            inference.sampling(shards).total_bytes <= inference.room(shards)
+            or inference.files.config.memory.limit == "none"
+        ):
+            return shards
+    raise Refused(
+        f"The weights take {size(inference.weight_bytes)}, and with a cache don't fit {count(ranks, 'device')} of "
+        f"{size(inference.limit)}. Use more devices, or try all the same with memory.limit=none."
+    )
+
+
+def _loaded(
+    inference: Inference, weights: TensorSource, plan: SamplingPlan, world: World, shards: int
+) -> Callable[[], AbstractContextManager[CausalLM]]:
+    """Gives a context for each wave, within which this rank has a whole model."""
+    if shards == 1:
+        with world.sync_errors():
+            return partial(nullcontext, inference.load(weights, world.device))
+    say(f"The model is too large for one device, so its weights are sharded over {shards}, which is slow.")
+    sharded = Plan(ParallelDims(shards=shards), inference.precision, 0, grouped_experts=inference.hardware.flash)
+    model, _ = parallelize(inference.spec, weights, sharded, Mesh(world, sharded.layout), Compiler(warn))
+    return partial(whole_model, inference.spec, model, world, plan.holds_weights)
+
+
+def _identity(files: ModelFiles, prompts: Prompts, replying: Replying, precision: str) -> str:
+    """Of all that decides the replies."""
+    model = files.base.fingerprint(with_weights=True), files.template.fingerprint, files.template.tokenizer.fingerprint
+    rows = [part.identity for part in prompts.parts], prompts.columns, prompts.ignored
+    sampling = files.config.sampling.model_dump(exclude={"batch"}), files.config.seed, replying.most_tokens()
+    return digest(model, precision, rows, sampling, replying.choices)
+
+
+class _Interrupted(Exception):
+    pass
+
+
+class _Asking:
+    """One rank's part of a wave."""
+
+    def __init__(self, prompts: Prompts, generator: Generator, most_tokens: int, stop: StopRequest) -> None:
+        self._prompts, self._generator, self._most_tokens, self._stop = prompts, generator, most_tokens, stop
+
+    def outcomes(self, rows: list[tuple[int, InputRow]], show: Callable[[float], None]) -> list[Outcome] | None:
+        """Nothing, if it is asked to stop."""
+        outcomes, requests, done = dict[int, Outcome](), list[Request](), 0
+        for number, row in rows:
+            try:
+                tokens = self._prompts.tokens(row)
+                requests.append(Request(tokens, min(self._most_tokens, self._generator.context - len(tokens)), number))
+                outcomes[number] = []
+            except BadRow as bad:
+                outcomes[number] = [{"reply": None, "error": str(bad)}]
+
+        def watch(reply: Reply) -> None:
+            nonlocal done
+            if reply.is_done:
+                show((done := done + 1) / self._generator.draw.samples)
+                if self._stop.signal:
+                    raise _Interrupted
+
+        try:
+            for reply in self._generator.replies(requests, watch):
+                outcomes[requests[reply.request].row].append(self._added(reply))
+        except _Interrupted:
+            return None
+        return list(outcomes.values())
+
+    def _added(self, reply: Reply) -> Row:
+        added: Row = {"sample": reply.sample} if self._generator.draw.samples > 1 else {}
+        added["reply"] = self._generator.answer(reply)
+        if reply.probabilities and reply.choice:
+            added |= {"probability": reply.probabilities[reply.choice], "probabilities": reply.probabilities}
+        return added | ({IS_CUT: True} if reply.is_cut else {})

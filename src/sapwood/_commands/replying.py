@@ -1,0 +1,131 @@
+"""What the commands that generate share: how replies are drawn, and a model that is loaded only to be used."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from sapwood._commands.datasets import prepare_data
+from sapwood._commands.model_files import ModelFiles
+from sapwood._config.plan import SamplingPlan
+from sapwood._config.values import size_in_bytes
+from sapwood._data.dataset import TokenDataset
+from sapwood._data.prepare import Split, rules_for
+from sapwood._errors import Refused, first_line
+from sapwood._generation.choices import Choices, answers_in, listed_choices
+from sapwood._generation.generator import Generator
+from sapwood._generation.questions import Question, questions_in, usual_limit
+from sapwood._generation.replies import Draw, Ending
+from sapwood._kernels.sampling import Distribution
+from sapwood._models.causal_lm import CausalLM
+from sapwood._models.execution import DTYPES, Execution
+from sapwood._models.initial_weights import initial_weights
+from sapwood._models.loading import load_weights
+from sapwood._models.sources import TensorSource
+from sapwood._models.spec import ModelSpec
+from sapwood._planner.hardware import GIB, Hardware, present
+from sapwood._planner.planner import inference_precision
+from sapwood._planner.sampling import SamplingLoad, WeightCopies, plan_sampling
+from sapwood._runtime.device import set_up_allocator
+
+LONGEST_REPLY = 512
+_USUAL_PROMPT = 512
+
+
+class Replying:
+    """The `sampling` settings, resolved for one model. It loads no weights."""
+
+    def __init__(self, files: ModelFiles, split: Split = "rows", trained_on: Iterable[TokenDataset] = ()) -> None:
+        config, sampling = files.config, files.config.sampling
+        self._files, self._config = files, config
+        how = Distribution(sampling.effective_temperature, sampling.top_k, sampling.top_p)
+        self.draw = Draw(Ending.of(files.base, files.template, sampling.stop), how, sampling.samples, config.seed)
+        self._ending = Ending.of(files.base, files.template)
+        self.choices = self._choices(split, list(trained_on))
+
+    def _choices(self, split: Split, trained_on: list[TokenDataset]) -> Choices | None:
+        files, asked = self._files, self._config.sampling.choices
+        if asked is None:
+            return None
+        if asked != "auto":
+            rules = rules_for(self._config.data, files.base.context, files.base.text_config.vocab_size)
+            return listed_choices(asked, files.template, rules)
+        try:
+            if not self._config.data.train:
+                raise Refused("data.train isn't set.")
+            trained_on = trained_on or prepare_data(files, split=split, quiet=True).whole
+        except Refused as refusal:
+            raise Refused(
+                f"sampling.choices=auto takes the answers seen in training, but: {first_line(refusal)}"
+            ) from None
+        return answers_in(trained_on, self._ending)
+
+    def generator(self, model: CausalLM, plan: SamplingPlan) -> Generator:
+        return Generator(model, plan, self.draw, self._files.base.context, self.choices)
+
+    def questions(self, dataset: TokenDataset) -> list[Question]:
+        settings = self._config.eval
+        return questions_in(dataset, settings.limit, self._ending, with_rows=bool(settings.code))
+
+    def most_tokens(self, questions: list[Question] | None = None) -> int:
+        """With `questions`, for an evaluation, where `eval.max_new_tokens` comes first."""
+        asked = [self._config.sampling.max_new_tokens, self._config.eval.max_new_tokens]
+        usual = LONGEST_REPLY if questions is None else usual_limit(questions)
+        return next((one for one in (asked if questions is None else asked[::-1]) if one != "auto"), usual)
+
+
+@dataclass(frozen=True)
+class Inference:
+    """How a model that doesn't train runs on some hardware."""
+
+    files: ModelFiles
+    hardware: Hardware
+    sharing: int = 1  # ranks that divide the device's memory, as they do a CPU's
+
+    @classmethod
+    def here(cls, files: ModelFiles, device: str | None = None) -> "Inference":
+        return cls(files, present(device or files.config.device))
+
+    @cached_property
+    def spec(self) -> ModelSpec:
+        return ModelSpec(self.files.base, is_frozen=True)
+
+    @cached_property
+    def _parameters(self) -> int:
+        return sum(weight.numel() for weight in self.spec.meta_model.parameters())
+
+    @property
+    def precision(self) -> str:
+        return inference_precision(self.files.config.precision, self.hardware, 2 * self._parameters)
+
+    @property
+    def weight_bytes(self) -> int:
+        return self._parameters * DTYPES[self.precision].itemsize
+
+    @property
+    def limit(self) -> int:
+        asked = self.files.config.memory.limit
+        return self.hardware.memory // self.sharing if asked in ("auto", "none") else size_in_bytes(asked)
+
+    def room(self, shards: int = 1) -> float:
+        """Beside the weights, the libraries and the driver."""
+        return self.limit - self.weight_bytes / shards - 0.8 * GIB
+
+    def sampling(self, shards: int = 1) -> SamplingPlan:
+        """The prompts aren't known yet, so the cache may take all that there is to spare."""
+        model, context = self.spec.meta_model, self.files.base.context
+        load = SamplingLoad(2**31, min(_USUAL_PROMPT, context), min(LONGEST_REPLY, context), is_open_ended=True)
+        in_blocks = sum(weight.numel() for block in model.blocks for weight in block.parameters()) / self._parameters
+        streamed = self.weight_bytes * (1 - in_blocks + 2 * in_blocks / len(model.blocks))
+        copies = WeightCopies(self.weight_bytes, streamed) if shards > 1 else WeightCopies()
+        itemsize = DTYPES[self.precision].itemsize
+        return plan_sampling(self.files.config, self.hardware, model, itemsize, load, self.room(shards), copies)
+
+    def load(self, weights: TensorSource | None = None, device: torch.device | None = None) -> CausalLM:
+        """Whole, on one device. `weights` stand in for the model's own."""
+        device = device or torch.device(self.hardware.kind)
+        set_up_allocator(device)
+        model = self.spec.build(Execution(DTYPES[self.precision], device=device, grouped_experts=self.hardware.flash))
+        load_weights(model, weights or initial_weights(self.spec))
+        return model

@@ -1,0 +1,98 @@
+"""The settings for generating replies, and for evaluating."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from sapwood._config.scorers import BUILT_IN, Scorer, title_of
+from sapwood._config.values import Amount, Auto, Count, Section, Share, Text, Whole, listed, names
+
+MOST_CHOICES = 2048
+_TAKEN_TITLES = (
+    *("examples", "loss", "perplexity", "sets", "metrics", "labels", "reward_accuracy", "reward_margin"),
+    *("set", "file", "line", "sample", "prompt", "expected", "prediction", "match"),
+)
+
+
+class Sampling(Section):
+    """How `predict`, `eval`, `chat` and evaluations during training draw replies."""
+
+    temperature: Amount | Auto = "auto"
+    """0 is greedy. `auto`: greedy, or 1 if `top_p`, `top_k` or `samples` is set."""
+    top_p: Annotated[Share, Field(gt=0)] = 1.0
+    """Draw from the fewest likeliest tokens that have this much of the probability."""
+    top_k: Whole = 0
+    """Draw from this many likeliest tokens; 0 for all."""
+    max_new_tokens: Count | Auto = "auto"
+    """The longest reply. `auto`: `eval.max_new_tokens`."""
+    samples: Count = 1
+    """Replies to each row."""
+    stop: Annotated[tuple[Text, ...], BeforeValidator(listed)] = ()
+    """Strings that end a reply, as the model's stop tokens do. They aren't part of it."""
+    choices: Auto | Annotated[tuple[Text, ...], Field(min_length=1, max_length=MOST_CHOICES)] | None = None
+    """The only replies that may be given. `auto`: the answers in `data.train`."""
+    batch: Count | Auto = "auto"
+    """Most replies that a device decodes together. It changes speed and memory only."""
+
+    @field_validator("choices", mode="before")
+    @classmethod
+    def _as_typed(cls, given: Any) -> Any:
+        if given in (None, "auto"):
+            return given
+        if any(isinstance(choice, bool) for choice in listed(given)):
+            raise ValueError("should have yes, no, true and false in quotes, or YAML forgets how they were spelled")
+        return names(given)
+
+    @model_validator(mode="after")
+    def _all_used(self) -> Self:
+        if self.choices and self.stop:
+            raise ValueError("takes choices or stop, not both")
+        return self
+
+    @property
+    def effective_temperature(self) -> float:
+        is_random = self.top_p < 1 or self.top_k > 0 or self.samples > 1
+        return float(is_random) if self.temperature == "auto" else self.temperature
+
+
+class Eval(Section):
+    """When and how much to evaluate, and by what."""
+
+    every: Count | None = None
+    """Steps between evaluations, besides those before the first step and after the last."""
+    limit: Count | None = None
+    """Evaluate only this many examples of each set, spread evenly over it."""
+    max_new_tokens: Count | Auto = "auto"
+    """The longest reply. `auto`: a little over the longest expected one, and 512 in `chat` and `predict`."""
+    patience: Count | None = None
+    """Stop after this many evaluations without a new best. The result is then the best checkpoint, not the last."""
+    metrics: Annotated[tuple[Scorer, ...], BeforeValidator(names)] = ()
+    """Scorers of replies, in `eval` and during training: `exact_match`, `final_number`, `valid_json`, `tool_call`,
+    `FILE.py:FUNCTION` or `MODULE:FUNCTION`."""
+    best: Text = "loss"
+    """What makes a checkpoint the best: the lowest `loss`, or the highest score by the scorer of this name."""
+
+    @property
+    def scorers(self) -> dict[str, str]:
+        """By the title that its score goes under. A built-in one that `best` names is among them."""
+        named = {title_of(scorer): scorer for scorer in self.metrics}
+        return ({self.best: self.best} if self.best in BUILT_IN else {}) | named
+
+    @property
+    def code(self) -> list[str]:
+        """The scorers that are the user's own."""
+        return [scorer for scorer in self.metrics if scorer not in BUILT_IN]
+
+    @property
+    def best_title(self) -> str:
+        return title_of(self.best)
+
+    @model_validator(mode="after")
+    def _distinct(self) -> Self:
+        titles = [title_of(scorer) for scorer in self.metrics]
+        for scorer, title in zip(self.metrics, titles, strict=True):
+            if titles.count(title) > 1 or title in _TAKEN_TITLES or (title in BUILT_IN and scorer != title):
+                raise ValueError(f'has two results that would be called "{title}". Rename the function')
+        if self.best_title not in ("loss", *self.scorers):
+            raise ValueError(f"has best={self.best}, which is neither loss nor one of its metrics")
+        return self

@@ -1,0 +1,47 @@
+"""Finds the rows that examples came from, for code that wants their other columns."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from sapwood._data import forms
+from sapwood._data.dataset import TokenDataset
+from sapwood._data.encode import row_digest
+from sapwood._data.fields import Account
+from sapwood._data.records import Chat, Message, Pair
+from sapwood._data.store import Recipe
+from sapwood._errors import Refused
+
+Place = tuple[str, int, int | None]  # a file, a line, and the row's digest if the store has it
+
+
+class Original(NamedTuple):
+    """A row that has an answer."""
+
+    columns: dict[str, Any]
+    prompt: str | list[Message]  # text if it came from a column of text; else all that comes before the last reply
+
+
+def originals(dataset: TokenDataset, places: Sequence[Place]) -> list[Original]:
+    """Reads each file once. The digest tells apart the rows of a JSON array that stands on one line."""
+    wanted, lines, found = set(places), {place[:2] for place in places}, dict[Place, Original]()
+    for recipe in (store.recipe for store in dataset.stores):
+        file, last = recipe.part.name, max((line for file, line in lines if file == recipe.part.name), default=0)
+        for line, row in recipe.part.read(partial(forms.is_header, columns=recipe.columns), lambda _: None):
+            if line > last:
+                break
+            if (file, line) in lines and isinstance(row, dict):
+                for place in wanted & {(file, line, row_digest(row)), (file, line, None)} - found.keys():
+                    found[place] = _original(row, recipe)
+    for file, line, _ in wanted - found.keys():
+        raise Refused(f"{file} has changed at line {line} since it was tokenized.")
+    return [found[place] for place in places]
+
+
+def _original(row: dict[str, Any], recipe: Recipe) -> Original:
+    record = forms.to_record(row, recipe.columns, Account(recipe.ignored))
+    chat = record.chosen if isinstance(record, Pair) else record
+    assert isinstance(chat, Chat)
+    replies = [n for n, one in enumerate(chat.messages) if one["role"] == "assistant" and one.get("weight", 1)]
+    before = [{key: one[key] for key in one if key != "weight"} for one in chat.messages[: replies[-1]]]
+    return Original(row, before[-1]["content"] if chat.from_columns else before)

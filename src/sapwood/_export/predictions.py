@@ -1,0 +1,62 @@
+"""The file that `predict` leaves: each row's own columns, and beside them what the model gave."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from sapwood import _files
+from sapwood._console import count, say, warn
+from sapwood._data.prompts import InputRow
+from sapwood._data.records import BadRow
+from sapwood._errors import Refused, SapwoodError
+from sapwood._export.tables import WRITERS, Row
+
+Outcome = list[Row]  # the columns that are added to a row: once for each sample, or once with its error
+IS_CUT = "is_cut"  # a key of an outcome that is counted, and isn't written
+_BAD_ROWS_NAMED = 20
+
+
+def check_target(to: Path) -> None:
+    if to.suffix.lower() not in WRITERS:
+        raise Refused(f"--to takes a file that ends in .jsonl, .csv or .parquet, and {to} doesn't.")
+    if to.exists():
+        raise Refused(f"{to} already exists. Name a new file with --to, or remove that one.")
+
+
+def write_predictions(to: Path, answered: Callable[[], Iterator[tuple[InputRow, Outcome]]]) -> dict[str, Any]:
+    """`answered` is called again for each pass. The file appears whole."""
+    rows, bad, cut, added = 0, 0, 0, set[str]()
+    for row, outcome in answered():
+        rows, cut = rows + 1, cut + sum(IS_CUT in one for one in outcome)
+        added |= outcome[0].keys() - {IS_CUT}
+        if "error" in outcome[0] and (bad := bad + 1) <= _BAD_ROWS_NAMED:
+            warn(f"{row.file}, line {row.line} has no reply: {outcome[0]['error']}.")
+
+    def written() -> Iterator[Row]:
+        for row, outcome in answered():
+            own = _own_columns(row.content, added)
+            yield from (own | {name: one[name] for name in one if name in added} for one in outcome)
+
+    try:
+        with _files.drafting_file(to) as draft:
+            WRITERS[to.suffix.lower()](draft, written)
+    except OSError as error:
+        raise SapwoodError(f"Can't write {to}: {error.strerror}. The replies are kept; run the same command.") from None
+    if cut:
+        warn(f"{cut:,} of the replies reached their limit and were cut. sampling.max_new_tokens sets it.")
+    say(f"Wrote {count(rows, 'row')} to {to}" + (f"; {bad:,} with an `error` in place of a reply." if bad else "."))
+    return {"output": str(to), "rows": rows, "bad_rows": bad, "cut_replies": cut}
+
+
+def _own_columns(content: Any, added: set[str]) -> Row:
+    """One that has the name of an added column gets `input_` before it."""
+    own = content if isinstance(content, dict) else {} if isinstance(content, BadRow) else {"input": content}
+
+    def free(name: str) -> str:
+        if name.casefold() not in added:
+            return name
+        while name in own:
+            name = f"input_{name}"
+        return name
+
+    return {free(name): cell for name, cell in own.items()}

@@ -1,0 +1,52 @@
+"""Replies from a model that trains through its transformers class, in padded batches of that class's `generate`."""
+
+from collections.abc import Iterator
+from itertools import groupby
+
+import numpy as np
+from torch import Tensor
+
+from sapwood._config.plan import SamplingPlan
+from sapwood._generation.replies import Draw, Reply, Request, Watch
+from sapwood._kernels.sampling import sample
+from sapwood._models.cache_shapes import CacheSize
+from sapwood._models.causal_lm import CausalLM
+
+
+def padded_replies(
+    model: CausalLM, plan: SamplingPlan, draw: Draw, requests: dict[int, Request], watch: Watch
+) -> Iterator[Reply]:
+    def kind(reply: Reply) -> tuple[int, int]:
+        prompt, most_tokens, _ = requests[reply.request]
+        return most_tokens, 0 if model.takes_padding else len(prompt)
+
+    every = (Reply(number, sample) for number in requests for sample in range(draw.samples))
+    in_order = sorted(every, key=lambda reply: (kind(reply), -len(requests[reply.request].prompt)))
+    for _, alike in groupby(in_order, key=kind):
+        waiting = list(alike)
+        while waiting:
+            rows = _rows_that_fit(model, plan, requests[waiting[0].request])
+            batch, waiting = waiting[:rows], waiting[rows:]
+            _generate(model, draw, batch, [requests[reply.request] for reply in batch], watch)
+            yield from batch
+
+
+def _rows_that_fit(model: CausalLM, plan: SamplingPlan, longest: Request) -> int:
+    length = len(longest.prompt)
+    one_row = CacheSize(1, 1, 0, length, longest.most_tokens, length)
+    return min(max(plan.bytes // model.cache_shapes().bytes_for(one_row, model.execution.dtype.itemsize), 1), plan.rows)
+
+
+def _generate(model: CausalLM, draw: Draw, replies: list[Reply], requests: list[Request], watch: Watch) -> None:
+    seeds = model.put(np.array([draw.seed_for(one, own.sample) for one, own in zip(requests, replies, strict=True)]))
+    most_tokens = requests[0].most_tokens
+
+    def choose(logits: Tensor, step: int) -> tuple[Tensor, list[bool]]:
+        tokens, log_probs = sample(logits, seeds, seeds.new_full(seeds.shape, step), draw.distribution)
+        for reply, token, log_prob in zip(replies, tokens.tolist(), log_probs.tolist(), strict=True):
+            if not reply.is_done:
+                draw.ending.extend(reply, token, log_prob, most_tokens)
+                watch(reply)
+        return tokens, [reply.is_done for reply in replies]
+
+    model.generate([request.prompt for request in requests], most_tokens, choose)
