@@ -10,6 +10,7 @@ import random
 import re
 import shutil
 import subprocess
+import sys
 import tempfile
 import time
 import urllib.request
@@ -35,7 +36,7 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "gsm8k": Case(gsm8k, 64, 8, 1.0, 256, (32, 64, 128), 1.5),
+    "gsm8k": Case(gsm8k, 64, 8, 1.0, 128, (32, 64, 128), 1.5),
     "banking77": Case(banking77, 256, 1, 0.0, 16, (4, 16, 32), 10),
 }
 SLOTS = 64
@@ -155,7 +156,8 @@ def main() -> None:
         }
         rates = " | ".join(f"{found[one]['rate']:,.1f}" if one in found else "" for one in PROGRAMS)
         ratio = found["sapwood"]["rate"] / found["transformers"]["rate"]
-        print(f"| {name} | {rates} | {ratio:.2f} | {CASES[name].target} |  {found}", flush=True)
+        print(f"| {name} | {rates} | {ratio:.2f} | {CASES[name].target} |", flush=True)
+        print(found, file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -122,6 +122,8 @@ def test_a_sample_depends_on_its_seed_row_and_number_alone(models, monkeypatch, 
     monkeypatch.setattr(decode, "_captured", Replayed)
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
     assert tokens(rows=7, steps_at_once=3, graphs=True) == expected
+    monkeypatch.setattr(decode, "_captured", lambda *_: torch.zeros(2).view(3))  # a capture that fails
+    assert tokens(rows=7, steps_at_once=3, graphs=True) == expected
 
 
 def test_a_table_of_positions_is_never_overrun(models):

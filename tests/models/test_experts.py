@@ -170,3 +170,10 @@ def compare_triton_kernels(device):
 
 if __name__ == "__main__":
     compare_triton_kernels("cpu")
+
+
+def test_a_model_that_only_generates_checks_the_grouped_matmul(monkeypatch):
+    assert grouped.fused_forward_agrees(16, 8, torch.float32, torch.device("cpu"))
+    monkeypatch.setattr(grouped, "_suits_pytorchs_kernel", lambda *_: True)
+    monkeypatch.setattr(grouped.functional, "grouped_mm", lambda x, matrices, offs: x @ matrices[2])
+    assert not grouped.fused_forward_agrees(16, 8, torch.float32, torch.device("cpu"))

@@ -136,7 +136,7 @@ def _loaded(
         with world.sync_errors():
             return partial(nullcontext, inference.load(weights, world.device))
     say(f"The model is too large for one device, so its weights are sharded over {shards}, which is slow.")
-    sharded = Plan(ParallelDims(shards=shards), inference.precision, 0, grouped_experts=inference.hardware.flash)
+    sharded = Plan(ParallelDims(shards=shards), inference.precision, 0, grouped_experts=inference.groups_experts)
     model, _ = parallelize(inference.spec, weights, sharded, Mesh(world, sharded.layout), Compiler(warn))
     return partial(whole_model, inference.spec, model, world, plan.holds_weights)
 

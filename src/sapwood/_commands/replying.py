@@ -10,6 +10,7 @@ from sapwood._commands.datasets import prepare_data
 from sapwood._commands.model_files import ModelFiles
 from sapwood._config.plan import SamplingPlan
 from sapwood._config.values import size_in_bytes
+from sapwood._console import warn
 from sapwood._data.dataset import TokenDataset
 from sapwood._data.prepare import Split, rules_for
 from sapwood._errors import Refused, first_line
@@ -17,6 +18,7 @@ from sapwood._generation.choices import Choices, answers_in, listed_choices
 from sapwood._generation.generator import Generator
 from sapwood._generation.questions import Question, questions_in, usual_limit
 from sapwood._generation.replies import Draw, Ending
+from sapwood._kernels.grouped import fused_forward_agrees
 from sapwood._kernels.sampling import Distribution
 from sapwood._models.causal_lm import CausalLM
 from sapwood._models.execution import DTYPES, Execution
@@ -108,6 +110,19 @@ class Inference:
         asked = self.files.config.memory.limit
         return self.hardware.memory // self.sharing if asked in ("auto", "none") else size_in_bytes(asked)
 
+    @cached_property
+    def groups_experts(self) -> bool:
+        config = self.spec.meta_model.config
+        moe = next((layer.moe for layer in config.layers if layer.moe), None)
+        if not (moe and self.hardware.flash):
+            return False
+        device = torch.device(self.hardware.kind)
+        if not (
+            agrees := fused_forward_agrees(config.hidden_size, moe.intermediate_size, DTYPES[self.precision], device)
+        ):
+            warn("the grouped matmul is wrong on this device, so the experts run one by one, which is slower.")
+        return agrees
+
     def room(self, shards: int = 1) -> float:
         """Beside the weights, the libraries and the driver."""
         return self.limit - self.weight_bytes / shards - 0.8 * GIB
@@ -126,6 +141,6 @@ class Inference:
         """Whole, on one device. `weights` stand in for the model's own."""
         device = device or torch.device(self.hardware.kind)
         set_up_allocator(device)
-        model = self.spec.build(Execution(DTYPES[self.precision], device=device, grouped_experts=self.hardware.flash))
+        model = self.spec.build(Execution(DTYPES[self.precision], device=device, grouped_experts=self.groups_experts))
         load_weights(model, weights or initial_weights(self.spec))
         return model

@@ -13,7 +13,7 @@ class SamplingPlan:
     bytes: int  # for the cache and the work; a round with long prompts has fewer rows
     micro_tokens: int  # the most nodes that are prefilled in one pass
     steps_at_once: int = 1  # of decoding, between two waits for the device
-    graphs: bool = False  # whether steps replay as CUDA graphs
+    graphs: bool = False  # whether steps may replay as CUDA graphs
     holds_weights: bool = True  # whole and in the compute dtype, for a round; or else gathers a block at a time
     weight_bytes: int = 0  # that this takes besides the weights as they train
 

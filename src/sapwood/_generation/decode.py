@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sapwood._console import warn
+from sapwood._errors import first_line
 from sapwood._forest import Array, Forest
 from sapwood._generation.cache import Cache, Keys, States
 from sapwood._kernels.decoding import Level, Sight, attend, convolve_step, scan_step
@@ -54,6 +56,7 @@ class Decoding:
         self._table = model.put(np.zeros((len(RowState()), cache.size.rows), np.int64))
         self._readers = model.put(np.zeros(cache.size.prompts * group, np.int64))
         self._found = model.put(np.zeros((2, cache.size.rows), np.float32))  # tokens, which fp32 holds, and log-probs
+        graphs = graphs and (model.execution.grouped_experts or not model.config.has_experts)  # a loop would wait
         self._graphs: dict[_Extent, Any] | None = {} if graphs else None
         self._pool = torch.cuda.graph_pool_handle() if graphs else None
 
@@ -89,7 +92,11 @@ class Decoding:
             self._graphs[extent].replay()
         else:
             self._step(extent)  # which also warms up; capturing runs nothing
-            self._graphs[extent] = _captured(partial(self._step, extent), self._pool)
+            try:
+                self._graphs[extent] = _captured(partial(self._step, extent), self._pool)
+            except RuntimeError as error:
+                warn(f"decoding can't be captured as a CUDA graph, and so is slower: {first_line(error)[:200]}")
+                self._graphs = None
 
     def _step(self, extent: _Extent) -> None:
         rows = RowState(*self._table[:, : extent.rows])

@@ -93,6 +93,18 @@ def _gradient_only(grad: Tensor, x: Tensor, ends: Tensor, is_fused: bool) -> Ten
     return x.new_empty(ends.shape[0], grad.shape[1], x.shape[1])
 
 
+def fused_forward_agrees(inputs: int, outputs: int, dtype: torch.dtype, device: torch.device) -> bool:
+    """With the loop, for a model that only generates, and so has no start-up check. One expert is idle."""
+    generator = torch.Generator(device).manual_seed(0)
+    x, matrices = (
+        torch.randn(shape, generator=generator, dtype=dtype, device=device)
+        for shape in ((70, inputs), (4, outputs, inputs))
+    )
+    ends = torch.tensor([1, 1, 50, 70], dtype=torch.int32, device=device)
+    fused, plain = (grouped_matmul(x, matrices, ends, True, is_fused).float() for is_fused in (True, False))
+    return not (~((fused - plain).norm(dim=1) <= 0.02 * plain.norm(dim=1))).any()
+
+
 def _suits_pytorchs_kernel(x: Tensor, other: Tensor) -> bool:
     """Otherwise `grouped_mm` refuses, or waits for the device and loops over the groups."""
     if not x.is_cuda or torch.version.hip or torch.cuda.get_device_capability(x.device)[0] not in (9, 10):

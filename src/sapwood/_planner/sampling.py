@@ -54,8 +54,7 @@ def plan_sampling(
         micro_tokens = max(micro_tokens // 2, load.prompt_length)
     most = math.inf if load.is_open_ended else needed(rows, max(micro_tokens, load.prompt_length))
 
-    waits_for_experts = model.config.has_experts and not hardware.flash
-    is_steady = model.supports(Feature.DECODING) and not waits_for_experts and (holds_weights or not copies.streamed)
+    is_steady = model.supports(Feature.DECODING) and (holds_weights or not copies.streamed)
     return SamplingPlan(
         rows=rows,
         bytes=math.ceil(max(min(most, spare), least)),

@@ -39,7 +39,7 @@ class Seen:
 
     @property
     def scorers(self) -> list[str]:
-        named = (*self.settings["eval.metrics"], self.settings["eval.best"])
+        named = (*self.settings.get("eval.metrics", ()), self.settings.get("eval.best", "loss"))
         return [title for title in dict.fromkeys(map(title_of, named)) if title != "loss"]
 
     def series(self, key: str) -> tuple[Array, Array]:

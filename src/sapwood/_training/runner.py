@@ -191,9 +191,8 @@ class ModelRunner:
         """A whole model on this device, with the weights as they are now, and the plan for it."""
         plan = plan or self.plan.sampling
         assert plan is not None
-        waits_for_experts = self.model.config.has_experts and not self.plan.grouped_experts
         with whole_model(self._spec, self.model, self.mesh.world, plan.holds_weights) as model:
-            yield model, replace(plan, graphs=False) if waits_for_experts else plan
+            yield model, plan
 
     def score(self, batch: Batch) -> Array:
         """[sequences] the log-prob of each sequence's targets."""
