@@ -1,5 +1,6 @@
 """Faults brought about in real processes: the exit status, the message, and that the run then goes on."""
 
+import json
 import os
 import random
 import signal
@@ -13,6 +14,7 @@ import pytest
 import tiny
 
 import sapwood
+from sapwood._runtime import launch
 
 pytestmark = pytest.mark.slow
 TWO = {"parallel.devices": 2}
@@ -147,3 +149,11 @@ def test_a_save_that_fails_keeps_the_last_good_checkpoint(job, tmp_path, layout)
     assert "step 4 couldn't be saved" in said and "still" in said and "step 8/8" in said and "Traceback" not in said
     assert [path.name for path in Path(job["output"], "checkpoints").iterdir()] == ["step-2"]
     assert_goes_on(job, tmp_path)
+
+
+def test_a_rank_that_aborts_is_named_though_the_launcher_has_ended_the_others(tmp_path):
+    (notes := tmp_path / "run/failures/0").mkdir(parents=True)
+    (tmp_path / "rank-0.json").write_text(json.dumps({"notes": str(notes)}))
+    error = launch._explain(tmp_path, 2, {0: -signal.SIGTERM, 1: -signal.SIGABRT})
+    assert error.exit_status == 1 and str(error).startswith("Rank 1 failed first: it was ended by SIGABRT")
+    assert launch._explain(tmp_path, 2, {0: -signal.SIGTERM, 1: -signal.SIGTERM}).exit_status == 128 + signal.SIGTERM

@@ -98,9 +98,11 @@ def _kill(folder: Path, pid: int | None = None) -> None:
 def _explain(folder: Path, ranks: int, exits: dict[int, int]) -> SapwoodError:
     notes = next((Path(rank["notes"]) for rank in _ranks(folder)), None)
     signals = {rank: signal.Signals(-code) for rank, code in exits.items() if code < 0}
-    if notes and notes.exists() and (failures.notes_in(notes) or not set(signals.values()) & set(STOP_SIGNALS)):
-        return SapwoodError(failures.report(notes, ranks, {rank: ending.name for rank, ending in signals.items()}))
-    rank = min(exits)
+    # Once a rank has failed, the elastic launcher ends the others with SIGTERM, which is then no request to stop.
+    fatal = {rank: ending.name for rank, ending in signals.items() if ending not in STOP_SIGNALS}
+    if notes and notes.exists() and (failures.notes_in(notes) or fatal or not signals):
+        return SapwoodError(failures.report(notes, ranks, fatal or {rank: one.name for rank, one in signals.items()}))
+    rank = min(fatal or exits)
     if signals.get(rank) in STOP_SIGNALS:
         return Stopped("Stopped before training began.", signals[rank])
     ending = signals[rank].name if rank in signals else f"status {exits[rank]}"
