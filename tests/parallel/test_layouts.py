@@ -105,8 +105,9 @@ EVERYTHING |= {
 @pytest.fixture(scope="module")
 def results(models, tmp_path_factory):
     def settings(case):
+        wider = {"hidden_size_per_layer_input": 48} if case["family"] == "gemma4" else {}  # its norm magnifies rounding
         return {
-            "model": str(models(case["family"], tie_word_embeddings=case["tied"])),
+            "model": str(models(case["family"], tie_word_embeddings=case["tied"], **wider)),
             "lora": case["lora"],
             "data.max_length": 64,
             "memory.recompute": case["recompute"],

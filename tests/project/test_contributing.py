@@ -18,7 +18,7 @@ OBJECTIVE, OBJECTIVE_LINE, FAMILY, FAMILY_LINE, TINY_LINE = re.findall(r"(?s)```
 
 @pytest.fixture
 def clone(tmp_path):
-    for name in "src", "tests":
+    for name in "src", "tests", "bench":
         shutil.copytree(ROOT / name, tmp_path / "clone" / name)
     shutil.copy(ROOT / "pyproject.toml", tmp_path / "clone")
     return tmp_path / "clone"

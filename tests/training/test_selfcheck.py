@@ -91,9 +91,9 @@ def plant_in_attention(monkeypatch):
 
 @pytest.mark.parametrize("family", tiny.slow_but(tiny.FAMILIES, "llama", "mixtral"))
 def test_a_right_path_passes(check, models, capsys, family):
-    # DeltaNet's heads are as published: in tiny ones a query often misses its keys, and the norm magnifies rounding.
-    heads = {key: 128 for key in ("linear_key_head_dim", "linear_value_head_dim") if key in tiny.FAMILIES[family][1]}
-    folder = models(family, **heads)
+    # These are nearly as published. In a tiny model they are often near zero, and their norms then magnify rounding.
+    normed = ("linear_key_head_dim", "linear_value_head_dim", "hidden_size_per_layer_input")
+    folder = models(family, **{key: 128 for key in normed if tiny.FAMILIES[family][1].get(key)})
     assert check(folder) == check(folder, "precision=bf16", "lora.dropout=0.1") == set()
     assert "Warning" not in capsys.readouterr().err
 

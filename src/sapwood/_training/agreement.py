@@ -18,6 +18,7 @@ from sapwood._training.gradients import local_gradients
 
 _FLOOR = 1e-3  # of the whole gradient's norm: a smaller tensor's direction is held to the error allowed one this large
 _NOISE = 1e-6  # of the same: a smaller tensor is the reference's own rounding, and has no scale
+_LAST_BIT = 5e-8  # of the same: what fp32 loses where a tensor's gradient is the difference of far larger terms
 _VECTOR_SLACK = 2  # a few outlying features can make up most of a norm's gradient, so its rounding averages out less
 _ROOM_FOR_ROUNDING, _WIDEST_IN_FP32 = 4, 0.04
 _HUGE = 1e30  # JSON has no infinity
@@ -139,7 +140,7 @@ def judge(
         scales[name] = _Error(0, slack * scale_tolerance)
         if (norm := math.sqrt(one.expected)) > _NOISE * whole:
             # A tensor under the floor may be mostly rounding, of which some falls along it.
-            own_rounding = 0.5 * _finite(one.across / norm) if norm < floor else 0
+            own_rounding = max(0.5 * _finite(one.across / norm), _LAST_BIT * whole / norm) if norm < floor else 0
             scales[name] = _Error(_finite(abs(one.along) / one.expected), max(slack * scale_tolerance, own_rounding))
 
     errors = {
