@@ -90,7 +90,7 @@ def sapwood_steps(counted: Counted, folder: Path, facts: dict) -> Iterator[None]
         result = runner.forward_backward(job.objective, batch)
         optimizer.step(gpu.LEARNING_RATE, result.grad_norm, result.loss_scale)
         optimizer.zero_grad()
-        meter.read(batch, result.forests, is_last=False)
+        meter.read(batch, result.forests, may_be_short=False)
         assert runner.packer.budget == runner.plan.micro_tokens, "memory ran out"
         yield
 

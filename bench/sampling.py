@@ -95,13 +95,20 @@ def by_transformers(case: Case, prompts: list[list[int]], whole: bool) -> dict:
 
 
 def by_llama_cpp(case: Case, prompts: list[list[int]], whole: bool) -> dict:
-    """Its slots share a cache, keep their last prompt, and take a prompt's samples as one request."""
+    """Its slots keep their last prompt, and take a prompt's samples as one request."""
     import sapwood
 
+    prompts = prompts if whole else prompts[::4]
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with tempfile.TemporaryDirectory() as folder:
         (rows := Path(folder, "rows.jsonl")).write_text('{"prompt": "a", "completion": "b"}\n')
-        untrained = {"data.train": rows, "optimizer.lr": 0, "lora.rank": 1, "export.merge": False}
+        untrained = {
+            "data.train": rows,
+            "optimizer.lr": 0,
+            "lora.rank": 1,
+            "export.merge": False,
+            "export.dtype": "fp32",
+        }
         file = sapwood.export(
             sapwood.train(MODEL, untrained, output=f"{folder}/run")["output"], to=f"{folder}/m.gguf", format="gguf"
         )
@@ -140,7 +147,7 @@ PROGRAMS = {"sapwood": by_sapwood, "transformers": by_transformers, "llama.cpp":
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(CASES))
-    parser.add_argument("--whole", action="store_true", help="time all of transformers' batches, not every fourth")
+    parser.add_argument("--whole", action="store_true", help="time the peers on all the rows, not on a quarter")
     parser.add_argument("--only", choices=PROGRAMS, help="run one program here, and print its figures as JSON")
     arguments = parser.parse_args()
     if arguments.only:

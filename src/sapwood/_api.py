@@ -2,7 +2,7 @@
 
 Positional arguments are those of the command line: a YAML file, run folder or model, then `key=value` overrides.
 Mappings and keyword arguments are settings too, as in `train(model=..., lora={"rank": 8})`. Later ones win.
-`trust_code` lets a command run the scorers that a run folder's own config names.
+`trust_code` lets a command run the scorers and tools that a run folder's own config names.
 """
 
 import os
@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from sapwood._config.load import Argument, load, refuse_a_runs_own_code, run_folder
+from sapwood._config.schema import Config
 from sapwood._errors import Refused
 
 Pathish = str | os.PathLike[str]
@@ -18,9 +19,7 @@ Pathish = str | os.PathLike[str]
 
 def train(*arguments: Argument, trust_code: bool = False, **settings: Any) -> dict[str, Any]:
     """Checks, plans, trains and saves the result; called again, resumes. Returns the last metrics and the folders."""
-    config = load(arguments, settings)
-    if not trust_code:
-        refuse_a_runs_own_code(config, arguments, settings)
+    config = _with_code(arguments, settings, trust_code)
     if not config.output:
         raise Refused("output isn't set. Name a folder for the run, as in output=runs/first")
     from sapwood._commands.train import train
@@ -28,25 +27,25 @@ def train(*arguments: Argument, trust_code: bool = False, **settings: Any) -> di
     return train(config)
 
 
-def data(*arguments: Argument, show: int = 0, **settings: Any) -> dict[str, Any]:
+def data(*arguments: Argument, show: int = 0, trust_code: bool = False, **settings: Any) -> dict[str, Any]:
     """Checks and tokenizes the data, and says what will be trained on. `show` adds that many examples as text."""
-    config = load(arguments, settings)
+    config = _with_code(arguments, settings, trust_code, only="grpo.tools")
     from sapwood._commands.data import data
 
     return data(config, show)
 
 
-def plan(*arguments: Argument, gpu: str | None = None, **settings: Any) -> dict[str, Any]:
+def plan(*arguments: Argument, gpu: str | None = None, trust_code: bool = False, **settings: Any) -> dict[str, Any]:
     """Says whether the run fits here, or on `gpu` such as "4xT4", with which choices, and how long it takes."""
-    config = load(arguments, settings)
+    config = _with_code(arguments, settings, trust_code, only="grpo.tools")
     from sapwood._commands.plan import plan
 
     return plan(config, gpu)
 
 
-def verify(*arguments: Argument, **settings: Any) -> dict[str, Any]:
+def verify(*arguments: Argument, trust_code: bool = False, **settings: Any) -> dict[str, Any]:
     """Compares this config's loss and gradients with a plain reference. `ok` says whether they agree."""
-    config = load(arguments, settings)
+    config = _with_code(arguments, settings, trust_code, only="grpo.tools")
     from sapwood._commands.verify import verify
 
     return verify(config)
@@ -57,9 +56,7 @@ def eval(
 ) -> dict[str, Any]:
     """Loss, exact match and `eval.metrics` of a run's result, or a model, on `data.eval`. `predictions` names a file
     for each reply beside its expected answer."""
-    config = load(arguments, settings)
-    if not trust_code:
-        refuse_a_runs_own_code(config, arguments, settings)
+    config = _with_code(arguments, settings, trust_code)
     from sapwood._commands.evaluate import evaluate
 
     return evaluate(config, run_folder(arguments), Path(predictions) if predictions else None)
@@ -124,3 +121,12 @@ def import_config(*source: Pathish, devices: int | None = None) -> str:
     from sapwood._config.others.translate import translate
 
     return translate([os.fspath(word) for word in source], devices)
+
+
+def _with_code(
+    arguments: tuple[Argument, ...], settings: dict[str, Any], is_trusted: bool, only: str | None = None
+) -> Config:
+    config = load(arguments, settings)
+    if not is_trusted:
+        refuse_a_runs_own_code(config, arguments, settings, only)
+    return config

@@ -16,6 +16,10 @@ class Refused(SapwoodError):
     exit_status = 2
 
 
+class UsersCodeFailed(SapwoodError):
+    """A reward or a scorer failed. The weights are sound, so the run saves them."""
+
+
 class Stopped(SapwoodError):
     """A signal asked the run to stop, and it has."""
 

@@ -1,5 +1,6 @@
 """`make test-gpu`: the tuned path on a real GPU, against the plain reference. Needs no network."""
 
+import methods
 import pytest
 import tiny
 import torch
@@ -69,6 +70,11 @@ def test_decoding_in_graphs_agrees_with_the_training_pass(job, models, family, p
     scoring = {"data.eval": 0.3, "eval.metrics": "exact_match", "precision": precision}
     assert sapwood.verify(job, scoring, model=models(family, **WIDE))["sampling"]["ok"]
     assert "eval_exact_match" in sapwood.train(job, scoring, model=models(family, **WIDE))
+
+
+@pytest.mark.parametrize("name", methods.NAMES)
+def test_every_method_verifies(job, models, tmp_path, name):
+    assert sapwood.verify(job | methods.settings(name, tmp_path, models("gemma2", **WIDE)))["ok"]
 
 
 def test_a_step_never_waits_for_the_device_before_its_end(job, monkeypatch):

@@ -10,6 +10,7 @@ from itertools import cycle, pairwise
 from pathlib import Path
 
 import matrix
+import methods
 import pytest
 import standin
 import tiny
@@ -166,6 +167,24 @@ def test_decoding_replays_as_a_graph_with_one_wait_for_eight_tokens(models, chat
     for case, result in zip(cases, train_on(gpu, cases, tmp_path), strict=True):
         assert "error" not in result, f"{case}\n{result['error']}"
         assert result["bursts"] and all(one == {"steps": 8, "waits": 1, "replays": 8} for one in result["bursts"]), case
+
+
+def test_every_method_takes_its_steps(models, tmp_path):
+    """All that is read back is zero, so every group's rewards are flat unless they go by the sample's number."""
+    (file := tmp_path / "mine.py").write_text("def count(completions):\n    return list(range(len(completions)))\n")
+    ways = zip(
+        methods.NAMES, cycle(["lora", "all", "qlora"]), cycle(["alone", "sharded", "tensor", "context"]), strict=False
+    )
+    cases = [
+        methods.settings(name, tmp_path, models("gemma2", hidden_size=48))
+        | {key: value for key, value in TRAINED[trained].items() if key != "new_tokens"}
+        | {"model": str(models("llama")), "steps": 2, "batch.examples": 4, "attention": "tiled"}
+        | {f"parallel.{key}": value for key, value in LAYOUTS["alone" if name in methods.SAMPLING else layout].items()}
+        | ({"grpo.rewards": f"{file}:count"} if name in ("grpo", "gspo-kl") else {})
+        for name, trained, layout in ways
+    ]
+    for case, result in zip(cases, train_on("H100", cases, tmp_path), strict=True):
+        assert "error" not in result and not result["warnings"], f"{case}\n{result.get('error')}"
 
 
 @pytest.mark.parametrize("name", ["8b-lora", "7b-qlora-t4"])

@@ -147,7 +147,6 @@ def test_a_dotted_path_leads_into_a_column():
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
-        ({"prompt": "2+2?", "completion": "5", "label": False}, "takes KTO"),
         ({"messages": [QUESTION, FOUR], "images": ["dots.png"]}, "only text"),
         ({"messages": [parts("user", {"image": {"format": "png"}}), FOUR]}, "only text"),
         ({"messages": [QUESTION, FOUR], "sample_weight": 0.5}, "might say what to train on"),

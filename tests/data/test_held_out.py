@@ -51,7 +51,7 @@ def test_no_setting_and_no_file_format_moves_a_row(job, tmp_path):
 @pytest.mark.parametrize("split", ["rows", "stored tokens"])
 def test_a_stored_run_keeps_its_rows_whatever_is_overridden(job, tmp_path, monkeypatch, capsys, split):
     with monkeypatch.context() as patch:
-        patch.setattr(train.Job, "of_run", lambda config, _: Job(config, split=split))
+        patch.setattr(train.Job, "of_run", lambda config, _, **__: Job(config, split=split))
         run = sapwood.train(job)["output"]
     assert ("split" in Run(Path(run)).record()) == (split == "rows")
     held, trained = scored_lines(run, tmp_path / "a.jsonl")

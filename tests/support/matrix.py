@@ -124,7 +124,7 @@ class Session:
         mesh = mesh or alone()
         job, plan = planned(*settings, layout=mesh.layout)
         weights = ChainedSource(InMemorySource(moved_adapters(shapes_of(job.spec.meta_model))), job.initial_weights())
-        self.config, self.objective = job.config, SFT(job.config)
+        self.job, self.config, self.objective = job, job.config, SFT(job.config)
         self.runner = runner.ModelRunner(job.spec, weights, job.config, change(plan), mesh)
         self.optimizer = Optimizer(self.runner.weights, job.config.optimizer, mesh, plan.offloads("optimizer"))
 
@@ -133,6 +133,12 @@ class Session:
         self.objective = DPO(self.config)
         if self.objective.reference:
             self.objective.reference.add(pairs, self.runner.score(Batch(0, pairs)))
+
+    def own_batches(self):
+        """The job's, for the objective that its settings and data imply."""
+        self.objective, sampler = self.job.objective, self.job.sampler(self.runner)
+        self.job.give_the_objective_its_models(self.runner)
+        return (sampler.sample(batch).batch if sampler else batch for batch in self.job.batches())
 
     def forward_backward(self, batch):
         self.optimizer.zero_grad()
@@ -152,20 +158,29 @@ def run_case(world, mesh, settings, holds_weights=True):
     def parts(tensors):
         return {name: (region_of(weights[name]), local(t).detach().clone()) for name, t in tensors.items()}
 
-    if "dpo" in settings:
+    batches = session.own_batches() if "data.train" in settings else pair_steps() if "dpo" in settings else steps()
+    if "dpo" in settings and "data.train" not in settings:
         session.use_dpo([pair for batch in pair_steps() for pair in batch.examples])
-    for batch in pair_steps() if "dpo" in settings else steps():
+    for batch in batches:
         result = session.forward_backward(batch)
         gradients = parts({name: gradient / result.loss_scale for name, gradient in session.gradients().items()})
         session.optimizer.step(LR, result.grad_norm, result.loss_scale)
         session.runner.balance_experts()
         biases = [bias.tolist() for bias in session.runner.model.balancing_biases.values()]
-        reading = meter.read(batch, result.forests, is_last=True)
+        reading = meter.read(batch, result.forests, may_be_short=True)
         flops = reading["tflops_per_device"] * reading["seconds"] * world.size
         found.append(
-            {**result.metrics, "norm": result.grad_norm, "gradients": gradients, "flops": flops, "biases": biases}
+            {
+                **result.metrics,
+                **batch.metrics,
+                "norm": result.grad_norm,
+                "gradients": gradients,
+                "flops": flops,
+                "biases": biases,
+            }
         )
-    return {"steps": found, "weights": parts(weights), "samples": samples(world, session.runner, holds_weights)}
+    sampled = None if "data.train" in settings else samples(world, session.runner, holds_weights)
+    return {"steps": found, "weights": parts(weights), "samples": sampled}
 
 
 def samples(world, runner, holds_weights):

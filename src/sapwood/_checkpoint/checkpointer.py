@@ -28,6 +28,7 @@ class Checkpointer:
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[str | None] | None = None
         self._staged: dict[str, Part] = {}
+        self.last_step: int | None = None  # that it was asked to save
         self._last = time.monotonic()
 
     def __enter__(self) -> Self:
@@ -50,7 +51,7 @@ class Checkpointer:
         """Every rank calls it."""
         self.wait()
         self._stage(parts)
-        self._last = time.monotonic()
+        self._last, self.last_step = time.monotonic(), state["step"]
         self._writing = self._thread.submit(self._write, state)
 
     def wait(self) -> str | None:

@@ -20,7 +20,11 @@ _DECISIVE = {
     "schedule": True,
     "lora": True,
 }
-_CONTENTS = {"data": "the training data, as tokenized", "base": "the base model", "reference": "dpo.reference"}
+_CONTENTS = {
+    "data": "the training data, as tokenized",
+    "base": "the base model",
+    "reference": "dpo.reference or distill.teacher",
+}
 
 Identity = dict[str, Any]
 

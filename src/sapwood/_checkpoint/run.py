@@ -19,6 +19,7 @@ from sapwood._runtime.world import World
 
 FORMAT = 1
 _RECORD, _METRICS, _LOCK = "run.json", "metrics.jsonl", ".lock"
+_SAMPLES = "samples.jsonl"
 _SECONDS_FOR_THE_LOCK = 5
 
 
@@ -81,17 +82,28 @@ class Run:
         return sorted(found, key=step_of, reverse=True)
 
     def metrics(self) -> list[dict[str, Any]]:
+        return list(self._lines(_METRICS))
+
+    def samples(self) -> Iterator[dict[str, Any]]:
+        return self._lines(_SAMPLES)
+
+    def _lines(self, name: str) -> Iterator[dict[str, Any]]:
         """Without a last line that is still being written, or that a crash tore."""
-        entries = []
-        with suppress(FileNotFoundError):
-            for line in (self.folder / _METRICS).read_bytes().splitlines():
+        with suppress(FileNotFoundError), (self.folder / name).open("rb") as file:
+            for line in file:
                 with suppress(ValueError):
-                    entries.append(json.loads(line))
-        return entries
+                    yield json.loads(line)
 
     def log(self, entry: dict[str, Any]) -> None:
         with (self.folder / _METRICS).open("a") as file:
             file.write(json.dumps(entry, allow_nan=False) + "\n")
+
+    def log_samples(self, lines: list[dict[str, Any]]) -> None:
+        """A full disk is reported for the metrics."""
+        if not lines:
+            return
+        with suppress(OSError), (self.folder / _SAMPLES).open("a") as file:
+            file.writelines(json.dumps(line) + "\n" for line in lines)
 
     def sync_metrics(self) -> None:
         _files.sync(self.folder / _METRICS)
@@ -100,6 +112,9 @@ class Run:
         """Forgets what came after this step, which is about to be done again."""
         kept = [entry for entry in self.metrics() if entry["step"] <= step and step]
         _files.write_text(self.folder / _METRICS, "".join(json.dumps(entry) + "\n" for entry in kept))
+        if (self.folder / _SAMPLES).exists():
+            with _files.drafting_file(self.folder / _SAMPLES) as draft, draft.open("w") as file:
+                file.writelines(json.dumps(line) + "\n" for line in self.samples() if line["step"] <= step)
         for folder in self.checkpoints():
             if step_of(folder) > step:
                 remove_checkpoint(folder)

@@ -20,7 +20,7 @@ from sapwood._console import is_first_rank, printable
 from sapwood._errors import SapwoodError
 
 app = typer.Typer(
-    help="Train language models: pretraining, fine-tuning, LoRA and preference tuning, with one config.\n\n"
+    help="Train language models: pretraining, fine-tuning, LoRA, preference tuning, distillation and RL.\n\n"
     "Commands take an optional YAML file and then dotted.key=value overrides:\n\n"
     "sapwood train model=HuggingFaceTB/SmolLM2-135M-Instruct data.train=chats.jsonl lora.rank=16 output=runs/a",
     no_args_is_help=True,
@@ -39,7 +39,7 @@ Settings = Annotated[list[str] | None, _arguments("[CONFIG]", "A YAML file or a 
 Target = Annotated[list[str], _arguments("RUN_OR_MODEL", "A run's folder, a model or a YAML file")]
 Run = Annotated[list[str], _arguments("RUN", "A run's folder")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on standard output.")]
-TrustCode = Annotated[bool, typer.Option("--trust-code", help="Run the scorers that a run folder's config names.")]
+TrustCode = Annotated[bool, typer.Option("--trust-code", help="Run the code that a run folder's config names.")]
 
 
 def _print(command: Callable[[], dict[str, Any]], as_json: bool, show: Callable[[dict[str, Any]], None]) -> Any:
@@ -60,28 +60,30 @@ def train(settings: Settings = None, trust_code: TrustCode = False) -> None:
 def data(
     settings: Settings = None,
     show: Annotated[int, typer.Option(metavar="N", help="Print the first N examples, with their targets marked.")] = 0,
+    trust_code: TrustCode = False,
     as_json: Json = False,
 ) -> None:
     """Check and tokenize the data, and show what will be trained on."""
-    _print(lambda: _api.data(*settings or (), show=show), as_json, tables.data)
+    _print(lambda: _api.data(*settings or (), show=show, trust_code=trust_code), as_json, tables.data)
 
 
 @app.command()
 def plan(
     settings: Settings = None,
     gpu: Annotated[str | None, typer.Option(metavar="4xT4", help="Plan for these GPUs, not for this machine.")] = None,
+    trust_code: TrustCode = False,
     as_json: Json = False,
 ) -> None:
     """Say whether the run fits, with which choices, and how long it takes. Loads no weights."""
     gc.disable()  # it makes no tensors, and the collector would slow the imports that are most of its time
-    if not _print(lambda: _api.plan(*settings or (), gpu=gpu), as_json, tables.plan)["fits"]:
+    if not _print(lambda: _api.plan(*settings or (), gpu=gpu, trust_code=trust_code), as_json, tables.plan)["fits"]:
         raise typer.Exit(2)
 
 
 @app.command()
-def verify(settings: Settings = None, as_json: Json = False) -> None:
+def verify(settings: Settings = None, trust_code: TrustCode = False, as_json: Json = False) -> None:
     """Compare this config's loss and gradients with a plain reference."""
-    if not _print(lambda: _api.verify(*settings or ()), as_json, tables.verification)["ok"]:
+    if not _print(lambda: _api.verify(*settings or (), trust_code=trust_code), as_json, tables.verification)["ok"]:
         raise typer.Exit(1)
 
 

@@ -7,7 +7,13 @@ from sapwood._console import count, duration, printable, size
 Result = dict[str, Any]
 _BAR = 30
 _LISTED, _LONGEST = 10, 80
-_SHARES = {"tool_call_match": "Tool calls right", "chosen_preferred": "Chosen preferred"}
+_SCORES = {
+    "loss": ("Loss", ".4f"),
+    "perplexity": ("Perplexity", ",.3f"),
+    "exact_match": ("Exact match", ".1%"),
+    "tool_call_match": ("Tool calls right", ".1%"),
+    "chosen_preferred": ("Chosen preferred", ".1%"),
+}
 
 
 def _rows(*rows: tuple[str, object]) -> None:
@@ -64,19 +70,10 @@ def evaluation(result: Result) -> None:
     for name, found in (*sets.items(), ("all together", result)):
         if sets:
             print(f"\n{name}")
-        match = found["exact_match"]
-        _rows(
-            ("Examples", f"{found['examples']:,}"),
-            ("Loss", f"{found['loss']:.4f}"),
-            ("Perplexity", f"{found['perplexity']:,.3f}"),
-            ("Exact match", "none: plain text has no answers" if match is None else f"{match:.1%}"),
-            *((title, f"{found[key]:.1%}") for key, title in _SHARES.items() if found[key] is not None),
-            *(
-                (key, "none" if found[key] is None else f"{found[key]:.4f}")
-                for key in found["metrics"]
-                if key != "exact_match"
-            ),
-        )
+        rows = [(title, format(found[key], how)) for key, (title, how) in _SCORES.items() if found[key] is not None]
+        others = [key for key in found["metrics"] if key != "exact_match"]
+        rows += [(key, "none" if found[key] is None else f"{found[key]:.4f}") for key in others]
+        _rows(("Examples", f"{found['examples']:,}"), *rows)
         if found["labels"] and (found is not result or not sets):
             _labels(found["labels"])
 

@@ -29,6 +29,8 @@ def chat(
 ) -> str:
     """`show_reply` is given the reply to `prompt` piece by piece, as it comes."""
     files = ModelFiles.of_result(config, run)
+    if files.base.labels:
+        raise Refused("This model has a scoring head, and doesn't chat. Use `sapwood predict`.")
     template, replying, inference = files.template, Replying(files, split_of_run(run)), Inference.here(files)
     tools = _tools(tools_file, template) if tools_file else None
     if config.sampling.samples > 1:

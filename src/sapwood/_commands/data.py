@@ -17,5 +17,7 @@ def data(config: Config, show: int) -> dict[str, Any]:
     summary.warn_of_repeats(result, 0 if config.steps else config.epochs)
     if show:
         examples = summary.first_examples(job.data, show)
-        result["shown"] = [summary.as_text(example, job.files.template.tokenizer) for example in examples]
+        result["shown"] = [
+            summary.as_text(example, job.files.template.tokenizer, job.data.task) for example in examples
+        ]
     return result

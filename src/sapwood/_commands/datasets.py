@@ -27,4 +27,4 @@ def prepare_data(files: ModelFiles, eval_only: bool = False, split: Split = "row
         if base.config.model_type == "gpt2":
             raise Refused(made_for)
         warn(made_for)
-    return prepare(data, files.template, rules, eval_only, split, quiet)
+    return prepare(data, files.template, rules, eval_only, split, quiet, files.task)

@@ -10,6 +10,7 @@ import numpy as np
 
 from sapwood import _files
 from sapwood._commands.datasets import split_of_run
+from sapwood._commands.evaluate_scores import evaluate_scores
 from sapwood._commands.held_out import evaluation_sets
 from sapwood._commands.model_files import ModelFiles
 from sapwood._commands.replying import Inference, Replying
@@ -44,11 +45,15 @@ class _Tally:
 def evaluate(config: Config, run: Path | None, predictions: Path | None) -> dict[str, Any]:
     if predictions and (predictions.exists() or not predictions.absolute().parent.is_dir()):
         raise Refused(f"--predictions takes a new file in a folder that exists, which {predictions} isn't.")
-    files = ModelFiles.of_result(config, run)
+    files = ModelFiles.of_result(config.model_copy(update={"distill": None}), run)  # the student, on the data's replies
     tokenizer = files.template.tokenizer  # first, since a misspelt run has no data.eval either
     if config.data.eval is None:
         raise Refused("data.eval isn't set. Name the rows to evaluate on, as in data.eval=test.jsonl")
     scorers, (datasets, trained) = Scorers(config.eval.scorers), evaluation_sets(files, run)
+    if files.task.kind != "replies":
+        if config.eval.scorers:
+            raise Refused("eval.metrics is for replies that the data has. This run is scored as it was in training.")
+        return evaluate_scores(files, datasets, predictions) | {"trained_examples": trained}
     replying, inference = Replying(files, split_of_run(run)), Inference.here(files)
     questions = {name: replying.questions(dataset) for name, dataset in datasets.items()}
     if (predictions or config.eval.scorers) and not any(questions.values()):
@@ -80,14 +85,17 @@ def _losses(model: CausalLM, config: Config, dataset: TokenDataset) -> _Tally:
 
 
 def _score(model: CausalLM, packer: ForestPacker, examples: list[Example], tally: _Tally) -> None:
-    """A rejected reply doesn't count towards the loss."""
+    """A reply that is rejected, or labelled undesirable, doesn't count towards the loss."""
+    tally.examples, examples = (
+        tally.examples + len(examples),
+        [one for one in examples if one.is_desirable is not False],
+    )
     log_probs, targets = np.zeros((2, sum(len(example.sequences()) for example in examples)))
     for forest in packer.forests(examples):
         np.add.at(log_probs, forest.target_sequences, model(model.prepare_inputs(forest)).log_probs.cpu().numpy())
         np.add.at(targets, forest.target_sequences, 1)
     rejected = rejected_sequences(examples)
     means = log_probs / targets.clip(1)
-    tally.examples += len(examples)
     tally.loss -= float(np.delete(log_probs, rejected).sum())
     tally.targets += int(np.delete(targets, rejected).sum())
     tally.preferred += (means[rejected - 1] > means[rejected]).tolist()
@@ -95,7 +103,7 @@ def _score(model: CausalLM, packer: ForestPacker, examples: list[Example], tally
 
 def _predictions(name: str, tally: _Tally, config: Config, tokenizer: Tokenizer) -> list[dict[str, Any]]:
     rows = []
-    for number, (question, sample, text, _) in enumerate(tally.answers):
+    for number, (question, sample, text, *_) in enumerate(tally.answers):
         row: dict[str, Any] = {"set": name, "file": question.file, "line": question.line}
         row |= {"sample": sample} if config.sampling.samples > 1 else {}
         row |= {"prompt": tokenizer.decode(question.context.tolist()), "expected": question.expected}
@@ -107,7 +115,7 @@ def _predictions(name: str, tally: _Tally, config: Config, tokenizer: Tokenizer)
 
 
 def _metrics(config: Config, tokenizer: Tokenizer, *sets: _Tally) -> dict[str, Any]:
-    loss = sum(one.loss for one in sets) / sum(one.targets for one in sets)
+    loss = sum(one.loss for one in sets) / max(sum(one.targets for one in sets), 1)
     answers = [answer for one in sets for answer in one.answers]
     scores = {title: mean_of([score for one in sets for score in one.scores[title]]) for title in config.eval.scorers}
     has_labels = answers and (

@@ -31,7 +31,7 @@ def evaluation_sets(files: ModelFiles, run: Path | None) -> tuple[dict[str, Toke
     try:
         if not is_own_fraction and record["data"]["tokens"] > _MOST_TOKENS_PREPARED:
             raise Refused("it is too large")
-        own = prepare_data(ModelFiles.of_result(as_run, run), split=split, quiet=True)
+        own = prepare_data(ModelFiles.of_result(as_run, run, record), split=split, quiet=True)
     except Refused as refusal:
         say(f"The rows weren't compared with the run's training data: {first_line(refusal)}")
         return datasets, None

@@ -1,13 +1,16 @@
 """A config resolved for training: its model, its data and its objective, each worked out on first use."""
 
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from sapwood._checkpoint.resume import checkpoints_at
 from sapwood._checkpoint.run import Run
 from sapwood._commands.datasets import prepare_data, split_of
+from sapwood._commands.frozen import plan_for, with_the_same_tokens
 from sapwood._commands.model_files import ModelFiles
 from sapwood._commands.replying import Replying
+from sapwood._commands.rollouts import RolloutSetup
 from sapwood._config.schema import Config
 from sapwood._data.batches import StoredBatches
 from sapwood._data.prepare import Datasets, Split
@@ -19,6 +22,8 @@ from sapwood._models.sources import TensorSource
 from sapwood._models.spec import ModelSpec
 from sapwood._objectives.base import Objective
 from sapwood._objectives.registry import objective_for
+from sapwood._training.runner import ModelRunner
+from sapwood._training.sampled import Sampler
 
 _BIAS_RATE = 1e-3  # DeepSeek-V3's
 _BALANCE_WEIGHT = 1e-3  # for a config that states none
@@ -28,20 +33,28 @@ class Job:
     """Only commands hold one. They pass its parts to the packages below, never the whole."""
 
     def __init__(
-        self, config: Config, revisions: dict[str, str] | None = None, is_sketch: bool = False, split: Split = "rows"
+        self,
+        config: Config,
+        revisions: dict[str, str] | None = None,
+        is_sketch: bool = False,
+        split: Split = "rows",
+        noted: dict[str, Any] | None = None,
     ) -> None:
         """The other arguments are those of `ModelFiles`."""
-        self.files = ModelFiles(config, dict(revisions or {}), is_sketch, is_format_1=split != "rows")
+        self.files = ModelFiles(config, dict(revisions or {}), is_sketch, is_format_1=split != "rows", noted=noted)
         self.config, self.split = self.files.config, split
 
     @classmethod
-    def of_run(cls, config: Config, record: dict[str, Any]) -> "Job":
-        """As the run with this record has it. A new branch holds out the rows that its parent did."""
+    def of_run(cls, config: Config, record: dict[str, Any], trains: bool = False) -> "Job":
+        """As the run with this record has it. A new branch holds out the rows that its parent did.
+
+        Unless it `trains`, its labels and tools are the record's.
+        """
         split = split_of(record)
         if not record and config.resume_from:
             parent = Run(checkpoints_at(config.resume_from)[0].parent.parent)
             split = "rows" if split_of(parent.record()) == "rows" else "tokens"
-        return cls(config, record.get("revisions"), split=split)
+        return cls(config, record.get("revisions"), split=split, noted=None if trains else record)
 
     @cached_property
     def spec(self) -> ModelSpec:
@@ -75,7 +88,7 @@ class Job:
     @cached_property
     def questions(self) -> dict[str, list[Question]]:
         """By evaluation set, if the run scores replies."""
-        if not self.config.eval.scorers:
+        if not self.config.eval.scorers or self.data.task.kind != "replies":
             return {}
         if not self.data.evals:
             raise Refused("eval.metrics and eval.best score the replies to data.eval, which isn't set.")
@@ -83,6 +96,38 @@ class Job:
         if not any(found.values()):
             raise Refused("eval.metrics and eval.best score replies, and data.eval is plain text, which has none.")
         return found
+
+    @cached_property
+    def teacher(self) -> ModelSpec | None:
+        name = self.objective.frozen_model
+        return with_the_same_tokens(self.files, name, "distill.teacher") if name else None
+
+    @cached_property
+    def frozen_spec(self) -> ModelSpec | None:
+        """Of the model that is in memory beside the one that trains, if there is one."""
+        if not self.objective.needs_frozen:
+            return None
+        return self.teacher or replace(self.spec, is_frozen=True, load_balance=0.0)
+
+    @cached_property
+    def sampling(self) -> RolloutSetup | None:
+        """If the run trains on its own samples. It loads the rewards' code."""
+        if not self.config.samples_to_train:
+            return None
+        return RolloutSetup(
+            self.files, self.replying, [*self.data.whole, *self.data.evals.values()], self.batches().total
+        )
+
+    def sampler(self, runner: ModelRunner) -> Sampler | None:
+        return Sampler(runner, self.sampling.rollouts, self.sampling.generator) if self.sampling else None
+
+    def give_the_objective_its_models(self, runner: ModelRunner) -> None:
+        """Every rank calls it. It loads the frozen model, if there is one, in the runner's layout."""
+        self.objective.policy, teacher, mesh = runner, self.teacher, runner.mesh
+        if spec := self.frozen_spec:
+            weights = mesh.world.rank0_first(lambda: initial_weights(teacher) if teacher else self.initial_weights())
+            plan = plan_for(spec, runner.plan, is_teacher=bool(teacher))
+            self.objective.frozen = ModelRunner(spec, weights, self.config, plan, mesh)
 
     @property
     def peak_lr(self) -> float:

@@ -1,5 +1,6 @@
 """The model that a config names: its config, tokenizer and chat template, each fetched on first use."""
 
+import json
 import logging
 from dataclasses import replace
 from functools import cached_property
@@ -9,17 +10,21 @@ from typing import Any
 from sapwood._config.load import load
 from sapwood._config.schema import Columns, Config, Lora
 from sapwood._console import on_terminal, say, warn
-from sapwood._data.prepare import columns_for
+from sapwood._data.prepare import columns_for, labels_in
+from sapwood._data.tasks import Task
 from sapwood._data.template import Template, template_source
 from sapwood._data.tokenizer import Tokenizer
 from sapwood._errors import Refused
 from sapwood._export.huggingface import Origin
+from sapwood._generation.tools import definitions_of
 from sapwood._models.families.registry import TUNED_IN_FORMAT_1
 from sapwood._models.overrides import overridden
 from sapwood._models.peft_config import lora_of, trained_rows
 from sapwood._models.pretrained import NOWHERE, PretrainedModel, find_pretrained
 from sapwood._models.ties import reason_to_untie
 from sapwood._models.tokens import add_tokens, has_tokenizer, load_tokenizer
+
+_MOST_LABELS = 10_000
 
 
 class ModelFiles:
@@ -31,12 +36,14 @@ class ModelFiles:
         revisions: dict[str, str] | None = None,
         is_sketch: bool = False,
         is_format_1: bool = False,
+        noted: dict[str, Any] | None = None,
     ) -> None:
         """`revisions` pins hub models by name, and gains those that are found. A sketch needs no tokenizer.
 
         A run of format 1 keeps its kind of model. It also tied the head whenever config.json did.
+        What a run has `noted` of its labels and tools stands in for reading its data and running its code.
         """
-        self._is_format_1 = is_format_1
+        self._is_format_1, self._noted = is_format_1, noted or {}
         self._must_tie = is_format_1 or config.overrides.get("tie_word_embeddings") is True
         self.config, self.revisions, self._is_sketch = config, {} if revisions is None else revisions, is_sketch
         _quiet_libraries()
@@ -44,11 +51,11 @@ class ModelFiles:
             self._continue_adapter(config.lora, self._found.adapter)
 
     @classmethod
-    def of_result(cls, config: Config, run: Path | None) -> "ModelFiles":
+    def of_result(cls, config: Config, run: Path | None, noted: dict[str, Any] | None = None) -> "ModelFiles":
         """For using a model. A run stands for its result, which carries the tokenizer and template that it had."""
         if run is None:
-            if config.lora or config.init == "random":
-                raise Refused("lora and init say how to train. To use the result, name the run's folder instead.")
+            if config.lora or config.init == "random" or config.head:
+                raise Refused("lora, init and head say how to train. To use the result, name the run's folder instead.")
             return cls(config)
         as_run = load([run])
         changes: dict[str, object] = {"lora": None, "init": "pretrained"}
@@ -60,7 +67,7 @@ class ModelFiles:
                 changes["tokenizer"] = None
             if config.data.chat_template == as_run.data.chat_template != "none":
                 changes["data"] = config.data.model_copy(update={"chat_template": None})
-        return cls(config.model_copy(update=changes))
+        return cls(config.model_copy(update=changes), noted=noted)
 
     def _find(self, name: str) -> PretrainedModel:
         asked = self.config.revision if name == self.config.model else None
@@ -119,10 +126,44 @@ class ModelFiles:
                 *(["vocab_size_per_layer_input"] if hasattr(base.text_config, "vocab_size_per_layer_input") else []),
             )
             base = base.with_text_changed(dict.fromkeys(tables, max(spellings) + 1))
+        base = self._with_the_head_asked_for(base)
         if config.init == "pretrained" and not self._must_tie and (reason := reason_to_untie(base)):
             say(f"The head and the embedding are kept apart, though the model's config ties them: {reason}.")
             base = replace(base, unties=True)
         return replace(base, spellings=spellings, must_tie=self._must_tie, is_format_1=self._is_format_1)
+
+    def _with_the_head_asked_for(self, base: PretrainedModel) -> PretrainedModel:
+        config = self.config
+        if base.labels and config.head not in (None, "reward" if len(base.labels) == 1 else "classify"):
+            raise Refused(f"head={config.head}, but {base.name} already has a head of the other kind.")
+        if base.labels and (config.grpo or config.distill):
+            raise Refused(f"{base.name} has a scoring head, and grpo and distill train language models.")
+        if base.labels or not config.head:
+            return base
+        padding = base.settings.get("pad_token_id")
+        if padding is None and not self.lacks_tokenizer:
+            tokenizer = self._tokenizer[0]
+            padding = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+        return base.with_a_head(("reward",) if config.head == "reward" else self._labels(base), padding)
+
+    def _labels(self, base: PretrainedModel) -> tuple[str, ...]:
+        if noted := self._noted.get("labels"):
+            return tuple(noted)
+        if not self.config.data.train:  # for a plan
+            return ("0", "1")
+        return labels_in(self.config.data, min(_MOST_LABELS, base.text_config.vocab_size))
+
+    @cached_property
+    def task(self) -> Task:
+        """What its rows are read as."""
+        config, labels = self.config, self.base.labels
+        if labels:
+            return Task(
+                "reward" if len(labels) == 1 else "classify", labels=labels, padding=self.base.config.pad_token_id
+            )
+        if not (config.grpo and config.grpo.tools):
+            return Task("prompts" if config.samples_to_train else "replies")
+        return Task("prompts", self._noted.get("tools") or json.dumps(definitions_of(config.grpo.tools)))
 
     def _settings_for_an_architecture(self, base: PretrainedModel) -> dict[str, Any]:
         from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as classes

@@ -7,9 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from sapwood._commands.frozen import check_teacher, plan_for
 from sapwood._commands.job import Job
+from sapwood._commands.rollouts import reward_models
 from sapwood._config.load import load
 from sapwood._config.parallel_dims import ParallelDims
+from sapwood._config.plan import Plan
 from sapwood._config.schema import Config, Lora
 from sapwood._console import size, warn
 from sapwood._data.packer import ForestPacker
@@ -17,6 +20,7 @@ from sapwood._data.prepare import rules_for
 from sapwood._errors import Refused
 from sapwood._planner import advice
 from sapwood._planner.hardware import Hardware, described, present
+from sapwood._planner.memory import ForestLoad, MemoryModel
 from sapwood._planner.param_stats import ParamStats
 from sapwood._planner.planner import PlanEstimate, Workload, choose_plan
 from sapwood._planner.sampling import SamplingLoad
@@ -47,7 +51,7 @@ class Planner:
         if hardware.kind == "cpu" and hardware.count == 1:  # ranks on one machine divide its memory
             hardware = replace(hardware, count=int(os.environ.get("LOCAL_WORLD_SIZE", layout.devices)))
         self._job, self._hardware, self._layout = job, hardware, layout
-        self._stats = cache(self._count)
+        self._stats, self._frozen_stats = cache(self._count), cache(self._count_frozen)
 
     def _count(self, lora: Lora | None, tensor: int) -> ParamStats:
         spec = self._job.spec if lora == self._job.spec.lora else replace(self._job.spec, lora=lora)
@@ -69,18 +73,59 @@ class Planner:
         (forest,) = ForestPacker(most, config.batch.share_prefixes).forests(examples)
         computed = len(forest) / sum(map(len, examples))
         predicting = min(2 * len(np.unique(forest.target_nodes)) / len(forest), 1)
-        run_tokens = round(batches.end * mean)
-        return Workload(
-            longest, most, min(mean, longest), batches.total, run_tokens, computed, predicting, self._sampling_load()
+        work = Workload(
+            longest, most, min(mean, longest), batches.total, round(batches.end * mean), computed, predicting
+        )
+        work = self._with_samples(work) if config.samples_to_train else replace(work, sampling=self._scoring_load())
+        if job.teacher:
+            check_teacher(job.teacher, job.spec, self._layout, config.is_quantized, work.longest)
+        return replace(work, logit_copies=job.objective.logit_copies, other_bytes=self._other_bytes)
+
+    def _with_samples(self, prompts: Workload) -> Workload:
+        """As if every reply reached its limit."""
+        config, context = self._job.config, self._job.files.base.context
+        samples, reply = config.grpo.group_size if config.grpo else 1, min(config.most_new_tokens, context - 1)
+        in_a_step = config.batch.examples or -(-prompts.step_tokens // round(prompts.mean_length))
+        length = prompts.mean_length + reply
+        return replace(
+            prompts,
+            longest=min(prompts.longest + reply, context),
+            step_tokens=samples * (prompts.step_tokens + in_a_step * reply),
+            mean_length=min(length, context),
+            run_tokens=round((prompts.steps or 0) * in_a_step * samples * length),
+            computed=(prompts.computed * prompts.mean_length / samples + reply) / length,
+            predicting=1.0,
+            sampling=SamplingLoad(max(in_a_step * samples, self._most_evaluated()), prompts.longest, reply),
         )
 
-    def _sampling_load(self) -> SamplingLoad | None:
+    def _most_evaluated(self) -> int:
+        return max(
+            (min(len(one), self._job.config.eval.limit or len(one)) for one in self._job.data.evals.values()), default=0
+        )
+
+    def _scoring_load(self) -> SamplingLoad | None:
         if not self._job.questions:
             return None
         sets, replying = self._job.questions.values(), self._job.replying
         longest = max(len(question.context) for own in sets for question in own)
         replies = max(map(len, sets)) * self._job.config.sampling.samples
         return SamplingLoad(replies, longest, max(map(replying.most_tokens, sets)))
+
+    @cached_property
+    def _reward_models_bytes(self) -> int:
+        return sum(model.inference.weight_bytes for model in reward_models(self._job.files).values())
+
+    def _count_frozen(self, tensor: int, is_nf4: bool) -> ParamStats:
+        assert self._job.frozen_spec
+        return ParamStats.of(self._job.frozen_spec.meta_model, tensor, is_nf4)
+
+    def _other_bytes(self, plan: Plan, load: ForestLoad) -> float:
+        """Of the reward models, and of a teacher or a reference."""
+        if not (spec := self._job.frozen_spec):
+            return self._reward_models_bytes
+        own = plan_for(spec, plan, is_teacher=bool(self._job.teacher))
+        frozen = MemoryModel(self._frozen_stats(plan.layout.tensor, own.is_nf4), "adamw", own, load)
+        return self._reward_models_bytes + frozen.as_a_frozen_model()
 
     def _estimate(self, config: Config, layout: ParallelDims, frugal: bool = False) -> PlanEstimate:
         work = self.work

@@ -8,6 +8,7 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
+from sapwood._commands.asking import Asking
 from sapwood._commands.datasets import split_of_run
 from sapwood._commands.model_files import ModelFiles
 from sapwood._commands.ranks import Result, on_every_device
@@ -16,15 +17,13 @@ from sapwood._config.parallel_dims import ParallelDims
 from sapwood._config.plan import Plan, SamplingPlan
 from sapwood._config.schema import Config, Source
 from sapwood._console import count, progress, say, size, warn
-from sapwood._data.prompts import InputRow, Prompts
+from sapwood._data.prompts import Prompts
 from sapwood._data.records import BadRow
 from sapwood._data.sources import parts_of
+from sapwood._data.tasks import Task
 from sapwood._errors import Refused, Stopped
 from sapwood._export.journal import Journal
-from sapwood._export.predictions import IS_CUT, Outcome, check_target, write_predictions
-from sapwood._export.tables import Row
-from sapwood._generation.generator import Generator
-from sapwood._generation.replies import Reply, Request
+from sapwood._export.predictions import check_target, write_predictions
 from sapwood._hashing import digest
 from sapwood._kernels.compiling import Compiler
 from sapwood._models.causal_lm import CausalLM
@@ -67,7 +66,7 @@ def _predict(
     with progress("Predicting", total, done) as show, StopRequest(is_announced=False) as stop:
         while wave := list(islice(remaining, wave_size)):
             with use_model() as model:
-                asking = _Asking(prompts, replying.generator(model, plan), replying.most_tokens(), stop)
+                asking = Asking(prompts, replying.generator(model, plan), replying.most_tokens(), stop)
                 own = asking.outcomes(wave[world.rank :: world.size], partial(_advance, show, done, world.size))
             shares, signals = zip(*world.all_gather_object((own, stop.signal)), strict=True)
             if None not in shares:
@@ -93,7 +92,8 @@ def _prompts(files: ModelFiles, source: str, replying: Replying) -> Prompts:
     room_to_reply = max(map(len, replying.choices.values())) if replying.choices else 1
     ignored = tuple(name.strip().casefold() for name in files.config.data.ignore)
     parts = parts_of(Source(path=source), "eval")
-    return Prompts(parts, files.columns, files.template, files.base.context - room_to_reply, ignored)
+    task = files.task if files.base.labels else Task()  # with no tools, which `predict` doesn't run
+    return Prompts(parts, files.columns, files.template, task, files.base.context - room_to_reply, ignored)
 
 
 def _checked_count(prompts: Prompts, source: str) -> int:
@@ -102,7 +102,7 @@ def _checked_count(prompts: Prompts, source: str) -> int:
     for total, row in enumerate(prompts.rows(), 1):
         if total <= _ROWS_TRIED_FIRST:
             try:
-                prompts.tokens(row)
+                prompts.sequences(row)
             except BadRow as bad:
                 causes[bad.cause] += 1
     if not total:
@@ -116,11 +116,10 @@ def _checked_count(prompts: Prompts, source: str) -> int:
 
 def _shards(inference: Inference, ranks: int) -> int:
     """Each device has the whole model if that fits."""
+    if inference.files.config.memory.limit == "none":
+        return 1
     for shards in 1, ranks:
-        if (
-            inference.sampling(shards).total_bytes <= inference.room(shards)
-            or inference.files.config.memory.limit == "none"
-        ):
+        if inference.sampling(shards).total_bytes <= inference.room(shards):
             return shards
     raise Refused(
         f"The weights take {size(inference.weight_bytes)}, and with a cache don't fit {count(ranks, 'device')} of "
@@ -134,7 +133,8 @@ def _loaded(
     """Gives a context for each wave, within which this rank has a whole model."""
     if shards == 1:
         with world.sync_errors():
-            return partial(nullcontext, inference.load(weights, world.device))
+            whole = inference.load(weights, world.device)
+        return lambda: nullcontext(whole)
     say(f"The model is too large for one device, so its weights are sharded over {shards}, which is slow.")
     sharded = Plan(ParallelDims(shards=shards), inference.precision, 0, grouped_experts=inference.groups_experts)
     model, _ = parallelize(inference.spec, weights, sharded, Mesh(world, sharded.layout), Compiler(warn))
@@ -147,46 +147,3 @@ def _identity(files: ModelFiles, prompts: Prompts, replying: Replying, precision
     rows = [part.identity for part in prompts.parts], prompts.columns, prompts.ignored
     sampling = files.config.sampling.model_dump(exclude={"batch"}), files.config.seed, replying.most_tokens()
     return digest(model, precision, rows, sampling, replying.choices)
-
-
-class _Interrupted(Exception):
-    pass
-
-
-class _Asking:
-    """One rank's part of a wave."""
-
-    def __init__(self, prompts: Prompts, generator: Generator, most_tokens: int, stop: StopRequest) -> None:
-        self._prompts, self._generator, self._most_tokens, self._stop = prompts, generator, most_tokens, stop
-
-    def outcomes(self, rows: list[tuple[int, InputRow]], show: Callable[[float], None]) -> list[Outcome] | None:
-        """Nothing, if it is asked to stop."""
-        outcomes, requests, done = dict[int, Outcome](), list[Request](), 0
-        for number, row in rows:
-            try:
-                tokens = self._prompts.tokens(row)
-                requests.append(Request(tokens, min(self._most_tokens, self._generator.context - len(tokens)), number))
-                outcomes[number] = []
-            except BadRow as bad:
-                outcomes[number] = [{"reply": None, "error": str(bad)}]
-
-        def watch(reply: Reply) -> None:
-            nonlocal done
-            if reply.is_done:
-                show((done := done + 1) / self._generator.draw.samples)
-                if self._stop.signal:
-                    raise _Interrupted
-
-        try:
-            for reply in self._generator.replies(requests, watch):
-                outcomes[requests[reply.request].row].append(self._added(reply))
-        except _Interrupted:
-            return None
-        return list(outcomes.values())
-
-    def _added(self, reply: Reply) -> Row:
-        added: Row = {"sample": reply.sample} if self._generator.draw.samples > 1 else {}
-        added["reply"] = self._generator.answer(reply)
-        if reply.probabilities and reply.choice:
-            added |= {"probability": reply.probabilities[reply.choice], "probabilities": reply.probabilities}
-        return added | ({IS_CUT: True} if reply.is_cut else {})

@@ -32,9 +32,11 @@ def on_every_device(
             f"parallel.devices is {devices}, and this machine has {hardware.count}. Use torchrun for several."
         )
     if not started and (devices > 1 or restarts):
-        if command == "train" and (lost := [one for one in config.eval.code if not is_importable(one)]):
+        if command != "predict" and (
+            lost := [one for names in config.code.values() for one in names if not is_importable(one)]
+        ):
             raise Refused(
-                f"Other processes can't find the scorer {lost[0]}. Put it in a file, and name it as FILE.py:FUNCTION."
+                f"Other processes can't find the function {lost[0]}. Put it in a file, and name it as FILE.py:FUNCTION."
             )
         settings = config.model_dump(mode="json", by_alias=True, exclude_unset=True)
         request = {"command": command, "config": settings, "arguments": arguments, "path": sys.path}

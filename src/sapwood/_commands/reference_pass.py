@@ -8,9 +8,8 @@ from itertools import islice
 from pathlib import Path
 
 from sapwood._checkpoint.resume import Identity
+from sapwood._commands.frozen import with_the_same_tokens
 from sapwood._commands.job import Job
-from sapwood._commands.model_files import ModelFiles
-from sapwood._config.load import load
 from sapwood._config.plan import Plan
 from sapwood._console import count, duration, progress, say
 from sapwood._data.batches import Batch, StoredBatches
@@ -34,10 +33,7 @@ def named_reference(job: Job, plan: Plan) -> ModelSpec | None:
     """The reference, if it isn't the model that the run starts from. Refuses one that can't score this run's data."""
     if not (name := job.objective.reference_model):
         return None
-    files = ModelFiles(load([{"model": name, "trust_remote_code": job.config.trust_remote_code}]), job.files.revisions)
-    if files.vocabulary != job.files.vocabulary:
-        raise Refused(f"dpo.reference, {name}, has other tokens than the model does.")
-    spec = ModelSpec(files.base, is_frozen=True)
+    spec = with_the_same_tokens(job.files, name, "dpo.reference")
     needs = {
         Feature.SHARDED_FORESTS: plan.layout.ranks_per_forest > 1,
         Feature.LOW_BIT_PROJECTIONS: plan.is_fp8 or plan.is_nf4,

@@ -9,6 +9,7 @@ import torch
 from sapwood._commands.datasets import prepare_data
 from sapwood._commands.model_files import ModelFiles
 from sapwood._config.plan import SamplingPlan
+from sapwood._config.sampling import LONGEST_REPLY
 from sapwood._config.values import size_in_bytes
 from sapwood._console import warn
 from sapwood._data.dataset import TokenDataset
@@ -31,7 +32,6 @@ from sapwood._planner.planner import inference_precision
 from sapwood._planner.sampling import SamplingLoad, WeightCopies, plan_sampling
 from sapwood._runtime.device import set_up_allocator
 
-LONGEST_REPLY = 512
 _USUAL_PROMPT = 512
 
 
@@ -50,12 +50,16 @@ class Replying:
         files, asked = self._files, self._config.sampling.choices
         if asked is None:
             return None
+        if files.base.labels:
+            raise Refused("sampling.choices is for a language model. A scoring head has its own labels.")
         if asked != "auto":
             rules = rules_for(self._config.data, files.base.context, files.base.text_config.vocab_size)
             return listed_choices(asked, files.template, rules)
         try:
             if not self._config.data.train:
                 raise Refused("data.train isn't set.")
+            if self._config.samples_to_train:
+                raise Refused("the run's rows were prompts.")
             trained_on = trained_on or prepare_data(files, split=split, quiet=True).whole
         except Refused as refusal:
             raise Refused(
@@ -72,9 +76,10 @@ class Replying:
 
     def most_tokens(self, questions: list[Question] | None = None) -> int:
         """With `questions`, for an evaluation, where `eval.max_new_tokens` comes first."""
-        asked = [self._config.sampling.max_new_tokens, self._config.eval.max_new_tokens]
-        usual = LONGEST_REPLY if questions is None else usual_limit(questions)
-        return next((one for one in (asked if questions is None else asked[::-1]) if one != "auto"), usual)
+        if questions is None:
+            return self._config.most_new_tokens
+        asked = self._config.eval.max_new_tokens, self._config.sampling.max_new_tokens
+        return next((one for one in asked if one != "auto"), usual_limit(questions))
 
 
 @dataclass(frozen=True)

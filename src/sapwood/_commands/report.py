@@ -1,7 +1,9 @@
 """`sapwood report`. It only reads the runs, so they may still be going."""
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +29,7 @@ from sapwood._kernels.sampling import Distribution
 from sapwood._models.initial_weights import initial_weights
 from sapwood._models.sources import TensorSource
 from sapwood._report.page import page
-from sapwood._report.seen import Answer, Seen
+from sapwood._report.seen import Answer, Group, Seen
 
 _LONGEST_ANSWER, _OPENING = 64, 32
 _LABELLED_EXAMPLES = 512
@@ -57,22 +59,34 @@ def _seen(run: Run, name: str, wanted: int) -> Seen:
     if not (record := run.record()):
         raise Refused(f"{run.folder} has no run.json, so no run has begun there.")
     config, data, answers = load([run.folder]), record["data"], list[Answer]()
-    labels = None
+    labels, decode = None, None
     try:
         job = Job.of_run(config, record)
+        decode = job.files.template.tokenizer.decode
         if job.data.fingerprint != record["identity"]["data"]:
             raise Refused("the data has changed since the run")
         data = data | summary.details(job.data, job.batches(), config.batch.share_prefixes)
         answers, about, labels = _answers(job, run, wanted) if wanted else ([], "None were asked for.", None)
     except (SapwoodError, OSError) as error:  # a run that is going on removes its old checkpoints
         about = f"None can be shown: {first_line(error)}"
+    groups = _sample_groups(run, decode)
     steps = list(map(step_of, run.checkpoints()))
-    return Seen(name, _settings(config), record, run.metrics(), data, steps, answers, about, labels)
+    return Seen(name, _settings(config), record, run.metrics(), data, steps, answers, about, labels, groups)
+
+
+def _sample_groups(run: Run, decode: Callable[[list[int]], str] | None) -> list[Group]:
+    """The first group of the first step that has any, and of the last."""
+    groups: list[list[dict[str, Any]]] = []
+    for _, lines in groupby((line for line in run.samples() if not line["group"]), key=lambda line: line["step"]):
+        groups[1:] = [list(lines)]
+    return [Group(own[0]["step"], decode(own[0]["prompt_ids"]) if decode else "", own) for own in groups]
 
 
 def _answers(job: Job, run: Run, wanted: int) -> tuple[list[Answer], str, dict[str, Any] | None]:
     """A run that may still be going keeps its device to itself."""
     config = job.config
+    if job.data.task.has_head:
+        raise Refused("a scoring head gives no replies. `sapwood eval` has its results.")
     check_base(job, run)
     trained, step = trained_weights(job, run, None)
     inference = Inference.here(job.files, "auto" if run.record()["finished"] else "cpu")
@@ -121,5 +135,7 @@ def _labels(job: Job, generator: Generator) -> dict[str, Any] | None:
 def _turn(example: Example) -> tuple[list[int], list[int]]:
     """Plain text is continued from its opening."""
     tokens = example.sequences()[0][0].tolist()
+    if not example.targets:  # a prompt
+        return tokens, []
     cut = min(_OPENING, len(tokens) // 2)
     return example.last_reply() or (tokens[:cut], tokens[cut : cut + _LONGEST_ANSWER])

@@ -28,6 +28,8 @@ from sapwood._config.schema import Config
 from sapwood._config.values import step_range
 from sapwood._console import count, progress, say, size, warn
 from sapwood._data import summary
+from sapwood._data.batches import BatchSource
+from sapwood._data.tasks import Task
 from sapwood._errors import Refused, SapwoodError, Stopped
 from sapwood._export.huggingface import export_dtype
 from sapwood._generation.scorers import Scorers
@@ -48,6 +50,7 @@ from sapwood._training.meters import Meter
 from sapwood._training.optimizer import Optimizer
 from sapwood._training.profiling import Profiler
 from sapwood._training.runner import LossScale, ModelRunner
+from sapwood._training.sampled import SampledBatches
 from sapwood._training.schedule import LRSchedule
 from sapwood._training.scoring import ReplyScoring
 from sapwood._training.trainer import Trainer
@@ -65,9 +68,12 @@ def _train(config: Config, world: World, hardware: Hardware, layout: ParallelDim
     with ExitStack() as stack:
         world.run_on_rank0(lambda: stack.enter_context(run.claimed()))
         record = world.run_on_rank0(run.record)
-        job = world.rank0_first(lambda: Job.of_run(config, record))
+        job = world.rank0_first(lambda: Job.of_run(config, record, trains=True))
         world.rank0_first(job.batches)
         scoring = world.rank0_first(lambda: _scoring(job))
+        world.rank0_first(lambda: (job.objective, job.teacher))
+        if (sampling := world.rank0_first(lambda: job.sampling)) and not is_complete(job, record):
+            world.run_on_rank0(sampling.try_rewards)
 
         planner = Planner(job, hardware, layout)
         if not is_complete(job, record):
@@ -76,7 +82,7 @@ def _train(config: Config, world: World, hardware: Hardware, layout: ParallelDim
         reference = world.rank0_first(lambda: named_reference(job, plan))
         weights = world.rank0_first(job.initial_weights)
 
-        start = find_start(job, reference, run, record, world)
+        start = find_start(job, reference or job.teacher, run, record, world)
         if start is None:
             say(f"{run.folder} has already finished, after {count(record['saved'], 'step')}. Nothing was changed.")
             return world.run_on_rank0(lambda: _result(run))
@@ -89,6 +95,7 @@ def _train(config: Config, world: World, hardware: Hardware, layout: ParallelDim
             stack.enter_context(following(config.log, run.folder, run.record()["tracker_id"], start.batches.done))
         with watched(world, run.folder):
             runner = _runner(job, reference, run, start, weights, plan, Mesh(world, layout))
+            job.give_the_objective_its_models(runner)
             optimizer = _optimizer(job, start, runner)
             with StopRequest() as stop:
                 if stopped := _run_trainer(job, run, start, runner, optimizer, scoring, stop):
@@ -147,12 +154,16 @@ def _run_trainer(
     if writers and config.log.tensorboard:
         writers.append(Board(run.folder / "tensorboard", batches.done).write)
     best = start.checkpoint.manifest.get("best") if start.checkpoint and start.is_own else None
+    source: BatchSource = batches
+    if sampler := job.sampler(runner):
+        groups = (None if config.log.samples == "all" else config.log.samples) if world.rank == 0 else 0
+        source = SampledBatches(batches, sampler, config.skips, groups, run.log_samples)
     with (
         progress("Training", batches.total, batches.done, every_update=True) as show,
         Checkpointer(run, config.checkpoint, world) as checkpointer,
     ):
         return Trainer(
-            batches=batches,
+            batches=source,
             objective=job.objective,
             runner=runner,
             optimizer=optimizer,
@@ -161,7 +172,7 @@ def _run_trainer(
             profiler=Profiler(step_range(config.log.profile) if config.log.profile else range(0), run.folder, world),
             logger=Logger(writers, config.log.every, batches.total, show),
             unreached=Unreached(runner.model),
-            evaluator=Evaluator(runner, job.objective, job.data.evals, config.eval, scoring, best),
+            evaluator=Evaluator(runner, job.objective, job.data.evals, config.eval, scoring, sampler, best),
             checkpointer=checkpointer,
             stop=stop,
             is_skipped=config.skips,
@@ -213,6 +224,7 @@ def _begin(job: Job, run: Run, plan: dict[str, Any], start: Start) -> None:
         revisions=job.files.revisions,
         data=counts,
         plan=plan,
+        **_what_rows_are_read_as(job.data.task),
     )
     if job.split != "stored tokens":
         run.note(split=job.split)
@@ -239,6 +251,13 @@ def _begin(job: Job, run: Run, plan: dict[str, Any], start: Start) -> None:
         say(f"Resuming from {start.checkpoint.folder}.")
 
 
+def _what_rows_are_read_as(task: Task) -> dict[str, Any]:
+    """So that the run can be exported and reported without its data, and without running its code."""
+    return ({"labels": task.labels} if task.labels else {}) | (
+        {"tools": task.tools} if task.tools != Task.tools else {}
+    )
+
+
 def _check_that_it_trained(config: Config, run: Run) -> None:
     newest = run.checkpoints()[0]
     if not Checkpoint(newest).manifest["updates"]:
@@ -261,11 +280,16 @@ def _finish(job: Job, run: Run) -> None:
     if best.step and best.step != last and run.checkpoint(best.step).exists():
         result = run.checkpoint(best.step) if patience else result
         how = "The result is from that step" if patience else f"`sapwood export` with --step {best.step} has it"
-        what = "loss was lowest" if best.score is None else f"{job.config.eval.best_title} was highest"
+        what = (
+            "loss was lowest"
+            if best.score is None
+            else f"{'reward' if job.config.grpo else job.config.eval.best_title} was highest"
+        )
         say(f"The evaluation {what} at step {best.step}, {best.loss if best.score is None else best.score:.4f}. {how}.")
     write_result(job, Checkpoint(result).weights, run, step_of(result))
     run.note(finished=True, result_step=step_of(result), lost_patience=patience if lost else None)
-    say(f"The result is in {run.folder}. Try it with: sapwood chat {run.folder}")
+    command = f"predict {run.folder} --input FILE --to FILE" if job.data.task.has_head else f"chat {run.folder}"
+    say(f"The result is in {run.folder}. Try it with: sapwood {command}")
 
 
 def _result(run: Run) -> Result:

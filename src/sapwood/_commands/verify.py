@@ -3,7 +3,7 @@
 import gc
 import math
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import partial
@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from sapwood._commands.frozen import plan_for
 from sapwood._commands.job import Job
 from sapwood._commands.plan import Planner
 from sapwood._commands.ranks import Result, on_every_device
@@ -24,6 +25,7 @@ from sapwood._data.batches import Batch
 from sapwood._data.examples import Example
 from sapwood._generation.generator import Generator
 from sapwood._generation.replies import Draw, Ending, Request
+from sapwood._generation.rollouts import Rollouts
 from sapwood._hashing import seed_of
 from sapwood._kernels.sampling import Distribution
 from sapwood._models.cut_down import cut_down
@@ -50,6 +52,7 @@ from sapwood._training.agreement import (
     widened,
 )
 from sapwood._training.runner import ModelRunner
+from sapwood._training.sampled import Sampler
 
 _MOST_TOKENS = 8192
 _PROMPTS_SAMPLED, _TOKENS_SAMPLED, _LOG_PROB_TOLERANCE = 4, 8, 1e-3
@@ -67,10 +70,13 @@ def _verify(config: Config, world: World, hardware: Hardware, layout: ParallelDi
     plan = world.run_on_rank0(lambda: Planner(job, hardware, layout).estimate.plan)
     if world.rank0_first(lambda: named_reference(job, plan)):
         say("Both sides take the model itself as the reference, since dpo.reference only supplies constants.")
-    spec, weights = _model_to_check(job, world)
+    spec, weights = _model_to_check(job, job.spec, job.initial_weights, world)
+    teacher = _model_to_check(job, one, partial(initial_weights, one), world) if (one := job.teacher) else None
 
     with _scratch(world) as folder, watched(world, folder):
-        check = _Check(job, spec, weights, batch, Mesh(world, layout))
+        check = _Check(job, spec, weights, batch, Mesh(world, layout), teacher)
+        if job.config.samples_to_train:
+            check.take_samples(plan)
         checks = {"the step": check.step(plan)}
         # Rounding can hide a small fault, so the same step is also taken in each wider dtype.
         if plan.is_fp8:
@@ -84,7 +90,7 @@ def _verify(config: Config, world: World, hardware: Hardware, layout: ParallelDi
         "ok": all(agreement.ok for agreement in checks.values()) and (not sampling or sampling["ok"]),
         "sampling": sampling,
         "checks": {name: asdict(agreement) for name, agreement in checks.items()},
-        "examples": len(batch.examples),
+        "examples": len(check.batch.examples),
         "precision": plan.precision,
         "layout": str(layout),
         "cut_down": spec is not job.spec,
@@ -94,14 +100,36 @@ def _verify(config: Config, world: World, hardware: Hardware, layout: ParallelDi
 class _Check:
     """Every rank runs Sapwood's side. The first also runs the reference, once."""
 
-    def __init__(self, job: Job, spec: ModelSpec, weights: TensorSource, batch: Batch, mesh: Mesh) -> None:
-        self._job, self._spec, self._weights, self._batch, self._mesh = job, spec, weights, batch, mesh
-        self._expected = Gradient(math.nan, {})
+    def __init__(
+        self,
+        job: Job,
+        spec: ModelSpec,
+        weights: TensorSource,
+        batch: Batch,
+        mesh: Mesh,
+        teacher: tuple[ModelSpec, TensorSource] | None,
+    ) -> None:
+        self._job, self._spec, self._weights, self.batch, self._mesh = job, spec, weights, batch, mesh
+        self._teacher, self._expected = teacher, Gradient(math.nan, {})
+
+    def take_samples(self, plan: Plan) -> None:
+        """A few short ones. No reward or tool is called, and the objective makes rewards up."""
+        job, config = self._job, self._job.config
+        draw = replace(job.replying.draw, distribution=Distribution(config.training_temperature))
+        draw = replace(draw, samples=config.grpo.group_size if config.grpo else 1)
+        context, runner = job.files.base.context, ModelRunner(self._spec, self._weights, config, plan, self._mesh)
+        rollouts = Rollouts({}, None, min(config.most_new_tokens, 2 * _TOKENS_SAMPLED), context)
+        sampler = Sampler(runner, rollouts, lambda model, sampling, _: Generator(model, sampling, draw, context))
+        self.batch = sampler.sample(replace(self.batch, examples=self.batch.examples[:_PROMPTS_SAMPLED])).batch
 
     def step(self, plan: Plan) -> Agreement:
         gc.collect()  # an earlier step's model
-        world, objective, batch = self._mesh.world, objective_for(self._job.config, self._job.data), self._batch
+        world, objective, batch = self._mesh.world, objective_for(self._job.config, self._job.data), self.batch
         runner = ModelRunner(self._spec, self._weights, self._job.config, plan, self._mesh)
+        objective.policy = objective.frozen = runner
+        if self._teacher:
+            own = plan_for(self._teacher[0], runner.plan, is_teacher=True)
+            objective.frozen = ModelRunner(*self._teacher, self._job.config, own, self._mesh)
         if objective.reference:
             objective.reference.add(batch.examples, runner.score(Batch(0, batch.examples)))
         batch = objective.move_off_start(batch)
@@ -113,7 +141,8 @@ class _Check:
         products = compare(runner.weights, result.loss_scale, self._expected.tensors, self._mesh)
 
         def judged() -> Agreement:
-            losses = result.metrics["loss"], self._expected.loss
+            offset = math.copysign(objective.loss_offset, self._expected.loss)
+            losses = result.metrics["loss"] + offset, self._expected.loss + offset
             tolerance = tolerance_for(plan.precision, bool(self._spec.meta_model.idle_parameters()))
             if (agreement := judge(products, tolerance, *losses)).ok or plan.precision != "fp32":
                 return agreement
@@ -126,8 +155,9 @@ class _Check:
         gc.collect()
         job, world = self._job, self._mesh.world
         runner = ModelRunner(self._spec, self._weights, job.config, plan, self._mesh)
-        questions = [question for own in job.questions.values() for question in own][:_PROMPTS_SAMPLED]
-        requests = [Request(one.context.tolist(), _TOKENS_SAMPLED, one.number) for one in questions]
+        sequences = [example.sequences()[-1] for example in self.batch.examples[:_PROMPTS_SAMPLED]]
+        prompts = [tokens[: is_target.argmax() or len(tokens) - 1].tolist() for tokens, is_target in sequences]
+        requests = [Request(prompt, _TOKENS_SAMPLED, row) for row, prompt in enumerate(prompts)]
         draw = Draw(Ending(job.files.template.tokenizer), Distribution(temperature=1), samples=2)
         with runner.sampling() as (model, sampling):
             own = Generator(model, sampling, draw, job.files.base.context).replies(requests)
@@ -139,6 +169,7 @@ class _Check:
 
     def _plain(self, objective: Objective, batch: Batch, seed: int | None, weights: TensorSource) -> Gradient:
         model = PlainModel(self._spec, weights, seed)
+        objective.plain_frozen = PlainModel(*self._teacher) if self._teacher else None
         return Gradient(*model.gradient(objective.plain_losses(model, batch), batch.targets))
 
     def fp8_matmuls(self, plan: Plan) -> Agreement:
@@ -156,16 +187,18 @@ def _in_fp32(plan: Plan) -> Plan:
     return replace(plan, precision="fp32", trained_dtype="fp32", attention=attention, fused_recurrence=False)
 
 
-def _model_to_check(job: Job, world: World) -> tuple[ModelSpec, TensorSource]:
-    """The job's own, or as much of it as the reference has room for, with its adapters away from their start."""
+def _model_to_check(
+    job: Job, spec: ModelSpec, own_weights: Callable[[], TensorSource], world: World
+) -> tuple[ModelSpec, TensorSource]:
+    """The model, or as much of it as the reference has room for, with its adapters away from their start."""
     most_parameters = world.run_on_rank0(lambda: min(_MOST_PARAMETERS, host_memory() / _BYTES_FOR_A_PARAMETER))
-    spec, small = job.spec, cut_down(job.spec.base, most_parameters)
+    small = cut_down(spec.base, most_parameters)
     if small:
         spec, narrower = replace(spec, base=small.base), f", {small.divisor} times narrower" * (small.divisor > 1)
         how = f"{small.layers} layers{narrower}{'' if small.keeps_weights else ' and with random weights'}"
         say(f"The model is too large for the reference, so this is its architecture cut down to {how}.")
     is_drawn = small and not small.keeps_weights
-    start = initial_weights(spec, "random", job.config.seed) if is_drawn else world.rank0_first(job.initial_weights)
+    start = initial_weights(spec, "random", job.config.seed) if is_drawn else world.rank0_first(own_weights)
     return spec, ChainedSource(_moved_adapters(shapes_of(spec.meta_model), job.config.seed), start)
 
 

@@ -62,15 +62,22 @@ def load(arguments: Iterable[Argument], settings: Mapping[str, Any] | None = Non
         raise Refused(explain(error)) from None
 
 
-def refuse_a_runs_own_code(config: Config, arguments: Sequence[Argument], settings: Mapping[str, Any]) -> None:
-    """A run's folder may be anyone's, so code that only its config names isn't run unasked."""
-    if not (code := config.eval.code) or (run := run_folder(arguments)) is None:
+def refuse_a_runs_own_code(
+    config: Config, arguments: Sequence[Argument], settings: Mapping[str, Any], only: str | None = None
+) -> None:
+    """A run's folder may be anyone's, so code that only its config names isn't run unasked.
+
+    A command that loads the code of one setting alone gives that as `only`.
+    """
+    if (run := run_folder(arguments)) is None:
         return
-    given = (dict(_entries(argument, first=False)) for argument in (*arguments[1:], settings))
-    if not any(key == "eval.metrics" for entries in given for key, _ in flattened(entries)):
+    entries = (dict(_entries(argument, first=False)) for argument in (*arguments[1:], settings))
+    given = {key for own in entries for key, _ in flattened(own)}
+    untold = {key: names for key, names in config.code.items() if names and key not in given and only in (None, key)}
+    if untold:
         raise Refused(
-            f"The config in {run} would run code: {', '.join(code)}. "
-            "Allow that with --trust-code (in Python, trust_code=True), or give eval.metrics yourself."
+            f"The config in {run} would run code: {', '.join(name for names in untold.values() for name in names)}. "
+            f"Allow that with --trust-code (in Python, trust_code=True), or give {' and '.join(untold)} yourself."
         )
 
 
@@ -166,7 +173,7 @@ def _put(tree: dict[str, Any], path: tuple[str, ...], value: Any) -> None:
         elif not isinstance(section.get(name), dict):
             section[name] = {}
         section = section[name]
-    if not isinstance(value, Mapping):
+    if not isinstance(value, Mapping) or path == ("grpo", "rewards"):
         section[path[-1]] = value
         return
     if path in _SOURCES or not isinstance(section.get(path[-1]), dict):

@@ -31,4 +31,12 @@ def anchored(config: Config) -> Config:
     paths["resume_from"] = path(config.resume_from)
     dpo = config.dpo.model_copy(update={"reference": path(config.dpo.reference)})
     evaluation = config.eval.model_copy(update={"metrics": tuple(map(with_absolute_path, config.eval.metrics))})
-    return config.model_copy(update={**paths, "dpo": dpo, "eval": evaluation, "data": data.model_copy(update=changes)})
+    sections: dict[str, object] = {"dpo": dpo, "eval": evaluation, "data": data.model_copy(update=changes)}
+    if grpo := config.grpo:
+        rewards = tuple({with_absolute_path(name): weight for name, weight in one.items()} for one in grpo.rewards)
+        sections["grpo"] = grpo.model_copy(
+            update={"rewards": rewards, "tools": tuple(map(with_absolute_path, grpo.tools))}
+        )
+    if distill := config.distill:
+        sections["distill"] = distill.model_copy(update={"teacher": path(distill.teacher)})
+    return config.model_copy(update={**paths, **sections})

@@ -8,6 +8,7 @@ from sapwood._config.scorers import BUILT_IN, Scorer, title_of
 from sapwood._config.values import Amount, Auto, Count, Section, Share, Text, Whole, listed, names
 
 MOST_CHOICES = 2048
+LONGEST_REPLY = 512
 _TAKEN_TITLES = (
     *("examples", "loss", "perplexity", "sets", "metrics", "labels", "reward_accuracy", "reward_margin"),
     *("set", "file", "line", "sample", "prompt", "expected", "prediction", "match"),
@@ -15,10 +16,10 @@ _TAKEN_TITLES = (
 
 
 class Sampling(Section):
-    """How `predict`, `eval`, `chat` and evaluations during training draw replies."""
+    """How `predict`, `eval`, `chat` and training draw replies."""
 
     temperature: Amount | Auto = "auto"
-    """0 is greedy. `auto`: greedy, or 1 if `top_p`, `top_k` or `samples` is set."""
+    """0 is greedy. `auto`: greedy, or 1 in training, or if `top_p`, `top_k` or `samples` is set."""
     top_p: Annotated[Share, Field(gt=0)] = 1.0
     """Draw from the fewest likeliest tokens that have this much of the probability."""
     top_k: Whole = 0
@@ -63,7 +64,7 @@ class Eval(Section):
     limit: Count | None = None
     """Evaluate only this many examples of each set, spread evenly over it."""
     max_new_tokens: Count | Auto = "auto"
-    """The longest reply. `auto`: a little over the longest expected one, and 512 in `chat` and `predict`."""
+    """The longest reply. `auto`: a little over the longest expected one, and 512 where there is none."""
     patience: Count | None = None
     """Stop after this many evaluations without a new best. The result is then the best checkpoint, not the last."""
     metrics: Annotated[tuple[Scorer, ...], BeforeValidator(names)] = ()

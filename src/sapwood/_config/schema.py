@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
 
-from sapwood._config.sampling import Eval, Sampling
+from sapwood._config.methods import Distill, Dpo, Grpo, Kto
+from sapwood._config.sampling import LONGEST_REPLY, Eval, Sampling
 from sapwood._config.values import (
     Amount,
     Auto,
@@ -223,33 +224,6 @@ class Lora(Section):
         return self.effective_alpha / (self.rank**0.5 if self.rslora else self.rank)
 
 
-class Dpo(Section):
-    """Preference tuning."""
-
-    beta: Positive = 0.1
-    """How closely the model is held to the reference. For `simpo` it scales the reward, and 2 is usual."""
-    loss: Literal["sigmoid", "ipo", "simpo"] = "sigmoid"
-    """`sigmoid` is DPO's own. `simpo` needs no reference."""
-    sft_weight: Amount = 0.0
-    """The weight of the ordinary loss on the chosen replies."""
-    reference: Text | None = None
-    """A model with the same tokens; by default, the model as it stands at step 0."""
-    margin: Amount | None = None
-    """The reward margin that `simpo` aims at; 0.5 by default."""
-
-    @property
-    def target_margin(self) -> float:
-        return 0.5 if self.margin is None else self.margin
-
-    @model_validator(mode="after")
-    def _all_used(self) -> Self:
-        if self.margin is not None and self.loss != "simpo":
-            raise ValueError("takes margin only with loss: simpo")
-        if self.reference and self.loss == "simpo":
-            raise ValueError("takes no reference with loss: simpo")
-        return self
-
-
 class Memory(Section):
     """Ways to fit, none of which changes the result."""
 
@@ -354,6 +328,8 @@ class Log(Section):
     """Also send them to Weights & Biases: `true`, a project, or the settings below."""
     mlflow: Annotated[Mlflow | None, _tracker("uri")] = None
     """Also send them to MLflow: `true`, a server, or the settings below."""
+    samples: Whole | Literal["all"] = 1
+    """Groups of each step that go to `samples.jsonl`, in a run that samples."""
     profile: StepRange | None = None
     """Steps to trace, such as `10-12`."""
 
@@ -394,8 +370,14 @@ class Config(Section):
     lora: Lora | None = None
     """Absent or `null`: all weights train."""
     objective: Text = "auto"
-    """`sft` is next-token cross-entropy, and `dpo` preference tuning. `auto`: `dpo` for preference pairs."""
+    """`sft` is next-token cross-entropy, and `dpo` preference tuning. `auto` goes by rows and settings."""
     dpo: Dpo = Dpo()
+    kto: Kto = Kto()
+    grpo: Grpo | None = None
+    """If it is there, rows are prompts, and `batch.examples` counts those."""
+    distill: Distill | None = None
+    head: Literal["reward", "classify"] | None = None
+    """A reward model, on preference pairs; or a classifier, whose text is `data.prompt` and label `data.response`."""
     load_balance: Amount | Auto = "auto"
     """The weight of the experts' balancing term, or the rate of their bias. `auto`: 0, unless from random weights."""
     device: Literal["auto", "cpu", "cuda", "mps", "xpu"] = "auto"
@@ -428,6 +410,27 @@ class Config(Section):
     def is_quantized(self) -> bool:
         return self.lora is not None and self.lora.quantize != "none"
 
+    @property
+    def samples_to_train(self) -> bool:
+        """Whether its rows are prompts, and its batches the model's own replies to them."""
+        return self.grpo is not None or bool(self.distill and self.distill.on_policy)
+
+    @property
+    def training_temperature(self) -> float:
+        return 1.0 if self.sampling.temperature == "auto" else self.sampling.temperature
+
+    @property
+    def most_new_tokens(self) -> int:
+        """In a reply that has no expected one to go by."""
+        asked = self.sampling.max_new_tokens, self.eval.max_new_tokens
+        return next((one for one in asked if one != "auto"), LONGEST_REPLY)
+
+    @property
+    def code(self) -> dict[str, list[str]]:
+        """The user's own functions, by the setting that names them."""
+        of_grpo = {"grpo.rewards": self.grpo.code, "grpo.tools": list(self.grpo.tools)} if self.grpo else {}
+        return {"eval.metrics": self.eval.code} | of_grpo
+
     def skips(self, step: int) -> bool:
         return any(step in step_range(text) for text in self.skip_steps)
 
@@ -435,6 +438,10 @@ class Config(Section):
     def _consistent(self) -> Self:
         if not self.export.merge and not self.lora:
             raise ValueError("has export.merge=false without lora, which would leave no result")
+        if len(methods := [name for name in ("grpo", "distill", "head") if getattr(self, name)]) > 1:
+            raise ValueError(f"has both {methods[0]} and {methods[1]}, and a run takes one")
+        if self.head and not self.export.merge:
+            raise ValueError("has export.merge=false with a head, whose labels only the whole model keeps")
         if self.eval.patience and not (self.eval.every and self.data.eval):
             raise ValueError("has eval.patience, which needs eval.every and data.eval")
         if self.optimizer.dtype == "bf16" and self.precision in ("fp32", "fp16"):

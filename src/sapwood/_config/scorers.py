@@ -15,29 +15,51 @@ class GivenFunction(str):
     function: Callable[..., Any]
 
 
-def _named(value: Any) -> str:
+def _function(value: Any) -> str:
     if callable(value):
         owner = value if hasattr(value, "__qualname__") else getattr(value, "func", type(value))
         name = GivenFunction(f"{owner.__module__}:{owner.__qualname__}")
         name.function = value
         return name
-    if not isinstance(value, str) or not (value in BUILT_IN or all(value.rpartition(":"))):
-        raise ValueError(f"should be {', '.join(map(repr, BUILT_IN))}, FILE.py:FUNCTION or MODULE:FUNCTION")
+    if not isinstance(value, str) or not is_code(value):
+        raise ValueError("should be FILE.py:FUNCTION or MODULE:FUNCTION")
     return value
 
 
-Scorer = Annotated[str, PlainValidator(_named), PlainSerializer(str)]
+def _scorer(value: Any) -> str:
+    if not callable(value) and not (isinstance(value, str) and is_code(value)) and value not in BUILT_IN:
+        raise ValueError(f"should be {', '.join(map(repr, BUILT_IN))}, FILE.py:FUNCTION or MODULE:FUNCTION")
+    return value if value in BUILT_IN else _function(value)
 
 
-def title_of(scorer: str) -> str:
-    return scorer.rpartition(":")[2].rpartition(".")[2]
+def _reward(value: Any) -> str:
+    """It may also be a model's folder or hub name."""
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    is_model = isinstance(value, str) and not value.endswith(".py") and ("/" in value or os.path.isdir(value))
+    return value if is_model and not is_code(value) else _scorer(value)
 
 
-def is_importable(scorer: str) -> bool:
+Function = Annotated[str, PlainValidator(_function), PlainSerializer(str)]
+Scorer = Annotated[str, PlainValidator(_scorer), PlainSerializer(str)]
+Reward = Annotated[str, PlainValidator(_reward), PlainSerializer(str)]
+
+
+def is_code(name: str) -> bool:
+    return all(name.rpartition(":"))
+
+
+def title_of(name: str) -> str:
+    return name.rpartition(":")[2].rpartition(".")[2] if is_code(name) else os.path.basename(name.rstrip("/"))
+
+
+def is_importable(name: str) -> bool:
     """Whether another process can find it by its name."""
-    return not scorer.startswith("__main__:") and "<" not in scorer.rpartition(":")[2]
+    return not name.startswith("__main__:") and "<" not in name.rpartition(":")[2]
 
 
-def with_absolute_path(scorer: str) -> str:
-    place, _, function = scorer.rpartition(":")
-    return f"{os.path.abspath(os.path.expanduser(place))}:{function}" if place.endswith(".py") else scorer
+def with_absolute_path(name: str) -> str:
+    place, _, function = name.rpartition(":")
+    if place.endswith(".py"):
+        return f"{os.path.abspath(os.path.expanduser(place))}:{function}"
+    is_folder = not place and name not in BUILT_IN and os.path.isdir(os.path.expanduser(name))
+    return os.path.abspath(os.path.expanduser(name)) if is_folder else name

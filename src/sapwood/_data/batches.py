@@ -22,7 +22,9 @@ class Batch:
     step: int  # from 1; zero outside training
     examples: list[Example]
     end: int = 0  # the data position after it
-    extras: Mapping[str, Array] = field(default_factory=dict)  # that an objective adds; each is [sequences]
+    extras: Mapping[str, Array] = field(default_factory=dict)  # each is [sequences], or [targets] in the same order
+    temperature: float = 1.0  # that its logits are divided by
+    metrics: Mapping[str, float] = field(default_factory=dict)  # of how it was sampled
 
     def with_extras(self, **extras: Array) -> "Batch":
         return replace(self, extras={**self.extras, **extras})
@@ -46,6 +48,7 @@ class BatchSource(Protocol):
 
     done: int
     total: int
+    runs_ahead: bool  # whether a batch may be fetched before the step before it has been taken
 
     def __iter__(self) -> Iterator[Batch]: ...
 
@@ -55,6 +58,8 @@ class BatchSource(Protocol):
 
 class StoredBatches:
     """Batches from the token store: those that follow `done` steps, which ended at `position`."""
+
+    runs_ahead = True
 
     def __init__(
         self,

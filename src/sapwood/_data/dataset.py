@@ -8,7 +8,7 @@ import numpy as np
 
 from sapwood import _files
 from sapwood._data.examples import Example
-from sapwood._data.store import Store
+from sapwood._data.store import LABELLED, PAIR, Store
 from sapwood._forest import Array
 from sapwood._hashing import digest
 
@@ -29,6 +29,7 @@ class Totals:
     largest: int  # the most tokens in an example
     stripe_examples: list[int]
     stripe_tokens: list[int]
+    labelled: int = 0  # as desirable or not
 
 
 @dataclass(frozen=True)
@@ -75,16 +76,17 @@ class TokenDataset:
 
     def _count(self) -> Totals:
         examples, tokens = np.zeros((2, self.stripes), np.int64)
-        targets = pairs = longest = largest = 0
+        targets = pairs = labelled = longest = largest = 0
         for rows, entries in self.chunks():
             stripe = rows % self.stripes if self.interleaved else rows // STRIPE
             np.add.at(examples, stripe, 1)
             np.add.at(tokens, stripe, entries["tokens"].astype(np.int64))
-            targets, pairs = targets + int(entries["targets"].sum()), pairs + int(entries["is_pair"].sum())
+            targets, pairs = targets + int(entries["targets"].sum()), pairs + int((entries["kind"] == PAIR).sum())
+            labelled += int((entries["kind"] == LABELLED).sum())
             longest = max(longest, int(entries["longest"].max(initial=0)))
             largest = max(largest, int(entries["tokens"].max(initial=0)))
         sums = int(examples.sum()), int(tokens.sum()), targets, pairs, longest, largest
-        return Totals(*sums, examples.tolist(), tokens.tolist())
+        return Totals(*sums, examples.tolist(), tokens.tolist(), labelled)
 
     def chunks(self) -> Iterator[tuple[Array, Array]]:
         """The rows and their index entries, in file order, some at a time."""

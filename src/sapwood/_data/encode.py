@@ -14,10 +14,11 @@ import numpy as np
 
 from sapwood._config.schema import Columns
 from sapwood._data import containers, forms
-from sapwood._data.examples import STARTS_REPLY, STARTS_SEQUENCE, TARGET, Example
+from sapwood._data.examples import DESIRABLE, STARTS_REPLY, STARTS_SEQUENCE, TARGET, UNDESIRABLE, Example
 from sapwood._data.fields import Account, is_empty
 from sapwood._data.records import BadRow, Chat, Pair, Record, Text, Tokens, as_text
 from sapwood._data.renderer import Turn
+from sapwood._data.tasks import Task
 from sapwood._data.template import Template
 from sapwood._data.tokenizer import Piece, joined
 from sapwood._forest import Array, common_prefix
@@ -81,7 +82,15 @@ class _SplitTurn(NamedTuple):
 class Encoder:
     """Encodes one file. The tokenizer works on a batch while Python reads the next and writes the last."""
 
-    def __init__(self, template: Template, columns: Columns, rules: Rules, ignored: Collection[str] = ()) -> None:
+    def __init__(
+        self,
+        template: Template,
+        columns: Columns,
+        rules: Rules,
+        ignored: Collection[str] = (),
+        task: Task | None = None,
+    ) -> None:
+        self._task = task or Task()
         self.template, self.tokenizer, self.columns, self.rules = template, template.tokenizer, columns, rules
         self.findings, self._ignored = Findings(), ignored
         # Bad rows count in choosing the rows to hold out, so that no setting moves those.
@@ -109,21 +118,52 @@ class Encoder:
             try:
                 if isinstance(row, BadRow):
                     raise row
-                drafts = list(self._draft(line, row if isinstance(row, Text) else self._record(row)))
+                if self._task.kind == "replies":
+                    drafts = list(self._draft(line, row if isinstance(row, Text) else self._record(row)))
+                else:
+                    drafts = [self._draft_for_task(line, row)]
                 yield from [replace(drafts[0], row_digest=digest)] if len(drafts) == 1 else drafts
             except BadRow as bad:
                 self._reject(line, bad, digest)
-                if isinstance(row, Text):  # what follows a gap mustn't be joined to what came before it
+                if isinstance(row, Text) and self._task.kind == "replies":
+                    # What follows a gap mustn't be joined to what came before it.
                     yield _Draft(line, [], partial(self._text, Text("", first=False), []))
 
     def _record(self, row: object) -> Record:
-        account, unused = Account(self._ignored), self.findings.unused
-        record = forms.to_record(row, self.columns, account)
+        record = forms.to_record(row, self.columns, account := Account(self._ignored))
+        self._note(account)
+        return record
+
+    def _draft_for_task(self, line: int, row: object) -> _Draft:
+        if isinstance(row, Text):
+            raise BadRow("plain text has no rows (save them as CSV or JSONL)")
+        task, account, most = self._task, Account(self._ignored), self.rules.max_length * _MOST_CHARACTERS_IN_A_TOKEN
+        rendered, label = task.rendered(row, self.columns, account, self.template), task.label_of(row, self.columns)
+        if task.kind == "reward" and len(rendered) != 2:
+            raise BadRow("a reward model learns from preference pairs: rows with a chosen and a rejected reply")
+        if task.kind == "prompts":
+            forms.answer_of(row, self.columns)  # so that a row in which it can't be read is bad now, and not in a step
+        self._note(account)
+        sides = [self.tokenizer.split(one.text[:most]) for one in rendered]
+
+        def finish(ids: Ids) -> list[Array]:
+            begin = self.tokenizer.begin
+            sequences = [task.tokens(one, joined(own, ids), begin) for one, own in zip(rendered, sides, strict=True)]
+            room, longest = self.rules.max_length - 1, max(map(len, sequences))
+            if longest > room and (task.kind != "classify" or self.rules.long_rows != "cut"):
+                advice = "raise it, or set data.long_rows=cut" if task.kind == "classify" else "raise it"
+                raise BadRow(f"too long for data.max_length={self.rules.max_length} ({advice})", f"{longest:,} tokens")
+            self.findings.truncated += longest > room
+            return [task.packed([tokens[:room] for tokens in sequences], label)]
+
+        return _Draft(line, [piece for pieces in sides for piece in pieces], finish, is_pair=len(rendered) == 2)
+
+    def _note(self, account: Account) -> None:
+        unused = self.findings.unused
         self.findings.notes.update(account.notes)
         unused.update(
             name if name in unused or len(unused) < _MOST_UNUSED_NAMES else "others" for name in sorted(account.unused)
         )
-        return record
 
     def _reject(self, line: int, bad: BadRow, digest: int | None) -> None:
         self.findings.reject(line, bad)
@@ -133,7 +173,7 @@ class Encoder:
         for draft in batch:
             try:
                 finished = draft.finish(ids)
-                if any(np.any(packed % STARTS_REPLY >= self.rules.vocabulary) for packed in finished):
+                if any(np.any(packed % UNDESIRABLE >= self.rules.vocabulary) for packed in finished):
                     raise BadRow(f"a token is outside the model's vocabulary of {self.rules.vocabulary:,}")
             except BadRow as bad:
                 self._reject(draft.line, bad, draft.row_digest)
@@ -153,6 +193,9 @@ class Encoder:
         elif isinstance(record, Pair):
             sides = [self._turns(side, "assistant") for side in (record.chosen, record.rejected)]
             yield _Draft(line, _turn_pieces(sides[0] + sides[1]), partial(self._pair, sides), is_pair=True)
+        elif record.is_desirable is not None:
+            turns = self._turns(record, "last")
+            yield _Draft(line, _turn_pieces(turns), partial(self._labelled, turns, record.is_desirable))
         else:
             turns = self._turns(record, self.rules.train_on)
             yield _Draft(line, _turn_pieces(turns), partial(self._chat, turns))
@@ -208,6 +251,11 @@ class Encoder:
             raise self._too_long(needed)
         self.findings.truncated += needed > 0
         return [_one_after_another(sequences)]
+
+    def _labelled(self, turns: list[_SplitTurn], is_desirable: bool, ids: Ids) -> list[Array]:
+        (packed,) = self._chat(turns, ids)
+        packed[0] |= DESIRABLE if is_desirable else UNDESIRABLE
+        return [packed]
 
     def _pair(self, sides: list[list[_SplitTurn]], ids: Ids) -> list[Array]:
         sequences = []

@@ -10,7 +10,8 @@ from sapwood._forest import Array
 TARGET = np.uint32(1 << 31)
 STARTS_SEQUENCE = np.uint32(1 << 30)  # on every sequence but the example's first
 STARTS_REPLY = np.uint32(1 << 29)
-_TOKEN = STARTS_REPLY - np.uint32(1)
+DESIRABLE, UNDESIRABLE = np.uint32(1 << 28), np.uint32(1 << 27)  # on the first, if the row has a true or false label
+_TOKEN = UNDESIRABLE - np.uint32(1)
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,11 @@ class Example:
     @property
     def targets(self) -> int:
         return int(np.count_nonzero(self.packed >= TARGET))
+
+    @property
+    def is_desirable(self) -> bool | None:
+        """Nothing, if its row has no label."""
+        return bool(self.packed[0] & DESIRABLE) if self.packed[0] & (DESIRABLE | UNDESIRABLE) else None
 
     @property
     def longest(self) -> int:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -42,6 +43,7 @@ _RIVALS = (
 _LABELS = (*_RESPONSES, "label", "labels", "category", "class", "intent", "sentiment", "target", "summary")
 _TRANSCRIPT_TURN = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
 _IGNORED_LABEL = -100
+_VERDICTS, _TRUTH = ("label", "kto_tag"), {"true": True, "false": False}
 
 
 def to_record(row: Any, columns: Columns, account: Account) -> Record:
@@ -51,12 +53,11 @@ def to_record(row: Any, columns: Columns, account: Account) -> Record:
     except BadRow:
         form = _form(tuple(fields), columns)
     record = form(fields, columns)
-    if (
-        isinstance(record, Chat)
-        and "label" in fields.left()
-        and as_text(fields.peek("label")).lower() in ("true", "false")
-    ):
-        account.stop_for("label", "marks replies as good or bad, which takes KTO; plain fine-tuning would learn both")
+    labels = [
+        name for name in _VERDICTS if name in fields.left() and as_text(fields.peek(name)).strip().lower() in _TRUTH
+    ]
+    if isinstance(record, Chat) and labels:
+        record = replace(record, is_desirable=_TRUTH[as_text(fields.take(labels[0])).strip().lower()])
     if not is_named and not isinstance(record, Tokens):
         for name in fields.left():
             if name in _RIVALS and _is_repeated(fields.peek(name), record, account):
@@ -79,6 +80,9 @@ def to_prompt(row: Any, columns: Columns, account: Account) -> Chat | Text:
     """What a model is to answer or go on from. The row needs no answer, and its other columns mean nothing."""
     fields = Fields(row, "the row", account)
     names = tuple(name for name in fields if fields.peek(name) is not None)
+    is_a_chat = any(
+        _is_messages(fields.peek(name)) for name in ([columns.prompt.casefold()] if columns.prompt else names)
+    )
     record = _prompt_form(names if names and not (columns.prompt or columns.text) else tuple(fields), columns)(fields)
     fields.stop_for_media()
     if isinstance(record, Text):
@@ -87,7 +91,22 @@ def to_prompt(row: Any, columns: Columns, account: Account) -> Chat | Text:
         record = record[:-1]
     if not record:
         raise BadRow("the prompt is empty")
-    return _chat(record, fields, columns, from_columns=len(record) == 1)
+    return _chat(record, fields, columns, from_columns=len(record) == 1 and not is_a_chat)
+
+
+def answer_of(row: Any, columns: Columns) -> str:
+    """What a row that is read as a prompt gives as its answer, if anything."""
+    fields = Fields(row, "the row", Account())
+    if pattern := columns.response:
+        _require(pattern, tuple(fields))
+        cells = {name: _cell(fields, name) for name in _FIELD.findall(pattern) or [pattern]}
+        cell = _FIELD.sub(lambda match: as_text(cells[match[1]]), pattern) if _FIELD.search(pattern) else cells[pattern]
+    else:
+        cell = fields.take(*_RESPONSES, "solution", *_CONVERSATIONS)
+    if not _is_messages(cell):
+        return as_text(cell).strip()
+    last = read_messages(cell, fields.account)[-1]
+    return last["content"].strip() if last["role"] == "assistant" else ""
 
 
 @lru_cache(maxsize=256)

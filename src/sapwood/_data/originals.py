@@ -1,14 +1,13 @@
 """Finds the rows that examples came from, for code that wants their other columns."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 from sapwood._data import forms
 from sapwood._data.dataset import TokenDataset
 from sapwood._data.encode import row_digest
 from sapwood._data.fields import Account
-from sapwood._data.records import Chat, Message, Pair
+from sapwood._data.records import Chat, Message, Pair, Text
 from sapwood._data.store import Recipe
 from sapwood._errors import Refused
 
@@ -16,10 +15,21 @@ Place = tuple[str, int, int | None]  # a file, a line, and the row's digest if t
 
 
 class Original(NamedTuple):
-    """A row that has an answer."""
+    """A row, as scorers see it."""
 
     columns: dict[str, Any]
     prompt: str | list[Message]  # text if it came from a column of text; else all that comes before the last reply
+    messages: list[Message]  # those, in either case
+    expected: str = ""  # of a row that is read as a prompt
+
+
+def all_originals(datasets: Sequence[TokenDataset]) -> dict[Place, Original]:
+    found: dict[Place, Original] = {}
+    for dataset in datasets:
+        entries = [(store.file, own[["line", "row_digest"]].tolist()) for store, own in dataset.entries()]
+        places = [(file, line, digest) for file, own in entries for line, digest in own]
+        found.update(zip(places, originals(dataset, places), strict=True))
+    return found
 
 
 def originals(dataset: TokenDataset, places: Sequence[Place]) -> list[Original]:
@@ -27,7 +37,7 @@ def originals(dataset: TokenDataset, places: Sequence[Place]) -> list[Original]:
     wanted, lines, found = set(places), {place[:2] for place in places}, dict[Place, Original]()
     for recipe in (store.recipe for store in dataset.stores):
         file, last = recipe.part.name, max((line for file, line in lines if file == recipe.part.name), default=0)
-        for line, row in recipe.part.read(partial(forms.is_header, columns=recipe.columns), lambda _: None):
+        for line, row in recipe.rows():
             if line > last:
                 break
             if (file, line) in lines and isinstance(row, dict):
@@ -39,9 +49,19 @@ def originals(dataset: TokenDataset, places: Sequence[Place]) -> list[Original]:
 
 
 def _original(row: dict[str, Any], recipe: Recipe) -> Original:
+    if recipe.task.kind == "prompts":
+        asked, expected = (
+            forms.to_prompt(row, recipe.columns, Account(recipe.ignored)),
+            forms.answer_of(row, recipe.columns),
+        )
+        if isinstance(asked, Text):
+            return Original(row, asked.text, [{"role": "user", "content": asked.text}], expected)
+        return Original(
+            row, asked.messages[-1]["content"] if asked.from_columns else asked.messages, asked.messages, expected
+        )
     record = forms.to_record(row, recipe.columns, Account(recipe.ignored))
     chat = record.chosen if isinstance(record, Pair) else record
     assert isinstance(chat, Chat)
     replies = [n for n, one in enumerate(chat.messages) if one["role"] == "assistant" and one.get("weight", 1)]
     before = [{key: one[key] for key in one if key != "weight"} for one in chat.messages[: replies[-1]]]
-    return Original(row, before[-1]["content"] if chat.from_columns else before)
+    return Original(row, before[-1]["content"] if chat.from_columns else before, before)

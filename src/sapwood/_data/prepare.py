@@ -2,19 +2,23 @@
 
 import os
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
 from typing import Literal
 
 from sapwood._config.schema import Columns, Data, Source
 from sapwood._console import count, progress, say, warn
+from sapwood._data import forms
 from sapwood._data.dataset import TokenDataset, hold_out
 from sapwood._data.encode import Rules
+from sapwood._data.records import BadRow
 from sapwood._data.sampler import MixtureSampler
 from sapwood._data.sources import Part, Purpose, parts_of
 from sapwood._data.store import Recipe, Store, open_store
+from sapwood._data.tasks import Task, labels_among
 from sapwood._data.template import Template
 from sapwood._errors import Refused
 from sapwood._hashing import digest
@@ -34,6 +38,7 @@ class Datasets:
     train: list[tuple[Source, TokenDataset]]
     evals: dict[str, TokenDataset]
     shuffle: bool
+    task: Task = field(default_factory=Task)
 
     @property
     def fingerprint(self) -> str:
@@ -62,10 +67,18 @@ def rules_for(data: Data, context: int, vocabulary: int) -> Rules:
 
 
 def prepare(
-    data: Data, template: Template, rules: Rules, eval_only: bool = False, split: Split = "rows", quiet: bool = False
+    data: Data,
+    template: Template,
+    rules: Rules,
+    eval_only: bool = False,
+    split: Split = "rows",
+    quiet: bool = False,
+    task: Task | None = None,
 ) -> Datasets:
+    task = task or Task()
+
     def stores_of(source: Source, purpose: Purpose) -> list[Store]:
-        return _stores(source, parts_of(source, purpose), data, template, rules, split == "stored tokens")
+        return _stores(source, parts_of(source, purpose), data, template, rules, task, split == "stored tokens")
 
     training = () if eval_only and isinstance(data.eval, dict) else data.train or ()
     named = data.eval if isinstance(data.eval, dict) else {}
@@ -87,7 +100,7 @@ def prepare(
         if not len(dataset):
             after = " once data.eval is held out" if isinstance(data.eval, float) else ""
             raise Refused(f"{name} has no examples{after}.")
-    return Datasets(list(zip(training, datasets, strict=True)), held, data.shuffle)
+    return Datasets(list(zip(training, datasets, strict=True)), held, data.shuffle, task)
 
 
 def columns_for(source: Columns, data: Data) -> Columns:
@@ -95,11 +108,35 @@ def columns_for(source: Columns, data: Data) -> Columns:
     return Columns(prompt=form.prompt, response=form.response, text=form.text, system=source.system or data.system)
 
 
+def labels_in(data: Data, most: int) -> tuple[str, ...]:
+    """Of the training rows. A row that is bad is reported later, with all the others."""
+
+    def answers() -> Iterator[str]:
+        for source in data.train or ():
+            if not (columns := columns_for(source, data)).response:
+                raise Refused("head=classify needs data.prompt and data.response: the text's column, and the label's.")
+            is_header = partial(forms.is_header, columns=columns)
+            rows = (row for part in parts_of(source, "train") for _, row in part.read(is_header, lambda _: None))
+            for row in islice(rows, source.limit):
+                try:
+                    yield forms.answer_of(row, columns)
+                except BadRow as bad:
+                    causes[bad.cause] += 1
+
+    causes = Counter[str]()
+    labels = labels_among(answers(), most)
+    if not 1 < len(labels) <= most:
+        cause = f" Its rows: {causes.most_common(1)[0][0]}." if causes else ""
+        found = "more" if labels[1:] else len(labels)
+        raise Refused(f"head=classify takes 2 to {most:,} labels, and data.response has {found}.{cause}")
+    return labels
+
+
 def _stores(
-    source: Source, parts: list[Part], data: Data, template: Template, rules: Rules, takes_version_1: bool
+    source: Source, parts: list[Part], data: Data, template: Template, rules: Rules, task: Task, takes_version_1: bool
 ) -> list[Store]:
     columns = columns_for(source, data)
-    if columns.prompt and not columns.response:
+    if columns.prompt and not columns.response and task.kind != "prompts":
         raise Refused("data needs both prompt and response, or neither.")
     cache = Path(data.cache or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "sapwood")).expanduser()
     ignored = tuple(sorted(name.strip().casefold() for name in data.ignore))
@@ -114,7 +151,9 @@ def _stores(
                 break
             try:
                 stores.append(
-                    open_store(cache, Recipe(part, template, columns, rules, limit, ignored), advance, takes_version_1)
+                    open_store(
+                        cache, Recipe(part, template, columns, rules, limit, ignored, task), advance, takes_version_1
+                    )
                 )
             except OSError as error:
                 raise Refused(f"Can't store tokens in {cache}: {error.strerror}. Choose another data.cache.") from None

@@ -10,7 +10,8 @@ from sapwood._data import forms
 from sapwood._data.fields import Account
 from sapwood._data.records import BadRow, Text
 from sapwood._data.sources import Part
-from sapwood._data.template import NO_TEMPLATE, Template
+from sapwood._data.tasks import Task
+from sapwood._data.template import Template
 from sapwood._errors import Refused
 
 _MOST_CHARACTERS_IN_A_TOKEN = 128
@@ -31,32 +32,26 @@ class Prompts:
     parts: list[Part]
     columns: Columns
     template: Template
+    task: Task
     longest: int  # in tokens
     ignored: tuple[str, ...] = ()
 
     def rows(self) -> Iterator[InputRow]:
         for part in self.parts:
-            for line, row in part.read(partial(forms.is_header, columns=self.columns, of_prompts=True), lambda _: None):
+            for line, row in part.read(
+                partial(forms.is_header, columns=self.columns, of_prompts=self.task.kind != "reward"), lambda _: None
+            ):
                 if isinstance(row, Text):
                     raise Refused(f"{part.name} is plain text, which has no rows. Save the prompts as CSV or JSONL.")
                 yield InputRow(part.name, line, row)
 
-    def text(self, row: InputRow) -> tuple[str, list[int]]:
-        """The prompt, and the tokens that it must start with. Raises `BadRow`."""
+    def sequences(self, row: InputRow) -> list[list[int]]:
+        """As the row would be trained: its context, or a preference pair's two sides. Raises `BadRow`."""
         if isinstance(row.content, BadRow):
             raise row.content
-        record, tokenizer = forms.to_prompt(row.content, self.columns, Account(self.ignored)), self.template.tokenizer
-        if isinstance(record, Text):
-            return tokenizer.escape(record.text), tokenizer.begin
-        if self.template.missing and not record.from_columns:
-            raise BadRow(NO_TEMPLATE)
-        return self.template.prompt(record), []
-
-    def tokens(self, row: InputRow) -> list[int]:
-        """The context that the row would be trained in. Raises `BadRow`."""
-        text, begin = self.text(row)
-        tokens = self.template.tokenizer.encode(text[: (self.longest + 1) * _MOST_CHARACTERS_IN_A_TOKEN])
-        tokens = tokens if tokens[: len(begin)] == begin else begin + tokens
-        if len(tokens) > self.longest:
+        tokenizer, most = self.template.tokenizer, (self.longest + 1) * _MOST_CHARACTERS_IN_A_TOKEN
+        rendered = self.task.rendered(row.content, self.columns, Account(self.ignored), self.template)
+        sequences = [self.task.tokens(one, tokenizer.encode(one.text[:most]), tokenizer.begin) for one in rendered]
+        if max(map(len, sequences)) > self.longest:
             raise BadRow(f"the prompt is over the {self.longest:,} tokens that leave the model room to reply")
-        return tokens
+        return sequences

@@ -43,6 +43,7 @@ class Chat:
     messages: list[Message]
     tools: list[dict[str, Any]] | None = None
     from_columns: bool = False  # a prompt and a response, which mean something even without a template
+    is_desirable: bool | None = None  # of its last reply, if the row says
 
 
 @dataclass(frozen=True)

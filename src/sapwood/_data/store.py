@@ -4,7 +4,7 @@ import hashlib
 import shutil
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,15 +18,18 @@ from sapwood import _files
 from sapwood._config.schema import Columns
 from sapwood._console import warn
 from sapwood._data import forms
+from sapwood._data.containers import Row
 from sapwood._data.encode import Encoder, Findings, Rules
 from sapwood._data.examples import Example
 from sapwood._data.sources import Part
+from sapwood._data.tasks import Task
 from sapwood._data.template import Template
 from sapwood._errors import SapwoodError
 from sapwood._forest import Array
 from sapwood._hashing import digest
 
 VERSION = 2  # raise it whenever the same settings would give other bytes
+PAIR, LABELLED = 1, 2
 _ENTRY = [
     ("offset", "<i8"),
     ("digest", "<u8"),  # of the tokens and targets
@@ -34,7 +37,7 @@ _ENTRY = [
     ("tokens", "<i4"),
     ("targets", "<i4"),
     ("longest", "<i4"),  # the most tokens that must share a forest: a sequence's, or a pair's
-    ("is_pair", "<i4"),
+    ("kind", "<i4"),  # `PAIR`, `LABELLED` or zero
 ]
 _INDEXES = {1: np.dtype(_ENTRY), 2: np.dtype([*_ENTRY, ("row_digest", "<u8")])}
 _TOKENS = np.dtype("<u4")
@@ -50,10 +53,16 @@ class Recipe:
     rules: Rules
     limit: int | None = None
     ignored: tuple[str, ...] = ()
+    task: Task = field(default_factory=Task)
+
+    def rows(self, advance: Callable[[int], None] = lambda _: None) -> Iterator[Row]:
+        of_prompts = self.task.kind == "prompts"
+        return self.part.read(partial(forms.is_header, columns=self.columns, of_prompts=of_prompts), advance)
 
     def folder(self, cache: Path, version: int = VERSION) -> Path:
         settings = self.template.tokenizer.fingerprint, self.template.fingerprint, self.columns, self.rules, self.limit
-        return cache / f"tokens-v{version}" / digest(self.part.identity, *settings, *self.ignored)
+        task = [] if self.task == Task() else [self.task]
+        return cache / f"tokens-v{version}" / digest(self.part.identity, *settings, *self.ignored, *task)
 
 
 @dataclass(frozen=True)
@@ -96,11 +105,11 @@ class Store:
             index = self.index()[rows]
         except (OSError, ValueError):
             return None
-        entries = index[["offset", "tokens", "is_pair", "line", "digest"]].tolist()
+        entries = index[["offset", "tokens", "kind", "line", "digest"]].tolist()
         row_digests = index["row_digest"].tolist() if self.version > 1 else [None] * len(entries)
         examples = [
-            Example(tokens[at : at + n].copy(), bool(pair), self.file, line, row_digest)
-            for (at, n, pair, line, _), row_digest in zip(entries, row_digests, strict=True)
+            Example(tokens[at : at + n].copy(), kind == PAIR, self.file, line, row_digest)
+            for (at, n, kind, line, _), row_digest in zip(entries, row_digests, strict=True)
         ]
         is_whole = all(_digest(example) == entry[-1] for example, entry in zip(examples, entries, strict=True))
         return examples if is_whole else None
@@ -134,10 +143,9 @@ def open_store(cache: Path, recipe: Recipe, advance: Callable[[int], None], take
 
 
 def _build(folder: Path, recipe: Recipe, advance: Callable[[int], None]) -> dict[str, Any]:
-    encoder = Encoder(recipe.template, recipe.columns, recipe.rules, recipe.ignored)
-    rows = recipe.part.read(partial(forms.is_header, columns=recipe.columns), advance)
+    encoder = Encoder(recipe.template, recipe.columns, recipe.rules, recipe.ignored, recipe.task)
     with _files.drafting(folder) as draft:
-        totals = _write(draft, encoder.examples(rows, recipe.limit))
+        totals = _write(draft, encoder.examples(recipe.rows(advance), recipe.limit))
         np.array(encoder.bad_row_digests, "<u8").tofile(draft / "bad-rows.bin")
         facts = {"version": VERSION, **totals, **vars(encoder.findings)}
         _files.write_json(draft / "store.json", facts | {"checksum": _checksum(draft, facts)})
@@ -152,8 +160,8 @@ def _write(folder: Path, examples: Iterable[Example]) -> dict[str, Any]:
     fingerprint, offset, count = hashlib.sha256(), 0, 0
     with (folder / "tokens.bin").open("wb") as tokens, (folder / "index.bin").open("wb") as index:
         for example in examples:
-            name = _digest(example)
-            entry = offset, name, example.line, len(example), example.targets, example.longest, example.is_pair
+            name, kind = _digest(example), PAIR if example.is_pair else LABELLED * (example.is_desirable is not None)
+            entry = offset, name, example.line, len(example), example.targets, example.longest, kind
             tokens.write(example.packed.astype(_TOKENS, copy=False).tobytes())
             index.write(np.array((*entry, example.row_digest or name), _INDEXES[VERSION]).tobytes())
             fingerprint.update(name.to_bytes(8))

@@ -12,6 +12,7 @@ from sapwood._data.dataset import TokenDataset
 from sapwood._data.examples import Example
 from sapwood._data.packer import ForestPacker
 from sapwood._data.prepare import Datasets, unused_fields
+from sapwood._data.tasks import Task
 from sapwood._data.tokenizer import Tokenizer
 from sapwood._forest import Array
 
@@ -79,12 +80,17 @@ def spans(tokens: Array, is_target: Array, tokenizer: Tokenizer) -> list[tuple[s
     return found
 
 
-def as_text(example: Example, tokenizer: Tokenizer) -> dict[str, Any]:
-    runs = [spans(*sequence, tokenizer) for sequence in example.sequences()]
+def as_text(example: Example, tokenizer: Tokenizer, task: Task) -> dict[str, Any]:
+    sequences = [
+        (tokens[:-1], flags[:-1]) if task.has_head else (tokens, flags) for tokens, flags in example.sequences()
+    ]
+    runs = [spans(*sequence, tokenizer) for sequence in sequences]
+    if task.kind == "classify":
+        runs[0].append((task.labels[example.sequences()[0][0][-1]], True))
     return {
         "file": example.file,
         "line": example.line,
-        "sequences": [tokenizer.decode(tokens.tolist()) for tokens, _ in example.sequences()],
+        "sequences": [tokenizer.decode(tokens.tolist()) for tokens, _ in sequences],
         "targets": [text for sequence in runs for text, is_target in sequence if is_target],
         "runs": [[{"text": text, "target": is_target} for text, is_target in sequence] for sequence in runs],
     }

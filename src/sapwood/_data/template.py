@@ -62,6 +62,11 @@ class Template:
         chat, _ = self._accepted(chat, self._renderer)
         return self._renderer.render(chat.messages, chat.tools, generation_prompt=True)
 
+    def whole(self, chat: Chat) -> str:
+        """The chat as a scoring head reads it."""
+        chat, _ = self._accepted(chat, self._renderer)
+        return self._renderer.render(chat.messages, chat.tools)
+
     def turns(self, chat: Chat, train_on: str, most_characters: int) -> tuple[list[Turn], list[str]]:
         """The turns that matter, up to the first that can't possibly fit, and notes on what was adapted."""
         if self.missing and not chat.from_columns:

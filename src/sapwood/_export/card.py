@@ -19,7 +19,8 @@ def model_card(
 ) -> str:
     """`record` and `metrics` are the run's."""
     is_pretrained, identity = config.init == "pretrained", record["identity"]
-    head = {"library_name": _LIBRARIES[format], "pipeline_tag": "text-generation", "tags": ["sapwood"]}
+    task = "text-classification" if base.labels else "text-generation"
+    head = {"library_name": _LIBRARIES[format], "pipeline_tag": task, "tags": ["sapwood"]}
     origin = {"base_model": base.name, "revision": base.revision} if is_pretrained else {"shape": base.name}
     origin |= (
         {"published_as": base.quantized_format, "this_model": "is trained on those values, and isn't quantized"}

@@ -101,7 +101,8 @@ def write_adapter(folder: Path, origin: Origin, trained: TensorSource, lora: Lor
         warn("PEFT has no DoRA for experts, so only Sapwood can load this adapter. The merged model loads anywhere.")
     peft: dict[str, Any] = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        "task_type": "SEQ_CLS" if model.config.labels else "CAUSAL_LM",
+        **({"modules_to_save": ["score"]} if model.config.labels else {}),
         "base_model_name_or_path": origin.base.name,
         "revision": origin.base.revision,
         "r": lora.rank,

@@ -10,8 +10,11 @@ Call = dict[str, Any]
 
 def calls_in(reply: str) -> list[Call]:
     """By name and parsed arguments, in order of name: ids, spacing and the order of parallel calls mean nothing."""
-    calls = [*_as_json(text := reply.rpartition("</think>")[2]), *_as_tags(text)]
-    return sorted(calls, key=lambda call: json.dumps(call, sort_keys=True))
+    return sorted(calls_as_written(reply), key=lambda call: json.dumps(call, sort_keys=True))
+
+
+def calls_as_written(reply: str) -> list[Call]:
+    return [*_as_json(text := reply.rpartition("</think>")[2]), *_as_tags(text)]
 
 
 def _as_json(text: str) -> Iterator[Call]:

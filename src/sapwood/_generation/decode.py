@@ -13,8 +13,9 @@ from sapwood._console import warn
 from sapwood._errors import first_line
 from sapwood._forest import Array, Forest
 from sapwood._generation.cache import Cache, Keys, States
+from sapwood._generation.replies import Draw
 from sapwood._kernels.decoding import Level, Sight, attend, convolve_step, scan_step
-from sapwood._kernels.sampling import Distribution, sample
+from sapwood._kernels.sampling import entropy_of, sample
 from sapwood._kernels.scores import ScoreConfig
 from sapwood._models.causal_lm import CausalLM
 
@@ -47,21 +48,19 @@ class _Extent(NamedTuple):
 class Decoding:
     """With `graphs`, extents are rounded up to a few sizes, and each is captured as a CUDA graph once."""
 
-    def __init__(
-        self, model: CausalLM, cache: Cache, trunk: Forest, group: int, how: Distribution, graphs: bool
-    ) -> None:
+    def __init__(self, model: CausalLM, cache: Cache, trunk: Forest, group: int, draw: Draw, graphs: bool) -> None:
         """`group` is the most rows that a prompt has."""
-        self._model, self._cache, self._group, self._how = model, cache, group, how
+        self._model, self._cache, self._group, self._draw = model, cache, group, draw
         self._trunk = model.put(np.stack([np.arange(len(trunk)), trunk.subtree_end, trunk.positions]))
         self._table = model.put(np.zeros((len(RowState()), cache.size.rows), np.int64))
         self._readers = model.put(np.zeros(cache.size.prompts * group, np.int64))
-        self._found = model.put(np.zeros((2, cache.size.rows), np.float32))  # tokens, which fp32 holds, and log-probs
+        self._found = model.put(np.zeros((3, cache.size.rows), np.float32))  # which holds any token's id
         graphs = graphs and (model.execution.grouped_experts or not model.config.has_experts)  # a loop would wait
         self._graphs: dict[_Extent, Any] | None = {} if graphs else None
         self._pool = torch.cuda.graph_pool_handle() if graphs else None
 
     def run(self, rows: list[RowState], steps: int) -> Array:
-        """[rows, steps, 2] tokens and their log-probs. The host waits once."""
+        """[rows, steps, 3] tokens, their log-probs, and entropies. The host waits once."""
         table = np.array(rows + [RowState()] * (self._cache.size.rows - len(rows)), np.int64).T
         own = RowState(*table[:, : len(rows)])
         readers = np.zeros(len(self._readers), np.int64)
@@ -106,7 +105,9 @@ class Decoding:
             for number, own in self._cache.layers.items()
         }
         logits = self._model.logits(self._model.advance(rows.token, rows.position, kernels))
-        tokens, log_probs = sample(logits, rows.seed, rows.step, self._how)
+        tokens, log_probs = sample(logits, rows.seed, rows.step, self._draw.distribution)
+        if self._draw.measures_entropy:
+            self._found[2, : extent.rows] = entropy_of(logits, self._draw.distribution.temperature)
         self._found[0, : extent.rows], self._found[1, : extent.rows] = tokens, log_probs
         rows.token.copy_(tokens)
         rows.position.add_(1).clamp_(max=rows.last_position)

@@ -48,4 +48,4 @@ class Generator:
         return engine(self.model, self.plan, self.draw, requests, watch)
 
     def answer(self, reply: Reply) -> str:
-        return reply.choice or self.draw.ending.answer(reply.tokens)
+        return reply.choice or self.draw.ending.answer(reply.last_turn)

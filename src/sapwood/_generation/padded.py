@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sapwood._config.plan import SamplingPlan
 from sapwood._generation.replies import Draw, Reply, Request, Watch
-from sapwood._kernels.sampling import sample
+from sapwood._kernels.sampling import entropy_of, sample
 from sapwood._models.cache_shapes import CacheSize
 from sapwood._models.causal_lm import CausalLM
 
@@ -43,10 +43,11 @@ def _generate(model: CausalLM, draw: Draw, replies: list[Reply], requests: list[
 
     def choose(logits: Tensor, step: int) -> tuple[Tensor, list[bool]]:
         tokens, log_probs = sample(logits, seeds, seeds.new_full(seeds.shape, step), draw.distribution)
-        for reply, token, log_prob in zip(replies, tokens.tolist(), log_probs.tolist(), strict=True):
+        found = tokens.tolist(), log_probs.tolist(), entropy_of(logits, draw.distribution.temperature).tolist()
+        for reply, token, log_prob, entropy in zip(replies, *found, strict=True):
             if not reply.is_done:
-                draw.ending.extend(reply, token, log_prob, most_tokens)
+                draw.extend(reply, token, log_prob, entropy, most_tokens)
                 watch(reply)
-        return tokens, [reply.is_done for reply in replies]
+        return tokens.new_tensor([reply.tokens[-1] for reply in replies]), [reply.is_done for reply in replies]
 
     model.generate([request.prompt for request in requests], most_tokens, choose)

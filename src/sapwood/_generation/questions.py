@@ -8,6 +8,7 @@ import numpy as np
 
 from sapwood._data.dataset import TokenDataset
 from sapwood._data.originals import Original, originals
+from sapwood._data.records import Message
 from sapwood._forest import Array
 from sapwood._generation.generator import Generator
 from sapwood._generation.replies import Ending, Reply, Request
@@ -35,14 +36,15 @@ class Answer(NamedTuple):
     sample: int
     text: str
     tokens: list[int]
+    messages: Sequence[Message] = ()  # the tool calls and results that came before the text
 
 
 def questions_in(dataset: TokenDataset, limit: int | None, ending: Ending, with_rows: bool = False) -> list[Question]:
-    """Plain text has none."""
+    """Plain text has none, nor has a reply that is labelled undesirable."""
     examples = (example for some in dataset.in_order(_ASKED_TOGETHER, limit) for example in some)
     questions, sources = list[Question](), list[Any]()
     for example in examples:
-        if turn := example.last_reply():
+        if example.is_desirable is not False and (turn := example.last_reply()):
             context, expected = np.array(turn[0], np.int32), ending.answer(turn[1])
             questions.append(Question(len(questions), example.file, example.line, context, expected, len(turn[1])))
             sources.append((example.file, example.line, example.row_digest))

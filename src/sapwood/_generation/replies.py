@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from sapwood._data.records import Message
 from sapwood._data.template import Template
 from sapwood._data.tokenizer import Tokenizer
 from sapwood._generation.stops import stop_settings
@@ -36,6 +37,14 @@ class Reply:
     is_cut: bool = False  # by its limit, and not ended by the model
     choice: str | None = None  # if it was restricted to choices
     probabilities: dict[str, float] | None = None  # of each of those
+    entropy: float = 0.0  # summed over its own tokens, if it was measured
+    given: list[int] = field(default_factory=list)  # which of its tokens came from a tool, and have no log-prob
+    coming: list[int] = field(default_factory=list)  # such tokens, that have yet to go in
+    messages: list[Message] = field(default_factory=list)  # the calls and results before its last turn
+
+    @property
+    def last_turn(self) -> list[int]:
+        return self.tokens[self.given[-1] + 1 :] if self.given else self.tokens
 
 
 Watch = Callable[[Reply], None]
@@ -61,16 +70,16 @@ class Ending:
     def extend(self, reply: Reply, token: int, log_prob: float, most_tokens: int) -> None:
         reply.tokens.append(token)
         reply.log_probs.append(log_prob)
-        has_ended = token in self.tokens or self._has_a_string(reply.tokens)
+        has_ended = token in self.tokens or self._has_a_string(reply)
         reply.is_cut = not has_ended and len(reply.tokens) >= most_tokens
         reply.is_done = has_ended or reply.is_cut
 
-    def _has_a_string(self, tokens: list[int]) -> bool:
+    def _has_a_string(self, reply: Reply) -> bool:
         """A token is at least a byte, so only the last few can have completed one."""
         if not self.strings:
             return False
         reach = max(len(string.encode()) for string in self.strings) + _MOST_BYTES_IN_A_CHARACTER
-        tail = self.tokenizer.decode(tokens[-reach:])
+        tail = self.tokenizer.decode(reply.last_turn[-reach:])
         return any(string in tail for string in self.strings)
 
     def text(self, tokens: Sequence[int]) -> str:
@@ -101,6 +110,23 @@ class Draw:
     distribution: Distribution = field(default_factory=Distribution)
     samples: int = 1  # for each request
     seed: int = 0
+    measures_entropy: bool = False
+    respond: Callable[[Reply, str], list[int]] | None = None  # to a turn's text, with the tokens of tools' results
+
+    def extend(self, reply: Reply, token: int, log_prob: float, entropy: float, most_tokens: int) -> None:
+        """With the token that was drawn, unless a tool's result is going in. Those count towards the limit too."""
+        if reply.coming:
+            reply.given.append(len(reply.tokens))
+            reply.tokens.append(reply.coming.pop(0))
+            reply.log_probs.append(0.0)
+            return
+        reply.entropy += entropy
+        self.ending.extend(reply, token, log_prob, most_tokens)
+        if self.respond and reply.is_done and not reply.is_cut:
+            following = self.respond(reply, self.ending.text(reply.last_turn))
+            reply.is_cut = bool(following) and len(reply.tokens) + len(following) >= most_tokens
+            if following and not reply.is_cut:
+                reply.coming, reply.is_done = following, False
 
     def seed_for(self, request: Request, sample: int) -> int:
         return seed_of(self.seed, request.row, sample)

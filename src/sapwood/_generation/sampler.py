@@ -73,7 +73,7 @@ class _Round:
         self._rows: list[_Row] = []
         self._prompts: list[_Prompt] = []
         self._cache = Cache(model.cache_shapes(), size, model.execution.dtype, model.execution.device)
-        self._decoding = Decoding(model, self._cache, self._trunk.forest, group, draw.distribution, plan.graphs)
+        self._decoding = Decoding(model, self._cache, self._trunk.forest, group, draw, plan.graphs)
 
     def _fitted(self, requests: list[Request]) -> tuple[Trunk, CacheSize]:
         """The most rows that the plan has memory for. If that is none, the trunk is only what all prompts share."""
@@ -132,11 +132,12 @@ class _Round:
 
     def _decode(self) -> None:
         most_left = max(row.prompt.request.most_tokens - len(row.reply.tokens) for row in self._rows)
-        found = self._decoding.run(list(map(self._state_of, self._rows)), min(self._plan.steps_at_once, most_left))
+        steps = 1 if self._draw.respond else self._plan.steps_at_once  # a row that is to go on mustn't overrun its turn
+        found = self._decoding.run(list(map(self._state_of, self._rows)), min(steps, most_left))
         for row, own in zip(self._rows, found.tolist(), strict=True):
-            for token, log_prob in own:
+            for token, log_prob, entropy in own:
                 if not row.reply.is_done:
-                    self._draw.ending.extend(row.reply, int(token), log_prob, row.prompt.request.most_tokens)
+                    self._draw.extend(row.reply, int(token), log_prob, entropy, row.prompt.request.most_tokens)
 
     def _state_of(self, row: _Row) -> RowState:
         (prompt, most_tokens, _), tokens, number = row.prompt.request, row.reply.tokens, row.prompt.number

@@ -21,7 +21,14 @@ class Adapter(NamedTuple):
 
 def linear(x: Tensor, weight: Tensor, matmuls: Matmuls, adapter: Adapter | None) -> Tensor:
     """x: [rows, inputs], weight: [outputs, inputs]. The arithmetic is in x's dtype, whatever the weights' is."""
+    if not torch.is_grad_enabled():  # a step of decoding makes hundreds of small calls
+        return matmuls.forward(x, weight, _term(x, adapter) if adapter else None)
     return _Linear.apply(x, weight, matmuls, *(adapter or (None, None, 0.0, None, True)))
+
+
+def _term(x: Tensor, adapter: Adapter) -> LowRank:
+    inner = matmul(x if adapter.kept is None else x * adapter.kept, adapter.down.to(x.dtype)) * adapter.scale
+    return LowRank(inner, adapter.up.to(x.dtype).T, adapter.in_place)
 
 
 class _Linear(torch.autograd.Function):
@@ -37,10 +44,8 @@ class _Linear(torch.autograd.Function):
         kept: Tensor | None,
         in_place: bool,
     ) -> Tensor:
-        inner = term = None
-        if down is not None and up is not None:
-            inner = matmul(x if kept is None else x * kept, down.to(x.dtype)) * scale
-            term = LowRank(inner, up.to(x.dtype).T, in_place)
+        term = None if down is None or up is None else _term(x, Adapter(down, up, scale, kept, in_place))
+        inner = None if term is None else term.left
         ctx.save_for_backward(x if weight.requires_grad or down is not None else None, weight, down, up, inner, kept)
         ctx.matmuls, ctx.scale = matmuls, scale
         return unaliased(matmuls.forward(x, weight, term))

@@ -1,7 +1,8 @@
 """The targets' log-probabilities, a chunk of rows at a time, so that the logits of a whole forest never exist."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ class Targets(NamedTuple):
     rows: Tensor  # [targets] the row of `hidden` that predicts each; rows may repeat
     tokens: Tensor  # [targets]
     weights: Tensor | None = None  # [targets]
+    temperature: float = 1.0
 
 
 class Scores(NamedTuple):
@@ -35,9 +37,13 @@ class HeadConfig:
     first_token: int = 0  # where the vocabulary is sharded: of this device's rows of the weight
     all_reduce: Callable[[Tensor, str], Tensor] | None = None  # takes the "max" or "sum" over the vocabulary's shards
     compiled: Callable[..., Any] | None = None  # `score_chunk`, compiled
+    instead: Callable[..., Any] | None = None  # of `score_chunk`; it takes the chunk's slice of the rows first
 
     def reduce(self, own: Tensor, operation: str) -> Tensor:
         return own if self.all_reduce is None else self.all_reduce(own, operation)
+
+
+HeadFunction = Callable[[Tensor, Tensor, Targets, HeadConfig], Scores]  # as `log_probs`
 
 
 def log_probs(hidden: Tensor, weight: Tensor, targets: Targets, head: HeadConfig) -> Scores:
@@ -46,6 +52,8 @@ def log_probs(hidden: Tensor, weight: Tensor, targets: Targets, head: HeadConfig
     Given the targets' weights, the gradient is formed here, while each chunk's logits are at hand. Without them, the
     logits are computed again in the backward pass.
     """
+    if targets.temperature != 1:
+        hidden, head = hidden / targets.temperature, replace(head, cap=head.cap / targets.temperature)
     if targets.weights is not None and torch.is_grad_enabled():
         return Scores(*_Weighted.apply(hidden, weight, targets, head))
     found = _Unweighted.apply(hidden, weight, targets, head)
@@ -93,7 +101,7 @@ def _sweep(
     size = max(-(-len(hidden) // chunks), 1)
     for start in range(0, len(hidden), size):
         chunk = hidden[start : start + size]
-        score = head.compiled or score_chunk
+        score = partial(head.instead, slice(start, start + size)) if head.instead else head.compiled or score_chunk
         part, grad = score(chunk, weight, targets.rows - start, targets.tokens, targets.weights, head)
         found += part
         if grad is not None and grad_hidden is not None:

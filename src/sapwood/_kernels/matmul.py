@@ -14,23 +14,18 @@ _CPU_INFO = Path("/proc/cpuinfo")
 _IS_INTEL = _CPU_INFO.exists() and "GenuineIntel" in _CPU_INFO.read_text()
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 _LEAST_ROWS_FOR_ONEDNN = 128
+_MOST_ROWS_TRANSPOSED = 64  # for so few, as in decoding, MKL is up to twice as fast there with the weight on the left
 _LEAST_COLUMNS_FOR_ONEDNN = 0 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 16384
 
 
 def matmul(x: Tensor, weight: Tensor) -> Tensor:
     """`x @ weight.T`, for x: [rows, inner] and weight: [columns, inner]."""
-    if (
-        _HAS_ONEDNN
-        and not _IS_INTEL
-        and x.device.type == "cpu"
-        and x.dtype == torch.float32
-        and not torch.compiler.is_compiling()
-        and len(x) >= _LEAST_ROWS_FOR_ONEDNN
-        and len(weight) >= _LEAST_COLUMNS_FOR_ONEDNN
-        and x.is_contiguous()
-    ):
-        return _compat.onednn_linear(x, weight)
-    return x @ weight.T
+    if _IS_INTEL or x.device.type != "cpu" or x.dtype != torch.float32 or torch.compiler.is_compiling():
+        return x @ weight.T
+    if 1 < len(x) <= _MOST_ROWS_TRANSPOSED and weight.is_contiguous():
+        return (weight @ x.T).T.contiguous()
+    is_large = len(x) >= _LEAST_ROWS_FOR_ONEDNN and len(weight) >= _LEAST_COLUMNS_FOR_ONEDNN
+    return _compat.onednn_linear(x, weight) if _HAS_ONEDNN and is_large and x.is_contiguous() else x @ weight.T
 
 
 def fp32_bmm(a: Tensor, b: Tensor) -> Tensor:

@@ -29,6 +29,12 @@ def sample(logits: Tensor, seeds: Tensor, positions: Tensor, how: Distribution) 
     return tokens, log_probs.gather(1, tokens[:, None])[:, 0]
 
 
+def entropy_of(logits: Tensor, temperature: float) -> Tensor:
+    """[rows] in nats."""
+    log_probs = (logits if temperature in (0, 1) else logits / temperature).log_softmax(1)
+    return -(log_probs.exp() * log_probs).sum(1)
+
+
 def _truncated(logits: Tensor, how: Distribution) -> Tensor:
     if not how.top_k and how.top_p == 1:
         return logits

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from sapwood._forest import Array, Forest
 from sapwood._kernels.attention import AttentionKernel
-from sapwood._kernels.logprobs import Scores, Targets
+from sapwood._kernels.logprobs import HeadFunction, Scores, Targets
 from sapwood._kernels.recurrence import RecurrentKernel
 from sapwood._kernels.transfer import to_device
 from sapwood._models.cache_shapes import CacheShapes
@@ -54,6 +54,7 @@ class ModelInputs:
     attention_positions: Tensor | None = None
     noises: tuple[Tensor, Tensor] | tuple[None, None] = (None, None)  # dropout's, for own nodes and those gathered
     paths: tuple[Tensor, ...] = ()  # of the sequences, and their weights, while the experts' load is balanced
+    head_function: HeadFunction | None = None  # that the head calls with its input and weight, in place of its own
 
 
 class ModelOutput(NamedTuple):
@@ -86,6 +87,10 @@ class CausalLM(nn.Module, ABC):
     @abstractmethod
     def embeddings(self) -> list[Any]:
         """The tokens' first."""
+
+    @property
+    def output_head(self) -> Any:
+        return self.score if self.config.labels else self.lm_head
 
     @property
     def trains_all(self) -> bool:

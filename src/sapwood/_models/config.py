@@ -184,6 +184,7 @@ class ModelConfig:
     score_cap: float = 0.0
     logit_cap: float = 0.0
     logit_scale: float = 1.0
+    labels: int = 0  # of a scoring head, which stands in place of the language model's
     alibi_slopes: tuple[float, ...] = ()
     learned_positions: int = 0
     embedding_scale: float = 1.0

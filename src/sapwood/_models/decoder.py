@@ -22,13 +22,14 @@ from sapwood._models import balance
 from sapwood._models.attention import fused_kernel, score_config
 from sapwood._models.blocks import Block
 from sapwood._models.cache_shapes import CacheShapes
-from sapwood._models.causal_lm import CausalLM, ModelInputs, ModelOutput
+from sapwood._models.causal_lm import CausalLM, Feature, ModelInputs, ModelOutput
 from sapwood._models.config import LatentConfig, LayerConfig
 from sapwood._models.costs import ActivationSizes, BlockMemory, Flops, SublayerMemory
 from sapwood._models.execution import TokenShard
 from sapwood._models.factory import ModuleFactory, NamedModule
 from sapwood._models.layers import Embedding, OutputHead, TrainedRows
 from sapwood._models.per_layer import PerLayerEmbeddings
+from sapwood._models.score_head import ScoreHead
 from sapwood._models.sublayer import ATTENTION, MLPS, AttentionContext, LayerContext, Mixer, Sublayer
 
 
@@ -43,6 +44,8 @@ class _Nodes(NamedTuple):
 
 class Decoder(CausalLM):
     """Its modules have the names that they have in the family's transformers class."""
+
+    limiting_reason = "its scoring head"
 
     def __init__(
         self, make: ModuleFactory, new_rows: range, load_balance: float, layers: Iterable[int] | None = None
@@ -64,10 +67,13 @@ class Decoder(CausalLM):
         trunk.add("blocks", nn.ModuleDict({str(n): Block(in_blocks.within(str(n)), n) for n in numbers}))
         trunk.add("norm", make.norm(hidden_size))
 
-        if trained_rows and not config.tie_word_embeddings:
-            trained_rows = TrainedRows.of(new_rows, hidden_size)
-        settings = replace(make.execution.head, cap=config.logit_cap, first_token=first_token)
-        self.lm_head = OutputHead(vocab_size, hidden_size, settings, trained_rows)
+        if config.labels:
+            self.score = ScoreHead(config.labels, hidden_size, tensor.size)
+        else:
+            if trained_rows and not config.tie_word_embeddings:
+                trained_rows = TrainedRows.of(new_rows, hidden_size)
+            settings = replace(make.execution.head, cap=config.logit_cap, first_token=first_token)
+            self.lm_head = OutputHead(vocab_size, hidden_size, settings, trained_rows)
         if config.tie_word_embeddings:
             self.lm_head.weight = trunk.child("embedding").weight
         make.set_trainable(self)
@@ -224,7 +230,7 @@ class Decoder(CausalLM):
     def head(self, hidden: Tensor, inputs: ModelInputs, scale: float | None) -> Scores:
         weights, hidden = inputs.targets.weights, self._for_the_head(hidden)
         targets = inputs.targets._replace(weights=None if scale is None or weights is None else weights * scale)
-        own, loss = self.lm_head(hidden, None if self._prunes else inputs.rows, targets)
+        own, loss = self.output_head(hidden, None if self._prunes else inputs.rows, targets, inputs.head_function)
         log_probs = own.new_zeros(len(inputs.forest.target_nodes)).index_copy(0, inputs.target_places, own)
         return Scores(log_probs, loss)
 
@@ -256,6 +262,9 @@ class Decoder(CausalLM):
         widest = max(path.copies * (sum(one.outputs for one in path.inward) + path.outward.inputs) for path in paths)
         working = widest * (12 if self.config.has_scans else 2) + 8 * self.config.hidden_size
         return CacheShapes(layers, self.config.vocab_size, working)
+
+    def supports(self, feature: Feature) -> bool:
+        return not (self.config.labels and feature is Feature.GGUF)
 
     def splits(self, ranks: int, quantized: bool) -> tuple[bool, bool]:
         def can_split(sublayer: Sublayer) -> bool:
@@ -290,7 +299,7 @@ class Decoder(CausalLM):
                 after_mixing += going_in + sublayer.flops_out(needs_grad)
                 needs_grad = needs_grad or any(projection.rank for projection in sublayer.rowwise)
             total += after_mixing
-        head = 2 * self.config.vocab_size * self.config.hidden_size * (2 + self.trains_all)
+        head = 2 * self.output_head.weight.numel() * (2 + self.output_head.weight.requires_grad)
         return Flops(total - after_mixing, after_mixing + head, dict(per_key))  # the last block prunes
 
     def block_memory(self, sizes: ActivationSizes) -> list[BlockMemory]:

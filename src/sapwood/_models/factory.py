@@ -13,6 +13,7 @@ from sapwood._models.experts import StackedProjection
 from sapwood._models.formats import storage_for
 from sapwood._models.layers import AdapterConfig, Norm, Projection, ProjectionShard
 from sapwood._models.lora import adapter_for
+from sapwood._models.score_head import SCORE
 
 Style = Literal["colwise", "rowwise"]
 
@@ -66,7 +67,7 @@ class ModuleFactory:
     def set_trainable(self, model: nn.Module) -> None:
         """The last step of a model's constructor: says which weights train, and so which dtype each has."""
         for name, weight in model.named_parameters():
-            if self.freezes_base and not is_adapter(name):
+            if self.freezes_base and not is_adapter(name) and (self.is_frozen or name != SCORE):
                 weight.requires_grad_(False)
             weight.data = weight.data.to(self.execution.trained_dtype if weight.requires_grad else self.execution.dtype)
 

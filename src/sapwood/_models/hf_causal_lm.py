@@ -113,8 +113,10 @@ class HFCausalLM(CausalLM):
         return torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
 
     def head(self, hidden: Tensor, inputs: ModelInputs, scale: float | None) -> Scores:
-        rows, tokens, weights = inputs.targets
-        log_probs = -functional.cross_entropy(hidden.flatten(0, 1)[rows].float(), tokens, reduction="none")
+        rows, tokens, weights, temperature = inputs.targets
+        log_probs = -functional.cross_entropy(
+            hidden.flatten(0, 1)[rows].float() / temperature, tokens, reduction="none"
+        )
         return Scores(log_probs, -(log_probs * weights).sum() * (scale or 1))  # type: ignore[operator]
 
     def cache_shapes(self) -> CacheShapes:

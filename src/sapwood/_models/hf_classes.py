@@ -18,9 +18,11 @@ def is_composite(base: PretrainedModel) -> bool:
 
 def auto_class(base: PretrainedModel) -> Any:
     """For a composite model, the class that it declares. `AutoModelForCausalLM` may give the language model alone."""
-    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSequenceClassification
     from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as whole_classes
 
+    if base.labels:
+        return AutoModelForSequenceClassification
     is_whole = is_composite(base) and not base.uses_own_code and base.config.model_type in whole_classes
     return AutoModelForImageTextToText if is_whole else AutoModelForCausalLM
 

@@ -17,6 +17,7 @@ from sapwood._models.peft_files import from_peft
 from sapwood._models.pretrained import PretrainedModel
 from sapwood._models.published import carried_names, stored_weights, with_held_names
 from sapwood._models.recurrent import Convolution
+from sapwood._models.score_head import SCORE
 from sapwood._models.sources import (
     ChainedSource,
     InMemorySource,
@@ -103,6 +104,8 @@ def _pretrained(spec: ModelSpec) -> TensorSource:
         weights = RenamedSource(weights, {f"{trunk}.{name}": name for name in weights.shapes})
     weights = _with_both_tables(weights, base, spec.base_shapes)
     wanted = stored_shapes(spec.base_shapes, places := places_of(model, weights.shapes))
+    if "id2label" in base.changes and SCORE not in weights.shapes:  # a new head, which is drawn
+        wanted.pop(SCORE, None)
     if not spec.is_tuned:
         _report_unused(spec, weights, wanted)
         if not wanted.keys() <= weights.shapes.keys():
@@ -119,7 +122,7 @@ def _pretrained(spec: ModelSpec) -> TensorSource:
 def _with_both_tables(weights: TensorSource, base: PretrainedModel, wanted: dict[str, tuple[int, ...]]) -> TensorSource:
     """Files may hold tied tables under either name."""
     is_tied, names = getattr(base.config, "tie_word_embeddings", False), {name: name for name in weights.shapes}
-    if is_tied and not base.must_tie and has_own_head(weights):
+    if is_tied and not base.must_tie and not base.labels and has_own_head(weights):
         raise Refused(
             f"{base.name}'s config ties the head to the embedding, but its files hold a head of its own. "
             "To keep that, as transformers does, set model_config.tie_word_embeddings=false."

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from sapwood._hashing import seed_of
 from sapwood._kernels.linear import Adapter, dropout_mask, linear
-from sapwood._kernels.logprobs import HeadConfig, Scores, Targets, log_probs
+from sapwood._kernels.logprobs import HeadConfig, HeadFunction, Scores, Targets, log_probs
 from sapwood._kernels.matmul import Matmuls, local, matmul
 from sapwood._kernels.pointwise import rms_norm
 from sapwood._models.config import NormConfig
@@ -227,9 +227,9 @@ class OutputHead(TokenTable):
         super().__init__(vocab_size, hidden_size, settings.first_token, trained)
         self.settings = settings
 
-    def forward(self, hidden: Tensor, rows: Tensor | None, targets: Targets) -> Scores:
+    def forward(self, hidden: Tensor, rows: Tensor | None, targets: Targets, function: HeadFunction | None) -> Scores:
         """hidden: [nodes, hidden_size]; rows: the nodes among them that predict, unless all do."""
-        return log_probs(hidden if rows is None else hidden[rows], self.rows(), targets, self.settings)
+        return (function or log_probs)(hidden if rows is None else hidden[rows], self.rows(), targets, self.settings)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, vocab_size] in fp32, on a device that has the whole vocabulary."""

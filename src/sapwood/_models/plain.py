@@ -17,6 +17,7 @@ from sapwood._models.adapters import adapted, is_adapter
 from sapwood._models.decoder import node_noise
 from sapwood._models.layers import projections, salt_of
 from sapwood._models.published import held_gradients, in_transformers
+from sapwood._models.score_head import SCORE
 from sapwood._models.sources import InMemorySource, Region, TensorSource, shapes_of
 from sapwood._models.spec import ModelSpec
 
@@ -38,6 +39,8 @@ class PlainModel:
         adapters = filter(is_adapter, shapes_of(ours))
         self._adapters = {name: weights.read(name).float().clone().requires_grad_() for name in adapters}
         self._weights = {name: weights.read(name).float() for name in spec.base_shapes}
+        if lora and ours.config.labels:
+            self._adapters[SCORE] = self._weights[SCORE] = self._weights[SCORE].clone().requires_grad_()
         if lora:
             self._merge_adapters(spec, lora)
         self._model = in_transformers(
@@ -60,8 +63,20 @@ class PlainModel:
             x = x * dropout_mask(self._noise, salt_of(name), x.shape[-1], lora.dropout) / (1 - lora.dropout)
         return output + lora.scale * (x @ down.T @ up.T)
 
-    def log_probs(self, tokens: Array, is_target: Array) -> Tensor:
+    def log_probs(self, tokens: Array, is_target: Array, temperature: float = 1.0) -> Tensor:
         """[targets] of one sequence. Under `torch.no_grad()` there is no dropout."""
+        wanted = torch.from_numpy(tokens[1:][is_target[1:]].astype(np.int64))
+        return -nn.functional.cross_entropy(self.logits(tokens, is_target) / temperature, wanted, reduction="none")
+
+    def logits(self, tokens: Array, is_target: Array) -> Tensor:
+        """[targets, vocab_size]"""
+        return self._output(tokens, is_target)[:-1][torch.from_numpy(is_target[1:])]
+
+    def label_logits(self, tokens: list[int]) -> Tensor:
+        """[labels] of a sequence classifier."""
+        return self._output(np.array(tokens), np.zeros(len(tokens), bool))
+
+    def _output(self, tokens: Array, is_target: Array) -> Tensor:
         trains, self._noise = torch.is_grad_enabled(), None
         if trains and self._seed is not None:
             self._noise = torch.from_numpy(node_noise(Forest.grow([(0, tokens, is_target)]), self._seed))
@@ -70,7 +85,7 @@ class PlainModel:
         output = self._model(input_ids=ids[None], use_cache=False, **options)
         if options:
             self._balance_terms.append(self._load_balance * trained.sum() * output.aux_loss)
-        return -nn.functional.cross_entropy(output.logits[0, :-1][trained], ids[1:][trained], reduction="none")
+        return output.logits[0]
 
     def gradient(self, losses: Iterable[Tensor], targets: int) -> tuple[float, dict[str, Tensor]]:
         """The sum of the losses, and its gradient with that of load balancing, by our own names for the weights."""

@@ -66,6 +66,24 @@ class PretrainedModel:
         return range(min(self.spellings), max(self.spellings) + 1) if self.spellings else range(0)
 
     @property
+    def labels(self) -> tuple[str, ...]:
+        """Of its scoring head, if it has one. A reward model has one label."""
+        if not any(
+            str(name).endswith("ForSequenceClassification") for name in self.settings.get("architectures") or ()
+        ):
+            return ()
+        return tuple(label for _, label in sorted(self.config.id2label.items()))
+
+    def with_a_head(self, labels: tuple[str, ...], padding: int | None) -> "PretrainedModel":
+        from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES as classes
+
+        if (kind := self.config.model_type) not in classes:
+            raise Refused(f"transformers has no sequence classifier for {kind}, so nothing could load one.")
+        names = {"id2label": {str(number): label for number, label in enumerate(labels)}}
+        numbers = {"label2id": {label: number for number, label in enumerate(labels)}}
+        return self.changed({"architectures": [classes[kind]], "pad_token_id": padding, **names, **numbers})
+
+    @property
     def is_mistrals(self) -> bool:
         return not (self.folder / "config.json").exists() and (self.folder / mistral.PARAMS).exists()
 

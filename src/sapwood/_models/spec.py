@@ -1,7 +1,7 @@
 """Which model a run trains, and the one way to build it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from sapwood._config.schema import Lora
@@ -38,6 +38,8 @@ class ModelSpec:
         try:
             config = self._tuned_config()
         except Unsupported as lack:
+            if self.base.labels:
+                raise Refused(f"A scoring head needs the tuned decoder, which lacks {lack}.") from None
             return HFCausalLM(self.base, self.lora, execution, self.is_frozen, str(lack))
         new_rows = self.base.new_rows if self.lora else range(0)
         return Decoder(ModuleFactory(config, self.lora, execution, self.is_frozen), new_rows, self.load_balance, layers)
@@ -53,6 +55,10 @@ class ModelSpec:
             raise Unsupported("an adapter on its other towers")
         if config.per_layer_table and self.lora and base.new_rows:
             raise Refused("This model has an embedding for each layer, so new_tokens needs all weights to train.")
+        if base.labels and kind in MULTIMODAL:
+            raise Unsupported("heads on multimodal models")
+        if base.labels:
+            return replace(config, labels=len(base.labels), tie_word_embeddings=False, logit_cap=0.0, logit_scale=1.0)
         return config
 
     @property

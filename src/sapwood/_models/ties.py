@@ -29,7 +29,7 @@ def has_own_head(weights: TensorSource) -> bool:
 
 def reason_to_untie(base: PretrainedModel) -> str | None:
     """As far as the files that are already here can tell. transformers and PEFT keep two tables in both cases."""
-    if not getattr(base.config, "tie_word_embeddings", False):
+    if base.labels or not getattr(base.config, "tie_word_embeddings", False):
         return None
     if base.adapter:
         adapted = (name.partition(".lora_")[0] for name in SafetensorsSource(base.adapter.weight_files()).shapes)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 from torch import Tensor
@@ -23,12 +23,33 @@ class ForestLoss(NamedTuple):
     metrics: dict[str, Tensor]  # summed over all forests and ranks, each is the batch's mean; "loss" is among them
 
 
+class Runner(Protocol):
+    """What an objective may ask of a model in its layout, outside a training pass. Every rank makes the same calls."""
+
+    model: CausalLM
+
+    def score(self, batch: Batch) -> Array: ...
+
+    def target_log_probs(self, batch: Batch) -> Array: ...
+
+
 class Objective(ABC):
     """A training method. Most are easiest to write as a `LogProbObjective`."""
 
     takes_pairs: ClassVar[bool] = False  # whether its examples are preference pairs
     reference: ReferenceScores | None = None  # if it needs a reference model's scores, which are found before training
     reference_model: str | None = None  # if that isn't the model that the run starts from
+    takes_labels: ClassVar[bool] = False  # whether its examples are each desirable or not
+    needs_frozen = False  # whether a second model, which doesn't train, is in memory throughout
+    frozen_model: str | None = None  # if that isn't the model that the run starts from
+    updates = 1  # of the weights, on each batch
+    loss_offset = 0.0  # for `verify`: the size of its terms, if they cancel and leave no loss to compare with
+    logit_copies = 1  # that it holds of each chunk, for the plan
+
+    # These are given to it before the first batch.
+    policy: Runner
+    frozen: Runner
+    plain_frozen: PlainModel | None = None  # for `verify`, if `frozen_model` names one
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -65,8 +86,8 @@ class Objective(ABC):
 class ForestScores:
     """One forest's log-probs, whole on every rank that works on it. Its sequences are in the batch's order."""
 
-    def __init__(self, model: CausalLM, forest: Forest, own_log_probs: Tensor) -> None:
-        self._model, self._forest, self._own = model, forest, own_log_probs
+    def __init__(self, model: CausalLM, forest: Forest, own_log_probs: Tensor, batch: Batch) -> None:
+        self._model, self._forest, self._own, self._batch = model, forest, own_log_probs, batch
         self.sequences: Array = np.sort(forest.sequence_ids)  # [sequences] their numbers in the batch
 
     @cached_property
@@ -83,6 +104,23 @@ class ForestScores:
         """From a value for each of the batch's sequences, [sequences] those of this forest, in fp32 on the device."""
         return self._model.put(values[self.sequences].astype(np.float32))
 
+    def for_targets(self, values: Array) -> Tensor:
+        """From the same, [targets] the value of each one's sequence."""
+        return self._model.put(values[self._forest.target_sequences].astype(np.float32))
+
+    def select_targets(self, values: Array) -> Tensor:
+        """From a value for each of the batch's targets, [targets] those of this forest."""
+        return self._model.put(values[places_of_targets(self._forest, self._batch)].astype(np.float32))
+
+    def by_sequence(self, values: Tensor) -> Tensor:
+        """From [targets] to their sums, [sequences]."""
+        return sum_by_sequence(self._model, self._forest, values)
+
+    def sequence_means(self, values: Tensor) -> Tensor:
+        """From [targets] to [targets], each the mean over its sequence."""
+        places = self._model.put(np.searchsorted(self.sequences, self._forest.target_sequences))
+        return self.by_sequence(values)[places] / self.for_targets(self._batch.sequence_targets)
+
     def _completed(self, own: Tensor) -> Tensor:
         """The value is all ranks' sum, and the gradient goes to this rank's part."""
         return own + (self._model.execution.forests.sum_over_targets(own) - own.detach())
@@ -97,11 +135,11 @@ class LogProbObjective(Objective):
 
     def loss(self, model: CausalLM, inputs: ModelInputs, batch: Batch, scale: float) -> ForestLoss:
         output = model(inputs)
-        sums = self.sums(ForestScores(model, inputs.forest, output.log_probs), batch)
+        sums = self.sums(ForestScores(model, inputs.forest, output.log_probs, batch), batch)
         loss, ranks = sums["loss"], model.execution.forests.ranks
         metrics = {name: total.detach().float() / ranks for name, total in sums.items()}
         if output.load_balance is not None:  # a mean over targets, whatever the objective's normalizer
-            balance = output.load_balance * self.normalizer(batch) / batch.targets
+            balance = output.load_balance * self.normalizer(batch) / max(batch.targets, 1)
             loss, metrics["load_balance"] = loss + model.load_balance * balance, balance.detach()
         return ForestLoss(loss * scale, {name: value * scale for name, value in metrics.items()})
 
@@ -110,3 +148,19 @@ def sum_by_sequence(model: CausalLM, forest: Forest, values: Tensor) -> Tensor:
     """From [targets] to [sequences], in the batch's order."""
     places = np.searchsorted(np.sort(forest.sequence_ids), forest.target_sequences)
     return values.new_zeros(len(forest.sequence_ids)).index_add(0, model.put(places), values)
+
+
+def places_of_targets(forest: Forest, batch: Batch) -> Array:
+    """[targets] where each of the forest's stands among the batch's."""
+    sequences = forest.target_sequences
+    _, firsts, which = np.unique(sequences, return_index=True, return_inverse=True)
+    before = np.cumsum(batch.sequence_targets) - batch.sequence_targets
+    return before[sequences] + np.arange(len(sequences)) - firsts[which]
+
+
+def sampling_identity(config: Config) -> dict[str, Any]:
+    """The settings that decide what is sampled in training."""
+    settings = config.sampling.model_dump(mode="json", include={"top_p", "top_k", "stop"})
+    return {
+        "sampling": settings | {"temperature": config.training_temperature, "max_new_tokens": config.most_new_tokens}
+    }

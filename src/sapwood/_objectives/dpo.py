@@ -91,5 +91,5 @@ def _chosen_less_rejected(values: Tensor) -> Tensor:
 
 def rejected_sequences(examples: Sequence[Example]) -> Array:
     """Their numbers in a batch of these examples, of which any may be pairs. Each one's chosen is just before it."""
-    ends = np.cumsum([len(example.sequences()) for example in examples])
-    return ends[[example.is_pair for example in examples]] - 1
+    ends = np.cumsum([len(example.sequences()) for example in examples], dtype=int)
+    return ends[np.array([example.is_pair for example in examples], bool)] - 1

@@ -3,7 +3,8 @@
 from importlib import import_module
 from typing import Any
 
-from sapwood._config.schema import Config, Dpo
+from sapwood._config.methods import Dpo, Kto
+from sapwood._config.schema import Config
 from sapwood._data.prepare import Datasets
 from sapwood._errors import Refused, did_you_mean
 from sapwood._objectives.base import Objective
@@ -12,18 +13,53 @@ from sapwood._objectives.base import Objective
 OBJECTIVES = {
     "sft": "sft.SFT",
     "dpo": "dpo.DPO",
+    "kto": "kto.KTO",
+    "grpo": "grpo.GRPO",
+    "distill": "distill.Distill",
+    "classify": "heads.Classify",
+    "reward": "heads.Reward",
 }
+_NEED_A_SETTING = {
+    "grpo": "grpo.rewards",
+    "distill": "distill.teacher",
+    "classify": "head=classify",
+    "reward": "head=reward",
+}
+_LABELLED = "rows with a true or false label"
 
 
 def objective_for(config: Config, data: Datasets) -> Objective:
     """Refuses data and settings that the objective can't honour."""
-    has_pairs, name = _has_pairs(data), config.objective
+    has_pairs, has_labels = _all_or_none(data, "pairs", "preference pairs"), _all_or_none(data, "labelled", _LABELLED)
+    implied, name = _implied(config, data), config.objective
     if name == "auto":
-        name = "dpo" if has_pairs else "sft"
+        name = implied or ("dpo" if has_pairs else "kto" if has_labels else "sft")
     if name not in OBJECTIVES:
         raise Refused(f'objective is "{name}"{did_you_mean(name, OBJECTIVES)}; it takes auto, {", ".join(OBJECTIVES)}.')
-    module, _, class_name = OBJECTIVES[name].partition(".")
-    kind: type[Objective] = getattr(import_module(f"{__package__}.{module}"), class_name)
+    if name != implied and (implied or name in _NEED_A_SETTING):
+        raise Refused(
+            f"objective={name} needs {_NEED_A_SETTING[name]}."
+            if not implied
+            else f"objective={name} contradicts {_NEED_A_SETTING[implied]}."
+        )
+    kind = _class_at("orpo.ORPO" if name == "dpo" and config.dpo.loss == "orpo" else OBJECTIVES[name])
+    _check_rows(config, name, kind, has_pairs, has_labels)
+    _check_sampling(config)
+    return kind(config)
+
+
+def _class_at(place: str) -> type[Objective]:
+    module, _, class_name = place.partition(".")
+    return getattr(import_module(f"{__package__}.{module}"), class_name)
+
+
+def _implied(config: Config, data: Datasets) -> str | None:
+    if data.task.has_head:
+        return data.task.kind
+    return "grpo" if config.grpo else "distill" if config.distill else None
+
+
+def _check_rows(config: Config, name: str, kind: type[Objective], has_pairs: bool, has_labels: bool) -> None:
     if not has_pairs and (kind.takes_pairs or config.dpo != Dpo()):
         asked = f"objective={name}" if kind.takes_pairs else "dpo"
         raise Refused(
@@ -33,27 +69,52 @@ def objective_for(config: Config, data: Datasets) -> Objective:
         raise Refused(
             f"objective={name} would train on the rejected replies of the preference pairs. Use objective=dpo."
         )
+    if name == "reward" and config.dpo != Dpo():
+        raise Refused("dpo is set, and head=reward has no use for it.")
+    if not has_labels and (kind.takes_labels or config.kto != Kto()):
+        raise Refused(
+            f"{f'objective={name}' if kind.takes_labels else 'kto'} is set, but the data holds no {_LABELLED}."
+        )
+    if has_labels and not kind.takes_labels:
+        raise Refused(
+            f"objective={name} would learn the replies labelled false too. Use KTO, or set data.ignore=label."
+        )
+    if has_labels and config.batch.examples == 1:
+        raise Refused("KTO takes its baseline from the step's other rows. Raise batch.examples.")
     if has_pairs and config.data.train_on != "assistant":
         raise Refused("data.train_on doesn't apply to preference pairs, whose targets are the replies that differ.")
-    return kind(config)
+    if config.data.train_on == "all" and (has_labels or config.samples_to_train or config.head):
+        raise Refused(f"data.train_on=all doesn't apply to {name}, whose targets are fixed.")
 
 
-def _has_pairs(data: Datasets) -> bool:
+def _check_sampling(config: Config) -> None:
+    if config.eval.scorers and (config.samples_to_train or config.head):
+        raise Refused(
+            "eval.metrics and eval.best score replies against the data's own, and this method has its own scores."
+        )
+    if config.samples_to_train and config.sampling.choices:
+        raise Refused("sampling.choices is for eval and predict. Training samples freely.")
+    if config.grpo and not config.training_temperature:
+        raise Refused("At sampling.temperature=0 a group's samples are all the same, so GRPO would learn nothing.")
+
+
+def _all_or_none(data: Datasets, count: str, what: str) -> bool:
+    """Whether every example is of the kind that this field of the totals counts."""
     datasets = [(source.path, dataset) for source, dataset in data.train]
     datasets += [(f"the evaluation set {name}", dataset) for name, dataset in data.evals.items()]
-    with_pairs = [name for name, dataset in datasets if dataset.totals.pairs]
-    if with_pairs and (others := [name for name, dataset in datasets if dataset.totals.pairs < len(dataset)]):
+    having = [name for name, dataset in datasets if getattr(dataset.totals, count)]
+    if having and (others := [name for name, dataset in datasets if getattr(dataset.totals, count) < len(dataset)]):
         raise Refused(
-            f"A run takes only preference pairs, or none. There are pairs in {with_pairs[0]}, "
-            f"and other rows in {others[0]}."
+            f"A run takes only {what}, or none. There are some in {having[0]}, and other rows in {others[0]}."
         )
-    return bool(with_pairs)
+    return bool(having)
 
 
 def method_of(identity: dict[str, Any]) -> str:
     """In words, for a stored run."""
     if "objective" in identity:
         return f"the {identity['objective']} objective"
-    if "dpo.loss" in identity:
-        return "preference tuning"
-    return "fine-tuning" if identity["init"] == "pretrained" else "pretraining"
+    methods = {"dpo.loss": "preference tuning", "kto.beta": "KTO", "grpo.loss": "GRPO", "distill.beta": "distillation"}
+    methods["head"] = "training a scoring head"
+    usual = "fine-tuning" if identity["init"] == "pretrained" else "pretraining"
+    return next((method for key, method in methods.items() if key in identity), usual)

@@ -43,9 +43,9 @@ def apply_tensor_parallel(model: CausalLM, mesh: Any) -> None:
         table.register_forward_hook(reduce_scatter_output)
     if model.config.tie_word_embeddings:
         model.lm_head.weight = model.embeddings[0].weight
-    else:
+    elif not model.config.labels:
         _distribute(model.lm_head, "weight", 0, mesh)
-    model.lm_head.register_forward_pre_hook(all_gather_input)
+    model.output_head.register_forward_pre_hook(all_gather_input)
 
 
 def _colwise(projection: Projection, mesh: Any) -> None:

@@ -97,6 +97,10 @@ class MemoryModel:
         offloaded = state * self._plan.offloads("optimizer") + block_inputs * self._plan.offloads("activations")
         return int(offloaded + state + self._gradients())
 
+    def as_a_frozen_model(self) -> float:
+        """What it adds to a run that scores with it. Its activations are gone before the run's own are made."""
+        return self._weights() + self._fsdp_buffers().in_head
+
     def weight_copies(self) -> WeightCopies:
         """For sampling. Those that are streamed aren't cast, and a block is in pieces before it is whole."""
         layout, by_unit, is_sharded = self._layout, Counter[int](), False
@@ -232,9 +236,11 @@ class MemoryModel:
 
     def _logits(self) -> float:
         """With the copies and the gradient of the head that exist beside them."""
+        if self._config.labels:
+            return 0
         if not self._model.supports(Feature.CHUNKED_LOSS):
             return self._sizes.rows * self._config.vocab_size * 4 * _FP32
-        chunk = self._logit_chunk()
+        chunk = self.logit_chunk()
         if self._model.embeddings[0].new_rows:  # the table is put together, and has a gradient, for their sake
             return chunk + self._head_size * (_FP32 + 2 * self._itemsize)
         if not self._model.trains_all:
@@ -242,7 +248,7 @@ class MemoryModel:
         in_half = 0 if self._itemsize == _FP32 else self._head_size * self._itemsize
         return _FP32 * self._head_size + in_half * self._casts_weights + max(chunk, chunk / 3 + in_half)
 
-    def _logit_chunk(self) -> float:
+    def logit_chunk(self) -> float:
         predicting = max(self._sizes.gathered_rows * self._load.predicting, 1)
         rows = predicting / -(-predicting // self._plan.logit_chunk)
         is_fp32 = self._itemsize == _FP32

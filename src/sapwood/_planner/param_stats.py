@@ -76,7 +76,7 @@ class ParamStats:
 
 
 def _split_weights(model: CausalLM, splits: tuple[bool, bool]) -> set[Tensor]:
-    weights = [model.lm_head.weight, *(table.weight for table in model.embeddings)]
+    weights = [table.weight for table in model.embeddings] + ([] if model.config.labels else [model.lm_head.weight])
     for block in model.blocks:
         for sublayer in (one for one in block.sublayers if one.is_among(splits)):
             weights += [one.weight for one in (*sublayer.colwise, *sublayer.rowwise)]

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
@@ -37,6 +37,8 @@ class Workload:
     computed: float = 1.0  # the share of tokens that is left after sharing
     predicting: float = 1.0  # the largest share of a forest's nodes that have targets
     sampling: SamplingLoad | None = None  # on all devices together
+    logit_copies: int = 1  # that the objective holds of each chunk
+    other_bytes: Callable[[Plan, ForestLoad], float] = lambda *_: 0  # on a device, for models that don't train
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,12 @@ def choose_plan(
         nodes = max(min(plan.micro_tokens, most_nodes), work.longest)
         load = ForestLoad(nodes, work.longest, work.predicting, accumulates=work.step_tokens > nodes)
         model = MemoryModel(stats, config.optimizer.name, plan, load)
-        tried.append(PlanEstimate(plan, model.on_device(hardware.kind), model.on_host(), limit, host_limit))
+        memory = model.on_device(hardware.kind)
+        more_logits = (work.logit_copies - 1) * model.logit_chunk()
+        memory = replace(
+            memory, weights=memory.weights + work.other_bytes(plan, load), logits=memory.logits + more_logits
+        )
+        tried.append(PlanEstimate(plan, memory, model.on_host(), limit, host_limit))
         if work.sampling:
             tried[-1] = _with_sampling(config, hardware, stats.model, work.sampling, tried[-1], model.weight_copies())
         if tried[-1].fits:

@@ -17,6 +17,15 @@ COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7
 _TITLES = {
     "loss": "Training loss",
     "eval_loss": "Evaluation loss",
+    "accuracy": "Accuracy",
+    "reward": "Reward",
+    "flat_groups": "Share of groups with equal rewards",
+    "entropy": "Entropy",
+    "kl": "KL to the reference",
+    "completion_length": "Tokens in a reply",
+    "truncated": "Share of replies at their limit",
+    "tool_use": "Share of replies that call a tool",
+    "sampling_seconds": "Seconds of a step spent sampling",
     "reward_margin": "Reward margin",
     "reward_accuracy": "Reward accuracy",
     "eval_reward_accuracy": "Held-out reward accuracy",
@@ -33,6 +42,8 @@ def charts(runs: list[Seen]) -> Iterator[tuple[str, str]]:
     """Each one's title and data URL."""
     sets = {key for run in runs for entry in run.metrics for key in entry if key.startswith("eval_loss/")}
     scores = {f"eval_{title}": f"Held-out {title}" for run in runs for title in run.scorers}
+    parts = {key for run in runs for entry in run.metrics for key in entry if key.startswith("reward/")}
+    scores |= {key: f"Reward from {key.partition('/')[2]}" for key in sorted(parts)}
     for key, title in (_TITLES | scores | {key: f"Loss on {key.partition('/')[2]}" for key in sorted(sets)}).items():
         if any(len(run.series(key)[0]) for run in runs):
             with matplotlib.rc_context(_STYLE | {"axes.formatter.limits": (-3, 6), "axes.formatter.useoffset": False}):

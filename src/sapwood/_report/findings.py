@@ -14,7 +14,7 @@ _RECENT, _LEAST_STEPS = 20, 8
 
 def findings(run: Seen) -> list[tuple[str, str]]:
     """Each has a heading and a sentence or two."""
-    return [*_scores(run), *_evaluation(run), *_stability(run), *_data(run), *_memory(run)]
+    return [*_scores(run), *_evaluation(run), *_sampling(run), *_stability(run), *_data(run), *_memory(run)]
 
 
 def _scores(run: Seen) -> Iterator[tuple[str, str]]:
@@ -50,8 +50,22 @@ def _evaluation(run: Seen) -> Iterator[tuple[str, str]]:
             yield "Getting worse", f"{rise}, and the training loss hasn't fallen.{kept} Try a lower optimizer.lr."
 
 
+def _sampling(run: Seen) -> Iterator[tuple[str, str]]:
+    flat, entropy, truncated = (run.series(key)[1] for key in ("flat_groups", "entropy", "truncated"))
+    if len(flat) and (share := flat[-_RECENT:].mean()) > 0.8:
+        advice = "The task may be solved, or too hard: try other rows, a graded reward or a larger grpo.group_size."
+        yield "Flat rewards", f"Of late, {share:.0%} of groups have equal rewards, and teach nothing. {advice}"
+    if len(entropy) >= _LEAST_STEPS and (now := entropy[-3:].mean()) < 0.1 * (began := entropy[:3].mean()):
+        advice = "Unless the task is solved, lower optimizer.lr, or raise grpo.epsilon_high or grpo.beta."
+        yield "Collapsing entropy", f"It has fallen from {began:.2f} to {now:.2f}, so samples hardly differ. {advice}"
+    if len(truncated) and (share := truncated[-_RECENT:].mean()) > 0.2:
+        advice = "Raise sampling.max_new_tokens, or leave them out with grpo.mask_truncated=true."
+        yield "Replies at the limit", f"Of late, {share:.0%} of replies were cut off. {advice}"
+
+
 def _stability(run: Seen) -> Iterator[tuple[str, str]]:
-    for key, title, factor in ("loss", "Loss", 1.5), ("grad_norm", "Gradient", 5):
+    follows_advantages = len(run.series("reward")[0])  # and so leaps in any run
+    for key, title, factor in () if follows_advantages else (("loss", "Loss", 1.5), ("grad_norm", "Gradient", 5)):
         steps, values = run.series(key)
         if len(values) > _LEAST_STEPS:
             recent = sliding_window_view(np.pad(values, (_RECENT, 0), "reflect"), _RECENT)[:-1]

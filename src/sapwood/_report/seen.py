@@ -1,5 +1,6 @@
 """What the report knows about a run."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,15 @@ class Answer:
 
 
 @dataclass(frozen=True)
+class Group:
+    """One prompt's samples in training."""
+
+    step: int
+    prompt: str
+    samples: list[dict[str, Any]]  # as in samples.jsonl
+
+
+@dataclass(frozen=True)
 class Seen:
     """All that the page shows of one run."""
 
@@ -32,6 +42,7 @@ class Seen:
     answers: list[Answer]
     about_answers: str
     labels: dict[str, Any] | None = None  # as `eval` has them, if the answers are labels
+    groups: Sequence[Group] = ()
 
     @property
     def step(self) -> int:
@@ -40,7 +51,8 @@ class Seen:
     @property
     def scorers(self) -> list[str]:
         named = (*self.settings.get("eval.metrics", ()), self.settings.get("eval.best", "loss"))
-        return [title for title in dict.fromkeys(map(title_of, named)) if title != "loss"]
+        titles = [title for title in dict.fromkeys(map(title_of, named)) if title != "loss"]
+        return ["reward", "accuracy", *titles]
 
     def series(self, key: str) -> tuple[Array, Array]:
         """The steps that have this figure, and its values."""

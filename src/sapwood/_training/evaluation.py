@@ -7,9 +7,11 @@ from typing import Any
 from sapwood._config.sampling import Eval
 from sapwood._data.batches import Batch
 from sapwood._data.dataset import TokenDataset
+from sapwood._generation.rollouts import mean_metrics
 from sapwood._hashing import digest
 from sapwood._objectives.base import Objective
 from sapwood._training.runner import ModelRunner
+from sapwood._training.sampled import Sampler
 from sapwood._training.scoring import ReplyScoring
 
 _EVALUATED_TOGETHER = 256
@@ -23,7 +25,7 @@ class Best:
     step: int | None = None
     loss: float | None = None
     evaluations_since: int = 0
-    score: float | None = None  # if `eval.best` names a scorer
+    score: float | None = None  # the reward, or that of the scorer that `eval.best` names
 
 
 class Evaluator:
@@ -36,12 +38,14 @@ class Evaluator:
         datasets: dict[str, TokenDataset],
         settings: Eval,
         scoring: ReplyScoring | None = None,
+        sampler: Sampler | None = None,
         best: dict[str, Any] | None = None,
     ) -> None:
         """`best` is as a checkpoint has it."""
         self._runner, self._objective, self._datasets, self._settings = runner, objective, datasets, settings
         self._scoring, by = scoring, [] if settings.best == "loss" else [settings.best_title]
         on = digest([dataset.fingerprint for dataset in datasets.values()], settings.limit, *by)
+        self._sampler = sampler
         self.best = Best(**best) if best and best["on"] == on else Best(on)
 
     @property
@@ -52,15 +56,14 @@ class Evaluator:
         return bool(self._datasets) and (step in (0, total) or step % (self._settings.every or total) == 0)
 
     def run(self, step: int) -> dict[str, float]:
-        """Means over all the sets together and, if there are several, the loss on each."""
+        """Means over all the sets together and, if there are several, the loss or the reward on each."""
         found = {name: self._evaluate(dataset) for name, dataset in self._datasets.items()}
-        whole = sum(weight for _, weight in found.values())
-        names, _ = next(iter(found.values()))
-        metrics = {
-            f"eval_{name}": sum(means[name] * weight for means, weight in found.values()) / whole for name in names
-        }
-        if len(found) > 1:
-            metrics |= {f"eval_loss/{name}": means["loss"] for name, (means, _) in found.items()}
+        metrics = {}
+        for name in dict.fromkeys(name for means, _ in found.values() for name in means):
+            having = [(means[name], weight) for means, weight in found.values() if name in means]
+            metrics[f"eval_{name}"] = sum(mean * weight for mean, weight in having) / sum(one for _, one in having)
+        for name, (means, _) in found.items() if len(found) > 1 else ():
+            metrics |= {f"eval_{key}/{name}": means[key] for key in ("loss", "reward") if key in means}
         if self._scoring:
             metrics |= self._scoring.run(self._runner)
         if step:
@@ -73,11 +76,16 @@ class Evaluator:
         def merit(one: Best) -> tuple[float, float]:
             return -math.inf if one.score is None else one.score, -math.inf if one.loss is None else -one.loss
 
-        score = None if self._settings.best == "loss" else metrics.get(f"eval_{self._settings.best_title}")
-        new = Best(self.best.on, step, metrics["eval_loss"], score=score)
+        title = "reward" if self._settings.best == "loss" else self._settings.best_title
+        new = Best(self.best.on, step, metrics.get("eval_loss"), score=metrics.get(f"eval_{title}"))
         is_better = merit(new) > merit(self.best)
         self.best = new if is_better else replace(self.best, evaluations_since=self.best.evaluations_since + 1)
 
     def _evaluate(self, dataset: TokenDataset) -> tuple[dict[str, float], int]:
         groups = dataset.in_order(_EVALUATED_TOGETHER * self._runner.packer.ranks, self._settings.limit)
-        return self._runner.evaluate(self._objective, (Batch(0, examples) for examples in groups))
+        if not self._sampler:
+            return self._runner.evaluate(self._objective, (Batch(0, examples) for examples in groups))
+        batches = list(self._sampler.for_evaluation(groups))
+        if self._sampler.rollouts.rewards:
+            return mean_metrics(batches), sum(len(batch.examples) for batch in batches)
+        return self._runner.evaluate(self._objective, batches)

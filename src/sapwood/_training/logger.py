@@ -12,6 +12,7 @@ from sapwood._training.runner import StepResult
 Writer = Callable[[dict[str, Any]], None]
 _MOST_BAD_STEPS = 3
 _ROWS_NAMED = 32
+_SHOWN = ("reward", "entropy", "tool_use")
 
 
 class Logger:
@@ -22,7 +23,14 @@ class Logger:
         self._bad_steps, self._warned_of_disk = 0, False
 
     def step(self, batch: Batch, lr: float, result: StepResult, reading: dict[str, Any]) -> None:
-        entry = {"step": batch.step, **result.metrics, "grad_norm": result.grad_norm, "lr": lr, **reading}
+        entry = {
+            "step": batch.step,
+            **result.metrics,
+            **batch.metrics,
+            "grad_norm": result.grad_norm,
+            "lr": lr,
+            **reading,
+        }
         if not result.is_finite:
             self.write(entry | {"skipped": "not finite", "rows": rows_of(batch)})
             self._note_bad_step(batch)
@@ -32,7 +40,8 @@ class Logger:
             self.write(entry)
             speed = f"{reading['tokens_per_second_per_device']:,.0f} tokens/s"
             speed += f"  MFU {reading['mfu']:.0%}" if reading["mfu"] else ""
-            metrics = f"{_listed(result.metrics)}  {speed}  {size(reading['peak_memory_bytes'])}"
+            shown = result.metrics | {name: batch.metrics[name] for name in _SHOWN if name in batch.metrics}
+            metrics = f"{_listed(shown)}  {speed}  {size(reading['peak_memory_bytes'])}"
             self._show(batch.step, f"step {batch.step}/{self._total}  {metrics}")
 
     def skipped(self, batch: Batch) -> None:

@@ -57,7 +57,7 @@ class Meter:
         if self._clock:
             self._clock.clear()
 
-    def read(self, batch: Batch, forests: list[Forest], is_last: bool) -> dict[str, Any]:
+    def read(self, batch: Batch, forests: list[Forest], may_be_short: bool) -> dict[str, Any]:
         """Every rank calls it. A device may still be updating the weights, which then counts in the next step."""
         world, sharing = self._world, self._layout.ranks_per_forest
         times, flops, nodes, memory, busy = world.all_gather_scalars(
@@ -84,7 +84,7 @@ class Meter:
             reading["rank_tokens_per_second"] = [round(own / seconds, 1) for own in nodes]
             reading["rank_peak_memory_bytes"] = list(map(int, memory))
             self._name_stragglers(busy, flops)
-            if not is_last:
+            if not may_be_short:
                 self._warn_of_idling(batch, nodes)
         return reading
 

@@ -31,6 +31,7 @@ def run_probe(spec: ModelSpec, plan: Plan, mesh: Mesh, on_compiler_failure: Call
     outputs = []
     for is_second in False, True:  # between them, both attention kernels and both of the head's ways to a gradient
         forest = _forest(nodes, probe.config.vocab_size, branches=is_second and plan.shares_prefixes)
+        forest = replace(forest, target_tokens=forest.target_tokens % (probe.config.labels or probe.config.vocab_size))
         padded = forest.padded(replace(plan, attention="flash").rounded(len(forest)))  # alike under every plan
         sharding.before_forest(last=is_second)
         log_probs, loss, balance = probe(probe.prepare_inputs(padded, dropout_seed), None if is_second else 1.0)

@@ -15,6 +15,7 @@ from sapwood._config.plan import Plan, SamplingPlan
 from sapwood._config.schema import Config
 from sapwood._console import say, warn
 from sapwood._data.batches import Batch
+from sapwood._data.examples import Example
 from sapwood._data.packer import ForestPacker
 from sapwood._forest import Array, Forest
 from sapwood._hashing import seed_of
@@ -23,7 +24,7 @@ from sapwood._models.balance import move_biases
 from sapwood._models.causal_lm import CausalLM, ModelInputs
 from sapwood._models.sources import TensorSource
 from sapwood._models.spec import ModelSpec
-from sapwood._objectives.base import Objective, sum_by_sequence
+from sapwood._objectives.base import Objective, places_of_targets, sum_by_sequence
 from sapwood._parallel.mesh import Mesh
 from sapwood._parallel.parallelize import parallelize
 from sapwood._parallel.whole import whole_model
@@ -78,7 +79,7 @@ class ModelRunner:
         budget = plan.micro_tokens if self._can_pack() else 1
         self.packer = ForestPacker(budget, plan.shares_prefixes, mesh.dp_rank, plan.layout.dp_size, self.flops.key_cost)
         self._dropout_seed = config.seed if spec.lora and spec.lora.dropout else None
-        self._prefetched: dict[tuple[int, ForestPacker], list[ModelInputs]] = {}  # by the step, and what cut it
+        self._prefetched: tuple[list[Example], ForestPacker, list[ModelInputs]] | None = None  # and what cut them
 
     def _can_pack(self) -> bool:
         with self._inferring():
@@ -93,7 +94,8 @@ class ModelRunner:
     def prepare_inputs(self, batch: Batch) -> list[ModelInputs]:
         """This rank's forests, on its device."""
         forests, seed = self.packer.forests(batch.examples), self.dropout_seed(batch)
-        return [self.model.prepare_inputs(forest.padded(self.plan.rounded(len(forest))), seed) for forest in forests]
+        inputs = (self.model.prepare_inputs(forest.padded(self.plan.rounded(len(forest))), seed) for forest in forests)
+        return [replace(one, targets=one.targets._replace(temperature=batch.temperature)) for one in inputs]
 
     def prefetch(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """The same batches, each read, cut and copied to the device while the one before it runs."""
@@ -109,7 +111,7 @@ class ModelRunner:
             coming = thread.submit(fetch)
             while fetched := coming.result():
                 batch, packer, forests = fetched
-                coming, self._prefetched = thread.submit(fetch), {(batch.step, packer): forests}
+                coming, self._prefetched = thread.submit(fetch), (batch.examples, packer, forests)
                 yield batch
 
     def forward_backward(self, objective: Objective, batch: Batch, find_reached: bool = False) -> StepResult:
@@ -124,7 +126,9 @@ class ModelRunner:
 
     def _within_memory(self, objective: Objective, batch: Batch, loss_scale: float, find_reached: bool) -> StepResult:
         """Ranks can't agree in the middle of a step to start it again, so only a device on its own does."""
-        forests = self._prefetched.pop((batch.step, self.packer), None) or self.prepare_inputs(batch)
+        ready, self._prefetched = self._prefetched, None
+        is_ready = ready and ready[0] is batch.examples and ready[1] == self.packer  # an objective may change examples
+        forests = ready[2] if ready and is_ready else self.prepare_inputs(batch)
         shrinkages = chain(_SHRINKAGES, repeat(_SHRINKAGES[-1]))
         while True:
             try:
@@ -201,6 +205,17 @@ class ModelRunner:
             for inputs in self.prepare_inputs(batch):
                 sums = sum_by_sequence(self.model, inputs.forest, self.model(inputs).log_probs)
                 found[np.sort(inputs.forest.sequence_ids)] = sums.cpu().numpy()
+        return self._summed_over_ranks(found)
+
+    def target_log_probs(self, batch: Batch) -> Array:
+        """[targets] in the batch's order."""
+        found = np.zeros(batch.targets, np.float32)
+        with self._inferring():
+            for inputs in self.prepare_inputs(batch):
+                found[places_of_targets(inputs.forest, batch)] = self.model(inputs).log_probs.cpu().numpy()
+        return self._summed_over_ranks(found)
+
+    def _summed_over_ranks(self, found: Array) -> Array:
         own = found if self.mesh.tensor_rank == 0 else np.zeros_like(found)  # tensor ranks all score the same targets
         return np.sum(self.mesh.world.all_gather_object(own), axis=0)
 

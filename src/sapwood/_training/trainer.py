@@ -7,6 +7,7 @@ from typing import Any
 from sapwood._checkpoint.checkpointer import Checkpointer
 from sapwood._checkpoint.format import Part
 from sapwood._data.batches import Batch, BatchSource
+from sapwood._errors import UsersCodeFailed
 from sapwood._objectives.base import Objective
 from sapwood._runtime.stop import StopRequest
 from sapwood._training.evaluation import Evaluator
@@ -14,7 +15,7 @@ from sapwood._training.logger import Logger
 from sapwood._training.meters import Meter
 from sapwood._training.optimizer import Optimizer
 from sapwood._training.profiling import Profiler
-from sapwood._training.runner import ModelRunner
+from sapwood._training.runner import ModelRunner, StepResult
 from sapwood._training.schedule import LRSchedule
 from sapwood._training.unreached import Unreached
 
@@ -44,34 +45,53 @@ class Trainer:
             self._evaluate_if_due(0)
         if self.evaluator.has_lost_patience:
             return 0
-        self.meter.start()
-        for batch in self.runner.prefetch(self.batches):
-            if self.is_skipped(batch.step):
-                self.logger.skipped(batch)
-            else:
-                self.train_step(batch)
-            self._evaluate_if_due(batch.step)
-            is_last = batch.step == self.batches.total or self.evaluator.has_lost_patience
-            signal = self._save_if_due(batch, is_last)
-            if is_last or signal:
-                self.checkpointer.finish()
-                return 0 if is_last else signal
+        taken: Batch | None = None
+        try:
             self.meter.start()
+            for batch in self.runner.prefetch(self.batches) if self.batches.runs_ahead else self.batches:
+                if self.is_skipped(batch.step):
+                    self.logger.skipped(batch)
+                else:
+                    self.train_step(batch)
+                self._evaluate_if_due((taken := batch).step)
+                is_last = batch.step == self.batches.total or self.evaluator.has_lost_patience
+                signal = self._save_if_due(batch, is_last)
+                if is_last or signal:
+                    self.checkpointer.finish()
+                    return 0 if is_last else signal
+                self.meter.start()
+        except UsersCodeFailed as failure:
+            if taken is None:
+                raise
+            self._save_if_due(taken, is_last=True)
+            self.checkpointer.finish()
+            raise UsersCodeFailed(
+                f"{failure}\nStep {taken.step} is saved. Mend that, and run the same command."
+            ) from None
         return 0
 
     def train_step(self, batch: Batch) -> None:
         """A gradient that isn't finite never reaches the weights."""
-        lr, is_last = self.schedule.lr(batch.step), batch.step == self.batches.total
-        is_watched = self.unreached.is_watching and bool(lr and batch.targets)
+        lr, is_last, forests = self.schedule.lr(batch.step), batch.step == self.batches.total, []
         with self.profiler.around(batch.step, is_last):
-            result = self.runner.forward_backward(self.objective, self.objective.prepare(batch), is_watched)
-            if result.is_finite:
-                self.optimizer.step(lr, result.grad_norm, result.loss_scale)
-                self.runner.balance_experts()
-            self.optimizer.zero_grad()
-            if result.is_finite and is_watched:
-                self.unreached.note(result.reached)
-            self.logger.step(batch, lr, result, self.meter.read(batch, result.forests, is_last))
+            prepared = self.objective.prepare(batch)
+            for _ in range(self.objective.updates):
+                result = self._update(prepared, lr)
+                forests += result.forests
+            self.logger.step(
+                batch, lr, result, self.meter.read(batch, forests, is_last or prepared.targets < batch.targets)
+            )
+
+    def _update(self, batch: Batch, lr: float) -> StepResult:
+        is_watched = self.unreached.is_watching and bool(lr and batch.targets)
+        result = self.runner.forward_backward(self.objective, batch, is_watched)
+        if result.is_finite:
+            self.optimizer.step(lr, result.grad_norm, result.loss_scale)
+            self.runner.balance_experts()
+        self.optimizer.zero_grad()
+        if result.is_finite and is_watched:
+            self.unreached.note(result.reached)
+        return result
 
     def _evaluate_if_due(self, step: int) -> None:
         if self.evaluator.is_due(step, self.batches.total):
@@ -81,7 +101,8 @@ class Trainer:
         """Gives the signal to stop, if any rank has had one. Clocks differ too, so any rank's makes a save due."""
         own = self.stop.signal, self.checkpointer.is_due(batch.step)
         signal, is_due = map(max, self.runner.mesh.world.all_gather_scalars(*own))
-        if is_last or signal or is_due or self.evaluator.best.step == batch.step:
+        is_wanted = is_last or signal or is_due or self.evaluator.best.step == batch.step
+        if is_wanted and self.checkpointer.last_step != batch.step:
             self.checkpointer.save(self.optimizer.parts() | self._moved_buffers(), self._state_dict(batch))
         return int(signal)
 

@@ -1,0 +1,76 @@
+"""What one rank of `predict` adds to its rows: replies, or what a scoring head says."""
+
+from collections.abc import Callable
+
+from sapwood._data.prompts import InputRow, Prompts
+from sapwood._data.records import BadRow
+from sapwood._export.predictions import IS_CUT, Outcome
+from sapwood._export.tables import Row
+from sapwood._generation.generator import Generator
+from sapwood._generation.heads import head_outputs, probabilities_of
+from sapwood._generation.replies import Reply, Request
+from sapwood._runtime.stop import StopRequest
+
+
+class _Interrupted(Exception):
+    pass
+
+
+class Asking:
+    """A row that can't be used gets its error instead."""
+
+    def __init__(self, prompts: Prompts, generator: Generator, most_tokens: int, stop: StopRequest) -> None:
+        self._prompts, self._generator, self._most_tokens, self._stop = prompts, generator, most_tokens, stop
+
+    def outcomes(self, rows: list[tuple[int, InputRow]], show: Callable[[float], None]) -> list[Outcome] | None:
+        """Nothing, if it is asked to stop."""
+        outcomes, asked = dict[int, Outcome](), dict[int, list[list[int]]]()
+        for number, row in rows:
+            try:
+                asked[number], outcomes[number] = self._prompts.sequences(row), []
+            except BadRow as bad:
+                missing = "score" if self._prompts.task.kind == "reward" else "reply"
+                outcomes[number] = [{missing: None, "error": str(bad)}]
+        try:
+            found = self._scores(asked) if self._prompts.task.has_head else self._replies(asked, show)
+        except _Interrupted:
+            return None
+        for number, added in found:
+            outcomes[number].append(added)
+        show(len(rows))
+        return list(outcomes.values())
+
+    def _scores(self, asked: dict[int, list[list[int]]]) -> list[tuple[int, Row]]:
+        labels, sequences = self._prompts.task.labels, [tokens for own in asked.values() for tokens in own]
+        logits, found = iter(head_outputs(self._generator.model, sequences, self._generator.plan.micro_tokens)), []
+        for number, own in asked.items():
+            if len(labels) == 1:
+                added: Row = {name: float(next(logits)[0]) for name in ("score", "rejected_score")[: len(own)]}
+            else:
+                probabilities = dict(zip(labels, probabilities_of(next(logits)).tolist(), strict=True))
+                best = max(probabilities, key=probabilities.__getitem__)
+                added = {"reply": best, "probability": probabilities[best], "probabilities": probabilities}
+            found.append((number, added))
+        return found
+
+    def _replies(self, asked: dict[int, list[list[int]]], show: Callable[[float], None]) -> list[tuple[int, Row]]:
+        context, done = self._generator.context, 0
+        requests = [
+            Request(one, min(self._most_tokens, context - len(one)), number) for number, (one,) in asked.items()
+        ]
+
+        def watch(reply: Reply) -> None:
+            nonlocal done
+            if reply.is_done:
+                show((done := done + 1) / self._generator.draw.samples)
+                if self._stop.signal:
+                    raise _Interrupted
+
+        return [(requests[reply.request].row, self._added(reply)) for reply in self._generator.replies(requests, watch)]
+
+    def _added(self, reply: Reply) -> Row:
+        added: Row = {"sample": reply.sample} if self._generator.draw.samples > 1 else {}
+        added["reply"] = self._generator.answer(reply)
+        if reply.probabilities and reply.choice:
+            added |= {"probability": reply.probabilities[reply.choice], "probabilities": reply.probabilities}
+        return added | ({IS_CUT: True} if reply.is_cut else {})

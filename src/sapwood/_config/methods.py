@@ -1,0 +1,129 @@
+"""The settings of the training methods other than plain fine-tuning."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from sapwood._config.scorers import Function, Reward, is_code, title_of
+from sapwood._config.values import Amount, Count, Duration, Positive, Section, Share, Text, names, seconds
+
+
+class Dpo(Section):
+    """Preference tuning."""
+
+    beta: Positive = 0.1
+    """How closely the model is held to the reference. For `simpo` it scales the reward, and 2 is usual.
+    For `orpo` it is the weight of the odds ratio."""
+    loss: Literal["sigmoid", "ipo", "simpo", "orpo"] = "sigmoid"
+    """`sigmoid` is DPO's own. `simpo` and `orpo` need no reference."""
+    sft_weight: Amount = 0.0
+    """The weight of the ordinary loss on the chosen replies."""
+    reference: Text | None = None
+    """A model with the same tokens; by default, the model as it stands at step 0."""
+    margin: Amount | None = None
+    """The reward margin that `simpo` aims at; 0.5 by default."""
+
+    @property
+    def target_margin(self) -> float:
+        return 0.5 if self.margin is None else self.margin
+
+    @model_validator(mode="after")
+    def _all_used(self) -> Self:
+        if self.margin is not None and self.loss != "simpo":
+            raise ValueError("takes margin only with loss: simpo")
+        if self.reference and self.loss in ("simpo", "orpo"):
+            raise ValueError(f"takes no reference with loss: {self.loss}")
+        if self.sft_weight and self.loss == "orpo":
+            raise ValueError("takes no sft_weight with loss: orpo, which has that term already")
+        return self
+
+
+class Kto(Section):
+    """Tuning on replies that are each labelled true or false."""
+
+    beta: Positive = 0.1
+    """How closely the model is held to what it was at step 0."""
+    desirable_weight: Amount = 1.0
+    """The weight of the rows whose label is true."""
+    undesirable_weight: Amount = 1.0
+    """The weight of the others."""
+
+
+class Distill(Section):
+    """Distillation from a teacher."""
+
+    teacher: Text
+    """A model with the same tokens."""
+    beta: Share = 0.0
+    """0 is forward KL, 1 reverse KL, and between them a generalized Jensen-Shannon divergence."""
+    temperature: Positive = 1.0
+    """Of both models' softmax in the loss."""
+    sft_weight: Amount = 0.0
+    """The weight of the ordinary loss on the data's replies, which is added."""
+    on_policy: bool = False
+    """Rows are prompts, and the loss is on the student's own samples."""
+
+    @model_validator(mode="after")
+    def _all_used(self) -> Self:
+        if self.on_policy and self.sft_weight:
+            raise ValueError("takes no sft_weight with on_policy, where the data has no replies")
+        return self
+
+
+def _weighted(given: Any) -> Any:
+    """Each reward as a mapping of its own, to its weight."""
+    items = [given] if isinstance(given, dict) else names(given)
+    mappings = (item if isinstance(item, dict) else {item: 1.0} for item in items)
+    return [{scorer: weight} for mapping in mappings for scorer, weight in mapping.items()]
+
+
+class Grpo(Section):
+    """Reinforcement learning from rewards. Rows are prompts."""
+
+    rewards: Annotated[tuple[dict[Reward, float], ...], Field(min_length=1), BeforeValidator(_weighted)]
+    """Scorers as in `eval.metrics` and reward models, or mappings of them to weights. They are added up."""
+    group_size: Annotated[Count, Field(ge=2)] = 8
+    """Samples for each prompt; TRL's `num_generations`."""
+    loss: Literal["dapo", "grpo", "dr_grpo", "cispo", "gspo"] = "dapo"
+    """`gspo` has one ratio for each sequence."""
+    beta: Amount = 0.0
+    """The weight of the KL term to the model at step 0, which is then in memory too."""
+    epsilon: Positive = 0.2
+    """Ratios are clipped this far from one."""
+    epsilon_high: Positive | None = None
+    """The same above one, if it differs. For `cispo` it is the largest ratio itself, 5 by default."""
+    iterations: Count = 1
+    """Updates on each step's samples."""
+    scale_rewards: Literal["group", "batch", "none"] = "group"
+    """Whose standard deviation advantages are divided by."""
+    mask_truncated: bool = False
+    """Leave out of the loss the replies that reach their limit."""
+    tools: Annotated[tuple[Function, ...], BeforeValidator(names)] = ()
+    """Functions that the model may call, named as scorers are. They need type hints and a Google-style docstring."""
+    max_turns: Count = 8
+    """Most turns of the model's in one reply."""
+    timeout: Duration = "5m"
+    """How long a call to a reward or a tool may take."""
+
+    @property
+    def scorers(self) -> dict[str, str]:
+        """By title."""
+        return {title_of(scorer): scorer for one in self.rewards for scorer in one}
+
+    @property
+    def weights(self) -> dict[str, float]:
+        return {title_of(scorer): weight for one in self.rewards for scorer, weight in one.items()}
+
+    @property
+    def code(self) -> list[str]:
+        return list(filter(is_code, self.scorers.values()))
+
+    @property
+    def timeout_seconds(self) -> float:
+        return seconds(self.timeout)
+
+    @model_validator(mode="after")
+    def _distinct(self) -> Self:
+        if len(self.scorers) < len(self.rewards) or len(set(map(title_of, self.tools))) < len(self.tools):
+            raise ValueError("has two rewards or two tools of the same name. Rename one")
+        return self

@@ -1,0 +1,99 @@
+"""Users' functions: finding them by name, calling them within a time limit, and saying why one failed."""
+
+import asyncio
+import importlib
+import inspect
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import reduce
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from typing import Any
+
+from sapwood._config.scorers import GivenFunction, is_importable
+from sapwood._errors import Refused, first_line
+from sapwood._hashing import digest
+
+_OUR_FOLDER = str(Path(__file__).parents[1])
+
+
+class TookTooLong(BaseException):
+    """Not an `Exception`, so that the function's own `except` doesn't swallow it."""
+
+
+def function_named(name: str) -> Callable[..., Any]:
+    if isinstance(name, GivenFunction):
+        return name.function
+    if not is_importable(name):
+        raise Refused(f"The function {name} was given in Python, and can't be found by name. Give it again.")
+    place, _, attributes = name.rpartition(":")
+    try:
+        module = _from_file(Path(place).expanduser()) if place.endswith(".py") else importlib.import_module(place)
+        function: Any = reduce(getattr, attributes.split("."), module)
+    except Exception as error:
+        raise Refused(f"{name} can't be loaded: {described(error)}") from None
+    if not callable(function):
+        raise Refused(f"{name} isn't a function.")
+    return function
+
+
+def _from_file(file: Path) -> Any:
+    """Once for each version of it, so that its functions share their globals. It may import the modules beside it."""
+    name = f"{file.stem}_{digest(file.absolute(), file.read_bytes())[:12]}"
+    if name not in sys.modules:
+        spec: Any = spec_from_file_location(name, file)
+        sys.modules[name] = module = module_from_spec(spec)
+        sys.path += [folder for folder in [str(file.absolute().parent)] if folder not in sys.path]
+        try:
+            spec.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def called(function: Callable[..., Any], keywords: dict[str, Any], seconds: float | None = None) -> Any:
+    """An async function runs in a thread with a loop of its own, since a notebook's thread already has one."""
+    with _time_limit(seconds):
+        result = function(**keywords)
+        if not inspect.isawaitable(result):
+            return result
+        thread = ThreadPoolExecutor(1)
+        try:
+            return thread.submit(asyncio.run, asyncio.wait_for(result, seconds and seconds + 1)).result()
+        finally:
+            thread.shutdown(wait=False)
+
+
+@contextmanager
+def _time_limit(seconds: float | None) -> Iterator[None]:
+    """The function stays in the main thread, and SIGALRM stays free: math verifiers and sandboxes use both."""
+    if seconds is None or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def interrupt(*_: object) -> None:
+        raise TookTooLong(f"it gave no answer in {seconds:g} s, which grpo.timeout sets")
+
+    earlier = signal.signal(signal.SIGUSR2, interrupt)
+    timer = threading.Timer(seconds, signal.pthread_kill, [threading.get_ident(), signal.SIGUSR2])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()
+        signal.signal(signal.SIGUSR2, earlier)
+
+
+def described(error: BaseException) -> str:
+    """With the user's own line, if it came from one."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [one for one in frames if not one.filename.startswith((_OUR_FOLDER, "<frozen", sys.base_prefix + "/lib"))]
+    where = f" ({own[0].filename}, line {own[0].lineno})" if own else ""
+    return f"{'' if isinstance(error, TookTooLong) else f'{type(error).__name__}: '}{first_line(error)}{where}"

@@ -1,0 +1,88 @@
+"""GRPO's rewards: scorers and reward models, weighted and added up. A failure names the row that caused it."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from itertools import groupby
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import numpy as np
+
+from sapwood._config.methods import Grpo
+from sapwood._errors import Refused, UsersCodeFailed
+from sapwood._forest import Array
+from sapwood._generation.questions import Answer, Question
+from sapwood._generation.scorers import Call, Scorer, ScorerFailed, Scores, mean_of, scorer_named
+
+_ROWS_TRIED_FIRST = 4
+
+
+class Rewarded(NamedTuple):
+    """For a step's answers."""
+
+    totals: Array  # [answers]; NaN where every reward gave `None`
+    metrics: dict[str, float]  # each reward's mean, and what the functions logged
+
+
+class Rewards:
+    """`models` gives the scorer for each reward that is a model, which loads only when it is first called."""
+
+    def __init__(self, settings: Grpo, models: Mapping[str, Scorer], steps: int) -> None:
+        self._settings, self._models, self._steps = settings, models, steps
+        self._scorers = {title: models.get(title) or scorer_named(name) for title, name in settings.scorers.items()}
+
+    def try_on(self, questions: Sequence[Question], encode: Callable[[str], list[int]]) -> None:
+        """Before any weights load: with each row's own answer, if it has one, and with a reply that is no answer."""
+        texts = [
+            (one, text) for one in questions[:_ROWS_TRIED_FIRST] for text in (one.expected or "1", "I don't know.")
+        ]
+        answers = [Answer(one, number % 2, text, encode(text)) for number, (one, text) in enumerate(texts)]
+        for title in self._scorers.keys() - self._models.keys():
+            try:
+                scores = self._scores(title, answers, 0, {})
+            except UsersCodeFailed as failure:
+                raise Refused(str(failure)) from None
+            is_built_in = title == self._settings.scorers[title]
+            if is_built_in and title != "valid_json" and not any(one.expected for one in questions):
+                raise Refused(f"The reward {title} needs each row's answer. Name its column with data.response=COLUMN.")
+            if is_built_in and len(self._scorers) == 1 and mean_of(scores) is None:
+                raise Refused(f"The reward {title} applies to none of the first rows' answers.")
+
+    def of(self, answers: Sequence[Answer], step: int) -> Rewarded:
+        logged: dict[str, list[float]] = {}
+        parts = {title: self._scores(title, answers, step, logged) for title in self._scorers}
+        weighted = np.array([np.array(parts[title], float) * one for title, one in self._settings.weights.items()])
+        totals = np.where(np.isnan(weighted).all(0), np.nan, np.nansum(weighted, 0))
+        means = {f"reward/{title}": mean_of(scores) for title, scores in (logged | parts).items()}
+        return Rewarded(totals, {name: mean for name, mean in means.items() if mean is not None})
+
+    def _scores(self, title: str, answers: Sequence[Answer], step: int, logged: dict[str, list[float]]) -> Scores:
+        as_trl_gives = {
+            "trainer_state": SimpleNamespace(global_step=max(step - 1, 0), max_steps=self._steps),
+            "log_metric": lambda name, value: logged.setdefault(name, []).append(float(value)),
+            "log_extra": lambda *_, **__: None,
+        }
+        scorer, call = self._scorers[title], Call(as_trl_gives, self._settings.timeout_seconds)
+        try:
+            scores = scorer(answers, call)
+        except ScorerFailed as failure:
+            raise UsersCodeFailed(f"The reward {title} failed{_culprit(scorer, answers, call, failure)}") from None
+        for answer, score in zip(answers, scores, strict=True):
+            if score is not None and not math.isfinite(score):
+                raise UsersCodeFailed(f"The reward {title} gave {score} {_place(answer)}. To skip one, give None.")
+        return scores
+
+
+def _culprit(scorer: Scorer, answers: Sequence[Answer], call: Call, failure: ScorerFailed) -> str:
+    """The function is called again with each row's answers alone."""
+    for _, group in groupby(answers, key=lambda answer: answer.question.number):
+        own = list(group)
+        try:
+            scorer(own, call)
+        except ScorerFailed as again:
+            return f" {_place(own[0])}: {again}"
+    return f" on a step's rows together, and on none alone: {failure}"
+
+
+def _place(answer: Answer) -> str:
+    return f"for {answer.question.file}, line {answer.question.line}"

@@ -1,0 +1,81 @@
+"""KTO: tuning on replies that are each desirable or not, against a baseline that is taken over the whole step."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sapwood._data.batches import Batch
+from sapwood._data.examples import Example
+from sapwood._models.plain import PlainModel
+from sapwood._objectives.base import ForestScores, LogProbObjective
+
+
+class KTO(LogProbObjective):
+    """The baseline estimates the KL from each prompt with the reply of the row before it, as TRL does."""
+
+    takes_labels = needs_frozen = True
+
+    def identity(self) -> dict[str, Any]:
+        return {"kto": self.config.kto.model_dump()}
+
+    def fine_tuning_lr(self) -> float:
+        return 2e-5 if self.config.lora else 1e-6
+
+    def prepare(self, batch: Batch) -> Batch:
+        mismatched, count = self._mismatched(batch.examples), len(batch.examples)
+        reference = self.frozen.score(Batch(0, batch.examples + mismatched)) + batch.extras.get("shifts", 0)
+        baseline = max(float((self.policy.score(Batch(0, mismatched)) - reference[count:]).mean()), 0)
+        is_desirable = np.array([example.is_desirable for example in batch.examples])
+        weights = np.where(is_desirable, self.config.kto.desirable_weight, self.config.kto.undesirable_weight)
+        extras = {"signs": 2.0 * is_desirable - 1, "weights": weights, "baseline": np.full(count, baseline)}
+        return batch.with_extras(reference=reference[:count], **extras)
+
+    def _mismatched(self, examples: list[Example]) -> list[Example]:
+        turns, positions = (
+            [one.last_reply() or ([], []) for one in examples],
+            self.policy.model.config.learned_positions,
+        )
+        pairs = ((context, turns[number - 1][1]) for number, (context, _) in enumerate(turns))
+        return [
+            Example.of_turn(context, reply[: positions - len(context)] if positions else reply)
+            for context, reply in pairs
+        ]
+
+    def normalizer(self, batch: Batch) -> int:
+        return len(batch.examples)
+
+    def sums(self, scores: ForestScores, batch: Batch) -> dict[str, Tensor]:
+        reference, baseline, signs, weights = (
+            scores.select(batch.extras[name]) for name in ("reference", "baseline", "signs", "weights")
+        )
+        margins = self.config.kto.beta * signs * (scores.sequence_log_probs - reference - baseline)
+        loss = (weights * torch.sigmoid(-margins)).sum()
+        return {
+            "loss": loss,
+            "kl": baseline.sum(),
+            "reward_margin": margins.sum(),
+            "reward_accuracy": (margins > 0).sum(),
+        }
+
+    def move_off_start(self, batch: Batch) -> Batch:
+        """A model that is its own reference has no rewards and no baseline. Shifted scores give it both."""
+        generator, count = np.random.default_rng(0), len(batch.examples)
+        shifts = np.concatenate([generator.uniform(-1.5, 1.5, count), generator.uniform(-1, 0, count)])
+        return batch.with_extras(shifts=shifts / self.config.kto.beta)
+
+    def plain_losses(self, model: PlainModel, batch: Batch) -> Iterator[Tensor]:
+        """As the paper writes it, with the model itself, shifted, as the reference."""
+        settings, (shifts, mismatched_shifts) = self.config.kto, np.split(batch.extras["shifts"], 2)
+        z = max(-float(mismatched_shifts.mean()), 0)
+        for example, shift in zip(batch.examples, shifts.tolist(), strict=True):
+            with torch.no_grad():
+                before = model.log_probs(*example.sequences()[0]).sum() + shift
+            reward = model.log_probs(*example.sequences()[0]).sum() - before
+            if example.is_desirable:
+                loss = settings.desirable_weight * (1 - torch.sigmoid(settings.beta * (reward - z)))
+            else:
+                loss = settings.undesirable_weight * (1 - torch.sigmoid(settings.beta * (z - reward)))
+            yield loss / len(batch.examples)

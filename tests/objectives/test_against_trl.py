@@ -1,0 +1,208 @@
+"""Each loss and its gradient against TRL's own trainers, on the same samples and in one microbatch."""
+
+import methods
+import pytest
+import tiny
+import torch
+import trl
+from datasets import Dataset
+from matrix import Session
+from reference import assert_same, theirs
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+import sapwood
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def trainer(model, tmp_path):
+    def trainer(kind, config, rows, arguments=None, policy=None, **more):
+        usual = {"output_dir": tmp_path / "trl", "use_cpu": True, "bf16": False, "gradient_checkpointing": False}
+        usual |= {"report_to": "none", "per_device_train_batch_size": len(rows)}
+        tokenizer = AutoTokenizer.from_pretrained(model, pad_token="<|endoftext|>")
+        own = {"args": config(**usual | (arguments or {})), "train_dataset": Dataset.from_list(rows)}
+        made = kind(model=policy or theirs(model), processing_class=tokenizer, **own, **more)
+        made.model.train()
+        made.current_gradient_accumulation_steps = 1
+        return made
+
+    return trainer
+
+
+def move(*models):
+    """The same way for each, so that ratios and margins are away from their start."""
+    for model in models:
+        generator = torch.Generator().manual_seed(0)
+        for _, weight in sorted(model.named_parameters()):
+            weight.data += 0.02 * torch.randn(weight.shape, generator=generator)
+
+
+def assert_as_theirs(session, prepared, model, loss):
+    loss.backward()
+    result = session.runner.forward_backward(session.objective, prepared)
+    assert result.metrics["loss"] == pytest.approx(loss.item(), rel=1e-4, abs=1e-6)
+    expected = {name: weight.grad for name, weight in model.named_parameters()}
+    assert_same((1, session.gradients()), (1, expected), 1e-4)
+
+
+def padded(sequences, on_the_left=False):
+    rows = [torch.tensor(one) for one in sequences]
+    return torch.nn.utils.rnn.pad_sequence(rows, True, -1, "left" if on_the_left else "right")
+
+
+def patchy(completion_ids, **_):
+    return [None if ids[0] % 3 == 0 else ids[0] % 5 for ids in completion_ids]
+
+
+async def long_prompts(prompts, completion_ids, **_):
+    """With nothing for the first group, and some in the second."""
+    return [
+        None if n < 6 else len(one[0]["content"]) * (ids[-1] % 2)
+        for n, (one, ids) in enumerate(zip(prompts, completion_ids, strict=True))
+    ]
+
+
+@pytest.mark.parametrize(
+    ("ours", "their"),
+    [
+        ({}, {}),
+        ({"loss": "cispo"}, {"loss_type": "cispo", "epsilon_high": 5.0}),
+        ({"loss": "gspo"}, {"loss_type": "grpo", "importance_sampling_level": "sequence"}),
+        (
+            {"iterations": 2, "epsilon_high": 0.28, "mask_truncated": True},
+            {"epsilon_high": 0.28, "mask_truncated_completions": True},
+        ),
+        ({"iterations": 2, "loss": "grpo", "beta": 0.1}, {"loss_type": "grpo", "beta": 0.1}),
+        (
+            {"iterations": 2, "loss": "dr_grpo", "scale_rewards": "none"},
+            {"loss_type": "dr_grpo", "scale_rewards": "none"},
+        ),
+        ({"iterations": 2, "loss": "cispo", "epsilon_high": 1.1}, {"loss_type": "cispo", "epsilon_high": 1.1}),
+        (
+            {"iterations": 2, "loss": "gspo", "epsilon": 0.05, "scale_rewards": "batch", "beta": 0.2},
+            {
+                "loss_type": "grpo",
+                "importance_sampling_level": "sequence",
+                "epsilon": 0.05,
+                "scale_rewards": "batch",
+                "beta": 0.2,
+            },
+        ),
+    ],
+    ids=str,
+)
+def test_grpo(trainer, job, model, tmp_path, ours, their):
+    rows, rewards = methods.rows("prompts", 4), [patchy, {long_prompts: 0.1}]
+    job |= {"data.train": tiny.write_jsonl(tmp_path / "prompts.jsonl", rows), "data.shuffle": False}
+    session = Session(
+        job,
+        {"grpo": {"rewards": rewards, "group_size": 4} | ours, "sampling": {"max_new_tokens": 40, "temperature": 0.8}},
+    )
+    with torch.no_grad():  # so that some replies end
+        session.runner.model.model.norm.weight.mul_(0.3)
+    batches = session.own_batches()
+    policy = theirs(model)
+    for one in (policy, *([session.objective.frozen.model] if "beta" in ours else [])):
+        one.model.norm.weight.data.copy_(session.runner.model.model.norm.weight)
+    batch = next(batches)
+    assert 0 < batch.extras["is_cut"].sum() < 16
+
+    arguments = {
+        "per_device_train_batch_size": 16,
+        "num_generations": 4,
+        "max_completion_length": 40,
+        "temperature": 0.8,
+    }
+    arguments |= {"num_iterations": ours.get("iterations", 1), "reward_weights": [1, 0.1]}
+    made = trainer(
+        trl.GRPOTrainer, trl.GRPOConfig, rows, arguments | their, policy, reward_funcs=[patchy, long_prompts]
+    )
+    if made.ref_model:
+        made.ref_model.load_state_dict(policy.state_dict())
+    replies = padded([tokens[is_target].tolist() for one in batch.examples for tokens, is_target in one.sequences()])
+    policy.generate = lambda input_ids, **_: torch.cat([input_ids, replies.clamp(min=0)], dim=1)
+    inputs = made._generate_and_score_completions([row for row in rows for _ in range(4)])
+
+    prepared = session.objective.prepare(batch)
+    assert (len(prepared.examples) < 16) == ("beta" not in ours)
+    if "iterations" in ours:
+        move(policy, session.runner.model)
+    assert_as_theirs(session, prepared, policy, made._compute_loss(policy, inputs))
+
+
+def first_batch(job, tmp_path, rows, **settings):
+    session = Session(
+        job,
+        {
+            "data.train": tiny.write_jsonl(tmp_path / "rows.jsonl", rows),
+            "data.shuffle": False,
+            "batch.examples": len(rows),
+        },
+        settings,
+    )
+    return session, next(session.own_batches())
+
+
+@pytest.fixture
+def model(models):
+    """Nothing follows the end of the last turn, where TRL would train on it too."""
+    return models("llama", tiny.CHATML.replace("<|im_end|>\n", "<|im_end|>"), pad_token_id=0)
+
+
+def test_kto(trainer, job, model, tmp_path):
+    settings = {"beta": 0.3, "undesirable_weight": 1.4}
+    made = trainer(trl.KTOTrainer, trl.KTOConfig, methods.rows("labelled", 6), settings, ref_model=theirs(model))
+    rows = made.train_dataset.select_columns(["prompt", "completion", "label"]).to_list()  # as it has shuffled them
+    session, batch = first_batch(job, tmp_path, rows, kto=settings)
+    for policy in made.model, session.runner.model:
+        policy.model.norm.weight.data.mul_(0.5)  # a flatter model finds mismatched replies likelier
+    prepared = session.objective.prepare(batch)
+    assert prepared.extras["baseline"][0] > 0
+    assert_as_theirs(
+        session, prepared, made.model, made.compute_loss(made.model, made.data_collator(list(made.train_dataset)))
+    )
+
+
+def test_orpo(trainer, job, tmp_path):
+    from trl.experimental.orpo import ORPOConfig, ORPOTrainer
+
+    rows = methods.rows("pairs", 5)
+    session, batch = first_batch(job, tmp_path, rows, dpo={"loss": "orpo", "beta": 0.4})
+    made, inputs = trainer(ORPOTrainer, ORPOConfig, rows, {"beta": 0.4, "remove_unused_columns": False}), {}
+    for side, name in enumerate(("chosen", "rejected")):
+        sequences = [pair.sequences()[side] for pair in batch.examples]
+        ids, is_target = (padded([one[part].astype(int) for one in sequences]) for part in (0, 1))
+        inputs |= {f"{name}_input_ids": ids.clamp(min=0), f"{name}_attention_mask": (ids >= 0).long()}
+        inputs[f"{name}_labels"] = ids.masked_fill(is_target != 1, -100)
+    assert_as_theirs(session, session.objective.prepare(batch), made.model, made.compute_loss(made.model, inputs))
+
+
+@pytest.mark.parametrize(("beta", "temperature"), [(0, 1), (0.3, 2), (1, 0.7)])
+def test_distillation(trainer, job, models, tmp_path, beta, temperature):
+    teacher, rows = models("gemma2", hidden_size=48), methods.rows("chats", 5)
+    session, batch = first_batch(
+        job, tmp_path, rows, distill={"teacher": teacher, "beta": beta, "temperature": temperature}
+    )
+    made = trainer(
+        trl.DistillationTrainer,
+        trl.DistillationConfig,
+        rows,
+        {"beta": beta, "temperature": temperature},
+        teacher_model=theirs(teacher),
+    )
+    prompts, replies = zip(*(one.last_reply() for one in batch.examples), strict=True)
+    inputs = {}
+    for name, ids in ("prompt", padded(prompts, on_the_left=True)), ("completion", padded(replies)):
+        inputs |= {f"{name}_ids": ids.clamp(min=0), f"{name}_mask": (ids >= 0).long()}
+    assert_as_theirs(session, batch, made.model, made.compute_loss(made.model, inputs))
+
+
+def test_a_reward_model(trainer, job, tmp_path):
+    rows = methods.rows("pairs", 5)
+    job["data.train"] = tiny.write_jsonl(tmp_path / "pairs.jsonl", rows)
+    job["model"] = sapwood.train(job, head="reward", steps=1)["model"]
+    session, batch = first_batch(job, tmp_path, rows)
+    policy = AutoModelForSequenceClassification.from_pretrained(job["model"])
+    made = trainer(trl.RewardTrainer, trl.RewardConfig, rows, policy=policy)
+    assert_as_theirs(session, batch, policy, made.compute_loss(policy, made.data_collator(list(made.train_dataset))))
