@@ -113,3 +113,11 @@ def test_a_spike_is_told_from_noise(leap, expected):
     found = findings(Seen("a", {}, {"plan": {"peak_memory_bytes": 1}}, metrics, data, [], [], ""))
     assert [heading for heading, _ in found] == expected
     assert all("step 60." in text for _, text in found)
+
+
+@pytest.mark.parametrize(("last", "expected"), [(1.0, []), (0.05, ["Collapsing entropy"])])
+def test_entropy_that_collapses_is_told_from_entropy_that_falls(last, expected):
+    metrics = [{"step": step, "entropy": max(2 - step / 4, last)} for step in range(12)]
+    data = {"eval_examples": {"eval": 1}, "sources": [], "examples": 9, "truncated": 0, "skipped": 0}
+    found = findings(Seen("a", {}, {"plan": {"peak_memory_bytes": 1}}, metrics, data, [], [], ""))
+    assert [heading for heading, _ in found] == expected

@@ -22,7 +22,7 @@ def _scores(run: Seen) -> Iterator[tuple[str, str]]:
         steps, scores = run.series(f"eval_{title}")
         if len(steps) > 1:
             best = f"{scores.max():.4f} at step {steps[scores.argmax()]:,}"
-            yield title, f"It began at {scores[0]:.4f}, was highest, {best}, and is now {scores[-1]:.4f}."
+            yield f"Held-out {title}", f"It began at {scores[0]:.4f}, was highest, {best}, and is now {scores[-1]:.4f}."
 
 
 def _evaluation(run: Seen) -> Iterator[tuple[str, str]]:
