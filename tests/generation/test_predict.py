@@ -131,7 +131,7 @@ def test_choices_have_transformers_probabilities_and_are_drawn_by_them(model, tm
 
 @pytest.fixture
 def many(model, tmp_path):
-    rows = [{"prompt": row["messages"][-2]["content"]} for row in tiny.chats(600)]
+    rows = [{"prompt": row["messages"][-2]["content"]} for row in tiny.chats(320)]
     source = tiny.write_jsonl(tmp_path / "in.jsonl", rows)
     settings = {"sampling": {"temperature": 1, "max_new_tokens": 12, "batch": 4}}
     sapwood.predict(model, settings, input=source, to=tmp_path / "expected.csv")

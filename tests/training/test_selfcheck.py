@@ -89,7 +89,10 @@ def plant_in_attention(monkeypatch):
     )
 
 
-@pytest.mark.parametrize("family", tiny.slow_but(tiny.FAMILIES, "llama", "mixtral"))
+DISTINCT = [family for family in tiny.FAMILIES if not family.endswith("-vl") or family == "gemma3-vl"]  # but for names
+
+
+@pytest.mark.parametrize("family", tiny.slow_but(DISTINCT, "llama", "mixtral"))
 def test_a_right_path_passes(check, models, capsys, family):
     # These are nearly as published. In a tiny model they are often near zero, and their norms then magnify rounding.
     normed = ("linear_key_head_dim", "linear_value_head_dim", "hidden_size_per_layer_input")
