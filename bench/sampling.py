@@ -36,7 +36,7 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "gsm8k": Case(gsm8k, 64, 8, 1.0, 128, (32, 64, 128), 1.5),
+    "gsm8k": Case(gsm8k, 64, 8, 1.0, 128, (32, 64, 128, 256), 1.5),
     "banking77": Case(banking77, 256, 1, 0.0, 16, (4, 16, 32), 10),
 }
 SLOTS = 64
