@@ -20,12 +20,11 @@ from sapwood._data.records import BadRow, Chat, Pair, Record, Text, Tokens, as_t
 from sapwood._data.renderer import Turn
 from sapwood._data.tasks import Task
 from sapwood._data.template import Template
-from sapwood._data.tokenizer import Piece, joined
+from sapwood._data.tokenizer import MOST_CHARACTERS_IN_A_TOKEN, Piece, joined
 from sapwood._forest import Array, common_prefix
 
 _BATCH_CHARACTERS = 2**21
 _BATCH_ROWS = 2048
-_MOST_CHARACTERS_IN_A_TOKEN = 128
 _BAD_ROWS_KEPT = 3
 _HOPELESS_AFTER = 10_000
 _MOST_UNUSED_NAMES = 200
@@ -137,7 +136,7 @@ class Encoder:
     def _draft_for_task(self, line: int, row: object) -> _Draft:
         if isinstance(row, Text):
             raise BadRow("plain text has no rows (save them as CSV or JSONL)")
-        task, account, most = self._task, Account(self._ignored), self.rules.max_length * _MOST_CHARACTERS_IN_A_TOKEN
+        task, account, most = self._task, Account(self._ignored), self.rules.max_length * MOST_CHARACTERS_IN_A_TOKEN
         rendered, label = task.rendered(row, self.columns, account, self.template), task.label_of(row, self.columns)
         if task.kind == "reward" and len(rendered) != 2:
             raise BadRow("a reward model learns from preference pairs: rows with a chosen and a rejected reply")
@@ -201,7 +200,7 @@ class Encoder:
             yield _Draft(line, _turn_pieces(turns), partial(self._chat, turns))
 
     def _turns(self, chat: Chat, train_on: str) -> list[_SplitTurn]:
-        most = self.rules.max_length * _MOST_CHARACTERS_IN_A_TOKEN
+        most = self.rules.max_length * MOST_CHARACTERS_IN_A_TOKEN
         turns, notes = self.template.turns(chat, train_on, most)
         self.findings.notes.update(notes)
         marks = ["", *(self.tokenizer.last_special(turn.reply) for turn in turns)]

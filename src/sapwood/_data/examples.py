@@ -25,7 +25,10 @@ class Example:
     row_digest: int | None = None  # of the row that it came from, before any setting was applied
 
     @classmethod
-    def of_turn(cls, context: list[int], reply: list[int]) -> "Example":
+    def of_turn(cls, context: list[int], reply: list[int], positions: int = 0) -> "Example":
+        """The reply is cut to fit a model that has learned only so many `positions`."""
+        if positions:
+            reply = reply[: positions - len(context)]
         packed = np.array(context + reply, np.uint32)
         packed[len(context) :] |= TARGET
         return cls(packed)

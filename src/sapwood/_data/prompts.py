@@ -12,9 +12,8 @@ from sapwood._data.records import BadRow, Text
 from sapwood._data.sources import Part
 from sapwood._data.tasks import Task
 from sapwood._data.template import Template
+from sapwood._data.tokenizer import MOST_CHARACTERS_IN_A_TOKEN
 from sapwood._errors import Refused
-
-_MOST_CHARACTERS_IN_A_TOKEN = 128
 
 
 class InputRow(NamedTuple):
@@ -49,7 +48,7 @@ class Prompts:
         """As the row would be trained: its context, or a preference pair's two sides. Raises `BadRow`."""
         if isinstance(row.content, BadRow):
             raise row.content
-        tokenizer, most = self.template.tokenizer, (self.longest + 1) * _MOST_CHARACTERS_IN_A_TOKEN
+        tokenizer, most = self.template.tokenizer, (self.longest + 1) * MOST_CHARACTERS_IN_A_TOKEN
         rendered = self.task.rendered(row.content, self.columns, Account(self.ignored), self.template)
         sequences = [self.task.tokens(one, tokenizer.encode(one.text[:most]), tokenizer.begin) for one in rendered]
         if max(map(len, sequences)) > self.longest:

@@ -68,9 +68,7 @@ def chosen_replies(
 def _log_probs(model: CausalLM, plan: SamplingPlan, turns: list[tuple[list[int], list[int]]]) -> list[Array]:
     """Of each token of each reply. A table of positions may end before a reply does, and the rest then isn't scored."""
     positions = model.config.learned_positions
-    examples = [
-        Example.of_turn(prompt, reply[: positions - len(prompt)] if positions else reply) for prompt, reply in turns
-    ]
+    examples = [Example.of_turn(prompt, reply, positions) for prompt, reply in turns]
     shares = model.supports(Feature.SHARED_PREFIXES)
     packer = ForestPacker(plan.micro_tokens + max(map(len, examples)) if shares else 1, shares)
     forests = packer.forests(examples)

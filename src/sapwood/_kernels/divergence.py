@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sapwood._kernels.logprobs import HeadConfig
-from sapwood._kernels.matmul import matmul
+from sapwood._kernels.logprobs import HeadConfig, capped_logits
 
 
 @dataclass(frozen=True)
@@ -35,8 +34,8 @@ class Divergence:
         """Rows that pad one model's table beyond the other's are left out."""
         in_chunk, rows = (rows >= 0) & (rows < len(hidden)), rows.clamp(0, len(hidden) - 1)
         shared = min(len(weight), len(self.teacher_weight))
-        logits = _logits(hidden, weight[:shared], head.cap)
-        teacher = _logits(self.teacher_hidden[chunk], self.teacher_weight[:shared], self.teacher_cap)
+        logits = capped_logits(hidden, weight[:shared], head.cap)
+        teacher = capped_logits(self.teacher_hidden[chunk], self.teacher_weight[:shared], self.teacher_cap)
         student = _log_softmax(logits, self.temperature, head)
         by_row, grad = self._divergence(student, _log_softmax(teacher, self.temperature, head), head)
         losses = by_row[rows]
@@ -73,11 +72,6 @@ class Divergence:
         loss, share = summed(terms), 1 if beta == 1 else 1 - beta
         grad = terms.addcmul_(probabilities, loss[:, None], value=-1).mul_(share / self.temperature)
         return (loss if beta == 1 else share * loss + beta * summed((teacher - mixture).mul_(teacher.exp()))), grad
-
-
-def _logits(hidden: Tensor, weight: Tensor, cap: float) -> Tensor:
-    logits = matmul(hidden, weight).float()
-    return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
 
 def _log_softmax(logits: Tensor, temperature: float, head: HeadConfig) -> Tensor:

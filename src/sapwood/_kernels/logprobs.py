@@ -145,3 +145,9 @@ class _Unweighted(torch.autograd.Function):
         hidden, weight = ctx.saved_tensors
         _, *gradients = _sweep(hidden, weight, ctx.targets._replace(weights=-grad), ctx.head, ctx.needs_input_grad[1])
         return *gradients, None, None
+
+
+def capped_logits(hidden: Tensor, weight: Tensor, cap: float) -> Tensor:
+    """[rows, vocabulary] in fp32, soft-capped in place unless `cap` is 0."""
+    logits = matmul(hidden, weight).float()
+    return logits.div_(cap).tanh_().mul_(cap) if cap else logits

@@ -9,8 +9,8 @@ from torch.nn import functional
 
 from sapwood._hashing import seed_of
 from sapwood._kernels.linear import Adapter, dropout_mask, linear
-from sapwood._kernels.logprobs import HeadConfig, HeadFunction, Scores, Targets, log_probs
-from sapwood._kernels.matmul import Matmuls, local, matmul
+from sapwood._kernels.logprobs import HeadConfig, HeadFunction, Scores, Targets, capped_logits, log_probs
+from sapwood._kernels.matmul import Matmuls, local
 from sapwood._kernels.pointwise import rms_norm
 from sapwood._models.config import NormConfig
 
@@ -233,5 +233,4 @@ class OutputHead(TokenTable):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, vocab_size] in fp32, on a device that has the whole vocabulary."""
-        logits, cap = matmul(hidden, self.rows().to(hidden.dtype)).float(), self.settings.cap
-        return logits.div_(cap).tanh_().mul_(cap) if cap else logits
+        return capped_logits(hidden, self.rows().to(hidden.dtype), self.settings.cap)

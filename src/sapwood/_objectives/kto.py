@@ -39,10 +39,7 @@ class KTO(LogProbObjective):
             self.policy.model.config.learned_positions,
         )
         pairs = ((context, turns[number - 1][1]) for number, (context, _) in enumerate(turns))
-        return [
-            Example.of_turn(context, reply[: positions - len(context)] if positions else reply)
-            for context, reply in pairs
-        ]
+        return [Example.of_turn(context, reply, positions) for context, reply in pairs]
 
     def normalizer(self, batch: Batch) -> int:
         return len(batch.examples)
