@@ -77,7 +77,7 @@ def sapwood_steps(counted: Counted, folder: Path, facts: dict) -> Iterator[None]
     rows = gpu.write_rows(case, folder / "rows.jsonl", STEPS)
     places = {"model": folder, "data.train": rows, "data.cache": folder / "cache"}
     job = Job(load([gpu.settings(case, "cuda") | places, *counted.more]))
-    hardware = replace(present("cuda"), host_memory=None)  # nothing is saved, so this machine's memory mustn't count
+    hardware = replace(present("cuda"), host_memory=2**50)  # nothing is saved, so this machine's memory mustn't count
     estimate, mesh = Planner(job, hardware, ParallelDims()).estimate, Mesh(World("cuda"), ParallelDims())
     runner = ModelRunner(job.spec, Unset(shapes_of(job.spec.meta_model)), job.config, estimate.plan, mesh)
     assert runner.plan == estimate.plan, "a part of the fast path failed"

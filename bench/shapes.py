@@ -13,6 +13,7 @@ SHAPES = {
     "small": llama(256, 768, 8, 4, 2, 4096),
     "small-tied": llama(256, 768, 8, 4, 2, 16384, tie_word_embeddings=True),
     "small-qwen3": llama(256, 768, 8, 4, 2, 4096, model_type="qwen3", head_dim=128),
+    "small-experts": llama(256, 768, 8, 4, 2, 4096, model_type="mixtral", num_local_experts=4),
     "Llama-2.65B": llama(2560, 6912, 32, 20, 20, 50368, tie_word_embeddings=True),
     "Mistral-7B": llama(4096, 14336, 32, 32, 8, 32768),
     "Llama-8B": llama(4096, 14336, 32, 32, 8, 128256),
@@ -21,4 +22,7 @@ SHAPES = {
     "Qwen3.5-9B": llama(4096, 12288, 32, 16, 4, 248320, **DELTANET),
     "Gemma-4-E4B": llama(2560, 10240, 42, 8, 2, 262144, **GEMMA4),
     "gpt-oss-20b": llama(2880, 2880, 24, 64, 8, 201088, model_type="gpt_oss", num_local_experts=32),
+    "gpt-oss-120b": llama(2880, 2880, 36, 64, 8, 201088, model_type="gpt_oss", num_local_experts=128),
+    "Llama-405B": llama(16384, 53248, 126, 128, 8, 128256),
+    "DeepSeek-V3": llama(7168, 18432, 61, 128, 128, 129280, model_type="deepseek_v3"),  # whose other sizes are defaults
 }

@@ -108,6 +108,11 @@ def all_to_all(rows: Tensor, size: int, group: str) -> Tensor:
     return ops.wait_tensor(ops.all_to_all_single(rows, splits, splits, group))
 
 
+def all_to_all_unevenly(rows: Tensor, sent: list[int], received: list[int], group: str) -> Tensor:
+    ops = torch.ops._c10d_functional
+    return ops.wait_tensor(ops.all_to_all_single(rows, received, sent, group))
+
+
 def all_reduce(tensor: Tensor, operation: str, group: str) -> Tensor:
     ops = torch.ops._c10d_functional
     return ops.wait_tensor(ops.all_reduce(tensor, operation, group))

@@ -36,6 +36,7 @@ FUNCTIONS = {
     "_Weighted": lambda x, a, b, _: log_probs(x, a * b, Targets(ROWS, TOKENS, torch.ones(8)), HeadConfig()).loss,
     "_Unweighted": lambda x, a, b, _: log_probs(x, a * b, Targets(ROWS, TOKENS), HeadConfig()).log_probs,
     "_Exchange": lambda x, a, b, group: group.reduce_scatter(group.all_gather(x * a) * b),
+    "_UnevenExchange": lambda x, a, b, group: group.all_to_all_unevenly(x * a, [8], [8]) * b,
 }
 
 
@@ -73,7 +74,8 @@ def test_a_compiled_block_that_is_recomputed_saves_only_its_inputs(models, monke
     runner = matrix.Session({"model": models(family), "lora": lora}, "compile=true", "memory.recompute=full").runner
     (inputs,), saved = runner.prepare_inputs(matrix.steps()[0]), []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
-        runner.model.run_layers(hidden := runner.model.embed(inputs), inputs, range(1))
+        runner.model.run_layers(carry := runner.model.embed(inputs), inputs, range(1))
+    hidden = carry.hidden
     activations = [tensor for tensor in saved if tensor.ndim == 2 and len(tensor) >= len(hidden)]
     assert [tensor.data_ptr() for tensor in activations if tensor.is_floating_point()] == [hidden.data_ptr()]
 

@@ -20,7 +20,7 @@ CASES = {
     for case in matrix.every_pair(
         {
             "method": methods.NAMES,
-            "layout": [(1, 2, 1, 1), (1, 1, 2, 1), (1, 1, 1, 2)],
+            "layout": [(1, 2, 1, 1), (1, 1, 2, 1), (1, 1, 1, 2), (1, 1, 1, 1, 2)],
             "trained": list(TRAINED),
             "recompute": ["none", "selective", "full"],
             "micro_tokens": [24, 4096],

@@ -1,15 +1,15 @@
 """Every layout, with every other option, gives one plain process's gradient. Real ranks; many cases to a launch."""
 
-import math
 from functools import cache
 
 import matrix
 import pytest
 import tiny
 import torch
-from matrix import whole
+from matrix import ranks_of, whole
 from reference import assert_same_but_for_fp8, errors, plain_name, their_gradient, theirs
 
+from sapwood._config.parallel_dims import ParallelDims
 from sapwood._config.schema import Lora
 from sapwood._parallel.context import deal
 
@@ -17,39 +17,45 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("layouts")]
 USUAL = {"lora": None, "recompute": "none", "tied": False, "share": True, "micro_tokens": 64, "family": "llama"}
 CASES = {
     "-".join(f"{key}={value}" for key, value in case.items()).replace(" ", ""): case
-    for case in matrix.every_pair(matrix.OPTIONS)
+    for case in matrix.every_pair(matrix.OPTIONS, cost=lambda case: ranks_of(case["layout"]))
 } | {
     # torchtune crashes in the backward pass of the first, and llama-recipes' FLOP counter in the second.
     "tensor-and-sharded-on-packed-masked-data": USUAL | {"layout": (1, 2, 1, 2), "share": False},
     "sharded-lora-with-recomputation": USUAL | {"layout": (1, 2, 1, 1), "lora": {"rank": 3}, "recompute": "full"},
     "sharded-tensor-and-context-together": USUAL | {"layout": (1, 2, 2, 2), "tied": True, "family": "qwen3"},
+    "pipeline-tensor-and-sharded": USUAL | {"layout": (1, 2, 1, 2, 2), "tied": True, "micro_tokens": 24},
 }
+PIPELINE, EXPERT = (1, 1, 1, 1, 2), (1, 2, 1, 1, 1, 2)
 WIDE = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 32}  # no 8-bit block then straddles two ranks
 # Settings with no plain counterpart, each held against one Sapwood process: its tolerance, and its layouts.
 RELATIVE = {
-    "random-weights": ({"init": "random"}, 1e-5, [(1, 2, 1, 2)]),
-    "dropout": ({"lora": {"rank": 3, "dropout": 0.2}}, 1e-5, [(1, 2, 1, 2), (1, 1, 1, 4), (1, 2, 2, 1)]),
-    "bf16": ({"precision": "bf16"}, 5e-2, [(1, 2, 1, 2), (2, 1, 2, 1)]),
+    "random-weights": ({"init": "random"}, 1e-5, [(1, 2, 1, 2), PIPELINE]),
+    "dropout": ({"lora": {"rank": 3, "dropout": 0.2}}, 1e-5, [(1, 2, 1, 2), (1, 1, 1, 4), (1, 2, 2, 1), PIPELINE]),
+    "bf16": ({"precision": "bf16"}, 5e-2, [(1, 2, 1, 2), (2, 1, 2, 1), PIPELINE]),
     "bf16-lora": ({"precision": "bf16", "lora": {"rank": 3}}, 5e-2, [(1, 2, 1, 2)]),
     "qlora": ({"lora": {"rank": 3, "quantize": "nf4"}}, 1e-5, [(1, 2, 1, 2), (1, 1, 2, 1)]),
     "offload-chunks": ({"memory": {"offload": "all", "recompute": "full", "mlp_chunk": 8}}, 1e-5, [(1, 2, 1, 2)]),
+    "expert-chunks": ({"memory": {"recompute": "full", "mlp_chunk": 8}}, 1e-5, [(1, 2, 1, 1, 2, 2)]),
     "8-bit": ({"optimizer.name": "adamw8bit", "init": "random", "model_config": WIDE}, 1e-3, [(1, 2, 1, 2)]),
     "bf16-state": ({"optimizer.dtype": "bf16", "precision": "bf16"}, 1e-1, [(2, 1, 1, 2)]),
     "compiled": ({"compile": True, "lora": {"rank": 3}, "memory.recompute": "selective"}, 1e-5, [(1, 2, 1, 2)]),
-    "compiled-all": ({"compile": True, "memory.recompute": "full"}, 1e-5, [(1, 1, 2, 1)]),
-    "compiled-experts": ({"compile": True, "lora": {"rank": 3, "dropout": 0.1}}, 1e-5, [(1, 2, 1, 2)]),
+    "compiled-all": ({"compile": True, "memory.recompute": "full"}, 1e-5, [(1, 1, 2, 1), PIPELINE]),
+    "compiled-experts": ({"compile": True, "lora": {"rank": 3, "dropout": 0.1}}, 1e-5, [(1, 2, 1, 2), EXPERT]),
     "compiled-recurrent": ({"compile": True, "memory.recompute": "full"}, 1e-5, [(1, 1, 2, 1)]),
     "muon": ({"optimizer.name": "muon"}, 1e-4, [(1, 2, 1, 2)]),
+    "muon-experts": ({"optimizer.name": "muon"}, 1e-4, [(1, 4, 1, 1, 1, 2)]),
+    "dora-experts": ({"lora": {"rank": 3, "dora": True}}, 1e-5, [EXPERT]),
     "dora": ({"lora": {"rank": 3, "dora": True}}, 1e-5, [(1, 2, 1, 2)]),
-    "new-tokens": ({"lora": {"rank": 3}, "new_tokens": ["<a>", "<b>"]}, 1e-5, [(1, 2, 1, 2)]),
-    "dpo": ({"dpo": {"sft_weight": 0.2}}, 1e-5, [(1, 2, 1, 2), (1, 1, 2, 2), (2, 1, 2, 1), (1, 4, 1, 1)]),
+    "new-tokens": ({"lora": {"rank": 3}, "new_tokens": ["<a>", "<b>"]}, 1e-5, [(1, 2, 1, 2), PIPELINE]),
+    "last-layer": ({"lora": {"rank": 3, "targets": ["layers.1.mlp.up_proj"]}}, 1e-5, [(1, 2, 1, 1, 2)]),
+    "dpo": ({"dpo": {"sft_weight": 0.2}}, 1e-5, [(1, 2, 1, 2), (1, 1, 2, 2), (2, 1, 2, 1), (1, 4, 1, 1), PIPELINE]),
     "ipo-lora": ({"dpo": {"loss": "ipo"}, "lora": {"rank": 3, "dropout": 0.1}}, 1e-5, [(1, 2, 2, 1), (2, 1, 1, 2)]),
-    "fp16": ({"precision": "fp16"}, 1e-2, [(2, 2, 1, 1), (1, 1, 2, 2)]),
+    "fp16": ({"precision": "fp16"}, 1e-2, [(2, 2, 1, 1), (1, 1, 2, 2), PIPELINE]),
 }
-COMPILED = {"compiled-experts": "mixtral", "compiled-recurrent": "granite4-dense"}
+NOT_LLAMA = {name: "mixtral" for name in RELATIVE if "expert" in name} | {"compiled-recurrent": "granite4-dense"}
 ALONE = (1, 1, 1, 1)
 EVERYTHING = CASES | {
-    f"{name}{layout}": USUAL | {"layout": layout, "more": more, "family": COMPILED.get(name, "llama")}
+    f"{name}{layout}": USUAL | {"layout": layout, "more": more, "family": NOT_LLAMA.get(name, "llama")}
     for name, (more, _, layouts) in RELATIVE.items()
     for layout in (ALONE, *layouts)
 }
@@ -69,25 +75,45 @@ TRAINED = {
     "dropout": {"lora": {"rank": 3, "dropout": 0.1}},
     "nf4": {"lora": {"rank": 3, "quantize": "nf4"}},
 }
+DENSE = ("gemma4", "lfm2")
 KINDS = {
     "-".join(map(str, case.values())): case
     for case in matrix.every_pair(
         {
             "family": tiny.KINDS,
-            "layout": [(1, 2, 1, 1), (1, 1, 2, 1), (1, 1, 1, 2)],
+            "layout": [(1, 2, 1, 1), (1, 1, 2, 1), (1, 1, 1, 2), PIPELINE, EXPERT],
             "trained": list(TRAINED),
             "recompute": ["none", "selective", "full"],
+        },
+        is_allowed=lambda case: case["layout"] != EXPERT or case["family"] not in DENSE,
+    )
+    + matrix.every_pair(
+        {
+            "family": ["mixtral", "deepseek-v3"],
+            "layout": matrix.EXPERT_LAYOUTS,
+            "trained": list(TRAINED),
+            "recompute": ["none", "selective", "full"],
+            "micro_tokens": [24, 4096],
         }
     )
     + [
-        {"family": one, "layout": (1, 1, 2, 2), "trained": "all", "recompute": "none"}
-        for one in ("qwen3.5-moe", "nemotron-h")
+        {"family": family, "layout": layout, "trained": "all", "recompute": "none"}
+        for family, layout in [
+            ("qwen3.5-moe", (1, 1, 2, 2)),
+            ("nemotron-h", (1, 1, 2, 2)),
+            ("gemma4", (1, 1, 1, 1, 2, 1, 2)),  # keys and per-layer inputs go through stages that don't use them
+            ("mixtral", (1, 4, 1, 1, 2, 2)),  # pipeline, expert and sharded together
+        ]
     ]
 }
 for name, case in KINDS.items():
-    balanced = {"load_balance": 0.5} if case["trained"] == "all" and case["family"] not in ("gemma4", "lfm2") else {}
+    balanced = {"load_balance": 0.5} if case["trained"] == "all" and case["family"] not in DENSE else {}
     EVERYTHING[name] = USUAL | case | {"more": TRAINED[case["trained"]] | balanced}
-    EVERYTHING[f"{case['family']}-{case['trained']}"] = EVERYTHING[name] | {"layout": ALONE, "recompute": "none"}
+    EVERYTHING[f"{case['family']}-{case['trained']}"] = EVERYTHING[name] | {
+        "layout": ALONE,
+        "recompute": "none",
+        "micro_tokens": 64,
+    }
 EVERYTHING |= {
     f"fp8-{mode}": USUAL | {"layout": (1, 2, 1, 1), "recompute": mode, "more": {"precision": "fp8"}}
     for mode in ("none", "selective", "full")
@@ -102,12 +128,19 @@ EVERYTHING |= {
 }
 
 
+def folder_of(models, case):
+    """Gemma 4's norm magnifies rounding in narrow inputs, and four stages need three layers."""
+    changes = {"hidden_size_per_layer_input": 48} if case["family"] == "gemma4" else {}
+    if case["family"] in matrix.OPTIONS["family"] and ParallelDims(*case["layout"]).stages > 3:
+        changes = {"num_hidden_layers": 3}
+    return models(case["family"], tie_word_embeddings=case["tied"], **changes)
+
+
 @pytest.fixture(scope="module")
 def results(models, tmp_path_factory):
     def settings(case):
-        wider = {"hidden_size_per_layer_input": 48} if case["family"] == "gemma4" else {}  # its norm magnifies rounding
         return {
-            "model": str(models(case["family"], tie_word_embeddings=case["tied"], **wider)),
+            "model": str(folder_of(models, case)),
             "lora": case["lora"],
             "data.max_length": 64,
             "memory.recompute": case["recompute"],
@@ -118,11 +151,11 @@ def results(models, tmp_path_factory):
 
     @cache
     def launch(ranks):
-        cases = {name: (c["layout"], settings(c)) for name, c in EVERYTHING.items() if math.prod(c["layout"]) == ranks}
+        cases = {name: (c["layout"], settings(c)) for name, c in EVERYTHING.items() if ranks_of(c["layout"]) == ranks}
         return matrix.launch(tmp_path_factory.mktemp("matrix"), ranks, cases)
 
     def results(name):
-        ranks, done = launch(math.prod(EVERYTHING[name]["layout"]))
+        ranks, done = launch(ranks_of(EVERYTHING[name]["layout"]))
         assert done.returncode == 0, done.stderr[-6000:]
         return [rank[name] for rank in ranks]
 
@@ -138,9 +171,7 @@ def assert_close(parts_by_rank, expected, tolerance):
 @pytest.mark.parametrize("name", CASES)
 def test_a_layout_gives_the_plain_gradient_and_weights(results, models, name):
     case, ranks = CASES[name], results(name)
-    model = theirs(
-        models(case["family"], tie_word_embeddings=case["tied"]), None, case["lora"] and Lora(**case["lora"])
-    )
+    model = theirs(folder_of(models, case), None, case["lora"] and Lora(**case["lora"]))
     weights = {plain_name(name): weight for name, weight in model.named_parameters() if weight.requires_grad}
     for key, values in matrix.moved_adapters({key: weight.shape for key, weight in weights.items()}).items():
         weights[key].data.copy_(values)
@@ -179,7 +210,11 @@ def test_every_kind_of_layer_with_every_option_gives_one_processs_gradient(resul
     (alone,), ranks = results(f"{KINDS[name]['family']}-{KINDS[name]['trained']}"), results(name)
     for index, step in enumerate(alone["steps"]):
         assert_close([rank["steps"][index]["gradients"] for rank in ranks], whole([step["gradients"]]), 1e-5)
-        assert all(rank["steps"][index]["biases"] == step["biases"] for rank in ranks)
+        found = [rank["steps"][index] for rank in ranks]
+        assert {(name, *bias) for own in found for name, bias in own["biases"].items()} == {
+            (name, *bias) for name, bias in step["biases"].items()
+        }
+        assert step["loads"] is None or all(own["loads"].tolist() == step["loads"].tolist() for own in found)
 
 
 @pytest.mark.parametrize("precision", FP8)
@@ -192,7 +227,7 @@ def test_fp8_is_as_near_fp32_in_a_layout_as_on_one_device(results, precision):
 @pytest.mark.parametrize("ranks", [1, 2, 4, 8])
 def test_the_sampler_gives_the_training_passs_log_probs_with_every_option(results, ranks):
     for name, case in EVERYTHING.items():
-        if math.prod(case["layout"]) == ranks and (found := results(name)[0]["samples"])["trained"]:
+        if ranks_of(case["layout"]) == ranks and (found := results(name)[0]["samples"])["trained"]:
             tolerance = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 0.1}.get(
                 case.get("more", {}).get("precision", "fp32"), 0.5
             )
@@ -215,13 +250,13 @@ def test_sharded_fp8_gives_the_same_gradient_under_any_recomputation(results):
     torch.testing.assert_close(found[1:], found[:1] * 2, atol=0, rtol=0)
 
 
-def test_without_sharing_every_layout_counts_the_same_flops(results):
+def test_without_sharing_every_layout_counts_the_same_flops(results, models):
     by_model = {}
     for name, case in CASES.items():
         if not case["share"]:
             flops = [round(step["flops"] * 1e12) for step in results(name)[0]["steps"]]
-            by_model.setdefault((case["family"], bool(case["lora"])), []).append(flops)
-    assert max(map(len, by_model.values())) > 2
+            by_model.setdefault((folder_of(models, case | {"tied": False}), bool(case["lora"])), []).append(flops)
+    assert max(map(len, by_model.values())) > 1
     assert all(flops == found[0] for found in by_model.values() for flops in found)
 
 

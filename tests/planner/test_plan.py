@@ -55,7 +55,7 @@ def test_every_suggestion_fits_when_planned_again(sample, model, gpu, settings, 
     for overrides, changes in zip(plan["suggestions"], plan["suggestion_changes_result"], strict=True):
         assert sapwood.plan(sample(model), *settings, *overrides, gpu=gpu)["fits"]
         assert changes == any(
-            not override.startswith(("memory.", "parallel.", "batch.micro")) for override in overrides
+            not override.startswith(("memory.", "parallel.", "machine.", "batch.micro")) for override in overrides
         )
 
 
@@ -96,11 +96,12 @@ def test_the_command_prints_one_object_and_says_by_its_status_whether_it_fits(mo
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("row", [2, 6, pytest.param(15, marks=pytest.mark.slow)])
-def test_the_memory_model_counts_the_tensors_that_a_step_makes(row):
+@pytest.mark.parametrize("row", [2, 6, 15, -2, -1])
+def test_the_plan_counts_the_tensors_that_a_step_makes_and_the_bytes_that_it_sends(row):
     """Sizes of tensors, which no machine changes. `make bench-memory` has every row."""
-    predicted, counted, _ = memory.measure(*memory.CASES[row])
-    assert predicted == pytest.approx(counted, rel=0.1)
+    found = memory.measure(*memory.CASES[row])
+    assert found.planned_memory == pytest.approx(found.memory, rel=0.1)
+    assert found.planned_traffic == pytest.approx(found.traffic, rel=1e-3 if row == 15 else 0)
 
 
 def test_cpu_ranks_take_larger_forests_if_each_forest_gathers_the_weights(job):

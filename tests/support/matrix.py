@@ -5,6 +5,7 @@ import json
 import random
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -26,7 +27,8 @@ from sapwood._kernels.sampling import Distribution
 from sapwood._models.sources import ChainedSource, InMemorySource, shapes_of
 from sapwood._objectives.dpo import DPO
 from sapwood._objectives.sft import SFT
-from sapwood._parallel.mesh import Mesh, region_of
+from sapwood._parallel.mesh import Mesh
+from sapwood._parallel.parts import region_of
 from sapwood._planner.hardware import present
 from sapwood._runtime.world import World
 from sapwood._training import runner, selfcheck
@@ -35,12 +37,16 @@ from sapwood._training.meters import Meter
 from sapwood._training.optimizer import Optimizer
 
 LR = 1e-2
-# replicas, shards, context, tensor
+# replicas, shards, context, tensor; and then pipeline, expert, interleave
 LAYOUTS = [
     (1, 1, 1, 1),
     *[(2, 1, 1, 1), (1, 2, 1, 1), (1, 1, 2, 1), (1, 1, 1, 2)],
     *[(2, 2, 1, 1), (1, 4, 1, 1), (1, 2, 1, 2), (1, 2, 2, 1), (1, 1, 2, 2), (2, 1, 1, 2), (2, 1, 2, 1), (1, 1, 1, 4)],
+    *[(1, 1, 1, 1, 2), (1, 1, 1, 1, 2, 1, 2), (1, 1, 1, 1, 4), (1, 2, 1, 1, 2), (2, 1, 1, 1, 2, 1, 2)],
+    *[(1, 1, 2, 1, 2), (1, 1, 1, 2, 2)],
 ]
+EXPERT_LAYOUTS = [(1, 2, 1, 1, 1, 2), (1, 4, 1, 1, 1, 2), (2, 2, 1, 1, 1, 2), (1, 1, 2, 1, 1, 2), (1, 2, 1, 2, 1, 4)]
+EXPERT_LAYOUTS += [(1, 2, 1, 1, 2, 2), (1, 1, 1, 2, 2, 2)]
 OPTIONS = {
     "layout": LAYOUTS,
     "lora": [None, {"rank": 3}],
@@ -50,6 +56,10 @@ OPTIONS = {
     "micro_tokens": [24, 4096],
     "family": ["llama-biased", "llama-odd", "mistral", "qwen2", "qwen3"],
 }
+
+
+def ranks_of(layout):
+    return ParallelDims(*layout).devices
 
 
 def every_pair(options, is_allowed=lambda _: True, cost=lambda _: 1):
@@ -151,8 +161,8 @@ class Session:
         return self.forward_backward(batch).metrics["loss"], self.gradients()
 
 
-def run_case(world, mesh, settings, holds_weights=True):
-    session, found = Session(settings, mesh=mesh), []
+def run_case(world, mesh, settings, holds_weights=True, keep_gathered=True):
+    session, found = Session(settings, mesh=mesh, change=partial(replace, keep_gathered=keep_gathered)), []
     meter, weights = Meter(session.runner), session.runner.weights
 
     def parts(tensors):
@@ -166,7 +176,7 @@ def run_case(world, mesh, settings, holds_weights=True):
         gradients = parts({name: gradient / result.loss_scale for name, gradient in session.gradients().items()})
         session.optimizer.step(LR, result.grad_norm, result.loss_scale)
         session.runner.balance_experts()
-        biases = [bias.tolist() for bias in session.runner.model.balancing_biases.values()]
+        biases = {name: bias.tolist() for name, bias in session.runner.balancing_biases.items()}
         reading = meter.read(batch, result.forests, may_be_short=True)
         flops = reading["tflops_per_device"] * reading["seconds"] * world.size
         found.append(
@@ -177,6 +187,7 @@ def run_case(world, mesh, settings, holds_weights=True):
                 "gradients": gradients,
                 "flops": flops,
                 "biases": biases,
+                "loads": result.expert_loads,
             }
         )
     sampled = None if "data.train" in settings else samples(world, session.runner, holds_weights)
@@ -210,8 +221,8 @@ def launch(folder, ranks, cases, backend="aot_eager"):
 def whole(parts_by_rank):
     """Put together from the ranks' parts. Copies must agree, and nothing may be missing."""
     tensors = {}
-    for name in parts_by_rank[0]:
-        parts = [own[name] for own in parts_by_rank]
+    for name in dict.fromkeys(name for own in parts_by_rank for name in own):
+        parts = [own[name] for own in parts_by_rank if name in own]
         shape = [max(region[dim].stop for region, _ in parts) for dim in range(len(parts[0][0]))]
         tensors[name] = torch.full(shape, torch.nan)
         for region, values in parts:
@@ -228,7 +239,7 @@ def main(folder, backend):
         layout = ParallelDims(*layout)
         meshes[layout] = meshes.get(layout) or Mesh(world, layout)
         print(name, file=sys.stderr)
-        results[name] = run_case(world, meshes[layout], settings, holds_weights=len(results) % 3 > 0)
+        results[name] = run_case(world, meshes[layout], settings, len(results) % 3 > 0, len(results) % 2 > 0)
     torch.save(results, folder / f"rank-{world.rank}.pt")
     world.close()
 

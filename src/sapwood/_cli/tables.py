@@ -116,26 +116,48 @@ def verification(result: Result) -> None:
 
 
 def plan(result: Result) -> None:
-    seconds, limit = result["seconds"], result["memory_limit_bytes"]
-    _rows(
+    seconds, limit, machine = result["seconds"], result["memory_limit_bytes"], result["machine"]
+    links = f"{machine['link']:g} GB/s between devices (machine.link)"
+    if result["machines"] > 1:
+        links += f", and {machine['network']:g} for each between machines of {machine['gpus']} (machine.network)"
+    is_sparse = result["active_parameters"] < result["parameters"]
+    rows = [
         ("Devices", f"{result['devices']} x {result['device']} ({result['layout']})"),
+        ("Idle", result["idle_devices"] and f"{result['idle_devices']:,} of them, as a step has too few examples"),
+        ("Links", result["devices"] > 1 and links),
         ("Parameters", f"{result['parameters']:,}, of which {result['trainable_parameters']:,} train"),
-        *[("Active", f"{result['active_parameters']:,} for each token")]
-        * (result["active_parameters"] < result["parameters"]),
+        (
+            "Active",
+            is_sparse and f"{result['active_parameters']:,} for each token",
+        ),
         ("Path", result["path"]),
         ("Longest sequence", count(result["longest"], "token")),
         ("Time", f"{' to '.join(map(duration, seconds)) if seconds else 'unknown'}: {result['time_assumption']}"),
-    )
+        ("GPU-hours", " to ".join(f"{hours:,.{2 if hours < 10 else 0}f}" for hours in result["gpu_hours"] or ())),
+        ("Disk", f"{size(result['disk_bytes'])} for checkpoints and the result"),
+    ]
+    _rows(*(row for row in rows if row[1]))
     print()
     _rows(*((key, f"{str(one['value']).lower():9} {one['reason']}") for key, one in result["choices"].items()))
     print()
+    host = f"{size(result['machine_memory_bytes']):>11} of {size(result['machine_memory_limit_bytes'])}"
     _rows(
         *((part, f"{size(value):>11}") for part, value in result["memory_bytes"].items() if value),
         ("each device", f"{size(result['peak_memory_bytes']):>11}" + (f" of {size(limit)}" if limit else "")),
-        ("host, each rank", f"{size(result['host_memory_bytes']):>11} for saves and what is offloaded"),
+        ("each host", f"{host} (machine.memory), for saves and what is offloaded"),
     )
+    if result["devices"] > 1 and result["layouts"]:
+        _layouts(result["layouts"])
     print("\nIt fits." if result["fits"] else "\nIt doesn't fit.")
     if result["suggestions"]:
         print("It does with any one of these:")
     for overrides, changes in zip(result["suggestions"], result["suggestion_changes_result"], strict=True):
         print(f"  {' '.join(overrides)}  ({'changes' if changes else 'keeps'} the result)")
+
+
+def _layouts(layouts: list[Result]) -> None:
+    print("\nThe best layouts. parallel.layout=auto takes the first.")
+    print(f"{'Tokens/s':>11}  {'Memory':>10}  {'Recompute':9}  Settings")
+    for one in layouts:
+        speed = f"{one['tokens_per_second']:,.0f}" if one["tokens_per_second"] else "unknown"
+        print(f"{speed:>11}  {size(one['peak_memory_bytes']):>10}  {one['recompute']:9}  {' '.join(one['overrides'])}")

@@ -33,6 +33,8 @@ def check_teacher(
         raise Refused(f"The teacher has only {theirs.config.learned_positions:,} positions. Lower data.max_length.")
     if layout.tensor > 1 and ours.config.vocab_size != theirs.config.vocab_size:
         raise Refused("parallel.tensor needs a teacher with the student's vocab_size. Shard without it.")
+    if theirs.config.num_experts % layout.expert:
+        raise Refused(f"parallel.expert must divide the teacher's {theirs.config.num_experts} experts too.")
     heads_split_alike = ours.splits(layout.tensor, is_quantized)[0] == theirs.splits(layout.tensor, False)[0]
     if layout.context > 1 and not heads_split_alike:
         raise Refused("parallel.tensor divides only one model's heads, so it can't go with parallel.context here.")

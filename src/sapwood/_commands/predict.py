@@ -30,7 +30,7 @@ from sapwood._models.causal_lm import CausalLM
 from sapwood._models.initial_weights import initial_weights
 from sapwood._models.sources import TensorSource
 from sapwood._parallel.mesh import Mesh
-from sapwood._parallel.parallelize import parallelize
+from sapwood._parallel.pipeline import Pipeline
 from sapwood._parallel.whole import whole_model
 from sapwood._planner.hardware import Hardware
 from sapwood._runtime.stop import StopRequest
@@ -137,8 +137,8 @@ def _loaded(
         return lambda: nullcontext(whole)
     say(f"The model is too large for one device, so its weights are sharded over {shards}, which is slow.")
     sharded = Plan(ParallelDims(shards=shards), inference.precision, 0, grouped_experts=inference.groups_experts)
-    model, _ = parallelize(inference.spec, weights, sharded, Mesh(world, sharded.layout), Compiler(warn))
-    return partial(whole_model, inference.spec, model, world, plan.holds_weights)
+    pipeline = Pipeline.build(inference.spec, weights, sharded, Mesh(world, sharded.layout), Compiler(warn))
+    return partial(whole_model, inference.spec, pipeline, plan.holds_weights)
 
 
 def _identity(files: ModelFiles, prompts: Prompts, replying: Replying, precision: str) -> str:

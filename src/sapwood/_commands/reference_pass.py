@@ -36,10 +36,13 @@ def named_reference(job: Job, plan: Plan) -> ModelSpec | None:
     spec = with_the_same_tokens(job.files, name, "dpo.reference")
     needs = {
         Feature.SHARDED_FORESTS: plan.layout.ranks_per_forest > 1,
+        Feature.DIVIDED_LAYERS: plan.layout.pipeline * plan.layout.expert > 1,
         Feature.LOW_BIT_PROJECTIONS: plan.is_fp8 or plan.is_nf4,
     }
     if any(is_needed and not spec.meta_model.supports(feature) for feature, is_needed in needs.items()):
-        raise Refused("dpo.reference runs through transformers, without tensor or context ranks, FP8 or NF4.")
+        raise Refused("dpo.reference runs through transformers, so its layers can't be divided, nor be in FP8 or NF4.")
+    if (experts := spec.meta_model.config.num_experts) % plan.layout.expert:
+        raise Refused(f"parallel.expert must divide the {experts} experts of dpo.reference too.")
     return spec
 
 

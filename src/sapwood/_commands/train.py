@@ -1,6 +1,5 @@
 """`sapwood train`: check, plan, train, save the result. Run again, it resumes."""
 
-import math
 import os
 import signal
 import uuid
@@ -14,6 +13,7 @@ from sapwood import _files
 from sapwood._checkpoint.checkpointer import Checkpointer
 from sapwood._checkpoint.format import Checkpoint, with_current_names
 from sapwood._checkpoint.run import Run, step_of
+from sapwood._commands.disk import room_needed
 from sapwood._commands.export import write_result
 from sapwood._commands.job import Job
 from sapwood._commands.plan import Planner
@@ -31,11 +31,9 @@ from sapwood._data import summary
 from sapwood._data.batches import BatchSource
 from sapwood._data.tasks import Task
 from sapwood._errors import Refused, SapwoodError, Stopped
-from sapwood._export.huggingface import export_dtype
 from sapwood._generation.scorers import Scorers
-from sapwood._models.execution import DTYPES
 from sapwood._models.published import notes_on_files
-from sapwood._models.sources import ChainedSource, TensorSource, shapes_of
+from sapwood._models.sources import ChainedSource, TensorSource
 from sapwood._models.spec import ModelSpec
 from sapwood._parallel.mesh import Mesh
 from sapwood._planner.hardware import Hardware
@@ -88,13 +86,13 @@ def _train(config: Config, world: World, hardware: Hardware, layout: ParallelDim
             return world.run_on_rank0(lambda: _result(run))
         if start.checkpoint:
             weights = ChainedSource(_matching(start.checkpoint, job.spec), weights)
-        run.prove_saving(world, _room_needed(job, start.batches.total))
+        run.prove_saving(world, room_needed(job, start.batches.total))
 
         world.run_on_rank0(lambda: _begin(job, run, planner.summary(), start))
         if world.rank == 0:
             stack.enter_context(following(config.log, run.folder, run.record()["tracker_id"], start.batches.done))
-        with watched(world, run.folder):
-            runner = _runner(job, reference, run, start, weights, plan, Mesh(world, layout))
+        with watched(world, run.folder, plan.layout.pipeline):
+            runner = _runner(job, reference, run, start, weights, plan, Mesh(world, plan.layout))
             job.give_the_objective_its_models(runner)
             optimizer = _optimizer(job, start, runner)
             with StopRequest() as stop:
@@ -171,7 +169,7 @@ def _run_trainer(
             meter=Meter(runner),
             profiler=Profiler(step_range(config.log.profile) if config.log.profile else range(0), run.folder, world),
             logger=Logger(writers, config.log.every, batches.total, show),
-            unreached=Unreached(runner.model),
+            unreached=Unreached(job.spec.meta_model),
             evaluator=Evaluator(runner, job.objective, job.data.evals, config.eval, scoring, sampler, best),
             checkpointer=checkpointer,
             stop=stop,
@@ -191,25 +189,6 @@ def _matching(checkpoint: Checkpoint, spec: ModelSpec) -> TensorSource:
             "To start from its result alone, export it and name that as the model."
         )
     return weights
-
-
-def _room_needed(job: Job, steps: int) -> int:
-    """Bytes on disk, for the checkpoints and the result."""
-    config = job.config
-    trained = sum(map(math.prod, job.spec.trainable_shapes.values()))
-    with_moments = DTYPES[config.optimizer.dtype].itemsize * (1.6 if config.optimizer.name == "adamw8bit" else 3)
-    parameters = sum(map(math.prod, shapes_of(job.spec.meta_model).values()))
-    model = parameters * export_dtype(job.files.base, config.export.dtype).itemsize if config.export.merge else 0
-    adapter = 4 * trained if config.lora else 0
-    return int(with_moments * trained) * _most_checkpoints(config, steps) + model + adapter
-
-
-def _most_checkpoints(config: Config, steps: int) -> int:
-    """One more than is kept exists while the newest is written, and the best evaluation's is kept too."""
-    every, milestones = config.checkpoint.every, int(steps // (config.checkpoint.keep_every or math.inf))
-    saves = -(-steps // every) if isinstance(every, int) else steps
-    saves += steps // (config.eval.every or steps + 1)
-    return min(min(config.checkpoint.keep + 1 + bool(config.eval.every), saves) + milestones, steps)
 
 
 def _begin(job: Job, run: Run, plan: dict[str, Any], start: Start) -> None:

@@ -73,8 +73,8 @@ def _verify(config: Config, world: World, hardware: Hardware, layout: ParallelDi
     spec, weights = _model_to_check(job, job.spec, job.initial_weights, world)
     teacher = _model_to_check(job, one, partial(initial_weights, one), world) if (one := job.teacher) else None
 
-    with _scratch(world) as folder, watched(world, folder):
-        check = _Check(job, spec, weights, batch, Mesh(world, layout), teacher)
+    with _scratch(world) as folder, watched(world, folder, plan.layout.pipeline):
+        check = _Check(job, spec, weights, batch, Mesh(world, plan.layout), teacher)
         if job.config.samples_to_train:
             check.take_samples(plan)
         checks = {"the step": check.step(plan)}
@@ -92,7 +92,7 @@ def _verify(config: Config, world: World, hardware: Hardware, layout: ParallelDi
         "checks": {name: asdict(agreement) for name, agreement in checks.items()},
         "examples": len(check.batch.examples),
         "precision": plan.precision,
-        "layout": str(layout),
+        "layout": str(plan.layout),
         "cut_down": spec is not job.spec,
     }
 

@@ -38,7 +38,8 @@ class Plan:
     offload: str = "none"
     mlp_chunk: int | None = None
     logit_chunk: int = 512
-    keep_gathered: bool = False  # a frozen model isn't sharded, and its adapters are gathered once a step
+    keep_gathered: bool = False  # weights that train are gathered and reduced once a step; frozen ones aren't sharded
+    usual_length: int = 1024  # of a sequence; a pipeline's stages are balanced for it
     shares_prefixes: bool = True
     trained_dtype: str = "fp32"  # of the weights that train
     is_nf4: bool = False  # the frozen projections
@@ -53,6 +54,21 @@ class Plan:
     def dtype(self) -> str:
         """Of activations."""
         return "bf16" if self.is_fp8 else self.precision
+
+    @property
+    def itemsize(self) -> int:
+        """Bytes in an activation or a frozen weight."""
+        return 4 if self.precision == "fp32" else 2
+
+    @property
+    def trained_itemsize(self) -> int:
+        return 4 if self.trained_dtype == "fp32" else 2
+
+    @property
+    def mlp_pieces(self) -> int | None:
+        """Ranks that exchange tokens need as many MLP chunks as each other, whatever their forests."""
+        rows = self.micro_tokens // self.layout.ranks_per_forest
+        return max(-(-rows // self.mlp_chunk), 1) if self.mlp_chunk and self.layout.expert > 1 else None
 
     def offloads(self, what: str) -> bool:
         return self.offload in (what, "all")

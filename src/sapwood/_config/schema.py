@@ -4,8 +4,16 @@ import os
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Discriminator,
+    Field,
+    Tag,
+    field_validator,
+    model_validator,
+)
 
+from sapwood._config.devices import Machine, Parallel
 from sapwood._config.methods import Distill, Dpo, Grpo, Kto
 from sapwood._config.sampling import LONGEST_REPLY, Eval, Sampling
 from sapwood._config.values import (
@@ -23,7 +31,6 @@ from sapwood._config.values import (
     Whole,
     listed,
     names,
-    seconds,
     step_range,
     with_numbers,
 )
@@ -237,27 +244,6 @@ class Memory(Section):
     """What a device may use, such as `14GiB`. `none` lets a run start that the plan says doesn't fit."""
 
 
-class Parallel(Section):
-    """How devices divide the work."""
-
-    devices: Count | Auto = "auto"
-    """On all machines. What replicas, tensor and context leave over shards the model. `auto`: every GPU."""
-    replicas: Count = 1
-    """Whole copies of the sharded model."""
-    tensor: Count = 1
-    """Devices that split each layer's heads, columns and vocabulary."""
-    context: Count = 1
-    """Devices that split each forest's tokens."""
-    timeout: Duration = "10m"
-    """How long ranks wait for one that hasn't arrived. Tokenizing, loading and saving don't count."""
-    restarts: Whole = 0
-    """How often failed ranks are started again from the last checkpoint."""
-
-    @property
-    def timeout_seconds(self) -> float:
-        return seconds(self.timeout)
-
-
 class Checkpoint(Section):
     """When checkpoints are saved, and which are kept."""
 
@@ -390,6 +376,7 @@ class Config(Section):
     """Whether `torch.compile` takes each block and the loss. `auto`: on a recent GPU, for 50 steps or more."""
     memory: Memory = Memory()
     parallel: Parallel = Parallel()
+    machine: Machine = Machine()
     checkpoint: Checkpoint = Checkpoint()
     sampling: Sampling = Sampling()
     eval: Eval = Eval()

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from sapwood._data.examples import Example
-from sapwood._data.sampler import MixtureSampler
+from sapwood._data.sampler import Entry, MixtureSampler
 from sapwood._errors import Refused
 from sapwood._forest import Array
 
@@ -111,13 +111,16 @@ class StoredBatches:
             return self.sampler.position_at((self._span(self.position) + count) * self._tokens)
         return self.position + count * self._examples
 
-    def __iter__(self) -> Iterator[Batch]:
+    def entries(self) -> Iterator[list[Entry]]:
+        """Of each step's examples, which aren't read for this."""
         entries = enumerate(itertools.islice(self.sampler.from_position(self.position), self.end - self.position))
         groups = itertools.groupby(
             entries, lambda item: item[1].start // self._tokens if self._tokens else item[0] // self._examples
         )
+        return ([entry for _, entry in group] for _, group in groups)
+
+    def __iter__(self) -> Iterator[Batch]:
         position = self.position
-        for step, (_, group) in enumerate(groups, self.done + 1):
-            examples = self.sampler.read([entry for _, entry in group])
-            position += len(examples)
-            yield Batch(step, examples, position)
+        for step, entries in enumerate(self.entries(), self.done + 1):
+            position += len(entries)
+            yield Batch(step, self.sampler.read(entries), position)

@@ -1,7 +1,5 @@
 """Matmuls in FP8. Every scale comes from the tensor at hand, so recomputation has no state to disturb."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -98,11 +96,12 @@ class FP8(Matmuls):
 class _WeightOnly(Matmuls):
     """Multiplies by a weight that is stored in FP8 in the activations' dtype."""
 
-    def __init__(self, values: Callable[[Tensor], Tensor], scales: Tensor) -> None:
-        self._values, self._scales = values, scales
+    def __init__(self, stored_as: torch.dtype, scales: Tensor, has_casts: bool) -> None:
+        self._stored_as, self._scales, self._has_casts = stored_as, scales, has_casts
 
     def unpack(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
-        return self._values(weight).to(dtype).mul_(self._scales)
+        raw = weight.view(torch.int16)[..., 0].contiguous() if self._has_casts else weight
+        return raw.view(self._stored_as).to(dtype).mul_(self._scales)
 
 
 class FrozenFP8(FP8):
@@ -124,7 +123,7 @@ class FrozenFP8(FP8):
         return torch.stack([one.contiguous().view(torch.int16) for one in casts], dim=-1).view(torch.bfloat16)
 
     def for_sampling(self) -> Matmuls:
-        return _WeightOnly(lambda weight: self._stored(weight, 0), self._all_scales)
+        return _WeightOnly(self._precise, self._all_scales, has_casts=True)
 
     def _stored(self, weight: Tensor, which: int) -> Tensor:
         return weight.view(torch.int16)[..., which].contiguous().view(self._precise)
@@ -148,10 +147,11 @@ class FrozenFP8Stack(Matmuls):
     def __init__(self, rowwise: bool, device: torch.device) -> None:
         self._rowwise, (self._precise, _) = rowwise, formats(device)
 
-    def pack(self, weight: Tensor, outputs: range, inputs: range) -> Tensor:
+    def pack(self, weight: Tensor, experts: range, outputs: range) -> Tensor:
         """The whole weight as [experts, outputs, inputs / 2] of raw bytes in bf16. Keeps this device's scales."""
         values, scales = zip(*(cast(matrix, self._precise, self._rowwise) for matrix in weight), strict=True)
-        self.scales = self._all_scales = torch.stack(scales).view(len(weight), -1, 1)
+        self._all_scales = torch.stack(scales).view(len(weight), -1, 1)
+        self.scales = self._all_scales[experts.start : experts.stop]
         if self._rowwise:
             self.scales = self.scales[:, outputs.start : outputs.stop].clone()
         return torch.stack([one.contiguous().view(torch.bfloat16) for one in values])
@@ -160,4 +160,4 @@ class FrozenFP8Stack(Matmuls):
         return weight.view(self._precise).to(dtype).mul_(self.scales)
 
     def for_sampling(self) -> Matmuls:
-        return _WeightOnly(lambda weight: weight.view(self._precise), self._all_scales)
+        return _WeightOnly(self._precise, self._all_scales, has_casts=False)

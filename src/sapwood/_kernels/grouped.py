@@ -23,6 +23,11 @@ class Runs(NamedTuple):
     ends: Tensor  # [experts] int32, one past each expert's last row
     is_fused: bool  # whether a GPU takes them in one kernel
 
+    @classmethod
+    def of(cls, sorted_experts: Tensor, count: int, is_fused: bool) -> "Runs":
+        numbers = torch.arange(count, device=sorted_experts.device)
+        return cls(sorted_experts, torch.searchsorted(sorted_experts, numbers, right=True, out_int32=True), is_fused)
+
 
 def grouped_linear(x: Tensor, runs: Runs, weight: Tensor, matmuls: Matmuls) -> Tensor:
     """x: [rows, inputs]; weight: [experts, outputs, inputs], as `matmuls` stores it."""

@@ -7,10 +7,12 @@ from torch import Tensor
 
 from sapwood._models.attention import Attention
 from sapwood._models.config import AttentionConfig, DeltaNetConfig, LatentConfig, LayerConfig, MambaConfig, MixerConfig
+from sapwood._models.costs import ActivationSizes, BlockMemory, BlockTraffic, SublayerMemory
+from sapwood._models.execution import Splits
 from sapwood._models.factory import ModuleFactory, NamedModule
 from sapwood._models.latent_attention import LatentAttention
 from sapwood._models.mlp import MLP, FeedForward
-from sapwood._models.moe import MoE
+from sapwood._models.moe import Experts, MoE
 from sapwood._models.per_layer import PerLayerInput
 from sapwood._models.recurrent import DeltaNet, Mamba, ShortConv
 from sapwood._models.sublayer import LayerContext, Mixer, Sublayer, select
@@ -70,6 +72,10 @@ class Block(NamedModule):
         return [self.child(role) for role in self._feed_forward_roles]
 
     @property
+    def routed_experts(self) -> Experts | None:
+        return self.child("moe").child("experts") if self.layer.moe else None
+
+    @property
     def sublayers(self) -> list[Sublayer]:
         last = [self.child("per_layer")] if self.config.per_layer_table else []
         return [*([] if self.token_mixer is None else [self.token_mixer]), *self.feed_forwards, *last]
@@ -103,6 +109,24 @@ class Block(NamedModule):
             output = sublayer(inputs, select(rows, sublayer.noise(context)))
             outputs.append(self.normalize(f"{role}_alone_after", output))
         return self.normalize("mlp_after", sum(outputs[1:], outputs[0])), routing
+
+    def memory(self, sizes: ActivationSizes) -> BlockMemory:
+        mixer = self.token_mixer.memory(sizes) if self.token_mixer else SublayerMemory(0, 0, 0)
+        rest = [one.memory(sizes) for one in self.sublayers if one is not self.token_mixer]
+        saved, kept = sum(one.saved for one in rest), sum(one.kept for one in rest)
+        return BlockMemory(mixer, SublayerMemory(saved, kept, max((one.working for one in rest), default=0)))
+
+    def traffic(self, splits: Splits) -> BlockTraffic:
+        config, layer, mixer = self.config, self.layer, self.token_mixer
+        heads = config.heads_of(layer) if layer.attends else None
+        traded = mixer.active_paths if mixer and layer.is_recurrent else []
+        return BlockTraffic(
+            split_sublayers=sum(one.is_among(splits) for one in self.sublayers),
+            ends_with_a_scatter=self.sublayers[-1].is_among(splits) and "after" not in config.norm_places,
+            keys_and_values=2 * heads.keys * heads.dim if heads else 0,
+            recurrent=sum(one.outputs for path in traded for one in path.inward) * 2,  # about
+            routed=layer.moe.top_k * (layer.moe.latent_size or config.hidden_size) if layer.moe else 0,
+        )
 
 
 def _mixer(make: ModuleFactory, layer: LayerConfig, own: MixerConfig) -> Mixer:

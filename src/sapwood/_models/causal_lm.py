@@ -10,13 +10,14 @@ from torch import Tensor, nn
 
 from sapwood._forest import Array, Forest
 from sapwood._kernels.attention import AttentionKernel
-from sapwood._kernels.logprobs import HeadFunction, Scores, Targets
+from sapwood._kernels.logprobs import HeadFunction, Targets
 from sapwood._kernels.recurrence import RecurrentKernel
 from sapwood._kernels.transfer import to_device
 from sapwood._models.cache_shapes import CacheShapes
+from sapwood._models.carry import Carry
 from sapwood._models.config import ModelConfig
-from sapwood._models.costs import ActivationSizes, BlockMemory, Flops
-from sapwood._models.execution import Execution
+from sapwood._models.costs import ActivationSizes, BlockMemory, BlockTraffic, Flops
+from sapwood._models.execution import Execution, Splits
 from sapwood._models.routers import BALANCING_BIAS
 from sapwood._models.sources import TensorSource
 
@@ -32,6 +33,7 @@ class Feature(Enum):
     CHUNKED_MLP = auto()
     ATTENTION_KERNELS = auto()
     SHARDED_FORESTS = auto()  # tensor and context parallelism
+    DIVIDED_LAYERS = auto()  # pipeline and expert parallelism
     COMPILATION = auto()
     LOW_BIT_PROJECTIONS = auto()  # FP8 and NF4
     LORA_DROPOUT = auto()
@@ -53,7 +55,9 @@ class ModelInputs:
     recurrence: RecurrentKernel | None = None
     attention_positions: Tensor | None = None
     noises: tuple[Tensor, Tensor] | tuple[None, None] = (None, None)  # dropout's, for own nodes and those gathered
-    paths: tuple[Tensor, ...] = ()  # of the sequences, and their weights, while the experts' load is balanced
+    paths: tuple[Tensor, ...] = ()  # of the sequences, and their weights, while the experts' load is counted
+    received: Carry | None = None  # from the pipeline stage before
+    for_teacher: "ModelInputs | None" = None  # the same forest, if a second model runs it too
     head_function: HeadFunction | None = None  # that the head calls with its input and weight, in place of its own
 
 
@@ -77,7 +81,7 @@ class CausalLM(nn.Module, ABC):
         """`load_balance` is the weight of the experts' load-balancing term, or the rate at which their biases move."""
         super().__init__()
         self.config, self.execution, self.load_balance = config, execution, load_balance
-        self.expert_loads: list[Tensor] = []  # one from each forest that trains, where biases balance them
+        self.expert_loads: dict[int, Tensor] = {}  # by layer, over the forests that trained since it was cleared
 
     @property
     @abstractmethod
@@ -86,7 +90,12 @@ class CausalLM(nn.Module, ABC):
     @property
     @abstractmethod
     def embeddings(self) -> list[Any]:
-        """The tokens' first."""
+        """Those that this stage has, the tokens' first."""
+
+    @property
+    def before_blocks(self) -> list[nn.Module]:
+        """What a pipeline's first stage has besides its blocks."""
+        return self.embeddings
 
     @property
     def output_head(self) -> Any:
@@ -95,6 +104,10 @@ class CausalLM(nn.Module, ABC):
     @property
     def trains_all(self) -> bool:
         return bool(self.embeddings[0].weight.requires_grad)
+
+    @property
+    def counts_loads(self) -> bool:
+        return bool(self.load_balance) or self.execution.experts.ranks > 1
 
     @property
     def balancing_biases(self) -> dict[str, Tensor]:
@@ -111,21 +124,26 @@ class CausalLM(nn.Module, ABC):
     def prepare_inputs(self, forest: Forest, dropout_seed: int | None = None) -> ModelInputs: ...
 
     @abstractmethod
-    def embed(self, inputs: ModelInputs) -> Tensor: ...
+    def embed(self, inputs: ModelInputs) -> Carry: ...
 
     @abstractmethod
-    def run_layers(
-        self, hidden: Tensor, inputs: ModelInputs, layers: range | None = None
-    ) -> tuple[Tensor, list[Tensor]]:
-        """Through those layers, or all. Also gives what each router chose, if load balancing is on."""
+    def run_layers(self, carry: Carry, inputs: ModelInputs, layers: range | None = None) -> Carry:
+        """Through those layers, or all that this stage has."""
 
     @abstractmethod
-    def head(self, hidden: Tensor, inputs: ModelInputs, scale: float | None) -> Scores: ...
+    def head(self, carry: Carry, inputs: ModelInputs, scale: float | None) -> ModelOutput: ...
 
-    def forward(self, inputs: ModelInputs, scale: float | None = None) -> ModelOutput:
-        """Given the `scale` of a cross-entropy loss, the head forms its gradient while the logits are at hand."""
-        hidden, _ = self.run_layers(self.embed(inputs), inputs)
-        return ModelOutput(*self.head(hidden, inputs, scale))
+    def forward(self, inputs: ModelInputs, scale: float | None = None) -> ModelOutput | Carry:
+        """Given the `scale` of a cross-entropy loss, the head forms its gradient while the logits are at hand.
+
+        A pipeline stage before the last gives its carry.
+        """
+        carry = self.run_layers(inputs.received or self.embed(inputs), inputs)
+        return self.head(carry, inputs, scale) if self.execution.stage.is_last else carry
+
+    def empty_carry(self, inputs: ModelInputs) -> Carry:
+        """Room for what this stage receives."""
+        raise NotImplementedError
 
     # Generating, on a device that has the whole model
 
@@ -154,9 +172,9 @@ class CausalLM(nn.Module, ABC):
         """The end of a sentence that refuses a feature."""
         return ""
 
-    def splits(self, ranks: int, quantized: bool) -> tuple[bool, bool]:
-        """Whether tensor parallelism can divide the attention, and the MLP."""
-        return ranks == 1, ranks == 1
+    def splits(self, ranks: int, quantized: bool, divides_experts: bool = False) -> Splits:
+        """What tensor parallelism can divide. It leaves mixtures of experts to expert parallelism, if that is on."""
+        return Splits(*[ranks == 1] * 3)
 
     def check_packing(self, on_all_ranks: Callable[[bool], bool]) -> bool:
         """Once the weights are loaded: whether a forest may hold several examples. Every rank calls it."""
@@ -176,8 +194,10 @@ class CausalLM(nn.Module, ABC):
     def flops(self) -> Flops: ...
 
     @abstractmethod
-    def block_memory(self, sizes: ActivationSizes) -> list[BlockMemory]:
-        """For each kind of block, beginning with the last block's."""
+    def block_memory(self, layer: int, sizes: ActivationSizes) -> BlockMemory: ...
+
+    def block_traffic(self, layer: int, splits: Splits) -> BlockTraffic:
+        return BlockTraffic()
 
     def memory_beside_blocks(self, sizes: ActivationSizes) -> float:
         """Bytes of activations that no recomputation frees."""

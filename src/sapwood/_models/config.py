@@ -125,6 +125,10 @@ class LayerConfig:
         return isinstance(self.mixer, AttentionConfig | LatentConfig)
 
     @property
+    def gives_keys(self) -> bool:
+        return isinstance(self.mixer, AttentionConfig) and self.mixer.keys == "gives"
+
+    @property
     def takes_keys(self) -> bool:
         return isinstance(self.mixer, AttentionConfig) and self.mixer.keys == "takes"
 
@@ -201,6 +205,15 @@ class ModelConfig:
     @property
     def has_experts(self) -> bool:
         return any(layer.moe for layer in self.layers)
+
+    @property
+    def moe_layers(self) -> list[int]:
+        return [number for number, layer in enumerate(self.layers) if layer.moe]
+
+    @property
+    def num_experts(self) -> int:
+        """In each layer that has any."""
+        return next((layer.moe.num_experts for layer in self.layers if layer.moe), 0)
 
     @property
     def balances_by_bias(self) -> bool:

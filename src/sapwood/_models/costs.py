@@ -1,14 +1,31 @@
 """The terms in which a model tells the planner and the meter what it costs."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from sapwood._forest import Forest
+from sapwood._models.execution import Splits
 
 FP32 = 4  # bytes
+
+
+class LayerFlops(NamedTuple):
+    """Of one layer, forward and backward."""
+
+    per_node: float
+    per_key: float = 0  # for each key that a query sees
+    window: float = math.inf
+
+    def of_attention(self, length: float) -> float:
+        """For a token, in sequences of this length."""
+        seen = min(length, self.window)
+        return self.per_key * (seen - seen * (seen - 1) / (2 * length))
+
+    def per_token(self, length: float) -> float:
+        return self.per_node + self.of_attention(length)
 
 
 @dataclass(frozen=True)
@@ -18,6 +35,8 @@ class Flops:
     per_node: int
     per_predicting_node: int  # the last block after attention, and the head
     per_key: dict[float, int]  # for each key that a query sees, by the layers' window
+    layers: tuple[LayerFlops, ...]
+    head: int
 
     def of_forest(self, forest: Forest) -> int:
         depths = forest.positions[: forest.computed] + 1
@@ -27,9 +46,7 @@ class Flops:
 
     def per_token(self, length: int) -> float:
         """In sequences of this length that share nothing and are trained throughout."""
-        depths = np.arange(1, length + 1)
-        attention = sum(cost * float(depths.clip(max=window).mean()) for window, cost in self.per_key.items())
-        return self.per_node + self.per_predicting_node + attention
+        return self.per_node + self.per_predicting_node + sum(layer.of_attention(length) for layer in self.layers)
 
     @property
     def key_cost(self) -> float:
@@ -46,7 +63,7 @@ class ActivationSizes:
     itemsize: int  # bytes in an activation's element
     context: int = 1
     tensor: int = 1
-    splits: tuple[bool, bool] = (True, True)  # whether tensor parallelism divides the attention, and the MLP
+    splits: Splits = field(default_factory=Splits)
     mlp_chunk: int | None = None
 
     @property
@@ -83,8 +100,17 @@ class SublayerMemory(NamedTuple):
 
 
 class BlockMemory(NamedTuple):
-    """Of the blocks of one kind."""
+    """Of one block."""
 
-    blocks: int
     mixer: SublayerMemory
     mlp: SublayerMemory  # all that follows the mixer
+
+
+class BlockTraffic(NamedTuple):
+    """What ranks exchange in one block's forward pass. Widths are in elements for each node."""
+
+    split_sublayers: int = 0  # that tensor parallelism divides; each gathers its input and scatters its output
+    ends_with_a_scatter: bool = False  # which recomputation then has no need of
+    keys_and_values: int = 0  # that attention gathers
+    recurrent: int = 0  # that a recurrent layer trades, there and back
+    routed: int = 0  # that goes to experts, and as much comes back

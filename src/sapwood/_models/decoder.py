@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,35 +11,35 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sapwood._errors import Refused
 from sapwood._forest import Array, Forest, mix
 from sapwood._kernels import attention, recurrence
 from sapwood._kernels.attention import AttentionKernel
-from sapwood._kernels.logprobs import Scores, Targets
+from sapwood._kernels.logprobs import Targets
 from sapwood._kernels.nf4 import block_size
 from sapwood._kernels.recurrence import RecurrentKernel
 from sapwood._models import balance
 from sapwood._models.attention import fused_kernel, score_config
 from sapwood._models.blocks import Block
 from sapwood._models.cache_shapes import CacheShapes
+from sapwood._models.carry import Carry, giver_for, givers_before
 from sapwood._models.causal_lm import CausalLM, Feature, ModelInputs, ModelOutput
 from sapwood._models.config import LatentConfig, LayerConfig
-from sapwood._models.costs import ActivationSizes, BlockMemory, Flops, SublayerMemory
-from sapwood._models.execution import TokenShard
+from sapwood._models.costs import ActivationSizes, BlockMemory, BlockTraffic, Flops, LayerFlops
+from sapwood._models.execution import Splits, TokenShard
 from sapwood._models.factory import ModuleFactory, NamedModule
 from sapwood._models.layers import Embedding, OutputHead, TrainedRows
 from sapwood._models.per_layer import PerLayerEmbeddings
 from sapwood._models.score_head import ScoreHead
-from sapwood._models.sublayer import ATTENTION, MLPS, AttentionContext, LayerContext, Mixer, Sublayer
+from sapwood._models.sublayer import ATTENTION, MIXTURES, MLPS, AttentionContext, LayerContext, Mixer, Sublayer
 
 
 class _Nodes(NamedTuple):
     """What the blocks need to know of the nodes, besides their kernels."""
 
-    tokens: Tensor
     positions: Tensor | None
     rows: Tensor | None  # that go on after the last block's mixer, unless all do
     noises: tuple[Tensor, Tensor] | tuple[None, None] = (None, None)
+    paths: Tensor | None = None  # of the sequences, while the experts' load is counted
 
 
 class Decoder(CausalLM):
@@ -47,36 +47,39 @@ class Decoder(CausalLM):
 
     limiting_reason = "its scoring head"
 
-    def __init__(
-        self, make: ModuleFactory, new_rows: range, load_balance: float, layers: Iterable[int] | None = None
-    ) -> None:
-        """`new_rows` of the token tables train beside the adapters. With `layers`, only those blocks are built."""
+    def __init__(self, make: ModuleFactory, new_rows: range, load_balance: float) -> None:
+        """`new_rows` of the token tables train beside the adapters."""
         super().__init__(config := make.config, make.execution, load_balance)
         vocab_size, hidden_size, tensor = config.vocab_size, config.hidden_size, make.execution.tensor
-        first_token = tensor.chunk(vocab_size).start
+        first_token, stage = tensor.chunk(vocab_size).start, make.execution.stage
         trained_rows = TrainedRows.of(new_rows, hidden_size) if new_rows else None
         self._constants: dict[tuple[float, ...], Tensor] = {}
 
         trunk = self._add_trunk()
-        trunk.add("embedding", Embedding(vocab_size, hidden_size, first_token, trained_rows, config.pad_token_id))
-        if positions := config.learned_positions:
+        if stage.is_first or (stage.is_last and config.tie_word_embeddings):  # each end then has a copy
+            trunk.add("embedding", Embedding(vocab_size, hidden_size, first_token, trained_rows, config.pad_token_id))
+        if stage.is_first and (positions := config.learned_positions):
             trunk.add("positions", Embedding(positions, hidden_size, tensor.chunk(positions).start))
-        if config.per_layer_table:
+        if stage.is_first and config.per_layer_table:
             trunk.add("per_layer", PerLayerEmbeddings(make.within("trunk"), *config.per_layer_table))
-        numbers, in_blocks = layers or range(len(config.layers)), make.within("trunk").within("blocks")
+        numbers = range(len(config.layers)) if stage.layers is None else stage.layers
+        in_blocks = make.within("trunk").within("blocks")
         trunk.add("blocks", nn.ModuleDict({str(n): Block(in_blocks.within(str(n)), n) for n in numbers}))
-        trunk.add("norm", make.norm(hidden_size))
-
-        if config.labels:
-            self.score = ScoreHead(config.labels, hidden_size, tensor.size)
-        else:
-            if trained_rows and not config.tie_word_embeddings:
-                trained_rows = TrainedRows.of(new_rows, hidden_size)
-            settings = replace(make.execution.head, cap=config.logit_cap, first_token=first_token)
-            self.lm_head = OutputHead(vocab_size, hidden_size, settings, trained_rows)
-        if config.tie_word_embeddings:
-            self.lm_head.weight = trunk.child("embedding").weight
+        if stage.is_last:
+            trunk.add("norm", make.norm(hidden_size))
+            self._add_head(new_rows, trained_rows if config.tie_word_embeddings else None)
         make.set_trainable(self)
+
+    def _add_head(self, new_rows: range, tied_rows: TrainedRows | None) -> None:
+        config, tensor = self.config, self.execution.tensor
+        if config.labels:
+            self.score = ScoreHead(config.labels, config.hidden_size, tensor.size)
+            return
+        trained_rows = tied_rows or (TrainedRows.of(new_rows, config.hidden_size) if new_rows else None)
+        settings = replace(self.execution.head, cap=config.logit_cap, first_token=tensor.chunk(config.vocab_size).start)
+        self.lm_head = OutputHead(config.vocab_size, config.hidden_size, settings, trained_rows)
+        if config.tie_word_embeddings:
+            self.lm_head.weight = self.embeddings[0].weight
 
     def _add_trunk(self) -> NamedModule:
         """In a multimodal model it stands a level deeper."""
@@ -98,15 +101,22 @@ class Decoder(CausalLM):
 
     @property
     def embeddings(self) -> list[Embedding]:
-        tables = [
-            self._trunk.child(role) for role in ("embedding", "positions")[: 1 + bool(self.config.learned_positions)]
-        ]
-        return tables + ([self._trunk.child("per_layer").table] if self.config.per_layer_table else [])
+        trunk = self._trunk
+        tables = [trunk.child(role) for role in ("embedding", "positions") if trunk.has(role)]
+        return tables + ([trunk.child("per_layer").table] if trunk.has("per_layer") else [])
+
+    @property
+    def before_blocks(self) -> list[nn.Module]:
+        return [*self.embeddings, *([self._trunk.child("per_layer")] if self.config.per_layer_table else [])]
+
+    @property
+    def _has_balancing_term(self) -> bool:
+        return bool(self.load_balance) and not self.config.balances_by_bias
 
     @property
     def _prunes(self) -> bool:
-        """Load balancing needs every node's routing."""
-        return self.execution.prunes_last_block and not self.load_balance
+        """The experts' loads need every node's routing."""
+        return self.execution.prunes_last_block and not self.counts_loads
 
     def prepare_inputs(self, forest: Forest, dropout_seed: int | None = None) -> ModelInputs:
         shard, put, layers = self.execution.forests.shard(forest), self.put, self.config.layers
@@ -125,7 +135,7 @@ class Decoder(CausalLM):
             recurrence=self._recurrence(padded) if any(layer.is_recurrent for layer in layers) else None,
             attention_positions=put(padded.positions[shard.attention]),
             noises=(None, None) if noise is None else (put(noise[shard.between]), put(noise[shard.nodes])),
-            paths=tuple(map(put, balance.paths_of(shard))) if self.load_balance else (),
+            paths=tuple(map(put, balance.paths_of(shard))) if self.counts_loads else (),
         )
 
     def _predicting_rows(self, shard: TokenShard) -> tuple[Array, Array]:
@@ -149,57 +159,72 @@ class Decoder(CausalLM):
             recurrence.prepare(forest, self.execution.fused_recurrence), forest
         )
 
-    def embed(self, inputs: ModelInputs) -> Tensor:
-        return self._embedded(inputs.tokens, inputs.positions)
+    def embed(self, inputs: ModelInputs) -> Carry:
+        return self._embedded(inputs.tokens, inputs.positions, inputs.noises[0])
 
-    def _embedded(self, tokens: Tensor, positions: Tensor | None) -> Tensor:
+    def _embedded(self, tokens: Tensor, positions: Tensor | None, noise: Tensor | None = None) -> Carry:
         config, dtype = self.config, self.execution.dtype
         hidden = self.embeddings[0](tokens).to(dtype)
         if config.learned_positions:
             hidden = hidden + self.embeddings[1](positions).to(dtype)
-        return hidden if config.embedding_scale == 1 else hidden * config.embedding_scale
+        hidden = hidden if config.embedding_scale == 1 else hidden * config.embedding_scale
+        by_layer = self._trunk.child("per_layer")(tokens, hidden, noise) if config.per_layer_table else ()
+        return Carry(hidden, dict(enumerate(by_layer)))
 
-    def run_layers(
-        self, hidden: Tensor, inputs: ModelInputs, layers: range | None = None
-    ) -> tuple[Tensor, list[Tensor]]:
+    def empty_carry(self, inputs: ModelInputs) -> Carry:
+        config, execution, count = self.config, self.execution, len(self.config.layers)
+        empty = partial(torch.empty, dtype=execution.dtype, device=execution.device)
+        start, nodes = next((block.number for block in self.blocks), count), len(inputs.tokens) // execution.tensor.size
+        hidden = empty(len(inputs.rows) if start == count and self._prunes else nodes, config.hidden_size)
+        table = config.per_layer_table
+        by_layer = {number: empty(nodes, table[1]) for number in range(start, count)} if table else {}
+
+        def keys_and_values(giver: int) -> tuple[Tensor, Tensor]:
+            heads = config.heads_of(config.layers[giver])
+            ranks = execution.tensor.size if execution.tensor.splits.attention else 1
+            shape = nodes * ranks, heads.keys // ranks, heads.dim
+            return empty(shape), empty(shape)
+
+        shared = {giver: keys_and_values(giver) for giver in givers_before(config, start)}
+        has_routing = self._has_balancing_term and config.moe_layers[0] < start
+        routing = empty(nodes, 2, config.num_experts, dtype=torch.float32) if has_routing else None
+        return Carry(hidden, by_layer, shared, routing)
+
+    def run_layers(self, carry: Carry, inputs: ModelInputs, layers: range | None = None) -> Carry:
         blocks = [block for block in self.blocks if layers is None or block.number in layers]
-        if (
-            layers
-            and layers.start
-            and (self.config.per_layer_table or any(one.layer.takes_keys for one in self.blocks))
-        ):
-            raise Refused("This model's layers take more than the hidden states from earlier ones, so can't run apart.")
         kernels = {
             one.number: inputs.kernels[self._kind_of_kernel(one.layer)] if one.layer.attends else inputs.recurrence
             for one in blocks
         }
-        nodes = _Nodes(inputs.tokens, inputs.attention_positions, inputs.rows if self._prunes else None, inputs.noises)
-        return self._through(blocks, hidden, nodes, kernels)
+        rows, paths = inputs.rows if self._prunes else None, inputs.paths[0] if inputs.paths else None
+        return self._through(blocks, carry, _Nodes(inputs.attention_positions, rows, inputs.noises, paths), kernels)
 
-    def _through(
-        self, blocks: list[Block], hidden: Tensor, nodes: _Nodes, kernels: Mapping[int, Any]
-    ) -> tuple[Tensor, list[Tensor]]:
-        config, (tokens, positions, rows, noises) = self.config, nodes
-        own_inputs = self._trunk.child("per_layer")(tokens, hidden, noises[0]) if config.per_layer_table else ()
-        attentions = {
-            layer: self._attention(layer, positions) for layer in {one.layer for one in blocks} if layer.attends
-        }
-        routings, given = [], dict[int | None, tuple[Tensor, ...]]()
+    def _through(self, blocks: list[Block], carry: Carry, nodes: _Nodes, kernels: Mapping[int, Any]) -> Carry:
+        config, (hidden, own_inputs, given, routings) = self.config, carry
+        own_inputs, given = dict(own_inputs), dict(given)
+        kinds = {one.layer for one in blocks if one.layer.attends}
+        attentions = {layer: self._attention(layer, nodes.positions) for layer in kinds}
         for block in blocks:
             layer, kernel = block.layer, kernels.get(block.number)
-            borrowed = given[layer.window] if layer.takes_keys else None
+            borrowed = given[giver_for(config, block.number)] if layer.takes_keys else None
             context = LayerContext(
                 attention=attentions[layer](kernel=kernel, keys_and_values=borrowed) if layer.attends else None,
                 recurrence=kernel if layer.is_recurrent else None,
-                noises=noises,
-                per_layer_input=own_inputs[block.number] if own_inputs else None,
-                reports_routing=bool(self.load_balance),
+                noises=nodes.noises,
+                per_layer_input=own_inputs.pop(block.number, None),
+                reports_routing=nodes.paths is not None,
             )
             is_last = block.number == len(config.layers) - 1
-            hidden, routing, keys_and_values = block(hidden, context, rows if is_last else None)
-            routings += [] if routing is None else [routing]
-            given |= {layer.window: keys_and_values} if keys_and_values else {}
-        return hidden, routings
+            hidden, routing, keys_and_values = block(hidden, context, nodes.rows if is_last else None)
+            if keys_and_values:
+                given[block.number] = keys_and_values
+            if routing is not None and nodes.paths is not None and torch.is_grad_enabled():
+                loads = balance.loads_of(routing, nodes.paths)
+                self.expert_loads[block.number] = loads + self.expert_loads.get(block.number, 0)
+            if routing is not None and self._has_balancing_term:
+                routings = routing if routings is None else routings + routing
+        still_taken = givers_before(config, blocks[-1].number + 1) if given else ()
+        return Carry(hidden, own_inputs, {giver: given[giver] for giver in still_taken}, routings)
 
     def _constant(self, values: tuple[float, ...]) -> Tensor:
         """Copied to the device once, since a CUDA graph can't hold a copy from memory that is then freed."""
@@ -227,31 +252,21 @@ class Decoder(CausalLM):
         hidden = self._trunk.normalize("norm", hidden)
         return hidden if self.config.logit_scale == 1 else hidden * self.config.logit_scale
 
-    def head(self, hidden: Tensor, inputs: ModelInputs, scale: float | None) -> Scores:
-        weights, hidden = inputs.targets.weights, self._for_the_head(hidden)
+    def head(self, carry: Carry, inputs: ModelInputs, scale: float | None) -> ModelOutput:
+        weights, hidden = inputs.targets.weights, self._for_the_head(carry.hidden)
         targets = inputs.targets._replace(weights=None if scale is None or weights is None else weights * scale)
         own, loss = self.output_head(hidden, None if self._prunes else inputs.rows, targets, inputs.head_function)
         log_probs = own.new_zeros(len(inputs.forest.target_nodes)).index_copy(0, inputs.target_places, own)
-        return Scores(log_probs, loss)
-
-    def forward(self, inputs: ModelInputs, scale: float | None = None) -> ModelOutput:
-        hidden, routings = self.run_layers(self.embed(inputs), inputs)
-        output = ModelOutput(*self.head(hidden, inputs, scale))
-        if not inputs.paths:
-            return output
-        paths, weights = inputs.paths
-        if self.config.balances_by_bias:
-            self.expert_loads += [balance.loads_of(routings, paths)] if torch.is_grad_enabled() else []
-            return output
-        term = balance.balancing_term(routings, paths, weights, self.execution.forests)
-        return output._replace(load_balance=term * (scale or 1))
+        if carry.routing is None:
+            return ModelOutput(log_probs, loss)
+        (paths, weights), mean_routing = inputs.paths, carry.routing / len(self.config.moe_layers)
+        term = balance.balancing_term(mean_routing, paths, weights, self.execution.forests)
+        return ModelOutput(log_probs, loss, term * (scale or 1))
 
     def advance(
         self, tokens: Tensor, positions: Tensor, kernels: Mapping[int, Any], rows: Tensor | None = None
     ) -> Tensor:
-        return self._through(self.blocks, self._embedded(tokens, positions), _Nodes(tokens, positions, rows), kernels)[
-            0
-        ]
+        return self._through(self.blocks, self._embedded(tokens, positions), _Nodes(positions, rows), kernels).hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.lm_head.logits(self._for_the_head(hidden))
@@ -266,7 +281,7 @@ class Decoder(CausalLM):
     def supports(self, feature: Feature) -> bool:
         return not (self.config.labels and feature is Feature.GGUF)
 
-    def splits(self, ranks: int, quantized: bool) -> tuple[bool, bool]:
+    def splits(self, ranks: int, quantized: bool, divides_experts: bool = False) -> Splits:
         def can_split(sublayer: Sublayer) -> bool:
             """No head or NF4 block may straddle ranks, and DoRA's norms need whole rows."""
             cuts_a_block = quantized and any(one.inputs % (block_size(one.inputs) * ranks) for one in sublayer.rowwise)
@@ -276,7 +291,9 @@ class Decoder(CausalLM):
         def all_can(kind: int) -> bool:
             return all(can_split(one) for block in self.blocks for one in block.sublayers if one.splits_with == kind)
 
-        return (True, True) if ranks == 1 else (all_can(ATTENTION), all_can(MLPS))
+        if ranks == 1:
+            return Splits()
+        return Splits(all_can(ATTENTION), all_can(MLPS), all_can(MIXTURES) and not divides_experts)
 
     def idle_parameters(self) -> int:
         mixtures = [(block.layer.moe, block.child("moe").stacks) for block in self.blocks if block.layer.moe]
@@ -286,38 +303,29 @@ class Decoder(CausalLM):
     def flops(self) -> Flops:
         needs_grad = self.trains_all or bool(self.embeddings[0].new_rows)  # from the first weight that trains, onwards
         total = self._trunk.child("per_layer").projection.flops(needs_grad) if self.config.per_layer_table else 0
-        per_key = Counter[float]()
+        per_key, layers = Counter[float](), []
         for block in self.blocks:
-            after_mixing = 0
+            mixing = after_mixing = for_each_key = 0
             for sublayer in block.sublayers:
                 going_in = sublayer.flops_in(needs_grad)
                 inward = (one for path in sublayer.active_paths for one in (*path.inward, *sublayer.colwise))
                 needs_grad = needs_grad or any(projection.rank for projection in inward)
                 if isinstance(sublayer, Mixer):
-                    per_key[block.layer.window or math.inf] += sublayer.flops_per_key(needs_grad)
-                    total, going_in = total + going_in + sublayer.flops_of_state(needs_grad), 0
+                    for_each_key = sublayer.flops_per_key(needs_grad)
+                    mixing, going_in = going_in + sublayer.flops_of_state(needs_grad), 0
                 after_mixing += going_in + sublayer.flops_out(needs_grad)
                 needs_grad = needs_grad or any(projection.rank for projection in sublayer.rowwise)
-            total += after_mixing
+            layers.append(LayerFlops(mixing + after_mixing, for_each_key, block.layer.window or math.inf))
+            per_key[layers[-1].window] += for_each_key
+            total += mixing + after_mixing
         head = 2 * self.output_head.weight.numel() * (2 + self.output_head.weight.requires_grad)
-        return Flops(total - after_mixing, after_mixing + head, dict(per_key))  # the last block prunes
+        return Flops(total - after_mixing, after_mixing + head, dict(per_key), tuple(layers), head)  # the last prunes
 
-    def block_memory(self, sizes: ActivationSizes) -> list[BlockMemory]:
-        counts, nothing = Counter(self.config.layers), SublayerMemory(0, 0, 0)
-        found = []
-        for block in {block.layer: block for block in reversed(self.blocks)}.values():
-            rest = [one.memory(sizes) for one in block.sublayers if one is not block.token_mixer]
-            after = SublayerMemory(
-                sum(one.saved for one in rest),
-                sum(one.kept for one in rest),
-                max((one.working for one in rest), default=0),
-            )
-            found.append(
-                BlockMemory(
-                    counts[block.layer], block.token_mixer.memory(sizes) if block.token_mixer else nothing, after
-                )
-            )
-        return found
+    def block_memory(self, layer: int, sizes: ActivationSizes) -> BlockMemory:
+        return self.blocks[layer].memory(sizes)
+
+    def block_traffic(self, layer: int, splits: Splits) -> BlockTraffic:
+        return self.blocks[layer].traffic(splits)
 
     def memory_beside_blocks(self, sizes: ActivationSizes) -> float:
         """The per-layer inputs, and what their norm saves."""

@@ -1,6 +1,8 @@
 """How a model is to run: all that a plan and a layout decide, as the one argument that its constructor takes for it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -8,6 +10,7 @@ from torch import Tensor
 
 from sapwood._forest import Array, Forest
 from sapwood._kernels.attention import AttentionKernel
+from sapwood._kernels.grouped import Runs
 from sapwood._kernels.logprobs import HeadConfig
 from sapwood._kernels.recurrence import RecurrentKernel
 
@@ -20,14 +23,21 @@ def chunk_of(length: int, index: int, count: int) -> range:
     return range(length)[index * size : (index + 1) * size]
 
 
+class Splits(NamedTuple):
+    """Which kinds of sublayer tensor parallelism divides. Any other keeps whole weights, and works on its own nodes."""
+
+    attention: bool = True
+    mlps: bool = True
+    mixtures: bool = True
+
+
 @dataclass(frozen=True)
 class TensorShard:
     """This device's place in tensor parallelism."""
 
     rank: int = 0
     size: int = 1
-    splits_attention: bool = True  # a sublayer that isn't split keeps whole weights, and works on its own nodes
-    splits_mlp: bool = True
+    splits: Splits = field(default_factory=Splits)
 
     def chunk(self, length: int) -> range:
         return chunk_of(length, self.rank, self.size)
@@ -71,6 +81,27 @@ class ForestSharding:
         return own.detach()
 
 
+RunExperts = Callable[[Tensor, Runs, Tensor | None], Tensor]  # from rows, their experts, and dropout's noise
+
+
+class ExpertSharding:
+    """How devices divide a layer's experts. In this base class there is one, which has them all."""
+
+    rank, ranks = 0, 1
+
+    def run(self, experts: RunExperts, rows: Tensor, runs: Runs, noise: Tensor | None) -> Tensor:
+        """Each row's result from its expert, wherever that is. `experts` runs this device's, numbered from zero."""
+        return experts(rows, runs, noise)
+
+
+class Stage(NamedTuple):
+    """The part of a model that is built. The first stage has the embedding, and the last the head."""
+
+    layers: tuple[int, ...] | None = None  # unless it has them all
+    is_first: bool = True
+    is_last: bool = True
+
+
 @dataclass(frozen=True)
 class Execution:
     """Apart from the rounding of its dtypes and formats, nothing here changes what the model computes."""
@@ -88,3 +119,5 @@ class Execution:
     head: HeadConfig = field(default_factory=HeadConfig)
     tensor: TensorShard = field(default_factory=TensorShard)
     forests: ForestSharding = field(default_factory=ForestSharding)
+    experts: ExpertSharding = field(default_factory=ExpertSharding)
+    stage: Stage = field(default_factory=Stage)

@@ -9,6 +9,7 @@ from sapwood._kernels.grouped import Runs, grouped_linear
 from sapwood._kernels.linear import dropout_mask
 from sapwood._kernels.matmul import Matmuls, local
 from sapwood._models.config import ExpertFiles
+from sapwood._models.execution import Execution
 from sapwood._models.layers import AdapterConfig, Projection, ProjectionShard, Storage, salt_of
 from sapwood._models.lora import name_for_expert
 
@@ -33,8 +34,8 @@ class StackedProjection(Projection):
         super().__init__(inputs, outputs, bias, False, adapter, storage, shard, stack=(experts,))
         self.files, self.adapted = files, adapter.experts if adapter else ()
         self.is_a_parameter_in_peft = is_a_parameter_in_peft
-        self._is_partly_adapted = 0 < len(self.adapted) < experts
-        if self._is_partly_adapted:
+        self.is_partly_adapted = 0 < len(self.adapted) < experts
+        if self.is_partly_adapted:
             self.adapted_places: Tensor = nn.Buffer(torch.tensor(self.adapted), persistent=False)
         if adapter and adapter.dropout:
             self.salt = torch.stack([salt_of(name_for_expert(adapter.name, number)) for number in range(experts)])
@@ -53,18 +54,18 @@ class StackedProjection(Projection):
     def _by_adapters(self, x: Tensor, runs: Runs, noise: Tensor | None) -> Tensor:
         down, up, scale = self._for_all(local(self.lora_A.weight)), self._for_all(local(self.lora_B.weight)), self.scale
         if noise is not None:
-            salts = self.salt[runs.experts, None] + self.shard.inputs.start
+            salts = self.salt[self.shard.experts.start + runs.experts, None] + self.shard.inputs.start
             x, scale = x * dropout_mask(noise, salts, x.shape[1], self.dropout), scale / (1 - self.dropout)
         return grouped_linear(grouped_linear(x, runs, down, _UNPACKED) * scale, runs, up, _UNPACKED)
 
     def _for_all(self, adapted: Tensor, others: int = 0) -> Tensor:
-        if not self._is_partly_adapted:
+        if not self.is_partly_adapted:
             return adapted
         return adapted.new_full((*self.stack, *adapted.shape[1:]), others).index_copy(0, self.adapted_places, adapted)
 
     def _matrix(self) -> Tensor:
         """Of the experts that have an adapter."""
-        return local(self.weight)[self.adapted_places] if self._is_partly_adapted else local(self.weight)
+        return local(self.weight)[self.adapted_places] if self.is_partly_adapted else local(self.weight)
 
 
 def run_experts(
@@ -74,15 +75,17 @@ def run_experts(
     projections: Sequence[StackedProjection],
     activate: Callable[[list[Tensor]], Tensor],
     noise: Tensor | None,
-    is_fused: bool,
+    execution: Execution,
 ) -> Tensor:
     """No node is ever dropped. weights and chosen: [nodes, top_k]; the last projection is the one going out."""
     (*inward, outward), top_k = projections, chosen.shape[1]
+
+    def own_experts(rows: Tensor, runs: Runs, noise: Tensor | None) -> Tensor:
+        return outward(activate([projection(rows, runs, noise) for projection in inward]), runs, noise)
+
     experts, order = chosen.flatten().sort(stable=True)
-    numbers = torch.arange(outward.stack[0], device=hidden.device)
-    runs = Runs(experts, torch.searchsorted(experts, numbers, right=True, out_int32=True), is_fused)
-    nodes = order // top_k
-    inputs, noise = hidden.index_select(0, nodes), None if noise is None else noise.index_select(0, nodes)
-    outputs = outward(activate([projection(inputs, runs, noise) for projection in inward]), runs, noise)
+    runs, nodes = Runs.of(experts, outward.stack[0], execution.grouped_experts), order // top_k
+    noise = None if noise is None else noise.index_select(0, nodes)
+    outputs = execution.experts.run(own_experts, hidden.index_select(0, nodes), runs, noise)
     by_node = outputs.index_select(0, order.argsort()).view(len(hidden), top_k, hidden.shape[1])
     return (by_node * weights[..., None].to(hidden.dtype)).sum(1)

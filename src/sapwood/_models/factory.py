@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from sapwood._config.schema import Lora
 from sapwood._models.adapters import is_adapter
 from sapwood._models.config import INLINE, ModelConfig, MoEConfig
-from sapwood._models.execution import Execution, TensorShard
+from sapwood._models.execution import Execution, TensorShard, chunk_of
 from sapwood._models.experts import StackedProjection
 from sapwood._models.formats import storage_for
 from sapwood._models.layers import AdapterConfig, Norm, Projection, ProjectionShard
@@ -51,6 +51,9 @@ class ModuleFactory:
     ) -> StackedProjection:
         storage = storage_for(inputs, outputs, False, self.freezes_base, self.execution, is_stack=True)
         adapter, shard = self._adapter(role, moe.num_experts), self._shard(inputs, outputs, style, is_split)
+        shard = replace(
+            shard, experts=chunk_of(moe.num_experts, self.execution.experts.rank, self.execution.experts.ranks)
+        )
         sizes, is_as_in_peft = (moe.num_experts, inputs, outputs), "gate" not in moe.projections
         return StackedProjection(*sizes, moe.biased, moe.files, adapter, storage, shard, is_as_in_peft)
 
@@ -89,6 +92,9 @@ class NamedModule(nn.Module):
         self._inline[role] = module
         for name, child in module.named_children():
             self.add_module(name, child)
+
+    def has(self, role: str) -> bool:
+        return role in self._names or role in self._inline
 
     def child(self, role: str) -> Any:
         return self._inline[role] if role in self._inline else getattr(self, self._names[role])

@@ -41,7 +41,9 @@ def read_packed(
 ) -> Tensor:
     """A region of a packed weight. An FP8 weight's scales, which come from all of it, go to the projection."""
     matmuls, shard = projection.matmuls, projection.shard
-    if isinstance(matmuls, fp8.FrozenFP8 | fp8.FrozenFP8Stack):
+    if isinstance(matmuls, fp8.FrozenFP8Stack):
+        return matmuls.pack(weights.read(name).to(execution.device), shard.experts, shard.outputs)[region]
+    if isinstance(matmuls, fp8.FrozenFP8):
         return matmuls.pack(weights.read(name).to(execution.device), shard.outputs, shard.inputs)[region]
     (*rows, blocks, _), block = region, nf4.block_size(projection.inputs)
     values = weights.read(name, (*rows, slice(blocks.start * block, blocks.stop * block)))

@@ -13,11 +13,12 @@ from torch.nn import functional
 from sapwood._config.schema import Lora
 from sapwood._errors import Refused
 from sapwood._forest import Array, Forest
-from sapwood._kernels.logprobs import Scores, Targets
+from sapwood._kernels.logprobs import Targets
 from sapwood._models.cache_shapes import CacheShapes, KeysShape
-from sapwood._models.causal_lm import CausalLM, Choose, Feature, ModelInputs
+from sapwood._models.carry import Carry
+from sapwood._models.causal_lm import CausalLM, Choose, Feature, ModelInputs, ModelOutput
 from sapwood._models.config import Heads, LayerConfig, ModelConfig, NormConfig
-from sapwood._models.costs import ActivationSizes, BlockMemory, Flops, SublayerMemory
+from sapwood._models.costs import ActivationSizes, BlockMemory, Flops, LayerFlops, SublayerMemory
 from sapwood._models.execution import Execution
 from sapwood._models.factory import ModuleFactory
 from sapwood._models.hf_classes import as_stored, is_composite, new_transformers_model
@@ -27,7 +28,10 @@ from sapwood._models.lora import adapter_for, unadapted_in
 from sapwood._models.pretrained import PretrainedModel
 from sapwood._models.sources import InMemorySource, TensorSource
 
-_LACKS = "shared prefixes, the chunked loss, tensor and context parallelism, compilation, FP8, NF4 and LoRA dropout"
+_LACKS = (
+    "shared prefixes, the chunked loss, tensor, context, pipeline and expert parallelism, compilation, FP8, NF4 and "
+    "LoRA dropout"
+)
 _READ_DIRECTLY = ("dt_proj", "gate", "router")  # such layers' owners use the weight without calling them
 
 
@@ -93,31 +97,29 @@ class HFCausalLM(CausalLM):
         places = put(np.arange(len(rows)))
         return ModelInputs(forest, put(tokens), put(positions) if packs else None, put(columns), targets, places)
 
-    def embed(self, inputs: ModelInputs) -> Tensor:
-        return inputs.tokens
+    def embed(self, inputs: ModelInputs) -> Carry:
+        return Carry(inputs.tokens)
 
-    def run_layers(
-        self, hidden: Tensor, inputs: ModelInputs, layers: range | None = None
-    ) -> tuple[Tensor, list[Tensor]]:
+    def run_layers(self, carry: Carry, inputs: ModelInputs, layers: range | None = None) -> Carry:
         if layers not in (None, range(len(self.blocks))):
             raise Refused(f"The layers can't be run apart: {self.why_limited()}.")
         options: dict[str, Any] = {} if inputs.positions is None else {"position_ids": inputs.positions}
         if "logits_to_keep" in self._arguments:
             options["logits_to_keep"] = inputs.rows
         with self._autocast():
-            logits = self._inner(input_ids=hidden, use_cache=False, **options).logits
-        return logits if "logits_to_keep" in options else logits[:, inputs.rows], []
+            logits = self._inner(input_ids=carry.hidden, use_cache=False, **options).logits
+        return Carry(logits if "logits_to_keep" in options else logits[:, inputs.rows])
 
     def _autocast(self) -> torch.autocast:
         device, dtype = self.execution.device, self.execution.dtype
         return torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
 
-    def head(self, hidden: Tensor, inputs: ModelInputs, scale: float | None) -> Scores:
+    def head(self, carry: Carry, inputs: ModelInputs, scale: float | None) -> ModelOutput:
         rows, tokens, weights, temperature = inputs.targets
         log_probs = -functional.cross_entropy(
-            hidden.flatten(0, 1)[rows].float() / temperature, tokens, reduction="none"
+            carry.hidden.flatten(0, 1)[rows].float() / temperature, tokens, reduction="none"
         )
-        return Scores(log_probs, -(log_probs * weights).sum() * (scale or 1))  # type: ignore[operator]
+        return ModelOutput(log_probs, -(log_probs * weights).sum() * (scale or 1))  # type: ignore[operator]
 
     def cache_shapes(self) -> CacheShapes:
         """A generous guess: every layer attends, and no heads are grouped."""
@@ -201,14 +203,15 @@ class HFCausalLM(CausalLM):
             weight.numel() * share * (6 if weight.requires_grad else 4) for weight, share in self._matrices()
         )
         head = 2 * config.vocab_size * config.hidden_size * (2 + self.trains_all)
-        return Flops(round(per_node), head, {math.inf: 12 * config.num_heads * config.head_dim * len(config.layers)})
+        per_key, count = 12 * config.num_heads * config.head_dim, len(config.layers)
+        layers = (LayerFlops(per_node / count, per_key),) * count
+        return Flops(round(per_node), head, {math.inf: per_key * count}, layers, head)
 
-    def block_memory(self, sizes: ActivationSizes) -> list[BlockMemory]:
+    def block_memory(self, layer: int, sizes: ActivationSizes) -> BlockMemory:
         """A generous guess, since the class's code is unknown."""
-        outputs = sum(projection.outputs for projection in projections(self.blocks[-1]).values())
+        outputs = sum(projection.outputs for projection in projections(self.blocks[layer]).values())
         results = sizes.rows * max(outputs, 12 * sizes.hidden_size) * sizes.itemsize
-        mixer, mlp = SublayerMemory(3 * results, results, results), SublayerMemory(sizes.hidden, 0, 0)
-        return [BlockMemory(len(self.blocks), mixer, mlp)]
+        return BlockMemory(SublayerMemory(3 * results, results, results), SublayerMemory(sizes.hidden, 0, 0))
 
 
 class _BatchedProjection(Projection):

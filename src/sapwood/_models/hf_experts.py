@@ -22,7 +22,7 @@ class AdaptedExperts(nn.Module):
     def __init__(self, theirs: Any, path: str, lora: Lora, execution: Execution) -> None:
         super().__init__()
         self._activate = partial(theirs._apply_gate if theirs.has_gate else theirs.act_fn)  # noqa: SLF001
-        self._is_fused, files = execution.grouped_experts, _FILES[theirs.is_transposed]
+        self._execution, files = execution, _FILES[theirs.is_transposed]
         for name in "gate_up_proj" if theirs.has_gate else "up_proj", "down_proj":
             weight = getattr(theirs, name)
             count, outputs, inputs = (weight.mT if theirs.is_transposed else weight).shape
@@ -39,7 +39,7 @@ class AdaptedExperts(nn.Module):
             stacks,
             lambda parts: self._activate(*parts),
             None,
-            self._is_fused,
+            self._execution,
         )
 
 

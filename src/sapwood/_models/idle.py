@@ -11,7 +11,7 @@ def unexplained(model: CausalLM, names: Iterable[str]) -> list[str]:
     """Of the named weights, which have had no gradient, those for which no reason is known."""
     excused, has_a_term = [], model.load_balance and not model.config.balances_by_bias
     for name, module in model.named_modules():
-        if isinstance(module, StackedProjection) and 0 < len(module.adapted) < module.stack[0]:
+        if isinstance(module, StackedProjection) and module.is_partly_adapted:
             excused.append(f"{name}.")  # the router may have passed those experts over
         if isinstance(module, Router) and module.moe.top_k == 1 and module.moe.normalized and not has_a_term:
             excused.append(f"{name}.")  # a lone expert's normalized weight is always one

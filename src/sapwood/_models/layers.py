@@ -60,6 +60,7 @@ class ProjectionShard:
     outputs: range
     inputs: range
     bias_share: float = 1.0  # how much of the bias it adds to a sum over devices
+    experts: range = range(0)  # of a stack
 
 
 class Projection(nn.Module):
@@ -113,7 +114,7 @@ class Projection(nn.Module):
         with torch.no_grad():  # as in PEFT, no gradient goes through the norm
             change = self.scale * (local(self.lora_B.weight) @ local(self.lora_A.weight))
             norms = (self._matrix() + change).float().norm(dim=-1)
-        return self.lora_magnitude_vector / norms
+        return local(self.lora_magnitude_vector) / norms
 
     def _matrix(self) -> Tensor:
         return local(self.weight).T if self.transposed else local(self.weight)

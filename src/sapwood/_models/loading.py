@@ -19,7 +19,7 @@ def _whole(weight: Tensor) -> Region:
 @torch.no_grad()
 def load_weights(model: CausalLM, weights: TensorSource, region_of: Callable[[Tensor], Region] = _whole) -> None:
     """Reads only `region_of` each weight."""
-    ties, buffers = _ties(model), dict(model.named_buffers(remove_duplicate=False))
+    ties, buffers = ties_in(model), dict(model.named_buffers(remove_duplicate=False))
     model.to_empty(device=model.execution.device)
     for name, original in ties.items():  # `to_empty` unties
         owner, _, attribute = name.rpartition(".")
@@ -35,7 +35,7 @@ def load_weights(model: CausalLM, weights: TensorSource, region_of: Callable[[Te
             local(weight).copy_(weights.read(name, region_of(weight)))
 
 
-def _ties(model: CausalLM) -> dict[str, str]:
+def ties_in(model: CausalLM) -> dict[str, str]:
     """For each further name of a parameter, its first."""
     first_names = {parameter: name for name, parameter in model.named_parameters()}
     every = model.named_parameters(remove_duplicate=False)

@@ -1,8 +1,10 @@
 """A mixture of experts: its router, its experts, and one that is shared."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from sapwood._kernels.pointwise import clamped_gate
 from sapwood._models.config import MoEConfig
@@ -11,19 +13,35 @@ from sapwood._models.factory import ModuleFactory, NamedModule
 from sapwood._models.layers import ParameterHolder, Projection
 from sapwood._models.mlp import MLP, FeedForward, activate
 from sapwood._models.routers import ROUTERS
-from sapwood._models.sublayer import MLPS, ActivePath
+from sapwood._models.sublayer import MIXTURES, ActivePath
+
+
+class Experts(NamedModule):
+    """Holds the stacks, the one going out last."""
+
+    def __init__(self, make: ModuleFactory, moe: MoEConfig, is_split: bool) -> None:
+        super().__init__(make.config)
+        outer, inner = moe.latent_size or make.config.hidden_size, moe.intermediate_size
+        for role in moe.projections:
+            outputs = 2 * inner if role == "gate_up" else inner
+            self.add(f"expert_{role}", make.stack(f"expert_{role}", moe, outer, outputs, "colwise", is_split))
+        self.add("expert_down", make.stack("expert_down", moe, inner, outer, "rowwise", is_split))
+
+    def forward(self, work: Callable[..., Any], *arguments: Any) -> Any:
+        """Does work that needs the stacks, between this module's hooks: FSDP's, if they are sharded apart."""
+        return work(*arguments)
 
 
 class MoE(FeedForward):
     """Tensor parallelism splits the experts only where their gate and up projections are apart."""
 
     def __init__(self, make: ModuleFactory, moe: MoEConfig) -> None:
-        super().__init__(make, MLPS if moe.projections != ("gate_up",) and not moe.latent_size else None)
-        self.moe, self._is_fused, config = moe, make.execution.grouped_experts, make.config
+        super().__init__(make, MIXTURES if moe.projections != ("gate_up",) and not moe.latent_size else None)
+        self.moe, self._execution, config = moe, make.execution, make.config
         self.add("router", ROUTERS[moe.router](config, moe))
         if self.takes_the_residual:
             self.add("experts_norm", make.norm(config.hidden_size))
-        self.add("experts", self._stacks(make.within("experts")))
+        self.add("experts", Experts(make.within("experts"), moe, self.is_split))
         if moe.latent_size:
             bias = "mlp" in config.biased
             self.add("to_latent", make.projection("to_latent", config.hidden_size, moe.latent_size, bias))
@@ -33,15 +51,6 @@ class MoE(FeedForward):
         if moe.gates_shared:
             self.add("shared_expert_gate", ParameterHolder("weight", 1, config.hidden_size))
 
-    def _stacks(self, make: ModuleFactory) -> NamedModule:
-        moe, stacks = self.moe, NamedModule(make.config)
-        outer, inner = moe.latent_size or make.config.hidden_size, moe.intermediate_size
-        for role in moe.projections:
-            outputs = 2 * inner if role == "gate_up" else inner
-            stacks.add(f"expert_{role}", make.stack(f"expert_{role}", moe, outer, outputs, "colwise", self.is_split))
-        stacks.add("expert_down", make.stack("expert_down", moe, inner, outer, "rowwise", self.is_split))
-        return stacks
-
     @property
     def takes_the_residual(self) -> bool:
         """Unnormed, since the router and the experts each have a norm of their own."""
@@ -49,7 +58,7 @@ class MoE(FeedForward):
 
     @property
     def stacks(self) -> list[StackedProjection]:
-        return [self.child("experts").child(f"expert_{role}") for role in (*self.moe.projections, "down")]
+        return list(self.child("experts").children())
 
     @property
     def _shared(self) -> list[MLP]:
@@ -78,7 +87,7 @@ class MoE(FeedForward):
         """hidden: [nodes, hidden_size]; noise: [nodes] while LoRA dropout is on."""
         moe, (_, weights, chosen) = self.moe, self.child("router")(hidden)
         inputs = self.child("to_latent")(hidden, noise) if moe.latent_size else self.normalize("experts_norm", hidden)
-        output = run_experts(inputs, weights, chosen, self.stacks, self._activate, noise, self._is_fused)
+        output = run_experts(inputs, weights, chosen, self.stacks, self._activate, noise, self._execution)
         if moe.latent_size:
             output = self.child("from_latent")(output, noise)
         if not moe.shared_size:
@@ -99,7 +108,7 @@ class MoE(FeedForward):
     def routing(self, hidden: Tensor) -> Tensor:
         """[nodes, 2, experts] each expert's probability, and whether it was chosen."""
         probabilities, _, chosen = self.child("router")(hidden)
-        return torch.stack([probabilities, functional.one_hot(chosen, self.moe.num_experts).sum(1).float()], dim=1)
+        return torch.stack([probabilities, torch.zeros_like(probabilities).scatter(1, chosen, 1.0)], dim=1)
 
     def flops_in(self, needs_grad: bool) -> int:
         router = self.child("router").matrix

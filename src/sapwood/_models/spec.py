@@ -1,6 +1,5 @@
 """Which model a run trains, and the one way to build it."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -33,7 +32,7 @@ class ModelSpec:
     load_balance: float = 0.0  # the weight of the experts' load-balancing term, or the rate of their biases
     is_frozen: bool = False  # for a model that only scores
 
-    def build(self, execution: Execution, layers: Iterable[int] | None = None) -> CausalLM:
+    def build(self, execution: Execution) -> CausalLM:
         """On the meta device: the tuned decoder if it computes what transformers does, else the transformers class."""
         try:
             config = self._tuned_config()
@@ -42,7 +41,7 @@ class ModelSpec:
                 raise Refused(f"A scoring head needs the tuned decoder, which lacks {lack}.") from None
             return HFCausalLM(self.base, self.lora, execution, self.is_frozen, str(lack))
         new_rows = self.base.new_rows if self.lora else range(0)
-        return Decoder(ModuleFactory(config, self.lora, execution, self.is_frozen), new_rows, self.load_balance, layers)
+        return Decoder(ModuleFactory(config, self.lora, execution, self.is_frozen), new_rows, self.load_balance)
 
     def _tuned_config(self) -> ModelConfig:
         base, kind = self.base, self.base.config.model_type

@@ -1,20 +1,21 @@
 """What mixers, MLPs and mixtures of experts have in common: colwise projections in, a rowwise one out."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from sapwood._kernels.attention import AttentionKernel
 from sapwood._kernels.recurrence import RecurrentKernel
 from sapwood._kernels.scores import ScoreConfig
 from sapwood._models.cache_shapes import KeysShape, StateShape
 from sapwood._models.costs import ActivationSizes, SublayerMemory
+from sapwood._models.execution import Splits
 from sapwood._models.factory import ModuleFactory, NamedModule
 from sapwood._models.layers import Projection
 
-ATTENTION, MLPS = 0, 1  # the kinds of sublayer that tensor parallelism may split, each in all layers or in none
+ATTENTION, MLPS, MIXTURES = range(3)  # the kinds of sublayer in `Splits`, each split in all layers or in none
 
 
 class AttentionContext(NamedTuple):
@@ -51,10 +52,10 @@ class Sublayer(NamedModule, ABC):
     def __init__(self, make: ModuleFactory, splits_with: int | None) -> None:
         """One that splits with no kind keeps whole weights, and works on this device's own nodes."""
         super().__init__(make.config)
-        tensor, self.splits_with = make.execution.tensor, splits_with
-        self.is_split = self.is_among((tensor.splits_attention, tensor.splits_mlp))
+        self.splits_with = splits_with
+        self.is_split = self.is_among(make.execution.tensor.splits)
 
-    def is_among(self, splits: tuple[bool, bool]) -> bool:
+    def is_among(self, splits: Splits) -> bool:
         return self.splits_with is not None and splits[self.splits_with]
 
     def noise(self, context: LayerContext) -> Tensor | None:
@@ -76,6 +77,19 @@ class Sublayer(NamedModule, ABC):
 
     def can_split(self, ranks: int) -> bool:
         return False
+
+    def split_weights(self) -> Iterator[tuple[nn.Module, str, int]]:
+        """Those that tensor parallelism divides: each one's module, its name there, and the dimension."""
+        for one in self.colwise:
+            yield one, "weight", one.output_dim
+            if one.bias is not None:
+                yield one, "bias", one.bias.ndim - 1
+            if one.rank:
+                yield one.lora_B, "weight", len(one.stack)
+        for one in self.rowwise:
+            yield one, "weight", one.input_dim
+            if one.rank:
+                yield one.lora_A, "weight", len(one.stack) + 1
 
     def flops_in(self, needs_grad: bool) -> int:
         """For a node, up to the inner activations. `needs_grad` says whether the input needs a gradient."""

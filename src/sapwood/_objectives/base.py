@@ -14,6 +14,7 @@ from sapwood._forest import Array, Forest
 from sapwood._models.causal_lm import CausalLM, ModelInputs
 from sapwood._models.plain import PlainModel
 from sapwood._objectives.reference_scores import ReferenceScores
+from sapwood._parallel.pipeline import Pipeline
 
 
 class ForestLoss(NamedTuple):
@@ -27,6 +28,7 @@ class Runner(Protocol):
     """What an objective may ask of a model in its layout, outside a training pass. Every rank makes the same calls."""
 
     model: CausalLM
+    pipeline: Pipeline
 
     def score(self, batch: Batch) -> Array: ...
 
@@ -41,6 +43,7 @@ class Objective(ABC):
     reference_model: str | None = None  # if that isn't the model that the run starts from
     takes_labels: ClassVar[bool] = False  # whether its examples are each desirable or not
     needs_frozen = False  # whether a second model, which doesn't train, is in memory throughout
+    has_teacher = False  # whether that model runs every forest too, from `inputs.for_teacher`
     frozen_model: str | None = None  # if that isn't the model that the run starts from
     updates = 1  # of the weights, on each batch
     loss_offset = 0.0  # for `verify`: the size of its terms, if they cancel and leave no loss to compare with

@@ -21,7 +21,7 @@ from sapwood._objectives.sft import SFT
 class Distill(SFT):
     """The teacher runs each forest up to its head. Both heads then go through the same chunks of rows."""
 
-    needs_frozen = True
+    needs_frozen = has_teacher = True
     logit_copies = 4
 
     def __init__(self, config: Config) -> None:
@@ -58,7 +58,8 @@ class Distill(SFT):
             found.append((hidden.index_select(0, targets.rows), weight.detach(), head.cap))
             return Scores(nothing := hidden.new_zeros(len(targets.rows), dtype=torch.float32), nothing.sum())
 
-        teacher(replace(teacher.prepare_inputs(inputs.forest), head_function=keep))
+        assert inputs.for_teacher
+        teacher(replace(inputs.for_teacher, head_function=keep))
         return found[0]
 
     def plain_losses(self, model: PlainModel, batch: Batch) -> Iterator[Tensor]:

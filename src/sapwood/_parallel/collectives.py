@@ -29,6 +29,10 @@ class Group:
         """parts: [ranks, ...] one for each rank. The result has one from each."""
         return _Exchange.apply(parts, self.name, self.size, "all_to_all")
 
+    def all_to_all_unevenly(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """`sent` and `received` count the rows for each rank, and from each. Any may be zero."""
+        return _UnevenExchange.apply(rows, self.name, sent, received)
+
     def all_reduce(self, tensor: Tensor, operation: str = "sum") -> Tensor:
         """Outside autograd."""
         return _compat.all_reduce(tensor.detach().contiguous(), operation, self.name)
@@ -47,3 +51,14 @@ class _Exchange(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         return _exchange(grad, *ctx.opposite), None, None, None
+
+
+class _UnevenExchange(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, name: str, sent: list[int], received: list[int]) -> Tensor:
+        ctx.way_back = received, sent, name
+        return unaliased(_compat.all_to_all_unevenly(rows.contiguous(), sent, received, name))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return _compat.all_to_all_unevenly(grad.contiguous(), *ctx.way_back), None, None, None

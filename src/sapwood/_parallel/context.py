@@ -98,7 +98,7 @@ class DividedForests(ForestSharding):
     def _dealt(self, nodes: int) -> Array:
         """[context, tensor, nodes each]. Tensor ranks that can't divide the heads divide the queries instead."""
         layout = self._mesh.layout
-        hands = layout.context if self._tensor.splits_attention else self.ranks
+        hands = layout.context if self._tensor.splits.attention else self.ranks
         return deal(max(nodes, 1), hands, self.ranks // hands).reshape(layout.context, layout.tensor, -1)
 
     def shard(self, forest: Forest) -> TokenShard:
@@ -108,12 +108,12 @@ class DividedForests(ForestSharding):
             forest=forest.padded(dealt.size),
             nodes=gathered,
             between=own,
-            attention=gathered if self._tensor.splits_attention else own,
+            attention=gathered if self._tensor.splits.attention else own,
             targets=np.flatnonzero(np.isin(forest.target_nodes, gathered)),
         )
 
     def with_all_keys(self, kernel: AttentionKernel, forest: Forest) -> AttentionKernel:
-        groups = self._context_groups if self._tensor.splits_attention else self._tensor_groups + self._context_groups
+        groups = self._context_groups if self._tensor.splits.attention else self._tensor_groups + self._context_groups
         if not groups:
             return kernel
         order = to_device(np.argsort(self._dealt(len(forest)).ravel()), self._mesh.world.device)

@@ -1,6 +1,6 @@
-"""Builds a model for a plan, and applies the layout to it: tensor parallelism, recomputation, compilation, sharding."""
+"""Builds a stage of a model, and applies a plan: tensor and expert parallelism, recomputation, compilation, FSDP."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -10,15 +10,18 @@ from sapwood._config.plan import Plan
 from sapwood._kernels.compiling import Compiler
 from sapwood._kernels.logprobs import HeadConfig, score_chunk
 from sapwood._models.causal_lm import CausalLM
-from sapwood._models.execution import DTYPES, Execution, ForestSharding, TensorShard
+from sapwood._models.execution import DTYPES, Execution, ExpertSharding, ForestSharding, Stage, TensorShard
 from sapwood._models.loading import load_weights
 from sapwood._models.sources import TensorSource
 from sapwood._models.spec import ModelSpec
 from sapwood._parallel import recompute
 from sapwood._parallel.collectives import Group
 from sapwood._parallel.context import DividedForests
-from sapwood._parallel.mesh import Mesh, region_of
+from sapwood._parallel.expert import DividedExperts, apply_expert_parallel
+from sapwood._parallel.mesh import Mesh
+from sapwood._parallel.parts import region_of
 from sapwood._parallel.shard import Sharding
+from sapwood._parallel.tensor import apply_tensor_parallel
 
 _COMPILED_ROW_MULTIPLE = 128
 
@@ -36,15 +39,15 @@ def parallelize(
     plan: Plan,
     mesh: Mesh,
     compiler: Compiler,
-    layers: Iterable[int] | None = None,
+    stage: Stage,
 ) -> ParallelModel:
-    """Every rank calls it, and reads only its own part of the weights. With `layers`, the model has only those."""
+    """Every rank calls it, and reads only its own part of the weights."""
     with mesh.world.sync_errors():
-        model = spec.build(_execution(spec, plan, mesh, compiler), layers)
+        model = spec.build(_execution(spec, plan, mesh, compiler, stage))
     if mesh.tensor is not None:
-        from sapwood._parallel.tensor import apply_tensor_parallel  # importing DTensor takes a second
-
         apply_tensor_parallel(model, mesh.tensor)
+    if mesh.expert is not None:
+        apply_expert_parallel(model, mesh.expert)
     _recompute_and_compile(model, plan, compiler)
     if plan.offloads("activations"):
         recompute.offload_block_inputs(model)
@@ -54,9 +57,11 @@ def parallelize(
     return ParallelModel(model, sharding)
 
 
-def _execution(spec: ModelSpec, plan: Plan, mesh: Mesh, compiler: Compiler) -> Execution:
+def _execution(spec: ModelSpec, plan: Plan, mesh: Mesh, compiler: Compiler, stage: Stage) -> Execution:
     layout = plan.layout
-    tensor = TensorShard(mesh.tensor_rank, layout.tensor, *spec.meta_model.splits(layout.tensor, plan.is_nf4))
+    divides_experts = layout.expert > 1 and spec.meta_model.config.has_experts  # a teacher may have none
+    splits = spec.meta_model.splits(layout.tensor, plan.is_nf4, divides_experts)
+    tensor = TensorShard(mesh.tensor_rank, layout.tensor, splits)
     head = HeadConfig(
         chunk=plan.logit_chunk,
         all_reduce=None if mesh.tensor is None else Group(mesh.tensor.get_group()).all_reduce,
@@ -76,23 +81,30 @@ def _execution(spec: ModelSpec, plan: Plan, mesh: Mesh, compiler: Compiler) -> E
         head=head,
         tensor=tensor,
         forests=DividedForests(mesh, tensor) if layout.ranks_per_forest > 1 else ForestSharding(),
+        experts=DividedExperts(mesh.expert) if divides_experts else ExpertSharding(),
+        stage=stage,
     )
 
 
 def _recompute_and_compile(model: CausalLM, plan: Plan, compiler: Compiler) -> None:
     """A whole block is one graph, its recomputation included.
 
-    A graph can't hold a varying number of MLP chunks, so with those each sublayer is a graph of its own.
+    A graph can't hold a varying number of MLP chunks, nor the wait in an exchange of tokens. With those, each other
+    sublayer is a graph of its own.
     """
+    exchanges = model.execution.experts.ranks > 1
     compiled = model.blocks if plan.compile else []
+    in_pieces = [block for block in compiled if plan.mlp_chunk or (exchanges and block.routed_experts)]
+    for block in in_pieces:
+        for sublayer in block.sublayers:
+            if not (exchanges and block.routed_experts in sublayer.children()):
+                _compile(sublayer, compiler)
     if plan.mlp_chunk:
-        for sublayer in (sublayer for block in compiled for sublayer in block.sublayers):
-            _compile(sublayer, compiler)
-        recompute.chunk_mlps(model, plan.mlp_chunk)
+        recompute.chunk_mlps(model, plan.mlp_chunk, plan.mlp_pieces)
     if plan.recompute != "none":
         recompute.recompute_blocks(model, selective=plan.recompute == "selective")
-    if not plan.mlp_chunk:
-        for block in compiled:
+    for block in compiled:
+        if block not in in_pieces:
             _compile(block, compiler)
 
 

@@ -52,13 +52,19 @@ def _keep_nothing(*arguments: Any, **keywords: Any) -> CheckpointPolicy:
     return CheckpointPolicy.PREFER_RECOMPUTE
 
 
-def chunk_mlps(model: CausalLM, rows: int) -> None:
-    """Each chunk's wide activations are computed again when its turn comes, so only one chunk's ever exist."""
+def chunk_mlps(model: CausalLM, rows: int, pieces: int | None) -> None:
+    """Each chunk's wide activations are computed again when its turn comes, so only one chunk's ever exist.
+
+    A chunk has that many `rows`, unless the number of `pieces` is given.
+    """
+
+    def cut(tensor: Tensor) -> tuple[Tensor, ...]:
+        return tensor.tensor_split(pieces) if pieces else tensor.split(rows)
 
     def wrap(forward: Forward) -> Forward:
         def chunked(hidden: Tensor, noise: Tensor | None) -> Tensor:
-            chunks = hidden.split(rows)
-            noises = [None] * len(chunks) if noise is None else noise.split(rows)
+            chunks = cut(hidden)
+            noises = [None] * len(chunks) if noise is None else cut(noise)
             return torch.cat([_checkpoint(forward, *chunk) for chunk in zip(chunks, noises, strict=True)])
 
         return chunked

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from sapwood._config.schema import Config
 from sapwood._console import size
 from sapwood._errors import Refused
-from sapwood._planner.hardware import Hardware, matmul_flops
-from sapwood._planner.param_stats import ParamStats
-from sapwood._planner.planner import PlanEstimate, Workload, slowness
+from sapwood._planner.hardware import GIB, Hardware
+from sapwood._planner.planner import PlanEstimate
+from sapwood._planner.timing import calibration
+from sapwood._planner.workload import Workload
 
 _MOST_SUGGESTIONS = 6
+_SPREAD = 0.8, 1.5  # of real times around the modelled one
 
 
 @dataclass(frozen=True)
@@ -67,33 +69,23 @@ def reasons(config: Config, hardware: Hardware, estimate: PlanEstimate) -> dict[
     return found
 
 
-def time_range(
-    hardware: Hardware, estimate: PlanEstimate, stats: ParamStats, work: Workload
-) -> tuple[list[float] | None, str]:
+def time_range(hardware: Hardware, estimate: PlanEstimate, work: Workload) -> tuple[list[float] | None, str]:
     """Seconds for the whole run, and what they assume."""
     plan = estimate.plan
-    if hardware.kind == "cpu":
-        rate, shares, what = matmul_flops(plan.dtype), (0.8, 0.3), "the matrix rate just measured"
-    else:
-        rate, shares = (
-            (hardware.peak(plan.dtype) or 0) * plan.layout.devices,
-            (0.55, 0.25) if plan.attention == "flash" else (0.35, 0.1),
-        )
-        what = f"the {hardware.name}'s {plan.dtype} peak"
-    if not rate:
+    if not (factor := calibration(hardware, plan)):
         return None, f"no {plan.precision} rate is known for the {hardware.name}"
-    if work.run_tokens is None:
+    if work.steps is None:
         return None, "give data.train or steps to say how long the run is"
-    flops = work.run_tokens * work.computed * stats.flops.per_token(round(work.mean_length))
-    seconds = [flops * slowness(hardware, plan) / rate / share for share in shares]
-    return seconds, f"at {shares[1]:.0%} to {shares[0]:.0%} of {what}"
+    what = "the matrix rate just measured" if hardware.kind == "cpu" else f"the {hardware.name}'s {plan.dtype} peak"
+    without = ", without the sampling" if work.sampling else ""
+    return [work.steps * estimate.seconds * factor * spread for spread in _SPREAD], f"modelled from {what}{without}"
 
 
 def suggestions(
     config: Config, hardware: Hardware, devices: int, longest: int, fits: Callable[..., bool]
 ) -> list[Suggestion]:
     """The smallest changes that fit, those that keep the result first. `fits` plans again with some overrides."""
-    ladders = list(_ladders(config, hardware, devices, longest))
+    ladders = list(filter(None, _ladders(config, hardware, devices, longest)))
 
     def first_fit(*climbed: list[Suggestion]) -> Suggestion | None:
         for rungs in itertools.product(*climbed):
@@ -125,10 +117,12 @@ def _ladders(config: Config, hardware: Hardware, devices: int, longest: int) -> 
     if parallel.replicas > 1:
         yield ladder(False, "parallel.replicas=1")
     for key, now in ("context", parallel.context), ("tensor", parallel.tensor):
-        if rungs := [f"parallel.{key}={size}" for size in (2, 4, 8) if now < size <= devices]:
-            yield ladder(False, *rungs)
+        yield ladder(False, *(f"parallel.{key}={size}" for size in (2, 4, 8) if now < size <= devices))
     if hardware.kind != "cpu":
         yield ladder(False, *(f"parallel.devices={devices * factor}" for factor in (2, 4, 8, 16, 32, 64, 128)))
+    if not hardware.host_memory:
+        usual = hardware.host_memory_with(devices) // GIB
+        yield ladder(False, *(f"machine.memory={gib}GiB" for gib in (64, 128, 256, 512, 1024, 2048) if gib > usual))
     if config.precision == "fp32":
         yield ladder(True, "precision=bf16", "precision=fp16")
     if config.lora is None:

@@ -12,11 +12,14 @@ from typing import Any
 import psutil
 import torch
 
+from sapwood._config.devices import Machine
+from sapwood._config.values import size_in_bytes
 from sapwood._errors import Refused
 from sapwood._models.execution import DTYPES
 from sapwood._runtime.device import limit_onednn_caches
 
 GIB = 2**30
+_GLOO = 2.0  # GB/s between processes on one machine
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")  # v2 and v1
 
 
@@ -31,18 +34,49 @@ class Hardware:
     half_peak: float | None = None  # dense TFLOP/s in bf16 or fp16; never another device's
     fp8_peak: float | None = None
     flash: bool = False  # whether FlexAttention and the variable-length flash kernel run on it
-    count: int = 1  # on one machine
-    host_memory: int | None = None  # of that machine, if it is at hand
+    count: int = 1  # that are present on this machine, or were named
+    per_machine: int = 8
+    link: float = 32  # GB/s each way within a machine: PCIe 4, unless more is on record
+    network: float = 3  # between machines, for each device
+    host_memory: int | None = None  # of a machine, if it is at hand or was stated
 
     def peak(self, precision: str) -> float | None:
         """In FLOP/s. No fp32 rates are on record."""
         tflops = None if precision == "fp32" else self.fp8_peak if precision.startswith("fp8") else self.half_peak
         return tflops * 1e12 if tflops else None
 
+    def host_memory_with(self, devices: int) -> int:
+        """Of one machine. One that isn't at hand is taken to have what the leaner of those for rent have."""
+        return self.host_memory or min(devices, self.per_machine) * max(int(1.6 * self.memory), 32 * GIB)
+
+    def with_stated(self, machine: Machine) -> "Hardware":
+        host = machine.memory if machine.memory == "auto" else size_in_bytes(machine.memory)
+        stated: dict[str, Any] = {"per_machine": machine.gpus, "half_peak": machine.tflops, "host_memory": host}
+        stated |= {"link": machine.link, "network": machine.network}
+        if machine.tflops != "auto" and "fp8" in self.dtypes:
+            stated["fp8_peak"] = 2 * machine.tflops
+        return replace(self, **{key: value for key, value in stated.items() if value != "auto"})
+
+
+# GB/s each way for a GPU, within a machine and between machines, as the makers' own servers are built.
+_PCIE = Hardware.link, Hardware.network
+_LINKS = {
+    (16, 3): "T4 P100 V100-PCIe V100-PCIe-32GB",
+    (64, 3): "H100-PCIe H100-NVL H800-PCIe RTX-5090 RTX-PRO-6000",
+    (150, 6): "V100 V100-32GB",
+    (200, 12.5): "MI250X",
+    (200, 25): "A800 A800-40GB",
+    (300, 25): "A100 A100-40GB",
+    (200, 50): "H800",
+    (450, 50): "H100 H20 GH200 H200 MI300X MI325X MI355X",
+    (900, 50): "B200 GB200 B300",
+}
+
 
 def _gpu(name: str, gib: float, half: float, fp8: float | None = None, modern: bool = True) -> Hardware:
     dtypes = ("fp32", "fp16", *(["bf16"] if modern else []), *(["fp8"] if fp8 else []))
-    return Hardware(name, "cuda", int(gib * GIB), dtypes, half, fp8, flash=modern)
+    link, network = next((speeds for speeds, names in _LINKS.items() if name in names.split()), _PCIE)
+    return Hardware(name, "cuda", int(gib * GIB), dtypes, half, fp8, flash=modern, link=link, network=network)
 
 
 # A name's words must all stand in the driver's name for the device. Memory is a little under what the label says,
@@ -102,8 +136,11 @@ def known_gpu(name: str) -> Hardware | None:
     return None if gpu is None or (_words(name) - _words(gpu.name)) & _OTHER_VARIANTS else gpu
 
 
-def described(text: str) -> Hardware:
-    """From words such as `4xT4`, `T4 x2`, `H100:8`, `8 H100` or `A100-40GB`. No word is passed over."""
+def described(text: str, tflops: float | None = None, memory: int | None = None) -> Hardware:
+    """From words such as `4xT4`, `T4 x2`, `H100:8`, `8 H100` or `A100-40GB`. No word is passed over.
+
+    Given its peak and its memory, any name will do.
+    """
     name, count = text.strip().lower().replace("\N{MULTIPLICATION SIGN}", "x"), 1
     if stated := re.match(r"([1-9]\d*) ?[x*] ?|([1-9]\d{0,2}) ", name) or re.search(
         r"(?: x| ?[*:]|(?<=\d)x) ?([1-9]\d*)$", name
@@ -114,7 +151,12 @@ def described(text: str) -> Hardware:
     )
     gpu = known_gpu(name)
     if gpu is None or not all(map(_UNTELLING.fullmatch, _words(name) - _words(gpu.name))):
-        raise Refused(f"{text} isn't a GPU on record. These are: {', '.join(gpu.name for gpu in GPUS)}.")
+        if tflops and memory:
+            return replace(_gpu(name.strip().upper(), memory / GIB, tflops), count=count)
+        raise Refused(
+            f"{text} isn't a GPU on record. These are: {', '.join(gpu.name for gpu in GPUS)}. "
+            "To describe another, set machine.tflops and memory.limit."
+        )
     if (label := re.search(r"(\d+)gb", name)) and not 0.85 < gpu.memory / GIB / int(label[1]) <= 1:
         raise Refused(f"No {gpu.name} with {label[1]} GB is on record. Use the nearest, and set memory.limit.")
     return replace(gpu, count=count)
@@ -130,12 +172,13 @@ def present(device: str) -> Hardware:
         raise Refused(f"device={device}, but PyTorch {torch.__version__} finds none here. Use device={found}.")
     if kind == "cpu":
         dtypes = ("fp32", "bf16") if _bf16_is_faster() else ("fp32",)
-        return Hardware("CPU", kind, host_memory(), dtypes)
+        return Hardware("CPU", kind, host_memory(), dtypes, link=_GLOO, host_memory=host_memory())
     if kind == "mps":
         return Hardware("Apple GPU", kind, torch.mps.recommended_max_memory(), ("fp32", "fp16", "bf16"))
     facts = torch.get_device_module(kind).get_device_properties(0)
     asked = Hardware(facts.name, kind, facts.total_memory, ("fp32", "fp16", "bf16"))
-    asked = replace(asked, count=torch.accelerator.device_count(), host_memory=host_memory())
+    count = torch.accelerator.device_count()
+    asked = replace(asked, count=count, per_machine=count, host_memory=host_memory())
     return _cuda(asked, facts) if kind == "cuda" else asked
 
 
@@ -147,7 +190,8 @@ def _cuda(asked: Hardware, facts: Any) -> Hardware:
         modern, fp8 = facts.major >= 8, (facts.major, facts.minor) >= (8, 9)
     dtypes = ("fp32", "fp16", *(["bf16"] if modern else []), *(["fp8"] if fp8 else []))
     listed = known_gpu(asked.name) or asked
-    return replace(asked, dtypes=dtypes, flash=modern, half_peak=listed.half_peak, fp8_peak=listed.fp8_peak)
+    on_record = {key: getattr(listed, key) for key in ("half_peak", "fp8_peak", "link", "network")}
+    return replace(asked, dtypes=dtypes, flash=modern, **on_record)
 
 
 def host_memory() -> int:

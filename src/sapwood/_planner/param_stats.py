@@ -1,85 +1,127 @@
-"""A model's weights, counted once in the ways that the memory model asks about."""
+"""A model's weights and blocks, listed once in the ways that the planner asks about."""
 
-from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from math import prod
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
 from sapwood._models.causal_lm import CausalLM, Feature
-from sapwood._models.costs import Flops
+from sapwood._models.costs import ActivationSizes, BlockMemory, BlockTraffic, Flops
+from sapwood._models.execution import Splits
 from sapwood._models.formats import suits_frozen_fp8, suits_nf4
 from sapwood._models.layers import projections
 
-EMBEDDING, ROOT = -2, -1
+T = TypeVar("T")
 
 
-class ParamKind(NamedTuple):
-    """Parameters of one kind cost the same memory each."""
+class Param(NamedTuple):
+    """One tensor of weights."""
 
-    unit: int  # a block's number, or EMBEDDING, or ROOT; FSDP gathers a unit at a time
+    shape: tuple[int, ...]
     trains: bool
-    is_split: bool  # by tensor parallelism
-    is_matrix: bool
+    split_dim: int | None  # that tensor parallelism divides
+    is_of_experts: bool
     suits_nf4: bool
     suits_frozen_fp8: bool
-    is_stack: bool
 
 
-@dataclass(frozen=True)
+Params = tuple[Param, ...]
+
+
+@dataclass(frozen=True, eq=False)
 class ParamStats:
-    """Counted on the meta device, for one degree of tensor parallelism."""
+    """Listed on the meta device, for one degree of tensor parallelism. A kind of block goes by its first layer."""
 
     model: CausalLM
-    kinds: dict[ParamKind, int]  # parameters of each
     flops: Flops
-    splits: tuple[bool, bool]  # whether tensor parallelism splits the attention, and the MLP
+    splits: Splits
+    kind_of_layer: tuple[int, ...]
+    kinds: dict[int, Params]
+    embedding: Params  # the tokens' table
+    before_blocks: Params  # besides that
+    after_blocks: Params  # without a head that is tied
+    _memo: dict[Hashable, Any] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, model: CausalLM, tensor_ranks: int, quantized: bool) -> "ParamStats":
-        splits = model.splits(tensor_ranks, quantized)
-        units = {weight: number for number, block in enumerate(model.blocks) for weight in block.parameters()}
-        if not model.config.tie_word_embeddings:
-            units[model.embeddings[0].weight] = EMBEDDING
-        split = _split_weights(model, splits) if model.supports(Feature.SHARDED_FORESTS) else set()
-        frozen = [one for one in projections(model).values() if not one.weight.requires_grad]
-        in_nf4 = {one.weight for one in frozen if suits_nf4(one.inputs, one.transposed)}
-        in_fp8 = {
-            one.weight for one in frozen if suits_frozen_fp8(one.inputs, one.outputs, one.transposed, tensor_ranks)
-        }
-        kinds = Counter[ParamKind]()
-        for weight in model.parameters():
-            place = units.get(weight, ROOT), weight.requires_grad, weight in split
-            kinds[ParamKind(*place, weight.ndim > 1, weight in in_nf4, weight in in_fp8, weight.ndim == 3)] += (
-                weight.numel()
-            )
-        return cls(model, dict(kinds), model.flops(), splits)
+    def of(cls, model: CausalLM, tensor_ranks: int, quantized: bool, divides_experts: bool = False) -> "ParamStats":
+        splits = model.splits(tensor_ranks, quantized, divides_experts)
+        describe = _describer(model, splits, tensor_ranks)
+        in_blocks = [describe(block.parameters()) for block in model.blocks]
+        keys = list(zip(model.config.layers, in_blocks, strict=True))
+        kind_of_layer = tuple(map(keys.index, keys))
 
-    @property
+        embedding = set(model.embeddings[0].parameters())
+        placed = embedding | {weight for block in model.blocks for weight in block.parameters()}
+        before = [weight for module in model.before_blocks for weight in module.parameters() if weight not in placed]
+        placed.update(before)
+        after = [weight for weight in model.parameters() if weight not in placed]
+        kinds = {kind: in_blocks[kind] for kind in kind_of_layer}
+        return cls(
+            model, model.flops(), splits, kind_of_layer, kinds, describe(embedding), describe(before), describe(after)
+        )
+
+    def remember(self, key: Hashable, find: Callable[[], T]) -> T:
+        """Thousands of plans are weighed, and they have much in common."""
+        if key not in self._memo:
+            self._memo[key] = find()
+        return self._memo[key]
+
+    def block_memory(self, sizes: ActivationSizes) -> dict[int, BlockMemory]:
+        return self.remember(sizes, lambda: {kind: self.model.block_memory(kind, sizes) for kind in self.kinds})
+
+    @cached_property
+    def block_traffic(self) -> dict[int, BlockTraffic]:
+        return {kind: self.model.block_traffic(kind, self.splits) for kind in self.kinds}
+
+    @cached_property
     def parameters(self) -> int:
-        return sum(self.kinds.values())
+        return sum(weight.numel() for weight in self.model.parameters())
 
-    @property
+    @cached_property
     def trainable(self) -> int:
-        return sum(count for kind, count in self.kinds.items() if kind.trains)
+        return sum(weight.numel() for weight in self.model.parameters() if weight.requires_grad)
+
+    @cached_property
+    def trains_all(self) -> bool:
+        return self.model.trains_all
 
     @property
     def active(self) -> int:
         """The parameters that a token goes through."""
         return self.parameters - self.model.idle_parameters()
 
-    @cached_property
-    def largest_projection(self) -> int:
-        """With experts, all of them stacked."""
-        return max((one.weight.numel() for one in projections(self.model).values()), default=0)
+    def largest_projection(self, tensor_ranks: int, expert_ranks: int) -> float:
+        """On one device. With experts, all of its own stacked."""
+        return max(
+            prod(one.shape) / (expert_ranks if one.is_of_experts and expert_ranks > 1 else tensor_ranks)
+            for params in self.kinds.values()
+            for one in params
+        )
 
 
-def _split_weights(model: CausalLM, splits: tuple[bool, bool]) -> set[Tensor]:
-    weights = [table.weight for table in model.embeddings] + ([] if model.config.labels else [model.lm_head.weight])
-    for block in model.blocks:
-        for sublayer in (one for one in block.sublayers if one.is_among(splits)):
-            weights += [one.weight for one in (*sublayer.colwise, *sublayer.rowwise)]
-            weights += [one.lora_B.weight for one in sublayer.colwise if one.rank]
-            weights += [one.lora_A.weight for one in sublayer.rowwise if one.rank]
-    return set(weights)
+def _describer(model: CausalLM, splits: Splits, tensor_ranks: int) -> Callable[[Iterable[Tensor]], Params]:
+    split_dims = _split_dims(model, splits) if model.supports(Feature.SHARDED_FORESTS) else {}
+    stacks = [block.routed_experts for block in model.blocks] if model.supports(Feature.DIVIDED_LAYERS) else []
+    of_experts = {weight for experts in stacks if experts for weight in experts.parameters()}
+    frozen = [one for one in projections(model).values() if not one.weight.requires_grad]
+    in_nf4 = {one.weight for one in frozen if suits_nf4(one.inputs, one.transposed)}
+    in_fp8 = {one.weight for one in frozen if suits_frozen_fp8(one.inputs, one.outputs, one.transposed, tensor_ranks)}
+
+    def describe(weights: Iterable[Tensor]) -> Params:
+        return tuple(
+            Param(tuple(w.shape), w.requires_grad, split_dims.get(w), w in of_experts, w in in_nf4, w in in_fp8)
+            for w in weights
+        )
+
+    return describe
+
+
+def _split_dims(model: CausalLM, splits: Splits) -> dict[Tensor, int]:
+    tables = [*model.embeddings, *([] if model.config.labels else [model.lm_head])]
+    dims = {table.weight: 0 for table in tables}
+    for sublayer in (one for block in model.blocks for one in block.sublayers if one.is_among(splits)):
+        dims |= {getattr(owner, name): dim for owner, name, dim in sublayer.split_weights()}
+    return dims

@@ -2,11 +2,10 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, Literal
 
 from sapwood._config.parallel_dims import ParallelDims
 from sapwood._config.plan import Plan
@@ -14,31 +13,20 @@ from sapwood._config.schema import Config
 from sapwood._config.values import size_in_bytes
 from sapwood._errors import Refused
 from sapwood._models.causal_lm import CausalLM, Feature
-from sapwood._models.execution import DTYPES
 from sapwood._planner.hardware import Hardware
-from sapwood._planner.memory import ForestLoad, Memory, MemoryModel
+from sapwood._planner.memory import Memory, MemoryModel, weight_copies
 from sapwood._planner.param_stats import ParamStats
-from sapwood._planner.sampling import SamplingLoad, WeightCopies, plan_sampling
+from sapwood._planner.sampling import plan_sampling
+from sapwood._planner.shares import shares_of
+from sapwood._planner.timing import step_seconds
+from sapwood._planner.workload import Workload
 
 _STEPS_THAT_REPAY_COMPILING = 50
 _MLP_CHUNKS = (None, 4096, 512)
 _OFFLOADS = ("none", "activations", "optimizer", "all")
 
-
-@dataclass(frozen=True)
-class Workload:
-    """What the planner needs to know about the data."""
-
-    longest: int  # the most tokens that must share a forest
-    step_tokens: int  # in a large step
-    mean_length: float
-    steps: int | None
-    run_tokens: int | None
-    computed: float = 1.0  # the share of tokens that is left after sharing
-    predicting: float = 1.0  # the largest share of a forest's nodes that have targets
-    sampling: SamplingLoad | None = None  # on all devices together
-    logit_copies: int = 1  # that the objective holds of each chunk
-    other_bytes: Callable[[Plan, ForestLoad], float] = lambda *_: 0  # on a device, for models that don't train
+# Which plans are tried: all; a few without chunks or offloading, to compare layouts; or only the smallest.
+Effort = Literal["all", "few", "smallest"]
 
 
 @dataclass(frozen=True)
@@ -46,10 +34,12 @@ class PlanEstimate:
     """A plan with the memory that it needs, and the memory that there is."""
 
     plan: Plan
-    memory: Memory
+    seconds: float  # of a usual step, before any calibration
+    memory: Memory  # on the fullest rank
+    fullest: int  # which of the pipeline's ranks that is
     host_memory: int  # for each rank
     limit: int | None  # of a device; nothing if the user has lifted it
-    host_limit: int | None  # for each rank
+    host_limit: int  # for each rank
 
     @property
     def between_steps(self) -> int:
@@ -62,65 +52,101 @@ class PlanEstimate:
 
     @property
     def fits(self) -> bool:
-        within_host = self.host_limit is None or self.host_memory <= self.host_limit
-        return self.limit is None or (self.peak <= self.limit and within_host)
+        return self.limit is None or (self.peak <= self.limit and self.host_memory <= self.host_limit)
 
 
-def choose_plan(
-    config: Config, hardware: Hardware, layout: ParallelDims, stats: ParamStats, work: Workload, frugal: bool = False
-) -> PlanEstimate:
-    """The fastest plan that fits, or else the smallest. `frugal` tries only the smallest, to learn if any fits."""
-    is_cpu, asked = hardware.kind == "cpu", config.memory.limit
-    ranks_here = min(layout.devices, hardware.count)
-    limit = hardware.memory // (ranks_here if is_cpu else 1) if asked in ("auto", "none") else size_in_bytes(asked)
-    host_limit = hardware.host_memory and hardware.host_memory // ranks_here
-    most_nodes = min(-(-work.step_tokens // layout.dp_size) + work.longest, work.step_tokens)
-    tried = []
-    for plan in sorted(
-        _candidates(config, hardware, layout, stats.model, work, frugal), key=partial(slowness, hardware)
-    ):
-        nodes = max(min(plan.micro_tokens, most_nodes), work.longest)
-        load = ForestLoad(nodes, work.longest, work.predicting, accumulates=work.step_tokens > nodes)
-        model = MemoryModel(stats, config.optimizer.name, plan, load)
-        memory = model.on_device(hardware.kind)
-        more_logits = (work.logit_copies - 1) * model.logit_chunk()
-        memory = replace(
-            memory, weights=memory.weights + work.other_bytes(plan, load), logits=memory.logits + more_logits
+class PlanChooser:
+    """Among the plans for one layout."""
+
+    def __init__(
+        self, config: Config, hardware: Hardware, layout: ParallelDims, stats: ParamStats, work: Workload
+    ) -> None:
+        self._config, self._hardware, self._stats, self._work = config, hardware, stats, work
+        self._fixed = _fixed_choices(config, hardware, layout, stats, work)
+        ranks_here, asked = min(layout.devices, hardware.per_machine), config.memory.limit
+        own = hardware.memory // (ranks_here if hardware.kind == "cpu" else 1)
+        self._limit = own if asked in ("auto", "none") else size_in_bytes(asked)
+        self._host_limit = hardware.host_memory_with(layout.devices) // ranks_here
+
+    def choose(self, effort: Effort = "all") -> PlanEstimate:
+        """The fastest plan that fits, or else the smallest."""
+        timed = [(self._seconds(plan), plan) for plan in self._candidates(effort)]
+        tried = []
+        for seconds, plan in sorted(timed, key=lambda pair: pair[0]):
+            tried.append(self._estimate(plan, seconds))
+            if tried[-1].fits:
+                break
+        best = tried[-1] if tried[-1].fits else min(tried, key=lambda one: (one.peak > self._limit, one.peak))
+        return replace(best, limit=None) if self._config.memory.limit == "none" else best
+
+    def least_seconds(self) -> float:
+        """Of a step, about, if memory were no object."""
+        return min(map(self._seconds, self._candidates("fastest")))
+
+    def _seconds(self, plan: Plan) -> float:
+        return step_seconds(self._stats, self._hardware, plan, self._work)
+
+    def _estimate(self, plan: Plan, seconds: float) -> PlanEstimate:
+        stats, work, load = self._stats, self._work, self._work.largest_forests(plan)
+        by_rank, on_host, others = {}, 0, work.other_bytes(plan, load)
+        for share in shares_of(stats, plan):
+            model = MemoryModel(stats, self._config.optimizer.name, plan, load, share)
+            own, more_logits = model.on_device(self._hardware.kind), (work.logit_copies - 1) * model.logit_chunk()
+            by_rank[share.rank] = replace(own, weights=own.weights + others, logits=own.logits + more_logits)
+            on_host = max(on_host, model.on_host())
+        fullest = max(by_rank, key=lambda rank: by_rank[rank].total)
+        found = PlanEstimate(plan, seconds, by_rank[fullest], fullest, on_host, self._limit, self._host_limit)
+        if not work.sampling:
+            return found
+        each = work.sampling._replace(replies=-(-work.sampling.replies // plan.layout.devices))
+        room, copies = self._limit - found.between_steps, weight_copies(stats, plan)
+        sampling = plan_sampling(self._config, self._hardware, stats.model, plan.itemsize, each, room, copies)
+        return replace(found, plan=replace(plan, sampling=sampling))
+
+    def _candidates(self, effort: Effort | Literal["fastest"]) -> Iterator[Plan]:
+        """Combinations of the choices that trade speed for memory. Each list runs from fastest to smallest."""
+        config, layout, memory, is_cpu = (
+            self._config,
+            self._fixed.layout,
+            self._config.memory,
+            self._hardware.kind == "cpu",
         )
-        tried.append(PlanEstimate(plan, memory, model.on_host(), limit, host_limit))
-        if work.sampling:
-            tried[-1] = _with_sampling(config, hardware, stats.model, work.sampling, tried[-1], model.weight_copies())
-        if tried[-1].fits:
-            break
-    best = tried[-1] if tried[-1].fits else min(tried, key=lambda one: one.peak)
-    return replace(best, limit=None) if asked == "none" else best
+        offloads_activations = memory.offload in ("activations", "all")
+        if offloads_activations and memory.recompute not in ("auto", "full"):
+            raise Refused(
+                f"memory.offload={memory.offload} moves the inputs that memory.recompute=full keeps. Use that."
+            )
+        sizes = _micro_token_choices(config, is_cpu, layout, self._work)
+        recomputes: Sequence[str] = ("full",) if offloads_activations else ("none", "selective", "full")
+        recomputes = recomputes if memory.recompute == "auto" else [memory.recompute]
+        logit_chunks: Sequence[int] = (512, 128) if is_cpu else (4096, 1024, 256)  # rows at a time
+        keeps: Sequence[bool] = (True, False) if layout.replicas * layout.weight_shards > 1 else (False,)
+        offloads: Sequence[str] = _OFFLOADS if self._hardware.kind in ("cuda", "xpu") else _OFFLOADS[:1]
+        offloads = offloads if memory.offload == "auto" else [memory.offload]
+        chunks: Sequence[int | None] = _MLP_CHUNKS if self._stats.model.supports(Feature.CHUNKED_MLP) else [None]
+        chunks = chunks if memory.mlp_chunk == "auto" else [None if memory.mlp_chunk == "none" else memory.mlp_chunk]
+
+        if effort == "smallest":
+            sizes, recomputes, logit_chunks, keeps = sizes[-1:], recomputes[-1:], logit_chunks[-1:], keeps[-1:]
+        elif effort != "all":
+            sizes, logit_chunks, offloads, chunks = sizes[::-2][::-1], logit_chunks[-2:-1], offloads[:1], chunks[:1]
+        if effort == "fastest":
+            sizes, recomputes, keeps = sorted({sizes[0], sizes[-1]}), recomputes[:1], keeps[:1]
+        for size, recompute, logit_chunk, keep, offload, chunk in itertools.product(
+            sizes, recomputes, logit_chunks, keeps, offloads, chunks
+        ):
+            is_pointless = memory.mlp_chunk == "auto" and chunk and (chunk >= size or recompute == "selective")
+            if (recompute == "full" or offload in ("none", "optimizer")) and not is_pointless:
+                chosen: dict[str, Any] = {"recompute": recompute, "offload": offload, "keep_gathered": keep}
+                yield replace(self._fixed, micro_tokens=size, logit_chunk=logit_chunk, mlp_chunk=chunk, **chosen)
 
 
-def _with_sampling(
-    config: Config, hardware: Hardware, model: CausalLM, load: SamplingLoad, found: PlanEstimate, copies: WeightCopies
-) -> PlanEstimate:
-    plan, room = found.plan, (found.limit or 0) - found.between_steps
-    load = load._replace(replies=-(-load.replies // plan.layout.devices))
-    sampling = plan_sampling(config, hardware, model, DTYPES[plan.dtype].itemsize, load, room, copies)
-    return replace(found, plan=replace(plan, sampling=sampling))
-
-
-def slowness(hardware: Hardware, plan: Plan) -> float:
-    """Rough costs. Only their order matters for a choice."""
-    overhead = 64 if hardware.kind == "cpu" else 256  # tokens' worth, for each forest
-    if plan.layout.weight_shards > 1 and not plan.keep_gathered:
-        overhead *= 4
-    factor = {"none": 1, "selective": 1.08, "full": 1.35}[plan.recompute] * (1 + overhead / plan.micro_tokens)
-    factor *= 1.25 + 64 / plan.mlp_chunk if plan.mlp_chunk else 1
-    factor *= 1 + 16 / plan.logit_chunk
-    return factor * (1.15 if plan.offloads("activations") else 1) * (1.5 if plan.offloads("optimizer") else 1)
-
-
-def _fixed_choices(config: Config, hardware: Hardware, layout: ParallelDims, model: CausalLM, work: Workload) -> Plan:
+def _fixed_choices(config: Config, hardware: Hardware, layout: ParallelDims, stats: ParamStats, work: Workload) -> Plan:
     """Those that don't trade speed for memory."""
-    precision = _precision(config, hardware)
+    model, precision = stats.model, _precision(config, hardware)
     attention = _attention(config, hardware, precision)
     _refuse_what_it_lacks(config, layout, model)
+    _refuse_uneven_division(layout, stats)
     compiles = _compiles(config, hardware, precision, work)
     plan = Plan(
         layout=layout,
@@ -132,6 +158,7 @@ def _fixed_choices(config: Config, hardware: Hardware, layout: ParallelDims, mod
         # Before Ampere a loop over the experts is better than Triton, which uses no tensor cores there.
         grouped_experts=model.config.has_experts and (compiles or hardware.flash),
         fused_recurrence=model.config.has_scans and hardware.flash and precision != "fp32" and bool(find_spec("fla")),
+        usual_length=work.usual_length,
         shares_prefixes=config.batch.share_prefixes,
         trained_dtype=config.optimizer.dtype,
         is_nf4=config.is_quantized,
@@ -153,51 +180,27 @@ def limited_to(model: CausalLM, plan: Plan) -> Plan:
     return plan
 
 
-def _candidates(
-    config: Config, hardware: Hardware, layout: ParallelDims, model: CausalLM, work: Workload, frugal: bool
-) -> Iterator[Plan]:
-    """Every combination of the choices that trade speed for memory. Each list runs from fastest to smallest."""
-    memory, is_cpu = config.memory, hardware.kind == "cpu"
-    fixed = _fixed_choices(config, hardware, layout, model, work)
-    if memory.offload in ("activations", "all") and memory.recompute not in ("auto", "full"):
-        raise Refused(f"memory.offload={memory.offload} moves the inputs that memory.recompute=full keeps. Use that.")
-    smallest_if_frugal: list[Sequence[Any]] = [
-        _micro_token_choices(config, is_cpu, layout, work),
-        ("none", "selective", "full") if memory.recompute == "auto" else [memory.recompute],
-        (512, 128) if is_cpu else (4096, 1024, 256),  # rows of logits at a time
-        (True, False) if config.lora and layout.replicas * layout.weight_shards > 1 else [False],  # keep_gathered
-    ]
-    offloads = _OFFLOADS if hardware.kind in ("cuda", "xpu") else _OFFLOADS[:1]
-    mlp_chunks = _MLP_CHUNKS if model.supports(Feature.CHUNKED_MLP) else _MLP_CHUNKS[:1]
-    choices: list[Sequence[Any]] = [
-        *(choice[-1:] if frugal else choice for choice in smallest_if_frugal),
-        offloads if memory.offload == "auto" else [memory.offload],
-        mlp_chunks if memory.mlp_chunk == "auto" else [None if memory.mlp_chunk == "none" else memory.mlp_chunk],
-    ]
-    for size, recompute, logit_chunk, keep_gathered, offload, chunk in itertools.product(*choices):
-        is_pointless = memory.mlp_chunk == "auto" and chunk is not None and (chunk >= size or recompute == "selective")
-        if (recompute == "full" or offload in ("none", "optimizer")) and not is_pointless:
-            chosen = {"recompute": recompute, "offload": offload, "mlp_chunk": chunk, "keep_gathered": keep_gathered}
-            yield replace(fixed, micro_tokens=size, logit_chunk=logit_chunk, **chosen)
-
-
 def _micro_token_choices(config: Config, is_cpu: bool, layout: ParallelDims, work: Workload) -> list[int]:
-    """From room for the longest example's relatives beside it, down to that example alone."""
+    """From room for the longest example's relatives beside it, down to that example alone.
+
+    A pipeline needs many forests, so there they go down to a usual example, and a longer one stands alone.
+    """
     if config.batch.micro_tokens != "auto":
         return [config.batch.micro_tokens]
     # A CPU gains from more room only if each forest gathers the weights.
     room_on_cpu = 4096 if layout.weight_shards > 1 and not config.lora else 1024
     sizes = [work.longest + (room_on_cpu if is_cpu else 8192 * layout.ranks_per_forest)]
-    while sizes[-1] > max(work.longest, 128):
-        sizes.append(max(sizes[-1] * 3 // 4, work.longest))
+    least = work.usual_length if layout.pipeline > 1 else work.longest
+    while sizes[-1] > max(least, 128):
+        sizes.append(max(sizes[-1] * 3 // 4, least))
     return list(dict.fromkeys(_evened(size, work, layout.dp_size) for size in sizes))
 
 
 def _evened(size: int, work: Workload, dp_size: int) -> int:
     """Examples of one length are dealt evenly, so a forest needs room for no more than its share of them."""
-    if work.mean_length < work.longest:
+    if work.usual_length < work.longest:
         return size
-    examples = math.ceil(work.step_tokens / work.longest / dp_size)
+    examples = math.ceil(work.examples * work.mean_length / work.longest / dp_size)
     forests = math.ceil(examples / (size // work.longest))
     return size if forests == 1 else math.ceil(examples / forests) * work.longest
 
@@ -212,6 +215,7 @@ def _compiles(config: Config, hardware: Hardware, precision: str, work: Workload
 def _refuse_what_it_lacks(config: Config, layout: ParallelDims, model: CausalLM) -> None:
     settings = [
         ("parallel.tensor or parallel.context", layout.ranks_per_forest > 1, Feature.SHARDED_FORESTS),
+        ("parallel.pipeline or parallel.expert", layout.pipeline * layout.expert > 1, Feature.DIVIDED_LAYERS),
         ("compile", config.compile is True, Feature.COMPILATION),
         ("fp8", config.precision.startswith("fp8"), Feature.LOW_BIT_PROJECTIONS),
         ("lora.quantize", config.is_quantized, Feature.LOW_BIT_PROJECTIONS),
@@ -222,6 +226,24 @@ def _refuse_what_it_lacks(config: Config, layout: ParallelDims, model: CausalLM)
     for name, is_asked, feature in settings:
         if is_asked and not model.supports(feature):
             raise Refused(f"{name} can't be used: {model.why_limited()}.")
+
+
+def _refuse_uneven_division(layout: ParallelDims, stats: ParamStats) -> None:
+    config = stats.model.config
+    if layout.stages > len(config.layers) + 1:
+        raise Refused(
+            f"parallel.pipeline and parallel.interleave make {layout.stages} stages, and the model's "
+            f"{len(config.layers)} layers and head can fill only {len(config.layers) + 1}."
+        )
+    if layout.expert == 1:
+        return
+    if not config.has_experts:
+        raise Refused("parallel.expert divides a model's experts, and this model has none.")
+    if config.num_experts % layout.expert:
+        raise Refused(f"parallel.expert must divide the model's {config.num_experts} experts, and is {layout.expert}.")
+    stacks = (one for params in stats.kinds.values() for one in params if one.is_of_experts)
+    if any(one.shape[0] != config.num_experts for one in stacks):
+        raise Refused("parallel.expert needs adapters on all of a layer's experts or on none. Change lora.targets.")
 
 
 def _precision(config: Config, hardware: Hardware) -> str:

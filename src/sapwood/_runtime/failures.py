@@ -11,7 +11,7 @@ from typing import Any
 from sapwood import _files
 from sapwood._errors import SapwoodError, first_line
 
-REPORT = "report.txt"
+REPORT, _STAGES = "report.txt", "stages.json"
 _DEVICE_MEMORY = re.compile(r"(CUDA|HIP|XPU|MPS).{0,20}out of memory|HSA_STATUS_ERROR_OUT_OF_RESOURCES|_ALLOC_FAILED")
 _HOST_MEMORY = re.compile(r"can't allocate memory|Cannot allocate memory|MemoryError|bad_alloc|[Oo]ut of memory")
 _ECHO = re.compile(r"gloo|NCCL|Connection (closed|reset)|Broken pipe|DistNetworkError|DistBackendError")
@@ -43,6 +43,17 @@ def leave_note(folder: Path, rank: int, error: BaseException | None = None, **fa
     _files.write_json(folder / f"rank-{rank}.json", {"rank": rank, "time": time.time(), **facts})
 
 
+def note_stages(folder: Path, pipeline_ranks: int) -> None:
+    if pipeline_ranks > 1:
+        _files.write_json(folder / _STAGES, pipeline_ranks)
+
+
+def name_of(rank: int, folder: Path, ranks: int) -> str:
+    if not (folder / _STAGES).exists():
+        return f"Rank {rank}"
+    return f"Rank {rank} (pipeline stage {rank * _files.read_json(folder / _STAGES) // ranks})"
+
+
 def notes_in(folder: Path) -> list[dict[str, Any]]:
     return sorted(map(_files.read_json, folder.glob("rank-*.json")), key=lambda note: note["time"])
 
@@ -54,14 +65,15 @@ def report(folder: Path, ranks: int, signals: Mapping[int, str] | None = None) -
     failed = [note for note in notes if "cause" in note]
     first = next((note for note in failed if not note.get("echo")), None if silent else next(iter(failed), None))
     if first is not None:
-        who = f"Rank {first['rank']} failed first" if ranks > 1 else "The run failed"
+        who = f"{name_of(first['rank'], folder, ranks)} failed first" if ranks > 1 else "The run failed"
         lines = [first["cause"]] if "hang" in first else [f"{who}, in {first['where']}:", f"  {first['cause']}"]
         advice = "Check that machine. If its work is only slow, raise parallel.timeout." if "hang" in first else ""
         return _finish(folder, lines, advice or _advice(first["cause"]))
     rank = silent[0] if silent else 0
     log, ending = folder / f"rank-{rank}.log", (signals or {}).get(rank)
     words = log.read_text(errors="replace") if log.exists() else ""
-    lines = [f"Rank {rank} failed first: it " + (f"was ended by {ending}." if ending else "ended without a word.")]
+    how = f"was ended by {ending}" if ending else "ended without a word"
+    lines = [f"{name_of(rank, folder, ranks)} failed first: it {how}."]
     if last := next((line for line in words.splitlines() if _advice(line)), None):
         return _finish(folder, [*lines, f"  {last[:300]}"], _advice(last))
     killed = f"If nobody killed it, the kernel did, for want of memory. {_LESS_MEMORY}"

@@ -4,6 +4,7 @@ The ranks talk through files: when it matters, their connections are the thing t
 """
 
 import faulthandler
+import math
 import os
 import shutil
 import sys
@@ -15,22 +16,25 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
+import torch.distributed as dist
+
 from sapwood import _compat, _files
 from sapwood._console import duration
 from sapwood._errors import SapwoodError, first_line
 from sapwood._runtime import failures
 from sapwood._runtime.world import World, launcher_folder
 
+Position = dict[str, dict[str, int]]
 _POLL = 0.25
 _TIME_TO_ANSWER = 4.0
 
 
 @contextmanager
-def watched(world: World, run: Path) -> Iterator[None]:
+def watched(world: World, run: Path, pipeline_ranks: int) -> Iterator[None]:
     """Errors of our own pass through: the ranks have agreed on those."""
     folder = run / "failures" / world.run_on_rank0(lambda: f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
     try:
-        with _Watch(world, folder).running() if world.size > 1 else ExitStack():
+        with _Watch(world, folder, pipeline_ranks).running() if world.size > 1 else ExitStack():
             yield
     except SapwoodError:
         raise
@@ -44,8 +48,8 @@ def watched(world: World, run: Path) -> Iterator[None]:
 
 
 class _Watch:
-    def __init__(self, world: World, folder: Path) -> None:
-        self._world, self._folder = world, folder
+    def __init__(self, world: World, folder: Path, pipeline_ranks: int) -> None:
+        self._world, self._folder, self._pipeline_ranks = world, folder, pipeline_ranks
         self._main, self._over, self._concluding = threading.get_ident(), threading.Event(), threading.Lock()
         self._answered = ""
 
@@ -53,6 +57,8 @@ class _Watch:
     def running(self) -> Iterator[None]:
         world, folder = self._world, self._folder
         folder.mkdir(parents=True, exist_ok=True)
+        if world.rank == 0:
+            failures.note_stages(folder, self._pipeline_ranks)
         if shared := launcher_folder():
             _files.write_json(shared / f"rank-{world.rank}.json", {"pid": os.getpid(), "notes": str(folder)})
         thread = threading.Thread(target=self._keep_watch, daemon=True)
@@ -77,19 +83,23 @@ class _Watch:
         if agreed:
             raise agreed
 
-    def _collectives(self) -> int:
-        """Every rank enters the same collectives in the same order, so a rank with fewer hasn't arrived."""
-        return sum(map(_compat.collectives_entered, self._world.groups))
+    def _position(self) -> Position:
+        """Counts, by group or by rank: those that this rank has reached, and those that it needs others to have."""
+        progress = self._world.progress
+        names = (f"{group.group_name} from {dist.get_global_rank(group, 0)}" for group in progress.groups)
+        entered = dict(zip(names, map(_compat.collectives_entered, progress.groups), strict=False))
+        awaited = {f"ticks of {rank}": tick for rank, tick in progress.awaited.items()}
+        return {"reached": entered | {f"ticks of {self._world.rank}": progress.ticks}, "needs": entered | awaited}
 
     def _keep_watch(self) -> None:
-        entered, since = -1, 0.0
+        position, since = Position(), 0.0
         while not self._over.wait(_POLL):
             self._look_around()
-            if (now := self._collectives()) != entered:
-                entered, since = now, time.monotonic()
+            if (now := self._position()) != position:
+                position, since = now, time.monotonic()
             elif time.monotonic() - since > self._world.timeout:
                 with suppress(OSError):
-                    self._call_the_roll(entered)
+                    self._call_the_roll(position)
                 since = time.monotonic()
 
     def _look_around(self) -> None:
@@ -98,13 +108,13 @@ class _Watch:
         with suppress(OSError):
             if (call := (self._folder / "roll-call").read_text()) != self._answered:
                 self._answered = call
-                answer = {"call": call, "entered": self._collectives(), "where": failures.innermost(self._stack())}
+                answer = {"call": call, **self._position(), "where": failures.innermost(self._stack())}
                 _files.write_json(self._folder / f"answer-{self._world.rank}", answer)
 
     def _stack(self) -> traceback.StackSummary:
         return traceback.extract_stack(sys._current_frames()[self._main])  # noqa: SLF001 (documented, despite its name)
 
-    def _call_the_roll(self, entered: int) -> None:
+    def _call_the_roll(self, position: Position) -> None:
         """Nothing has been sent for the whole timeout. That is a hang only if some rank is behind this one."""
         ranks = range(self._world.size)
         answers: dict[int, dict[str, Any]] = {}
@@ -119,11 +129,12 @@ class _Watch:
             return len(answers) == len(ranks) or self._over.is_set()
 
         _wait_until(all_have_answered)
-        last = min(ranks, key=lambda rank: answers.get(rank, {}).get("entered", -1))
-        if answers.get(last, {}).get("entered", -1) < entered == self._collectives() and not self._over.is_set():
-            where = f"It is in {answers[last]['where']}" if last in answers else "It is frozen, or its machine is gone"
-            late = duration(self._world.timeout)
-            self._conclude(hang=True, cause=f"Rank {last} didn't arrive where the others have waited {late}. {where}.")
+        frozen = [rank for rank in ranks if rank not in answers]
+        last = frozen[0] if frozen else _holding_up(self._world.rank, answers)
+        if last is not None and position == self._position() and not self._over.is_set():
+            where = "It is frozen, or its machine is gone" if frozen else f"It is in {answers[last]['where']}"
+            who, late = failures.name_of(last, self._folder, len(ranks)), duration(self._world.timeout)
+            self._conclude(hang=True, cause=f"{who} didn't arrive where the others have waited {late}. {where}.")
 
     def _conclude(self, error: BaseException | None = None, **facts: object) -> NoReturn:
         """Ends this process at once: a collective may be holding the main thread."""
@@ -143,6 +154,21 @@ class _Watch:
             print(f"Rank {self._world.rank} failed: {first_line(error or second)}", file=sys.stderr, flush=True)
         finally:
             os._exit(1)
+
+
+def _holding_up(rank: int, positions: dict[int, Position]) -> int | None:
+    """Follows who waits for whom, from this rank to one that waits for nobody. Nothing, if that is this rank itself."""
+    chain = [rank]
+    while True:
+        needs = positions[chain[-1]]["needs"]
+        behind = (
+            other
+            for other, position in sorted(positions.items())
+            if any(position["reached"].get(key, math.inf) < count for key, count in needs.items())
+        )
+        if (awaited := next(behind, None)) is None or awaited in chain:
+            return chain[-1] if len(chain) > 1 else None
+        chain.append(awaited)
 
 
 def _wait_until(condition: Callable[[], bool]) -> None:

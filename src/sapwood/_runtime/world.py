@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
@@ -49,6 +50,19 @@ def launcher_folder() -> Path | None:
     return Path(os.environ[LAUNCHER]) if LAUNCHER in os.environ else None
 
 
+@dataclass
+class Progress:
+    """How far this rank has come, in terms that show which rank the others are waiting for."""
+
+    groups: list[Any] = field(default_factory=list)  # that steps use, in which all ranks enter the same collectives
+    ticks: int = 0  # of pipeline schedules, whose messages it has started
+    awaited: dict[int, int] = field(default_factory=dict)  # by rank, the last tick whose messages it has waited for
+
+    def tick(self) -> int:
+        self.ticks += 1
+        return self.ticks
+
+
 class World:
     """All the ranks of a run. One process is a world too, in which nothing is sent.
 
@@ -61,7 +75,7 @@ class World:
         self.rank = int(os.environ["RANK"]) if self.size > 1 else 0
         self.device = torch.device(kind)
         self.patient = self.saving = self._hosts = None
-        self.groups: list[Any] = []  # those that steps use
+        self.progress = Progress()
         if kind in ("cuda", "xpu"):
             self.device = torch.device(kind, int(os.environ.get("LOCAL_RANK", 0)) % torch.accelerator.device_count())
             torch.accelerator.set_device_index(self.device.index)
@@ -75,11 +89,11 @@ class World:
             self.adopt(dist.group.WORLD)
             self.adopt(self._hosts)
 
-    def adopt(self, group: Any) -> None:
+    def adopt(self, group: Any, is_watched: bool = True) -> None:
         """The watch notices a hang first and can say more, so the group's own time limit is only a backstop."""
-        if group not in self.groups:
-            _compat.set_timeout(group, 2 * self.timeout + 60)
-            self.groups.append(group)
+        _compat.set_timeout(group, 2 * self.timeout + 60)
+        if is_watched and group not in self.progress.groups:
+            self.progress.groups.append(group)
 
     def close(self) -> None:
         if self._owns_group:

@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sapwood._parallel.mesh import Mesh, region_of
+from sapwood._parallel.mesh import Mesh
+from sapwood._parallel.parts import region_of
 from sapwood._training.gradients import local_gradients
 
 _FLOOR = 1e-3  # of the whole gradient's norm: a smaller tensor's direction is held to the error allowed one this large
@@ -111,15 +112,17 @@ def compare(
     weights: dict[str, nn.Parameter], loss_scale: float, expected: dict[str, Tensor], mesh: Mesh
 ) -> dict[str, InnerProducts]:
     """Every rank calls it; the first has `expected`, and gets the result. Every copy of every part is compared."""
-    products = {
-        name: InnerProducts.of(torch.zeros(()), tensor) for name, tensor in expected.items()
-    }  # if none is found
-    for name, gradient in local_gradients(weights).items():
-        parts = mesh.world.all_gather_object((region_of(weights[name]), gradient.cpu().float() / loss_scale))
+    products = {name: InnerProducts.of(torch.zeros(()), one) for name, one in expected.items()}  # if none is found
+    gradients = local_gradients(weights)
+    shapes = mesh.world.all_gather_object({name: weights[name].shape for name in gradients})
+    for name, shape in {name: shape for own in shapes for name, shape in own.items()}.items():
+        own = (region_of(weights[name]), gradients[name].cpu().float() / loss_scale) if name in gradients else None
+        parts = list(filter(None, mesh.world.all_gather_object(own)))
         if mesh.world.rank == 0:
-            plain = expected.get(name, torch.zeros(()).expand(weights[name].shape))
+            plain = expected.get(name, torch.zeros(()).expand(shape))
             sums = np.sum([InnerProducts.of(part, plain[region])[:3] for region, part in parts], axis=0)
-            expected_size, error, along = (sums / mesh.copies(weights[name])).tolist()
+            copies = sum(part.numel() for _, part in parts) / plain.numel()
+            expected_size, error, along = (sums / copies).tolist()
             products[name] = InnerProducts(expected_size, error, along, plain.ndim == 1)
     return products
 

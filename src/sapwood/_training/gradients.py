@@ -1,6 +1,6 @@
 """The gradients of the weights that train: this rank's part of each, and what it takes to complete them."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -28,25 +28,35 @@ def sum_over_tensor_ranks(weights: dict[str, nn.Parameter], mesh: Mesh) -> None:
     if mesh.tensor is None:
         return
     partial = [gradient for name, gradient in local_gradients(weights).items() if not is_split(weights[name])]
-    for bucket in _buckets(partial):
-        total = Group(mesh.tensor.get_group()).all_reduce(torch.cat([gradient.flatten() for gradient in bucket]))
+    _sum_over(Group(mesh.tensor.get_group()), partial)
+
+
+def sum_over_ends(tied: dict[str, nn.Parameter], mesh: Mesh) -> None:
+    """A pipeline's first and last stages each have a copy of a tied weight, and their own part of its gradient."""
+    if tied:
+        _sum_over(Group(mesh.ends_group), list(local_gradients(tied).values()))
+
+
+def _sum_over(group: Group, gradients: list[Tensor]) -> None:
+    for bucket in _buckets(gradients):
+        total = group.all_reduce(torch.cat([gradient.flatten() for gradient in bucket]))
         for gradient, summed in zip(bucket, total.split([part.numel() for part in bucket]), strict=True):
             gradient.copy_(summed.view_as(gradient))
 
 
-def squared_norm(weights: dict[str, nn.Parameter], mesh: Mesh) -> Tensor:
-    """This rank's share: summed over all ranks, it is the whole gradient's."""
-    gradients, total = local_gradients(weights), torch.zeros((), device=mesh.world.device)
-    for copies in {mesh.copies(weights[name]) for name in gradients}:
-        alike = [gradient for name, gradient in gradients.items() if mesh.copies(weights[name]) == copies]
-        total += _sum_of_squares(alike) / copies
-    return total
+def squared_norm(weights: dict[str, nn.Parameter], mesh: Mesh, tied: Collection[str] = ()) -> Tensor:
+    """This rank's share: summed over all ranks, it is the whole gradient's. `tied` weights are in two stages."""
+    by_copies: dict[int, list[Tensor]] = {}
+    for name, gradient in local_gradients(weights).items():
+        by_copies.setdefault(mesh.copies(weights[name]) * (2 if name in tied else 1), []).append(gradient)
+    shares = (_sum_of_squares(alike) / copies for copies, alike in by_copies.items())
+    return sum(shares, torch.zeros((), device=mesh.world.device))
 
 
-def gradient_sizes(weights: dict[str, nn.Parameter], device: torch.device) -> Tensor:
-    """[weights] zero where this rank's part of a weight has no gradient at all."""
+def gradient_sizes(weights: dict[str, nn.Parameter], names: Collection[str], device: torch.device) -> Tensor:
+    """[names] zero where this rank has no part of a weight, or no gradient at all for it."""
     gradients, nothing = local_gradients(weights), torch.zeros(1, device=device)
-    return _compat.foreach_norm([gradients.get(name, nothing) for name in weights], 1)
+    return _compat.foreach_norm([gradients.get(name, nothing) for name in names], 1)
 
 
 def _sum_of_squares(tensors: list[Tensor]) -> Tensor:

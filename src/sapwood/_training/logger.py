@@ -7,11 +7,13 @@ from typing import Any
 from sapwood._console import say, size, warn
 from sapwood._data.batches import Batch
 from sapwood._errors import SapwoodError
+from sapwood._forest import Array
 from sapwood._training.runner import StepResult
 
 Writer = Callable[[dict[str, Any]], None]
 _MOST_BAD_STEPS = 3
 _ROWS_NAMED = 32
+_LISTS_OF_LOADS = 100  # in a run
 _SHOWN = ("reward", "entropy", "tool_use")
 
 
@@ -37,12 +39,20 @@ class Logger:
             return
         self._bad_steps = 0
         if batch.step % self._every == 0 or batch.step == self._total:
-            self.write(entry)
+            self.write(entry | self._about_experts(batch.step, result.expert_loads))
             speed = f"{reading['tokens_per_second_per_device']:,.0f} tokens/s"
             speed += f"  MFU {reading['mfu']:.0%}" if reading["mfu"] else ""
             shown = result.metrics | {name: batch.metrics[name] for name in _SHOWN if name in batch.metrics}
             metrics = f"{_listed(shown)}  {speed}  {size(reading['peak_memory_bytes'])}"
             self._show(batch.step, f"step {batch.step}/{self._total}  {metrics}")
+
+    def _about_experts(self, step: int, loads: Array | None) -> dict[str, Any]:
+        """A large model has thousands of experts, so only some entries list them."""
+        if loads is None:
+            return {}
+        imbalance = {"expert_imbalance": float((loads.max(1) / loads.mean(1).clip(1e-9)).max())}
+        stride = self._every * -(-self._total // (self._every * _LISTS_OF_LOADS))
+        return imbalance | ({"expert_load": loads.tolist()} if step % stride == 0 or step == self._total else {})
 
     def skipped(self, batch: Batch) -> None:
         self.write({"step": batch.step, "loss": None, "skipped": "asked"})

@@ -22,7 +22,7 @@ class _BlockClock:
     def __init__(self, runner: ModelRunner) -> None:
         self._device = runner.mesh.world.device
         self._marks: list[Any] = []
-        for block in runner.model.blocks:
+        for block in (block for stage in runner.pipeline.models for block in stage.blocks):
             block.register_forward_pre_hook(self._mark)
             block.register_forward_hook(self._mark, prepend=True)
 
@@ -59,7 +59,7 @@ class Meter:
 
     def read(self, batch: Batch, forests: list[Forest], may_be_short: bool) -> dict[str, Any]:
         """Every rank calls it. A device may still be updating the weights, which then counts in the next step."""
-        world, sharing = self._world, self._layout.ranks_per_forest
+        world, sharing = self._world, self._layout.ranks_per_forest * self._layout.pipeline
         times, flops, nodes, memory, busy = world.all_gather_scalars(
             time.perf_counter() - self._started,
             sum(map(self._flops.of_forest, forests)) / sharing,
@@ -91,13 +91,19 @@ class Meter:
     def _name_stragglers(self, busy: list[float], flops: list[float]) -> None:
         """A rank that takes longer both in all and for each FLOP, step after step."""
         paces = [seconds / max(work, 1) for seconds, work in zip(busy, flops, strict=True)]
-        usual, usual_pace = statistics.median_low(busy), statistics.median_low(paces)
-        for rank, (seconds, pace) in enumerate(zip(busy, paces, strict=True)):
+        usuals, usual_paces = (self._medians_by_stage(values) for values in (busy, paces))
+        for rank, (seconds, pace, usual, usual_pace) in enumerate(zip(busy, paces, usuals, usual_paces, strict=True)):
             if self._slow_steps[rank] < _STEPS_SLOWER:
                 is_slow = seconds > _SLOWER * usual + _LEAST_LAG and pace > _SLOWER * usual_pace
                 self._slow_steps[rank] = self._slow_steps[rank] + 1 if is_slow else 0
                 if self._slow_steps[rank] == _STEPS_SLOWER:
                     warn(f"rank {rank} is a straggler: it computes {pace / usual_pace:.1f} times slower than the rest.")
+
+    def _medians_by_stage(self, values: list[float]) -> list[float]:
+        """For each rank, the median among those that have the same layers."""
+        size = self._layout.ranks_per_stage
+        medians = [statistics.median_low(values[start : start + size]) for start in range(0, len(values), size)]
+        return [median for median in medians for _ in range(size)]
 
     def _warn_of_idling(self, batch: Batch, nodes: list[float]) -> None:
         if not self._warned_of_idling and (idle := nodes.count(0)):

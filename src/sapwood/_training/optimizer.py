@@ -15,7 +15,8 @@ from sapwood._errors import Refused
 from sapwood._hashing import seed_of
 from sapwood._kernels.matmul import local
 from sapwood._models.sources import TensorSource
-from sapwood._parallel.mesh import Mesh, region_of
+from sapwood._parallel.mesh import Mesh
+from sapwood._parallel.parts import gathered, region_of
 from sapwood._planner.memory import UPCAST_AT_A_TIME
 from sapwood._training.gradients import clear_gradients, local_gradients
 from sapwood._training.moments import EightBitMoment, Moment, eight_bit_block, store
@@ -75,15 +76,14 @@ class Optimizer:
         self.updates += 1
 
     def _muon(self, name: str, gradient: Tensor, lr: float) -> None:
-        """Every rank puts the whole matrix together, and keeps its own part of the update."""
+        """Each rank that holds some of a matrix puts all of it together, and keeps its own part of the update."""
         weight, moment, beta = self.weights[name], self._moments[name]["momentum"], self.settings.betas[0]
         momentum = moment.read(slice(None)).lerp_(gradient, 1 - beta)
         moment.write(slice(None), momentum)
-        whole = gradient.new_zeros(weight.shape)
-        whole[self._regions[name]] = gradient.lerp(momentum, beta)
-        if self._mesh.world.size > 1:
-            torch.distributed.all_reduce(whole)  # copies only scale it, which changes no direction
-        local(weight).mul_(1 - lr * self.settings.weight_decay).sub_(direction(whole)[self._regions[name]], alpha=lr)
+        matrices = gathered(gradient.lerp(momentum, beta), like=weight, from_dim=weight.ndim - 2)
+        rows, columns = self._regions[name][-2:]
+        update = direction(matrices)[..., rows, columns]
+        local(weight).mul_(1 - lr * self.settings.weight_decay).sub_(update, alpha=lr)
 
     def _in_fp32(self, name: str, gradient: Tensor, rows: slice) -> tuple[Tensor, ...]:
         """The weight, its gradient and Adam's moments in fp32 on the device: themselves, where they already are."""

@@ -11,7 +11,7 @@ from sapwood._config.plan import Plan
 from sapwood._forest import Forest
 from sapwood._kernels.compiling import Compiler
 from sapwood._kernels.matmul import local
-from sapwood._models.execution import DTYPES
+from sapwood._models.execution import DTYPES, Stage
 from sapwood._models.probe import ProbeWeights, probe_layers
 from sapwood._models.spec import ModelSpec
 from sapwood._parallel.mesh import Mesh
@@ -25,7 +25,7 @@ def run_probe(spec: ModelSpec, plan: Plan, mesh: Mesh, on_compiler_failure: Call
     """This rank's part of the output and of each gradient."""
     device, compiler = mesh.world.device, Compiler(on_compiler_failure)
     weights = ProbeWeights(spec.meta_model, device, DTYPES[plan.dtype])
-    probe, sharding = parallelize(spec, weights, plan, mesh, compiler, probe_layers(spec.meta_model))
+    probe, sharding = parallelize(spec, weights, plan, mesh, compiler, Stage(tuple(probe_layers(spec.meta_model))))
     dropout_seed = 0 if spec.lora and spec.lora.dropout else None
     nodes = max(min(plan.micro_tokens, _NODES_ON_CPU if device.type == "cpu" else _NODES_ON_GPU), _NODES_ON_CPU)
     outputs = []
@@ -33,7 +33,7 @@ def run_probe(spec: ModelSpec, plan: Plan, mesh: Mesh, on_compiler_failure: Call
         forest = _forest(nodes, probe.config.vocab_size, branches=is_second and plan.shares_prefixes)
         forest = replace(forest, target_tokens=forest.target_tokens % (probe.config.labels or probe.config.vocab_size))
         padded = forest.padded(replace(plan, attention="flash").rounded(len(forest)))  # alike under every plan
-        sharding.before_forest(last=is_second)
+        sharding.before_backward(is_last=is_second)
         log_probs, loss, balance = probe(probe.prepare_inputs(padded, dropout_seed), None if is_second else 1.0)
         loss = -log_probs.sum() if is_second else loss
         if loss.requires_grad:

@@ -10,6 +10,7 @@ from itertools import chain, compress, repeat
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from sapwood._config.plan import Plan, SamplingPlan
 from sapwood._config.schema import Config
@@ -20,17 +21,18 @@ from sapwood._data.packer import ForestPacker
 from sapwood._forest import Array, Forest
 from sapwood._hashing import seed_of
 from sapwood._kernels.compiling import Compiler
-from sapwood._models.balance import move_biases
 from sapwood._models.causal_lm import CausalLM, ModelInputs
+from sapwood._models.loading import ties_in
 from sapwood._models.sources import TensorSource
 from sapwood._models.spec import ModelSpec
 from sapwood._objectives.base import Objective, places_of_targets, sum_by_sequence
 from sapwood._parallel.mesh import Mesh
-from sapwood._parallel.parallelize import parallelize
+from sapwood._parallel.pipeline import Pipeline
 from sapwood._parallel.whole import whole_model
 from sapwood._runtime.device import set_up_allocator
 from sapwood._runtime.failures import is_out_of_memory
 from sapwood._training import gradients
+from sapwood._training.loads import ExpertLoads
 from sapwood._training.selfcheck import proven
 
 _SHRINKAGES = 7 / 8, 3 / 4, 1 / 2  # of a step's forests, each time that memory runs out; the last repeats
@@ -58,6 +60,7 @@ class StepResult:
     forests: list[Forest]
     loss_scale: float = 1.0  # that the gradient carries
     reached: frozenset[str] = frozenset()  # if they were asked for: the weights whose gradient isn't all zero
+    expert_loads: Array | None = None  # [layers with experts, experts] the tokens that each got, if they are counted
 
     @property
     def is_finite(self) -> bool:
@@ -73,8 +76,14 @@ class ModelRunner:
         self.mesh, self.plan, self.flops = mesh, proven(spec, config, plan, mesh), spec.meta_model.flops()
         self._spec = spec
         compiler = Compiler(lambda cause: warn(f"torch.compile failed, so the run goes on without it: {cause}"))
-        self.model, self._sharding = parallelize(spec, weights, self.plan, mesh, compiler)
-        self.weights = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+        self.pipeline = Pipeline.build(spec, weights, self.plan, mesh, compiler)
+        self.model = self.pipeline.models[-1]  # in a pipeline, only this rank's last stage of it
+        held = (pair for stage in self.pipeline.models for pair in stage.named_parameters())
+        self.weights = {name: weight for name, weight in held if weight.requires_grad}
+        tied = set(ties_in(spec.meta_model).values()) if plan.layout.pipeline > 1 else ()
+        self._tied = {name: weight for name, weight in self.weights.items() if name in tied}
+        self._loads = ExpertLoads(self.pipeline)
+        self._metric_names: dict[Objective, list[str]] = {}
         self.loss_scale = LossScale() if plan.precision == "fp16" else None
         budget = plan.micro_tokens if self._can_pack() else 1
         self.packer = ForestPacker(budget, plan.shares_prefixes, mesh.dp_rank, plan.layout.dp_size, self.flops.key_cost)
@@ -82,8 +91,9 @@ class ModelRunner:
         self._prefetched: tuple[list[Example], ForestPacker, list[ModelInputs]] | None = None  # and what cut them
 
     def _can_pack(self) -> bool:
-        with self._inferring():
+        with torch.no_grad():
             can_pack = self.model.check_packing(lambda own: all(self.mesh.world.all_gather_object(own)))
+        self.pipeline.release()
         if not can_pack:
             say("This model's packed sequences would see each other, so each runs on its own.")
         return can_pack
@@ -151,81 +161,96 @@ class ModelRunner:
     def _accumulate(
         self, objective: Objective, batch: Batch, forests: list[ModelInputs], loss_scale: float, find_reached: bool
     ) -> StepResult:
-        scale, sums = loss_scale / objective.normalizer(batch), []
-        self.model.expert_loads.clear()
-        for inputs in forests:
-            self._sharding.before_forest(last=inputs is forests[-1])
-            loss, metrics = objective.loss(self.model, inputs, batch, scale)
-            loss.backward()
-            sums.append(torch.stack(list(metrics.values())))
-            del loss  # a compiled graph holds some activations until it is gone
+        self._loads.clear()
+        names, sums = self._losses(objective, batch, forests, loss_scale / objective.normalizer(batch))
         gradients.sum_over_tensor_ranks(self.weights, self.mesh)
+        gradients.sum_over_ends(self._tied, self.mesh)
+        loads = self._loads.complete()
 
-        own = [gradients.squared_norm(self.weights, self.mesh)[None], torch.stack(sums).sum(0)]
-        if find_reached:
-            own.append(gradients.gradient_sizes(self.weights, self.mesh.world.device))
+        own = [gradients.squared_norm(self.weights, self.mesh, self._tied)[None], sums]
+        trained = self._spec.trainable_shapes if find_reached else {}
+        if trained:
+            own.append(gradients.gradient_sizes(self.weights, trained, self.mesh.world.device))
         squared_norm, *totals = self.mesh.world.all_reduce_to_host(torch.cat(own))  # the step's one wait for the device
         return StepResult(
-            metrics={name: total / loss_scale for name, total in zip(metrics, totals, strict=False)},
+            metrics={name: total / loss_scale for name, total in zip(names, totals, strict=False)},
             grad_norm=math.sqrt(squared_norm) / loss_scale,
             forests=[inputs.forest for inputs in forests],
             loss_scale=loss_scale,
-            reached=frozenset(compress(self.weights, totals[len(metrics) :])),
+            reached=frozenset(compress(trained, totals[len(names) :])),
+            expert_loads=None if loads is None else loads.numpy(),
         )
 
-    def balance_experts(self) -> None:
-        """After an update, by the loads of the step's forests on all ranks."""
-        if not self.model.expert_loads:
-            return
-        loads = torch.stack(self.model.expert_loads).sum(0)
-        if self.mesh.world.size > 1:
-            torch.distributed.all_reduce(loads)
-        move_biases(self.model.balancing_biases.values(), loads, self.model.load_balance)
+    def _losses(
+        self, objective: Objective, batch: Batch, forests: list[ModelInputs], scale: float
+    ) -> tuple[list[str], Tensor]:
+        """Runs the forests, backward too if gradients are enabled. Gives the metrics' names, and this rank's sums."""
+        found: list[dict[str, Tensor]] = []
 
-    @contextmanager
-    def _inferring(self) -> Iterator[None]:
-        try:
-            with torch.no_grad():
-                yield
-        finally:
-            self._sharding.release()
+        def finish(model: CausalLM, inputs: ModelInputs) -> Tensor:
+            loss, metrics = objective.loss(model, inputs, batch, scale)
+            found.append(metrics)
+            return loss
+
+        self.pipeline.run(forests, finish, objective.frozen.pipeline if objective.has_teacher else None)
+        names = list(found[0]) if found else []
+        if self.plan.layout.pipeline > 1:  # only the last stage meets them
+            if objective not in self._metric_names:
+                self._metric_names[objective] = self.mesh.world.all_gather_object(names)[-1]
+            names = self._metric_names[objective]
+        if not found:
+            return names, torch.zeros(len(names), device=self.mesh.world.device)
+        return names, torch.stack([torch.stack(list(metrics.values())) for metrics in found]).sum(0)
+
+    def balance_experts(self) -> None:
+        """After an update."""
+        self._loads.move_biases()
+
+    @property
+    def balancing_biases(self) -> dict[str, Tensor]:
+        return {name: bias for stage in self.pipeline.models for name, bias in stage.balancing_biases.items()}
 
     @contextmanager
     def sampling(self, plan: SamplingPlan | None = None) -> Iterator[tuple[CausalLM, SamplingPlan]]:
         """A whole model on this device, with the weights as they are now, and the plan for it."""
         plan = plan or self.plan.sampling
         assert plan is not None
-        with whole_model(self._spec, self.model, self.mesh.world, plan.holds_weights) as model:
+        with whole_model(self._spec, self.pipeline, plan.holds_weights) as model:
             yield model, plan
 
+    @torch.no_grad()
     def score(self, batch: Batch) -> Array:
         """[sequences] the log-prob of each sequence's targets."""
         found = np.zeros(len(batch.sequence_targets), np.float32)
-        with self._inferring():
-            for inputs in self.prepare_inputs(batch):
-                sums = sum_by_sequence(self.model, inputs.forest, self.model(inputs).log_probs)
-                found[np.sort(inputs.forest.sequence_ids)] = sums.cpu().numpy()
+
+        def finish(model: CausalLM, inputs: ModelInputs) -> None:
+            sums = sum_by_sequence(model, inputs.forest, model(inputs).log_probs)
+            found[np.sort(inputs.forest.sequence_ids)] = sums.cpu().numpy()
+
+        self.pipeline.run(self.prepare_inputs(batch), finish)
         return self._summed_over_ranks(found)
 
+    @torch.no_grad()
     def target_log_probs(self, batch: Batch) -> Array:
         """[targets] in the batch's order."""
         found = np.zeros(batch.targets, np.float32)
-        with self._inferring():
-            for inputs in self.prepare_inputs(batch):
-                found[places_of_targets(inputs.forest, batch)] = self.model(inputs).log_probs.cpu().numpy()
+
+        def finish(model: CausalLM, inputs: ModelInputs) -> None:
+            found[places_of_targets(inputs.forest, batch)] = model(inputs).log_probs.cpu().numpy()
+
+        self.pipeline.run(self.prepare_inputs(batch), finish)
         return self._summed_over_ranks(found)
 
     def _summed_over_ranks(self, found: Array) -> Array:
         own = found if self.mesh.tensor_rank == 0 else np.zeros_like(found)  # tensor ranks all score the same targets
         return np.sum(self.mesh.world.all_gather_object(own), axis=0)
 
+    @torch.no_grad()
     def evaluate(self, objective: Objective, batches: Iterable[Batch]) -> tuple[dict[str, float], int]:
         """The objective's metrics over at least one batch, and the normalizer that they are means over."""
         sums, normalizer = torch.zeros(1, dtype=torch.float64), 0
-        with self._inferring():
-            for batch in map(objective.prepare, batches):
-                metrics = [objective.loss(self.model, one, batch, 1.0).metrics for one in self.prepare_inputs(batch)]
-                sums = sums + torch.stack([torch.stack(list(one.values())) for one in metrics]).sum(0).cpu()
-                normalizer += objective.normalizer(batch)
+        for batch in map(objective.prepare, batches):
+            names, own = self._losses(objective, batch, self.prepare_inputs(batch), 1.0)
+            sums, normalizer = sums + own.cpu(), normalizer + objective.normalizer(batch)
         totals = map(sum, self.mesh.world.all_gather_scalars(*sums.tolist()))
-        return {name: total / normalizer for name, total in zip(metrics[0], totals, strict=True)}, normalizer
+        return {name: total / normalizer for name, total in zip(names, totals, strict=True)}, normalizer

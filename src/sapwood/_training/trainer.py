@@ -107,7 +107,7 @@ class Trainer:
         return int(signal)
 
     def _moved_buffers(self) -> dict[str, Part]:
-        biases = self.runner.model.balancing_biases
+        biases = self.runner.balancing_biases
         return {name: Part(bias, (slice(0, len(bias)),), tuple(bias.shape)) for name, bias in biases.items()}
 
     def _state_dict(self, batch: Batch) -> dict[str, Any]:
