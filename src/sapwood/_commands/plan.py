@@ -130,7 +130,7 @@ class Planner:
 
         def fits(*overrides: str) -> bool:
             changed = load([config.model_dump(mode="json", by_alias=True), {"parallel.devices": devices}, *overrides])
-            return self._chooser(changed, layout_for(changed, self._hardware)).choose("smallest").fits
+            return self._chooser(changed, layout_for(changed, self._hardware)).smallest().fits
 
         other_layout = [advice.Suggestion(("parallel.layout=auto",), False)] if self.layouts else []
         return other_layout + advice.suggestions(config, self.hardware, devices, self.work.longest, fits)

@@ -1,6 +1,8 @@
 """Weighs the ways to divide a run among its devices."""
 
+import heapq
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
@@ -12,28 +14,31 @@ from sapwood._planner.hardware import Hardware
 from sapwood._planner.planner import PlanChooser, PlanEstimate
 from sapwood._planner.workload import Workload
 
-LISTED = 5
-_FINALISTS = 8
+_LISTED = 5
+_FINALISTS = 6
 _MOST_PIPELINE_RANKS = 64
 
 
 def best_layouts(layouts: Iterable[ParallelDims], chooser: Callable[[ParallelDims], PlanChooser]) -> list[PlanEstimate]:
-    """The few fastest that fit, in order. `chooser` refuses a layout that the run can't have."""
-    choosers = []
-    for layout in layouts:
-        with suppress(Refused):
-            choosers.append(chooser(layout))
-    bounded = sorted(((one.least_seconds(), one) for one in choosers), key=lambda pair: pair[0])
+    """The few fastest that fit, in order. `chooser` refuses a layout that the run can't have.
 
-    found: list[tuple[float, PlanChooser]] = []
-    for least, one in bounded:
-        if len(found) == _FINALISTS and least >= found[-1][0]:
-            break
-        if (smallest := one.choose("smallest")).fits:
-            usual = one.choose("few")
-            found.append((usual.seconds if usual.fits else smallest.seconds, one))
-            found = sorted(found, key=lambda pair: pair[0])[:_FINALISTS]
-    return sorted((one.choose() for _, one in found), key=lambda one: one.seconds)[:LISTED]
+    Only the layout that seems fastest is ever looked at more closely, so most of the thousands cost one estimate.
+    """
+    queue = []
+    for order, layout in enumerate(layouts):
+        with suppress(Refused):
+            bounds = (one := chooser(layout)).ever_closer_seconds()
+            queue.append((next(bounds), order, bounds, one))
+    heapq.heapify(queue)
+
+    finalists: list[PlanChooser] = []
+    while queue and len(finalists) < _FINALISTS:
+        _, order, bounds, one = heapq.heappop(queue)
+        if (closer := next(bounds, None)) is None:
+            finalists.append(one)
+        elif closer < math.inf:
+            heapq.heappush(queue, (closer, order, bounds, one))
+    return sorted((one.choose() for one in finalists), key=lambda one: one.seconds)[:_LISTED]
 
 
 def layouts_to_weigh(
@@ -49,19 +54,19 @@ def layouts_to_weigh(
         return range(1, most + 1)
 
     least_context = 512 if hardware.kind == "cpu" else 4096  # tokens on a rank; with fewer, its matmuls are too small
-    for pipeline in sizes("pipeline", up_to(_MOST_PIPELINE_RANKS), devices):
-        for tensor in sizes("tensor", up_to(hardware.per_machine), devices // pipeline):
-            for context in sizes("context", up_to(work.longest // least_context), devices // pipeline // tensor):
-                data = devices // (pipeline * tensor * context)
-                # Sharding over all ranks, over a machine's or eight machines', or not at all.
-                spans = (machines * hardware.per_machine // (tensor * context) for machines in (1, 8))
-                for replicas in sizes(
-                    "replicas", (data // shards for shards in (1, *spans) if 0 < shards <= data), data
-                ):
-                    experts = sizes("expert", up_to(model.num_experts), devices // (pipeline * replicas))
-                    stages = [given["interleave"]] if "interleave" in given else (1, 2, 4)
-                    for expert, interleave in itertools.product(experts, stages):
-                        if pipeline > 1 or interleave == 1:
-                            yield ParallelDims(
-                                replicas, data // replicas, context, tensor, pipeline, expert, interleave
-                            )
+    expert_counts = [count for count in up_to(model.num_experts) if model.num_experts % count == 0]
+    interleaves = [given["interleave"]] if "interleave" in given else (1, 2, 4)
+    pipelines = sizes("pipeline", up_to(_MOST_PIPELINE_RANKS), devices)
+    tensors = sizes("tensor", up_to(hardware.per_machine), devices)
+    contexts = sizes("context", (2**power for power in range(7) if work.longest >> power >= least_context), devices)
+    for pipeline, tensor, context in itertools.product(pipelines, tensors, contexts):
+        data, left_over = divmod(devices, pipeline * tensor * context)
+        if left_over:
+            continue
+        # The weights are sharded over all ranks, or eight machines', or one's, or not at all.
+        shards = [1, *(machines * hardware.per_machine // (tensor * context) for machines in (1, 8))]
+        for replicas in sizes("replicas", (data // count for count in shards if 0 < count <= data), data):
+            experts = sizes("expert", expert_counts, devices // (pipeline * replicas))
+            for expert, interleave in itertools.product(experts, interleaves):
+                if pipeline > 1 or interleave == 1:
+                    yield ParallelDims(replicas, data // replicas, context, tensor, pipeline, expert, interleave)

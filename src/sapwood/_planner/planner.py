@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 from sapwood._config.parallel_dims import ParallelDims
 from sapwood._config.plan import Plan
@@ -25,8 +25,19 @@ _STEPS_THAT_REPAY_COMPILING = 50
 _MLP_CHUNKS = (None, 4096, 512)
 _OFFLOADS = ("none", "activations", "optimizer", "all")
 
-# Which plans are tried: all; a few without chunks or offloading, to compare layouts; or only the smallest.
-Effort = Literal["all", "few", "smallest"]
+
+class _Options(NamedTuple):
+    """The choices that trade speed for memory, under the plan's names. Each runs from fastest to smallest."""
+
+    micro_tokens: Sequence[int]
+    recompute: Sequence[str]
+    keep_gathered: Sequence[bool]
+    logit_chunk: Sequence[int]
+    offload: Sequence[str]
+    mlp_chunk: Sequence[int | None]
+
+    def only(self, **places: int) -> "_Options":
+        return self._replace(**{name: [getattr(self, name)[place]] for name, place in places.items()})
 
 
 @dataclass(frozen=True)
@@ -63,25 +74,55 @@ class PlanChooser:
     ) -> None:
         self._config, self._hardware, self._stats, self._work = config, hardware, stats, work
         self._fixed = _fixed_choices(config, hardware, layout, stats, work)
+        self._options = _options(config, hardware, layout, stats.model, work)
         ranks_here, asked = min(layout.devices, hardware.per_machine), config.memory.limit
         own = hardware.memory // (ranks_here if hardware.kind == "cpu" else 1)
         self._limit = own if asked in ("auto", "none") else size_in_bytes(asked)
         self._host_limit = hardware.host_memory_with(layout.devices) // ranks_here
 
-    def choose(self, effort: Effort = "all") -> PlanEstimate:
+    def choose(self) -> PlanEstimate:
         """The fastest plan that fits, or else the smallest."""
-        timed = [(self._seconds(plan), plan) for plan in self._candidates(effort)]
-        tried = []
+        return self._best(self._options)
+
+    def smallest(self) -> PlanEstimate:
+        return self._best(self._frugal)
+
+    @property
+    def _frugal(self) -> _Options:
+        return self._options.only(micro_tokens=-1, recompute=-1, keep_gathered=-1, logit_chunk=-1)
+
+    def ever_closer_seconds(self) -> Iterator[float]:
+        """Lower bounds on a step's time, or nearly. Each is dearer to find; the last is infinite if no plan fits."""
+        usual = self._options.only(logit_chunk=-2, offload=0, mlp_chunk=0)
+        sizes = usual.micro_tokens
+
+        def at_best(recompute: str, keep_gathered: bool) -> float:
+            size = sizes[-1] if keep_gathered and self._fixed.layout.pipeline > 1 else sizes[0]
+            (plan,) = self._plans(
+                usual._replace(micro_tokens=[size], recompute=[recompute], keep_gathered=[keep_gathered])
+            )
+            return self._seconds(plan)
+
+        yield at_best(usual.recompute[0], usual.keep_gathered[0])
+        *faster, leanest = self._plans(usual.only(micro_tokens=-1))
+        if self._estimate(leanest, 0).fits:
+            first = next((plan for plan in faster if self._estimate(plan, 0).fits), leanest)
+            yield at_best(first.recompute, first.keep_gathered)
+            yield self._best(usual._replace(micro_tokens=sizes[::-2])).seconds
+            return
+        yield self._seconds(leanest)
+        *_, least = self._plans(self._frugal)
+        could_fit = self._estimate(least, 0).peak <= self._limit
+        yield smallest.seconds if could_fit and (smallest := self.smallest()).fits else math.inf
+
+    def _best(self, options: _Options) -> PlanEstimate:
+        timed, tried = [(self._seconds(plan), plan) for plan in self._plans(options)], []
         for seconds, plan in sorted(timed, key=lambda pair: pair[0]):
             tried.append(self._estimate(plan, seconds))
             if tried[-1].fits:
                 break
         best = tried[-1] if tried[-1].fits else min(tried, key=lambda one: (one.peak > self._limit, one.peak))
         return replace(best, limit=None) if self._config.memory.limit == "none" else best
-
-    def least_seconds(self) -> float:
-        """Of a step, about, if memory were no object."""
-        return min(map(self._seconds, self._candidates("fastest")))
 
     def _seconds(self, plan: Plan) -> float:
         return step_seconds(self._stats, self._hardware, plan, self._work)
@@ -103,42 +144,32 @@ class PlanChooser:
         sampling = plan_sampling(self._config, self._hardware, stats.model, plan.itemsize, each, room, copies)
         return replace(found, plan=replace(plan, sampling=sampling))
 
-    def _candidates(self, effort: Effort | Literal["fastest"]) -> Iterator[Plan]:
-        """Combinations of the choices that trade speed for memory. Each list runs from fastest to smallest."""
-        config, layout, memory, is_cpu = (
-            self._config,
-            self._fixed.layout,
-            self._config.memory,
-            self._hardware.kind == "cpu",
-        )
-        offloads_activations = memory.offload in ("activations", "all")
-        if offloads_activations and memory.recompute not in ("auto", "full"):
-            raise Refused(
-                f"memory.offload={memory.offload} moves the inputs that memory.recompute=full keeps. Use that."
-            )
-        sizes = _micro_token_choices(config, is_cpu, layout, self._work)
-        recomputes: Sequence[str] = ("full",) if offloads_activations else ("none", "selective", "full")
-        recomputes = recomputes if memory.recompute == "auto" else [memory.recompute]
-        logit_chunks: Sequence[int] = (512, 128) if is_cpu else (4096, 1024, 256)  # rows at a time
-        keeps: Sequence[bool] = (True, False) if layout.replicas * layout.weight_shards > 1 else (False,)
-        offloads: Sequence[str] = _OFFLOADS if self._hardware.kind in ("cuda", "xpu") else _OFFLOADS[:1]
-        offloads = offloads if memory.offload == "auto" else [memory.offload]
-        chunks: Sequence[int | None] = _MLP_CHUNKS if self._stats.model.supports(Feature.CHUNKED_MLP) else [None]
-        chunks = chunks if memory.mlp_chunk == "auto" else [None if memory.mlp_chunk == "none" else memory.mlp_chunk]
-
-        if effort == "smallest":
-            sizes, recomputes, logit_chunks, keeps = sizes[-1:], recomputes[-1:], logit_chunks[-1:], keeps[-1:]
-        elif effort != "all":
-            sizes, logit_chunks, offloads, chunks = sizes[::-2][::-1], logit_chunks[-2:-1], offloads[:1], chunks[:1]
-        if effort == "fastest":
-            sizes, recomputes, keeps = sorted({sizes[0], sizes[-1]}), recomputes[:1], keeps[:1]
-        for size, recompute, logit_chunk, keep, offload, chunk in itertools.product(
-            sizes, recomputes, logit_chunks, keeps, offloads, chunks
-        ):
-            is_pointless = memory.mlp_chunk == "auto" and chunk and (chunk >= size or recompute == "selective")
+    def _plans(self, options: _Options) -> Iterator[Plan]:
+        chooses_chunk = self._config.memory.mlp_chunk == "auto"
+        for values in itertools.product(*options):
+            size, recompute, _, _, offload, chunk = values
+            is_pointless = chooses_chunk and chunk and (chunk >= size or recompute == "selective")
             if (recompute == "full" or offload in ("none", "optimizer")) and not is_pointless:
-                chosen: dict[str, Any] = {"recompute": recompute, "offload": offload, "keep_gathered": keep}
-                yield replace(self._fixed, micro_tokens=size, logit_chunk=logit_chunk, mlp_chunk=chunk, **chosen)
+                chosen: dict[str, Any] = dict(zip(options._fields, values, strict=True))
+                yield replace(self._fixed, **chosen)
+
+
+def _options(config: Config, hardware: Hardware, layout: ParallelDims, model: CausalLM, work: Workload) -> _Options:
+    memory, is_cpu = config.memory, hardware.kind == "cpu"
+    offloads_activations = memory.offload in ("activations", "all")
+    if offloads_activations and memory.recompute not in ("auto", "full"):
+        raise Refused(f"memory.offload={memory.offload} moves the inputs that memory.recompute=full keeps. Use that.")
+    recomputes = ("full",) if offloads_activations else ("none", "selective", "full")
+    offloads = _OFFLOADS if hardware.kind in ("cuda", "xpu") else _OFFLOADS[:1]
+    chunks = _MLP_CHUNKS if model.supports(Feature.CHUNKED_MLP) else _MLP_CHUNKS[:1]
+    return _Options(
+        micro_tokens=_micro_token_choices(config, is_cpu, layout, work),
+        recompute=recomputes if memory.recompute == "auto" else [memory.recompute],
+        keep_gathered=(True, False) if layout.replicas * layout.weight_shards > 1 else (False,),
+        logit_chunk=(512, 128) if is_cpu else (4096, 1024, 256),  # rows at a time
+        offload=offloads if memory.offload == "auto" else [memory.offload],
+        mlp_chunk=chunks if memory.mlp_chunk == "auto" else [None if memory.mlp_chunk == "none" else memory.mlp_chunk],
+    )
 
 
 def _fixed_choices(config: Config, hardware: Hardware, layout: ParallelDims, stats: ParamStats, work: Workload) -> Plan:
