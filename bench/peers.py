@@ -1,10 +1,8 @@
 """The peers, each set up as its users would for speed. Run by `bench.speed` in a process of its own."""
 
-import json
 import sys
 import tempfile
 import time
-from pathlib import Path
 
 import psutil
 import torch
@@ -12,6 +10,7 @@ import torch.distributed as dist
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
+from bench.turns import wait_for_turn
 from bench.workloads import MODEL, RANK, WORKLOADS, Workload, peak_memory
 
 
@@ -67,6 +66,7 @@ def plain(model, rows: list[dict], per_step: int, size: int, precision: str) -> 
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer, seconds = torch.optim.AdamW(weights, lr=1e-5, fused=True), []
     for first in range(0, len(examples), per_step):
+        wait_for_turn()
         began = time.perf_counter()
         step = sorted(examples[first : first + per_step], key=lambda example: len(example[0]))
         targets = sum(label != -100 for _, labels in step for label in labels)
@@ -93,6 +93,7 @@ def trl(model, rows: list[dict], per_step: int, size: int, precision: str) -> li
 
     class Clock(TrainerCallback):
         def on_step_begin(self, *_, **__):
+            wait_for_turn()
             self.began = time.perf_counter()
 
         def on_step_end(self, *_, **__):
@@ -137,21 +138,13 @@ def best_size(peer, workload: Workload, precision: str) -> int:
     return min(times, key=times.get)
 
 
-def main(peer: str, name: str, precision: str, size: str, steps: str, result: str) -> None:
+def main(peer: str, name: str, precision: str, size: str, steps: str = "0") -> None:
+    """Prints the best microbatch size, or takes steps as a contestant."""
     function, workload = trl if peer.startswith("trl") else plain, WORKLOADS[name]
     if size == "best":
-        found = {"size": best_size(function, workload, precision)}
-    else:
-        model = spread(load(workload, precision), peer) if peer in ("ddp", "fsdp") else load(workload, precision)
-        rows, per_step = workload.rows(int(steps)), workload.examples
-        if workload.lora:  # with next to no optimizer state to allocate, one microbatch for each rank warms it up
-            function(model, rows[: 2 * int(size)], 2 * int(size), int(size), precision)
-            model = load(workload, precision) if peer == "trl-dpo" else model
-            seconds = function(model, rows[per_step:], per_step, int(size), precision)
-        else:
-            seconds = function(model, rows, per_step, int(size), precision)[1:]
-        found = {"seconds": seconds, "memory": peak_memory()}
-    Path(result).write_text(json.dumps(found))
+        return print(best_size(function, workload, precision))
+    model = spread(load(workload, precision), peer) if peer in ("ddp", "fsdp") else load(workload, precision)
+    function(model, workload.rows(int(steps)), workload.examples, int(size), precision)
 
 
 if __name__ == "__main__":

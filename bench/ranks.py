@@ -1,7 +1,8 @@
 """Two ranks on one machine: Sapwood beside the plain loop under DDP and under FSDP2, and what a save costs."""
 
 import argparse
-import json
+import itertools
+import sys
 import tempfile
 import timeit
 from functools import partial
@@ -9,24 +10,24 @@ from pathlib import Path
 
 import torch
 
-from bench.speed import best_size, run, sapwood_run
+from bench.speed import against, run
 from bench.workloads import MODEL
 
 TORCHRUN = ("torch.distributed.run", "--standalone", "--nproc-per-node=2", "-m")
+LAYOUTS = {
+    "auto": ["parallel.layout=auto"],
+    "sharded": [],
+    "replicas": ["parallel.replicas=2"],
+    "pipeline": ["parallel.pipeline=2"],
+    "interleaved": ["parallel.pipeline=2", "parallel.interleave=2"],
+    "tensor": ["parallel.tensor=2"],
+}
 
 
-def speed(name: str, steps: int) -> None:
-    ours = sapwood_run(name, "fp32", steps, "parallel.devices=2")
-    tokens, seconds = (sum(step[key] for step in ours[1:]) for key in ("tokens", "seconds"))
-    print(f"\n{name}, two ranks\n  sapwood {tokens / seconds:6,.0f} tokens/s", flush=True)
-    rates = {}
-    for peer in "ddp", "fsdp":
-        with tempfile.TemporaryDirectory() as folder:
-            result = Path(folder, "result.json")
-            run(*TORCHRUN, "bench.peers", peer, name, "fp32", best_size("plain", name, "fp32"), steps, result)
-            rates[peer] = tokens / sum(json.loads(result.read_text())["seconds"])
-        print(f"  {peer:7} {rates[peer]:6,.0f} tokens/s", flush=True)
-    print(f"  {tokens / seconds / max(rates.values()):.2f}x {max(rates, key=rates.get)} (target 1.5x)", flush=True)
+def speed(name: str, layout: str, peers: list[str], rounds: int) -> None:
+    print(f"\n{name}, two ranks, {layout}", flush=True)
+    for peer in peers:
+        against(peer, name, "fp32", rounds, *LAYOUTS[layout], ranks=2)
 
 
 def state() -> None:
@@ -74,14 +75,17 @@ def state() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=["gsm8k-lora", "gsm8k-full"])
-    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=["auto"])
+    parser.add_argument("--peers", nargs="+", choices=["ddp", "fsdp"], default=["ddp", "fsdp"])
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--state", action="store_true", help="only what each rank holds")
     options = parser.parse_args()
     if options.state:
         return state()
-    print(run("bench.ranks", "--state") + run(*TORCHRUN, "bench.ranks", "--state"), end="", flush=True)
-    for name in options.workloads:
-        speed(name, options.steps)
+    if not sys.argv[1:]:
+        print(run("bench.ranks", "--state") + run(*TORCHRUN, "bench.ranks", "--state"), end="", flush=True)
+    for name, layout in itertools.product(options.workloads, options.layouts):
+        speed(name, layout, options.peers, options.rounds)
 
 
 if __name__ == "__main__":

@@ -115,6 +115,13 @@ def test_a_sound_config_verifies(job, more):
 
 
 @pytest.mark.slow
+def test_a_pipeline_of_divided_experts_verifies(job, models):
+    layout = {"devices": 4, "pipeline": 2, "expert": 2}
+    result = sapwood.verify(job, model=str(models("gpt-oss")), parallel=layout)
+    assert result["ok"] and result["layout"] == "shards 2 x pipeline 2, expert 2"
+
+
+@pytest.mark.slow
 def test_a_layout_verifies_through_the_command(job, tmp_path):
     done = tiny.run("verify", job | {"parallel.tensor": 2, "lora.rank": 2, "precision": "fp16"}, "--json", cwd=tmp_path)
     assert (done.returncode, json.loads(done.stdout)["layout"]) == (0, "tensor 2")

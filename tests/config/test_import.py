@@ -81,6 +81,16 @@ def test_a_layout_divides_the_devices_that_the_batch_is_counted_on(tmp_path):
     assert (found["batch.tokens"], found["schedule.name"], found["schedule.decay"]) == (4 * 3 * 128, "wsd", 0.25)
 
 
+def test_a_pipeline_and_divided_experts_are_kept(tmp_path):
+    (file := tmp_path / "run.toml").write_text(
+        "[training]\nseq_len = 128\nlocal_batch_size = 3\n[parallelism]\npipeline_parallel_degree = 2\n"
+        "pipeline_parallel_schedule = 'Interleaved1F1B'\nexpert_parallel_degree = 4\n"
+    )
+    found = settings_in(sapwood.import_config(file, devices=16))
+    assert [found[f"parallel.{key}"] for key in ("pipeline", "interleave", "expert")] == [2, 2, 4]
+    assert found["batch.tokens"] == 8 * 3 * 128
+
+
 def test_what_is_listed_stays_a_comment_and_holds_no_secret(tmp_path):
     theirs = {"model_id_or_path": "m", "wandb": {"key": "5ec2e7", "odd": "x\nseed: 9"}, "odd\nseed: 9": None}
     (file := tmp_path / "run.yaml").write_text(yaml.safe_dump(theirs))

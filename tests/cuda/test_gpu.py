@@ -99,6 +99,7 @@ def test_a_run_learns_is_profiled_and_goes_on_on_the_cpu(job, optimizer):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there is only one GPU")
-@pytest.mark.parametrize("layout", [{}, {"tensor": 2}, {"context": 2}])
-def test_two_gpus_verify(job, layout):
+@pytest.mark.parametrize("layout", [{}, {"tensor": 2}, {"context": 2}, {"pipeline": 2}, {"expert": 2}])
+def test_two_gpus_verify(job, models, layout):
+    job |= {"model": str(models("mixtral", **WIDE))} if "expert" in layout else {}
     assert sapwood.verify(job, {"parallel": {"devices": 2, **layout}}, compile=True)["ok"]

@@ -31,6 +31,7 @@ OPTIMIZERS = {"adamw": {}, "adamw8bit": {"name": "adamw8bit"}, "muon": {"name": 
 LAYOUTS = {"alone": {}, "sharded": {"devices": 2}} | {
     name: {"devices": 2, name: 2} for name in ("replicas", "context", "tensor")
 }
+STAGED = {"pipeline": {"devices": 2, "pipeline": 2}}  # the first of two stages
 OPTIONS = {
     "gpu": list(standin.GPUS),
     "precision": ["fp32", "fp16", "bf16", "fp8", "fp8_rowwise"],
@@ -92,7 +93,9 @@ def cases_for_kinds():
         usual | way | {"family": one, "attention": "tiled", "compile": False} for one in tiny.KINDS for way in ways
     ]
     sinks = {"family": "gpt-oss", "attention": "flash", "compile": False, "layout": "alone"}
-    return [*found, usual | ways[1] | sinks]
+    stages = [one | {"layout": "pipeline", "share": False} for one in found[4::7]]
+    compiled = {"family": "qwen3-moe", "attention": "flash", "compile": True, "layout": "pipeline"}
+    return [*found, usual | ways[1] | sinks, *stages, usual | ways[0] | compiled]
 
 
 def wide(family):
@@ -116,7 +119,7 @@ def test_every_pair_of_options_takes_three_steps_with_one_wait_each(models, chat
             "batch": {"examples": 8, "micro_tokens": 256, "share_prefixes": case["share"]},
             "optimizer": OPTIMIZERS[case["optimizer"]],
             "memory": {key: case[key] for key in ("recompute", "offload", "mlp_chunk")},
-            **{f"parallel.{key}": value for key, value in LAYOUTS[case["layout"]].items()},
+            **{f"parallel.{key}": value for key, value in (LAYOUTS | STAGED)[case["layout"]].items()},
             **{key: case[key] for key in ("precision", "attention", "compile")},
         }
 
@@ -126,6 +129,15 @@ def test_every_pair_of_options_takes_three_steps_with_one_wait_each(models, chat
         if "error" in result or result["warnings"] or by_step(result, "waits") != [1, 1, 1]:
             wrong.append(f"{case}\n{result.get('error') or (result['warnings'], by_step(result, 'waits'))}")
     assert own and not wrong, "\n\n".join(wrong)
+
+
+def test_divided_experts_wait_once_for_each_exchange(models, chats, tmp_path):
+    usual = {"model": str(models("mixtral", **WIDE)), "data.train": str(chats), "steps": 4, "attention": "tiled"}
+    usual |= {"parallel.devices": 2, "parallel.expert": 2, "batch.examples": 4}
+    cases = [usual | TRAINED["all"] | {"compile": True}, usual | TRAINED["dropout"] | {"memory.recompute": "full"}]
+    for result, passes in zip(train_on("H100", cases, tmp_path), (1, 2), strict=True):
+        assert "error" not in result and not result["warnings"], result
+        assert by_step(result, "waits") == [1 + 2 * passes] * 3  # the model has two layers
 
 
 @pytest.mark.parametrize(("family", "trained"), [("llama", "all"), ("qwen3-moe", "dropout")])

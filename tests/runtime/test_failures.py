@@ -18,6 +18,7 @@ from sapwood._runtime import launch
 
 pytestmark = pytest.mark.slow
 TWO = {"parallel.devices": 2}
+STAGES = {"parallel.devices": 3, "parallel.pipeline": 3}
 
 
 @pytest.fixture
@@ -83,6 +84,18 @@ def test_a_run_moves_between_layouts_on_signals_to_any_rank(job, models, tmp_pat
     assert_goes_on(job, tmp_path)
 
 
+def test_a_run_moves_between_one_process_and_a_pipeline_of_divided_experts(job, models, tmp_path):
+    job |= {"checkpoint.every": "1h", "model": str(models("mixtral", tie_word_embeddings=True)), "load_balance": 0.1}
+    divided = {"parallel.devices": 4, "parallel.pipeline": 2, "parallel.expert": 2}
+    for step, layout in (2, {}), (5, divided):
+        status, said = ending(start(job | layout, "send", rank=0, step=step, signal="SIGINT"))
+        assert status == 130, said
+    assert_goes_on(job, tmp_path)
+    ours, alone = (tiny.metrics(run, "expert_load") for run in (job["output"], tmp_path / "calm"))
+    assert [entry["expert_load"] for entry in ours] == [entry["expert_load"] for entry in alone] != []
+    assert "Tokens for each expert" in sapwood.report(job["output"]).read_text()
+
+
 def test_a_save_far_slower_than_the_timeout_doesnt_stop_the_run(job):
     """A torchtitan run died at its first checkpoint this way."""
     job |= TWO | {"parallel.timeout": "1s", "steps": 3}
@@ -121,8 +134,10 @@ def test_a_second_interrupt_or_a_kill_leaves_no_process(job, tmp_path, layout, s
         (TWO, "abort_as_rocm_does", {"rank": 1}, ["Rank 1 failed first", "HSA_STATUS", "batch.micro_tokens"]),
         (TWO, "hang", {"rank": 1}, ["Rank 1 didn't arrive", "stuck_reading_a_file", "parallel.timeout"]),
         (TWO, "send", {"rank": 1, "signal": "SIGSTOP"}, ["Rank 1 didn't arrive", "frozen"]),
+        (STAGES, "send", {"rank": 1, "signal": "SIGKILL"}, ["Rank 1 (pipeline stage 1) failed first", "SIGKILL"]),
+        (STAGES, "hang", {"rank": 2}, ["Rank 2 (pipeline stage 2) didn't arrive", "stuck_reading_a_file"]),
     ],
-    ids=["memory", "crash", "killed", "rocm", "hang", "frozen"],
+    ids=["memory", "crash", "killed", "rocm", "hang", "frozen", "stage-killed", "stage-hangs"],
 )
 def test_a_failure_ends_in_one_short_report(job, tmp_path, layout, fault, details, words):
     patience = {"parallel.timeout": "8s"} if "didn't arrive" in words[0] else {}

@@ -2,11 +2,13 @@
 
 import base64
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import matplotlib
 import numpy as np
+from matplotlib.colors import TwoSlopeNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -29,12 +31,13 @@ _TITLES = {
     "reward_margin": "Reward margin",
     "reward_accuracy": "Reward accuracy",
     "eval_reward_accuracy": "Held-out reward accuracy",
+    "expert_imbalance": "The busiest expert's tokens, over its layer's mean",
     "lr": "Learning rate",
     "grad_norm": "Gradient norm, before clipping",
     "tokens_per_second_per_device": "Tokens a second on each device",
     "peak_memory_bytes": "Peak memory in GiB; the plan is dashed",
 }
-_MOST_POINTS = 500
+_MOST_POINTS, _RECENT_LOADS = 500, 5
 _STYLE = {"axes.spines.top": False, "axes.spines.right": False, "axes.grid": True, "grid.color": "#e8e8e8"}
 
 
@@ -46,11 +49,30 @@ def charts(runs: list[Seen]) -> Iterator[tuple[str, str]]:
     scores |= {key: f"Reward from {key.partition('/')[2]}" for key in sorted(parts)}
     for key, title in (_TITLES | scores | {key: f"Loss on {key.partition('/')[2]}" for key in sorted(sets)}).items():
         if any(len(run.series(key)[0]) for run in runs):
-            with matplotlib.rc_context(_STYLE | {"axes.formatter.limits": (-3, 6), "axes.formatter.useoffset": False}):
-                figure = Figure((4.4, 2.7), layout="constrained")
-                _draw(figure.add_subplot(xlabel="step"), runs, key)
-                figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
-            yield title, f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
+            yield title, _picture(partial(_draw, runs=runs, key=key))
+    for run in runs:
+        if loads := [entry["expert_load"] for entry in run.metrics if "expert_load" in entry]:
+            title = "Tokens for each expert, over its layer's mean" + f", in {run.name}" * (len(runs) > 1)
+            yield title, _picture(partial(_draw_loads, loads=np.sum(loads[-_RECENT_LOADS:], axis=0)))
+
+
+def _picture(draw: Callable[[Any], None]) -> str:
+    with matplotlib.rc_context(_STYLE | {"axes.formatter.limits": (-3, 6), "axes.formatter.useoffset": False}):
+        figure = Figure((4.4, 2.7), layout="constrained")
+        draw(figure.add_subplot(xlabel="step"))
+        figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
+    return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
+
+
+def _draw_loads(axes: Any, loads: Array) -> None:
+    """loads: [layers with experts, experts]."""
+    shares = loads / loads.mean(1, keepdims=True).clip(1e-9)
+    image = axes.imshow(shares, "RdBu_r", TwoSlopeNorm(1, 0, max(shares.max(), 2)), aspect="auto", interpolation="none")
+    axes.figure.colorbar(image)
+    axes.set(xlabel="expert", ylabel="layer with experts")
+    axes.grid(False)
+    for axis in axes.xaxis, axes.yaxis:
+        axis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
 
 
 def _draw(axes: Any, runs: list[Seen], key: str) -> None:

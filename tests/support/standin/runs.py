@@ -19,6 +19,7 @@ from sapwood._checkpoint.checkpointer import Checkpointer
 from sapwood._checkpoint.run import Run
 from sapwood._errors import SapwoodError
 from sapwood._generation.decode import Decoding
+from sapwood._parallel import expert
 from sapwood._runtime.world import World
 from sapwood._training import runner, selfcheck
 from sapwood._training.meters import Meter
@@ -31,12 +32,22 @@ class Enough(SapwoodError):
 @contextmanager
 def fake_ranks(ranks):
     """This process is the first of them. Collectives check their arguments, and send nothing."""
-    new_group = dist.new_group
+    new_group, rows_by_rank = dist.new_group, expert.rows_by_rank
+    run_experts = expert.DividedExperts.run
+
+    def evenly(self, experts, rows, *rest):
+        """The counts that are read back are all zero."""
+        counts = [len(rows) // 2, len(rows) - len(rows) // 2]
+        with mock.patch.object(expert, "rows_by_rank", lambda *both: rows_by_rank(*both) and [counts, counts]):
+            return run_experts(self, experts, rows, *rest)
+
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     try:
         with (
             mock.patch.dict(os.environ, WORLD_SIZE=str(ranks), RANK="0", LOCAL_RANK="0"),
             mock.patch.object(dist, "new_group", lambda **_: new_group(backend="fake")),
+            mock.patch.object(dist, "batch_isend_irecv", lambda _: []),
+            mock.patch.object(expert.DividedExperts, "run", evenly),
             mock.patch.multiple(
                 World, adopt=lambda *_: None, all_gather_object=lambda _, value, saving=False: [value] * ranks
             ),

@@ -64,11 +64,14 @@ def _sequences_in_a_step(sheet: Sheet) -> int:
         "replicas": degree("data_parallel_replicate"),
         "tensor": degree("tensor_parallel"),
         "context": degree("context_parallel"),
+        "pipeline": (stages := degree("pipeline_parallel")),
+        "expert": degree("expert_parallel"),
     }
     for key, value in layout.items():
         sheet.put(f"parallel.{key}", value if value > 1 else None)
-    if (stages := degree("pipeline_parallel")) > 1:
-        sheet.note(f"There is no pipeline parallelism: the devices of its {stages} stages shard the model instead.")
+    if stages > 1 and sheet.take("parallelism.pipeline_parallel_schedule", "1F1B") not in ("1F1B", "GPipe"):
+        sheet.put("parallel.interleave", 2)
+        sheet.note("Its pipeline schedule becomes interleaved 1F1B, with two stages on each rank.")
     each = sheet.whole("training.local_batch_size", sheet.take("training.batch_size", 8))
     if (shards := degree("data_parallel_shard", -1)) > 0:
         sheet.put("parallel.devices", shards * layout["replicas"] * layout["tensor"] * layout["context"] * stages)

@@ -1,0 +1,28 @@
+"""`sapwood train` as a contestant: python -m bench.ours SETTINGS."""
+
+import sys
+
+import sapwood
+from bench.turns import wait_for_turn
+from sapwood._training.meters import Meter
+from sapwood._training.trainer import Trainer
+
+
+def main(settings: list[str]) -> None:
+    train_step, read, facts = Trainer.train_step, Meter.read, {}
+
+    def in_turn(*arguments):
+        wait_for_turn(**facts)
+        return train_step(*arguments)
+
+    def noted(*arguments, **keywords):
+        reading = read(*arguments, **keywords)
+        facts.update(tokens=reading["tokens"], flops=1e12 * reading["tflops_per_device"] * reading["seconds"])
+        return reading
+
+    Trainer.train_step, Meter.read = in_turn, noted
+    sapwood.train(*settings)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
