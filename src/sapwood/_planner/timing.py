@@ -129,8 +129,9 @@ def _seconds_for(dimension: str, sent: Sent, layout: ParallelDims, hardware: Har
     ranks, stride = layout.group(dimension)
     in_a_machine = min(max(hardware.per_machine // stride, 1), ranks)
     link, network = _LINKS * hardware.link * 1e9, _LINKS * hardware.network * 1e9
-    if hardware.kind == "cpu":
-        return sent.bytes / (link if in_a_machine == ranks else min(link, network)) + sent.calls * 2e-4
+    if hardware.kind == "cpu":  # gloo's reduce-scatter is a whole all-reduce
+        size = sent.bytes * (1.5 if dimension.endswith("shards") else 1)
+        return size / (link if in_a_machine == ranks else min(link, network)) + sent.calls * 2e-4
     if dimension == "pipeline":
         return sent.bytes / (link if in_a_machine == ranks else network) + sent.calls * _BETWEEN
     if in_a_machine == ranks:
