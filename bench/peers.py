@@ -8,17 +8,28 @@ import psutil
 import torch
 import torch.distributed as dist
 from peft import LoraConfig, get_peft_model
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+from PIL import Image
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    AutoTokenizer,
+    TrainerCallback,
+)
 
 from bench.turns import wait_for_turn
-from bench.workloads import MODEL, RANK, WORKLOADS, Workload, peak_memory
+from bench.workloads import MODEL, ONE_TILE, RANK, SEEING_MODEL, WORKLOADS, Workload, peak_memory
 
 
 def load(workload: Workload, precision: str):
     """As in Sapwood, weights that train are fp32 and frozen ones have the type of the arithmetic."""
     dtype = torch.bfloat16 if precision == "bf16" and workload.lora else torch.float32
     how = {"dtype": dtype, "attn_implementation": "sdpa"}
-    if workload.family:
+    targets = r".*text_model.*_proj" if workload.sees else "all-linear"
+    if workload.sees:
+        model = AutoModelForImageTextToText.from_pretrained(SEEING_MODEL, **how)
+    elif workload.family:
         config = AutoConfig.for_model(
             workload.family, vocab_size=AutoConfig.from_pretrained(MODEL).vocab_size, **workload.shape
         )
@@ -29,17 +40,30 @@ def load(workload: Workload, precision: str):
         model = AutoModelForCausalLM.from_pretrained(MODEL, **how)
     model.config.use_cache = False
     if workload.lora:
-        lora = LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear", task_type="CAUSAL_LM")
+        lora = LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules=targets, task_type="CAUSAL_LM")
         model = get_peft_model(model, lora)
     return model.train()
 
 
-def tokenized(row: dict, tokenizer) -> tuple[list[int], list[int]]:
+def processor_for(rows: list[dict]):
+    if "images" in rows[0]:
+        return AutoProcessor.from_pretrained(SEEING_MODEL, **ONE_TILE)
+    return AutoTokenizer.from_pretrained(MODEL)
+
+
+def tokenized(row: dict, processor) -> tuple[list[int], list[int], torch.Tensor | None]:
+    """Its tokens, labels and pixels."""
     if ids := row.get("input_ids"):
-        return ids, ids
-    context = tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True)["input_ids"]
-    ids = tokenizer.apply_chat_template(row["prompt"] + row["completion"])["input_ids"][:-1]
-    return ids, [-100] * len(context) + ids[len(context) :]
+        return ids, ids, None
+
+    def encoded(messages: list[dict], **options):
+        text = processor.apply_chat_template(messages, tokenize=False, **options)
+        images = {"images": [list(map(Image.open, row["images"]))]} if "images" in row else {}
+        return processor(text=[text], add_special_tokens=False, return_tensors="pt", **images)
+
+    context = encoded(row["prompt"], add_generation_prompt=True)["input_ids"].shape[1]
+    ids = (whole := encoded(row["prompt"] + row["completion"]))["input_ids"][0, :-1].tolist()
+    return ids, [-100] * context + ids[context:], whole.get("pixel_values")
 
 
 def padded(lists, filler: int) -> torch.Tensor:
@@ -61,21 +85,23 @@ def spread(model, peer: str):
 
 def plain(model, rows: list[dict], per_step: int, size: int, precision: str) -> list[float]:
     """transformers and PEFT in a bare loop. A step's examples are sorted by length, so that little is padding."""
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    examples = [tokenized(row, tokenizer) for row in rows]
+    processor = processor_for(rows)
+    examples = [tokenized(row, processor) for row in rows]
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer, seconds = torch.optim.AdamW(weights, lr=1e-5, fused=True), []
     for first in range(0, len(examples), per_step):
         wait_for_turn()
         began = time.perf_counter()
         step = sorted(examples[first : first + per_step], key=lambda example: len(example[0]))
-        targets = sum(label != -100 for _, labels in step for label in labels)
+        targets = sum(label != -100 for _, labels, _ in step for label in labels)
         step = step[dist.get_rank() :: dist.get_world_size()] if dist.is_initialized() else step
         for start in range(0, len(step), size):
             model.require_backward_grad_sync = start + size >= len(step)  # what DDP's no_sync sets
-            ids, labels = zip(*step[start : start + size], strict=True)
+            ids, labels, pixels = zip(*step[start : start + size], strict=True)
+            inputs = {"input_ids": padded(ids, 0), "labels": padded(labels, -100), "num_items_in_batch": targets}
+            inputs |= {} if pixels[0] is None else {"pixel_values": torch.cat(pixels)}
             with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bf16"):  # padded on the right: no mask
-                loss = model(input_ids=padded(ids, 0), labels=padded(labels, -100), num_items_in_batch=targets).loss
+                loss = model(**inputs).loss
             loss.backward()
         torch.nn.utils.clip_grad_norm_(weights, 1.0)
         optimizer.step()
@@ -85,7 +111,8 @@ def plain(model, rows: list[dict], per_step: int, size: int, precision: str) -> 
 
 
 def trl(model, rows: list[dict], per_step: int, size: int, precision: str) -> list[float]:
-    from datasets import Dataset
+    from datasets import Dataset, List
+    from datasets import Image as ImageColumn
     from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
     seconds = []
@@ -115,8 +142,9 @@ def trl(model, rows: list[dict], per_step: int, size: int, precision: str) -> li
             report_to="none",
             disable_tqdm=True,
         )
-        tokenizer, data = AutoTokenizer.from_pretrained(MODEL), Dataset.from_list(rows)
-        given = {"args": settings, "train_dataset": data, "processing_class": tokenizer, "callbacks": [Clock()]}
+        data, processor = Dataset.from_list(rows), processor_for(rows)
+        data = data.cast_column("images", List(ImageColumn())) if "images" in rows[0] else data
+        given = {"args": settings, "train_dataset": data, "processing_class": processor, "callbacks": [Clock()]}
         if trainer is DPOTrainer:  # given a model with an adapter, it would run a copy of that in the reference too
             given["peft_config"], model = model.peft_config["default"], model.unload()
         trainer(model, **given).train()
@@ -125,13 +153,13 @@ def trl(model, rows: list[dict], per_step: int, size: int, precision: str) -> li
 
 def best_size(peer, workload: Workload, precision: str) -> int:
     """Doubles the microbatch until that is clearly slower, or the next would not fit in half the memory."""
-    rows, times = workload.rows(1)[:8], {}
+    rows, times = workload.rows(1)[: 4 if workload.sees else 8], {}
     peer(load(workload, precision), rows[:1], 1, 1, precision)
     floor = peak_memory()
     for size in (1, 2, 4, 8, 16):
         if size > workload.examples or floor + 2 * (peak_memory() - floor) > psutil.virtual_memory().total / 2:
             break
-        batch = rows * 2 if size > len(rows) else rows
+        batch = rows * max(size // len(rows), 1)
         times[size] = sum(peer(load(workload, precision), batch, len(batch), size, precision)) / len(batch)
         if times[size] > 1.05 * min(times.values()):
             break

@@ -8,9 +8,12 @@ import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SEEING_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+ONE_TILE = {"do_image_splitting": False}  # of 512 by 512 pixels, which become 64 tokens
 RANK = 16
 WINDOW = 2048
 SMALL = {
@@ -37,7 +40,7 @@ def peak_memory() -> int:
     return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def _turn(role: str, content: str) -> list[dict]:
+def _turn(role: str, content: str | list) -> list[dict]:
     return [{"role": role, "content": content}]
 
 
@@ -73,24 +76,48 @@ def shakespeare() -> list[dict]:
     return [{"input_ids": ids[end - WINDOW : end]} for end in range(WINDOW, len(ids), WINDOW)]
 
 
+def digits(questions: int) -> list[dict]:
+    """scikit-learn's handwritten digits, with an image's questions side by side."""
+    from PIL import Image
+    from sklearn.datasets import load_digits
+
+    (folder := Path("build/bench/digits").absolute()).mkdir(parents=True, exist_ok=True)
+    rows, (images, labels) = [], load_digits(return_X_y=True)
+    for number, (pixels, digit) in enumerate(zip(images[:100], labels, strict=False)):
+        Image.fromarray((255 - pixels.reshape(8, 8) * 15).astype("uint8")).save(file := folder / f"{number}.png")
+        asked = {
+            "Which digit is written here?": f"The image shows a handwritten {digit}.",
+            "Is this digit even or odd?": f"It is a {digit}, which is {'odd' if digit % 2 else 'even'}.",
+            "Which number comes after this one?": f"The number after {digit} is {digit + 1}.",
+            "What is the square of this number?": f"{digit} times {digit} is {digit * digit}.",
+        }
+        for question, answer in list(asked.items())[:questions]:
+            prompt = _turn("user", [{"type": "image"}, {"type": "text", "text": question}])
+            completion = _turn("assistant", [{"type": "text", "text": answer}])
+            rows.append({"prompt": prompt, "completion": completion, "images": [str(file)]})
+    return rows
+
+
 @dataclass(frozen=True)
 class Workload:
     all_rows: Callable[[], list[dict]]
     lora: bool
-    target: float  # times the fastest peer
     examples: int = 16  # in a step
     peers: tuple[str, ...] = ("plain", "trl")
     shape: dict | None = None  # what a model that starts from random weights changes in MODEL's config
     family: str | None = None  # or in this family's defaults; it then has MODEL's tokenizer alone
+    sees: bool = False  # the tower is then frozen, and no image is met in two steps
 
     def rows(self, steps: int) -> list[dict]:
+        if self.sees:
+            return self.all_rows()[: steps * self.examples]
         return random.Random(0).sample(self.all_rows(), steps * self.examples)
 
     def settings(self, folder: Path, steps: int) -> list[str]:
         """Sapwood's, for a run in `folder` on rows that this writes there."""
         (rows := folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in self.rows(steps)))
         settings = [
-            f"model={self.family or MODEL}",
+            f"model={SEEING_MODEL if self.sees else self.family or MODEL}",
             f"data.train={rows}",
             "data.shuffle=false",
             f"batch.examples={self.examples}",
@@ -98,17 +125,20 @@ class Workload:
         settings += [f"lora.rank={RANK}", "export.merge=false"] if self.lora else []
         settings += ["init=random", f"model_config={json.dumps(self.shape)}"] if self.shape else []
         settings += [f"tokenizer={MODEL}", "load_balance=0"] if self.family else []
+        settings += [f"vision.processor={json.dumps(ONE_TILE)}"] if self.sees else []
         return [*settings, "device=cpu", f"output={folder}/run"]
 
 
 WORKLOADS = {
-    "gsm8k-lora": Workload(gsm8k, lora=True, target=1.8),
-    "gsm8k-full": Workload(gsm8k, lora=False, target=1.9),
-    "banking77": Workload(banking77, lora=True, target=15),
-    "pretraining": Workload(shakespeare, lora=False, target=1.2, examples=4, shape=SMALL),
-    "dpo": Workload(preferences, lora=True, target=2, peers=("trl-dpo",)),
-    "qwen3.5-gsm8k": Workload(gsm8k, lora=True, target=1.8, shape=QWEN3_5, family="qwen3_5_text"),
-    "qwen3.5-banking77": Workload(banking77, lora=True, target=10, shape=QWEN3_5, family="qwen3_5_text"),
-    "experts-lora": Workload(gsm8k, lora=True, target=1.8, shape=EXPERTS, family="qwen3_moe"),
-    "experts-full": Workload(gsm8k, lora=False, target=1.8, shape=EXPERTS, family="qwen3_moe"),
+    "gsm8k-lora": Workload(gsm8k, lora=True),
+    "gsm8k-full": Workload(gsm8k, lora=False),
+    "banking77": Workload(banking77, lora=True),
+    "pretraining": Workload(shakespeare, lora=False, examples=4, shape=SMALL),
+    "dpo": Workload(preferences, lora=True, peers=("trl-dpo",)),
+    "qwen3.5-gsm8k": Workload(gsm8k, lora=True, shape=QWEN3_5, family="qwen3_5_text"),
+    "qwen3.5-banking77": Workload(banking77, lora=True, shape=QWEN3_5, family="qwen3_5_text"),
+    "experts-lora": Workload(gsm8k, lora=True, shape=EXPERTS, family="qwen3_moe"),
+    "experts-full": Workload(gsm8k, lora=False, shape=EXPERTS, family="qwen3_moe"),
+    "images-1": Workload(partial(digits, 1), lora=True, examples=2, sees=True),
+    "images-4": Workload(partial(digits, 4), lora=True, examples=8, sees=True),
 }

@@ -12,6 +12,7 @@ from typing import Any
 
 from sapwood._config.load import Argument, load, refuse_a_runs_own_code, run_folder
 from sapwood._config.schema import Config
+from sapwood._config.values import listed
 from sapwood._errors import Refused
 
 Pathish = str | os.PathLike[str]
@@ -65,16 +66,24 @@ def eval(
 def chat(
     *arguments: Argument,
     prompt: str | None = None,
+    image: Any = None,
     tools: Pathish | None = None,
     stream: Callable[[str], None] | None = None,
     **settings: Any,
 ) -> str:
     """The model's reply to `prompt`, which `stream` is given piece by piece. Without a prompt, talks on the terminal
-    and returns the last reply."""
+    and returns the last reply. `image` is a file or a PIL image, or a list of them."""
     config = load(arguments, settings)
     from sapwood._commands.chat import chat
 
-    return chat(config, run_folder(arguments), prompt, Path(tools) if tools else None, stream)
+    return chat(
+        config,
+        run_folder(arguments),
+        prompt,
+        Path(tools) if tools else None,
+        stream,
+        [] if image is None else listed(image),
+    )
 
 
 def predict(*arguments: Argument, input: Pathish, to: Pathish, **settings: Any) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """PyTorch's private and version-dependent interfaces. A release that moves one of them needs a change here alone."""
 
+import importlib.util
 import inspect
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -145,3 +147,12 @@ def recording_cuda_memory(snapshot: Path) -> Iterator[None]:
         torch.cuda.memory._dump_snapshot(str(snapshot))
     finally:
         torch.cuda.memory._record_memory_history(enabled=None)
+
+
+def pixtral_processor() -> Any:
+    """transformers asks for torchvision here on account of one function, which its Pillow backend has too."""
+    package = "transformers.models.pixtral"
+    if not importlib.util.find_spec("torchvision"):
+        with_pillow = importlib.import_module(f"{package}.image_processing_pil_pixtral")
+        sys.modules.setdefault(f"{package}.image_processing_pixtral", with_pillow)
+    return importlib.import_module(f"{package}.processing_pixtral").PixtralProcessor

@@ -8,12 +8,14 @@
 Query `q` sees key `k` exactly when `k <= q < subtree_end[k]`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from sapwood._image import Image, images_in
 
 Array = NDArray[Any]
 
@@ -32,10 +34,16 @@ class Forest:
     sequence_ids: Array  # [sequences] each sequence's number in the step
     sequence_ends: Array  # [sequences] each sequence's last node
     filler: int = 0  # inert nodes at the end
+    images: tuple[Image, ...] = ()  # one for each run of negative tokens
 
     @classmethod
-    def grow(cls, sequences: Sequence[tuple[int, Array, Array]], share: bool = True) -> "Forest":
-        """Builds from each sequence's number, tokens, and a flag for each token that says whether it is a target."""
+    def grow(
+        cls, sequences: Sequence[tuple[int, Array, Array]], share: bool = True, images: Iterable[Image] = ()
+    ) -> "Forest":
+        """Builds from each sequence's number, tokens, and a flag for each token that says whether it is a target.
+
+        Any images that the sequences hold are among `images`.
+        """
         if share:
             sequences = sorted(sequences, key=lambda sequence: sequence[1].tobytes())
         capacity = sum(len(tokens) for _, tokens, _ in sequences)
@@ -62,6 +70,7 @@ class Forest:
             target_weights=np.ones(len(target_nodes), np.float32),
             sequence_ids=np.array([number for number, _, _ in sequences], np.int64),
             sequence_ends=np.array(ends, np.int64),
+            images=images_in(flat[:nodes], images),
         )
 
     def __len__(self) -> int:
@@ -87,9 +96,17 @@ class Forest:
         """The nodes from the root down to this one."""
         return np.flatnonzero(self.subtree_end[: node + 1] > node)
 
+    def last_seen_two_ways(self) -> Array:
+        """[nodes] each node itself; but within an image, whose nodes see each other, the last of their run."""
+        is_image = self.tokens < 0
+        goes_on = np.append(is_image[:-1] & is_image[1:] & (np.diff(self.positions) == 1), False)[: len(self)]
+        ends = np.flatnonzero(~goes_on)
+        return np.repeat(ends, np.diff(ends, prepend=-1))
+
     def prefix_hashes(self) -> Array:
         """[nodes] a hash of the tokens from the root to each node: the same in whichever forest the node stands."""
-        own = mix(self.tokens.astype(np.uint64) << np.uint64(32) | self.positions.astype(np.uint64))
+        tokens = self.tokens.astype(np.uint64)
+        own = mix(np.where(self.tokens < 0, mix(tokens), tokens) << np.uint64(32) | self.positions.astype(np.uint64))
         changes = np.append(own, np.uint64(0))
         np.subtract.at(changes, self.subtree_end, own)
         return np.cumsum(changes[:-1])

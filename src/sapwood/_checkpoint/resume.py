@@ -1,5 +1,6 @@
 """Where a run starts: from nothing, from its own newest whole checkpoint, or from another run's."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,8 @@ def identity_of(config: Config, lr: float, contents: dict[str, str | None], obje
         settings["lora"]["quantize"] = config.lora.quantize if config.is_quantized else None
     settings |= objective | {
         "new_tokens": list(config.new_tokens),
+        "vision.train": config.vision.train != "none" and config.vision.train,
+        "vision.processor": json.dumps(config.vision.processor, sort_keys=True) if config.vision.processor else None,
         "load_balance": config.load_balance != "auto" and [config.load_balance],
     }
     return dict(flattened(settings)) | {"optimizer.lr": lr, **contents}

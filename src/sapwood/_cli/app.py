@@ -104,10 +104,11 @@ def evaluate(
 def chat(
     settings: Target,
     prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="Print one reply and end.")] = None,
+    image: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="Goes with the first message.")] = None,
     tools: Annotated[Path | None, typer.Option(metavar="FILE", help="A JSON list of tools that it may call.")] = None,
 ) -> None:
     """Talk to the model."""
-    _api.chat(*settings, prompt=prompt, tools=tools, stream=partial(print, end="", flush=True))
+    _api.chat(*settings, prompt=prompt, image=image, tools=tools, stream=partial(print, end="", flush=True))
     if prompt is not None:
         print()
 

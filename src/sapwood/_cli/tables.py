@@ -31,6 +31,8 @@ def data(result: Result) -> None:
         ("Examples", f"{result['examples']:,}"),
         ("Tokens", f"{result['tokens']:,}; the longest sequence has {result['longest']:,}"),
         ("Trained on", f"{result['target_tokens']:,} tokens, {result['target_tokens'] / result['tokens']:.0%}"),
+        *[("Images", f"{result['image_tokens']:,} tokens, in {count(result['examples_with_images'], 'example')}")]
+        * bool(result["image_tokens"]),
         ("Sharing saves", f"{result['sharing_saves']:.0%} of the tokens"),
         ("Cut short", count(result["truncated"], "row")),
         ("Left out", count(result["skipped"], "row")),

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from sapwood._data.prompts import InputRow, Prompts
+from sapwood._data.prompts import InputRow, Prompt, Prompts
 from sapwood._data.records import BadRow
 from sapwood._export.predictions import IS_CUT, Outcome
 from sapwood._export.tables import Row
@@ -24,10 +24,10 @@ class Asking:
 
     def outcomes(self, rows: list[tuple[int, InputRow]], show: Callable[[float], None]) -> list[Outcome] | None:
         """Nothing, if it is asked to stop."""
-        outcomes, asked = dict[int, Outcome](), dict[int, list[list[int]]]()
+        outcomes, asked = dict[int, Outcome](), dict[int, Prompt]()
         for number, row in rows:
             try:
-                asked[number], outcomes[number] = self._prompts.sequences(row), []
+                asked[number], outcomes[number] = self._prompts.prompt(row), []
             except BadRow as bad:
                 missing = "score" if self._prompts.task.kind == "reward" else "reply"
                 outcomes[number] = [{missing: None, "error": str(bad)}]
@@ -40,12 +40,14 @@ class Asking:
         show(len(rows))
         return list(outcomes.values())
 
-    def _scores(self, asked: dict[int, list[list[int]]]) -> list[tuple[int, Row]]:
-        labels, sequences = self._prompts.task.labels, [tokens for own in asked.values() for tokens in own]
+    def _scores(self, asked: dict[int, Prompt]) -> list[tuple[int, Row]]:
+        labels, sequences = self._prompts.task.labels, [tokens for own in asked.values() for tokens in own.sequences]
         logits, found = iter(head_outputs(self._generator.model, sequences, self._generator.plan.micro_tokens)), []
         for number, own in asked.items():
             if len(labels) == 1:
-                added: Row = {name: float(next(logits)[0]) for name in ("score", "rejected_score")[: len(own)]}
+                added: Row = {
+                    name: float(next(logits)[0]) for name in ("score", "rejected_score")[: len(own.sequences)]
+                }
             else:
                 probabilities = dict(zip(labels, probabilities_of(next(logits)).tolist(), strict=True))
                 best = max(probabilities, key=probabilities.__getitem__)
@@ -53,10 +55,11 @@ class Asking:
             found.append((number, added))
         return found
 
-    def _replies(self, asked: dict[int, list[list[int]]], show: Callable[[float], None]) -> list[tuple[int, Row]]:
+    def _replies(self, asked: dict[int, Prompt], show: Callable[[float], None]) -> list[tuple[int, Row]]:
         context, done = self._generator.context, 0
         requests = [
-            Request(one, min(self._most_tokens, context - len(one)), number) for number, (one,) in asked.items()
+            Request(one, min(self._most_tokens, context - len(one)), number, images)
+            for number, ((one,), images) in asked.items()
         ]
 
         def watch(reply: Reply) -> None:

@@ -26,7 +26,7 @@ from sapwood._models.formats import as_rounded_by_nf4
 from sapwood._models.initial_weights import result_weights
 from sapwood._models.pretrained import PretrainedModel
 from sapwood._models.published import published
-from sapwood._models.sources import ChainedSource, TensorSource
+from sapwood._models.sources import ChainedSource, RenamedSource, TensorSource
 
 _FORMATS = ("hf", "peft", "gguf")
 
@@ -99,8 +99,10 @@ def whole_weights(job: Job, trained: TensorSource) -> TensorSource:
     if spec.lora:
         base = job.initial_weights()
         base = as_rounded_by_nf4(spec.meta_model, base) if job.config.is_quantized else base
-        return MergedSource(base, trained, spec.merge_config(spec.lora))
-    is_partial = not trained.shapes.keys() >= spec.base_shapes.keys()  # or frozen towers, or saved buffers
+        adapters = RenamedSource(trained, {name: name for name in trained.shapes if name not in spec.vision_shapes})
+        tower = RenamedSource(trained, {name: name for name in trained.shapes if name in spec.vision_shapes})
+        return ChainedSource(tower, MergedSource(base, adapters, spec.merge_config(spec.lora)))
+    is_partial = not trained.shapes.keys() >= (spec.base_shapes | spec.vision_shapes).keys()  # frozen towers, buffers
     return ChainedSource(trained, job.initial_weights()) if is_partial else trained
 
 
@@ -110,7 +112,7 @@ def _write(
     config, model = job.config, job.spec.meta_model
     with exporting(folder) as draft:
         if config.lora and format == "peft":
-            write_adapter(draft, job.files.origin, trained, config.lora, model)
+            write_adapter(draft, job.files.origin, _with_tower_buffers(job, trained), config.lora, model)
         elif format == "gguf":
             _write_gguf(job, trained, draft / "model.gguf", quantize)
         else:
@@ -119,6 +121,17 @@ def _write(
         _files.write_text(
             draft / "README.md", model_card(config, job.files.base, format, step, run.record(), run.metrics())
         )
+
+
+def _with_tower_buffers(job: Job, trained: TensorSource) -> TensorSource:
+    """PEFT saves a module whole."""
+    modules = tower.trained_modules if (tower := job.spec.meta_model.tower) else ()
+    lacking = [name for name in job.spec.vision_shapes if name.startswith(modules) and name not in trained.shapes]
+    return (
+        ChainedSource(trained, RenamedSource(job.initial_weights(), {one: one for one in lacking}))
+        if lacking
+        else trained
+    )
 
 
 def _write_gguf(job: Job, trained: TensorSource, file: Path, quantize: str | None) -> None:

@@ -8,17 +8,20 @@ from sapwood._config.parallel_dims import ParallelDims
 from sapwood._config.plan import Plan
 from sapwood._errors import Refused
 from sapwood._models.causal_lm import Feature
+from sapwood._models.processors import settings_files
 from sapwood._models.spec import ModelSpec
 from sapwood._planner.planner import limited_to
 
 
-def with_the_same_tokens(files: ModelFiles, name: str, setting: str) -> ModelSpec:
+def with_the_same_tokens(files: ModelFiles, name: str, setting: str, sees: bool) -> ModelSpec:
     own = ModelFiles(load([{"model": name, "trust_remote_code": files.config.trust_remote_code}]), files.revisions)
     if own.vocabulary != files.vocabulary:
         raise Refused(f"{setting}, {name}, has other tokens than the model does.")
     if own.base.labels:
         raise Refused(f"{setting}, {name}, has a scoring head, and isn't a language model.")
-    return ModelSpec(own.base, is_frozen=True)
+    if sees and not (own.images and settings_files(own.base.folder) == settings_files(files.base.folder)):
+        raise Refused(f"{setting}, {name}, doesn't have the model's image processor, so it can't be given its images.")
+    return ModelSpec(own.base, is_frozen=True, vision="none" if sees else None)
 
 
 def check_teacher(

@@ -11,7 +11,7 @@ from sapwood._commands.frozen import plan_for, with_the_same_tokens
 from sapwood._commands.model_files import ModelFiles
 from sapwood._commands.replying import Replying
 from sapwood._commands.rollouts import RolloutSetup
-from sapwood._config.schema import Config
+from sapwood._config.schema import Config, Vision
 from sapwood._data.batches import StoredBatches
 from sapwood._data.prepare import Datasets, Split
 from sapwood._errors import Refused
@@ -42,7 +42,7 @@ class Job:
     ) -> None:
         """The other arguments are those of `ModelFiles`."""
         self.files = ModelFiles(config, dict(revisions or {}), is_sketch, is_format_1=split != "rows", noted=noted)
-        self.config, self.split = self.files.config, split
+        self.config, self.split, self._noted = self.files.config, split, noted
 
     @classmethod
     def of_run(cls, config: Config, record: dict[str, Any], trains: bool = False) -> "Job":
@@ -59,7 +59,22 @@ class Job:
     @cached_property
     def spec(self) -> ModelSpec:
         config, base = self.config, self.files.base
-        return ModelSpec(base, config.lora, _load_balance(config, base))
+        return ModelSpec(base, config.lora, _load_balance(config, base), vision=self._vision())
+
+    def _vision(self) -> str | None:
+        """The tower is left out of a run that has no images."""
+        config = self.config
+        if not self.files.images:
+            return None
+        if self._noted:
+            has_images = bool(self._noted.get("has_images"))
+        else:
+            has_images = (
+                self.data.has_images if config.data.train else config.vision != Vision() or bool(config.data.image)
+            )
+        if config.vision.train != "none" and not has_images:
+            raise Refused("vision.train is set, and the data has no images. Name their column with data.image.")
+        return config.vision.train if has_images else None
 
     def initial_weights(self) -> TensorSource:
         return initial_weights(self.spec, self.config.init, self.config.seed)
@@ -100,7 +115,7 @@ class Job:
     @cached_property
     def teacher(self) -> ModelSpec | None:
         name = self.objective.frozen_model
-        return with_the_same_tokens(self.files, name, "distill.teacher") if name else None
+        return with_the_same_tokens(self.files, name, "distill.teacher", bool(self.spec.vision)) if name else None
 
     @cached_property
     def frozen_spec(self) -> ModelSpec | None:

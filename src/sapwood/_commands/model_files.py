@@ -7,9 +7,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from sapwood import _files
 from sapwood._config.load import load
-from sapwood._config.schema import Columns, Config, Lora
+from sapwood._config.schema import Columns, Config, Lora, Vision
 from sapwood._console import on_terminal, say, warn
+from sapwood._data.images import ImageReader
 from sapwood._data.prepare import columns_for, labels_in
 from sapwood._data.tasks import Task
 from sapwood._data.template import Template, template_source
@@ -17,10 +19,13 @@ from sapwood._data.tokenizer import Tokenizer
 from sapwood._errors import Refused
 from sapwood._export.huggingface import Origin
 from sapwood._generation.tools import definitions_of
+from sapwood._hashing import digest
 from sapwood._models.families.registry import TUNED_IN_FORMAT_1
 from sapwood._models.overrides import overridden
 from sapwood._models.peft_config import lora_of, trained_rows
 from sapwood._models.pretrained import NOWHERE, PretrainedModel, find_pretrained
+from sapwood._models.processors import can_see, load_processor, settings_files
+from sapwood._models.spec import ModelSpec
 from sapwood._models.ties import reason_to_untie
 from sapwood._models.tokens import add_tokens, has_tokenizer, load_tokenizer
 
@@ -194,14 +199,32 @@ class ModelFiles:
         """transformers' tokenizer, and how each new token used to be spelled."""
         config = self.config
         tokenizer = load_tokenizer(self._tokenizer_place, config.trust_remote_code)
+        if not tokenizer.chat_template and (older := self._tokenizer_place / "chat_template.json").is_file():
+            tokenizer.chat_template = _files.read_json(older).get("chat_template")  # a processor's
         template = template_source(config.data.chat_template, tokenizer.chat_template)
         return tokenizer, add_tokens(tokenizer, config.new_tokens, str(template))
 
     @cached_property
+    def images(self) -> ImageReader | None:
+        """If the model can be given any."""
+        base, vision = self.base, self.config.vision
+        if not can_see(base) or not ModelSpec(base).tuned_config:
+            if vision != Vision():
+                raise Refused(f"vision is for a model that takes images, and {base.name} can be given only text.")
+            return None
+
+        def load() -> Any:
+            return load_processor(base, self._tokenizer[0], vision.processor)
+
+        return ImageReader(load, base.config.image_token_id, digest(settings_files(base.folder), vision.processor))
+
+    @cached_property
     def template(self) -> Template:
         data = self.config.data
-        tokenizer = Tokenizer(self._tokenizer[0], data.special_tokens == "parse")
-        template = Template(tokenizer, data.chat_template, data.template_args)
+        tokenizer = Tokenizer(
+            self._tokenizer[0], data.special_tokens == "parse", self.images.token_id if self.images else 0
+        )
+        template = Template(tokenizer, data.chat_template, data.template_args, self.images)
         if data.chat_template and len(tokenizer.encode(mark := template.end_of_turn, at_start=False)) > 1:
             warn(f"{mark} ends a turn but isn't one token, so the result stops at that text. Add it to new_tokens.")
         return template
@@ -216,11 +239,17 @@ class ModelFiles:
         """How the config reads any row: as `data` says, or else as its only source does."""
         data = self.config.data
         own = columns_for(data.train[0] if data.train and len(data.train) == 1 else data, data)
-        return columns_for(data, data).model_copy(update={"system": own.system}) if data.prompt or data.text else own
+        return (
+            columns_for(data, data).model_copy(update={"system": own.system, "image": own.image})
+            if data.prompt or data.text
+            else own
+        )
 
     @property
     def origin(self) -> Origin:
-        return Origin(self.base, self.template, self._tokenizer_place, bool(self.config.new_tokens))
+        return Origin(
+            self.base, self.template, self._tokenizer_place, bool(self.config.new_tokens), self.config.vision.processor
+        )
 
     @property
     def vocabulary(self) -> dict[str, int]:

@@ -102,7 +102,7 @@ def _checked_count(prompts: Prompts, source: str) -> int:
     for total, row in enumerate(prompts.rows(), 1):
         if total <= _ROWS_TRIED_FIRST:
             try:
-                prompts.sequences(row)
+                prompts.prompt(row)
             except BadRow as bad:
                 causes[bad.cause] += 1
     if not total:
@@ -144,6 +144,7 @@ def _loaded(
 def _identity(files: ModelFiles, prompts: Prompts, replying: Replying, precision: str) -> str:
     """Of all that decides the replies."""
     model = files.base.fingerprint(with_weights=True), files.template.fingerprint, files.template.tokenizer.fingerprint
-    rows = [part.identity for part in prompts.parts], prompts.columns, prompts.ignored
+    rows: tuple[object, ...] = [part.identity for part in prompts.parts], prompts.columns, prompts.ignored
+    rows += (prompts.columns.image, files.images.fingerprint) if files.images else ()
     sampling = files.config.sampling.model_dump(exclude={"batch"}), files.config.seed, replying.most_tokens()
     return digest(model, precision, rows, sampling, replying.choices)

@@ -33,7 +33,7 @@ def named_reference(job: Job, plan: Plan) -> ModelSpec | None:
     """The reference, if it isn't the model that the run starts from. Refuses one that can't score this run's data."""
     if not (name := job.objective.reference_model):
         return None
-    spec = with_the_same_tokens(job.files, name, "dpo.reference")
+    spec = with_the_same_tokens(job.files, name, "dpo.reference", bool(job.spec.vision))
     needs = {
         Feature.SHARDED_FORESTS: plan.layout.ranks_per_forest > 1,
         Feature.DIVIDED_LAYERS: plan.layout.pipeline * plan.layout.expert > 1,

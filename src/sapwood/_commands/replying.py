@@ -96,7 +96,7 @@ class Inference:
 
     @cached_property
     def spec(self) -> ModelSpec:
-        return ModelSpec(self.files.base, is_frozen=True)
+        return ModelSpec(self.files.base, is_frozen=True, vision="none" if self.files.images else None)
 
     @cached_property
     def _parameters(self) -> int:

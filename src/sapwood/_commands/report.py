@@ -1,5 +1,6 @@
 """`sapwood report`. It only reads the runs, so they may still be going."""
 
+import base64
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,6 +8,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
 
@@ -20,11 +22,13 @@ from sapwood._config.schema import Config
 from sapwood._console import progress
 from sapwood._data import summary
 from sapwood._data.examples import Example
+from sapwood._data.images import as_png, picture_of
 from sapwood._errors import Refused, SapwoodError, first_line
 from sapwood._generation.generator import Generator
 from sapwood._generation.labels import are_labels, label_results
 from sapwood._generation.questions import answers_to, questions_in
 from sapwood._generation.replies import Request
+from sapwood._image import Image, images_in
 from sapwood._kernels.sampling import Distribution
 from sapwood._models.initial_weights import initial_weights
 from sapwood._models.sources import TensorSource
@@ -32,7 +36,7 @@ from sapwood._report.page import page
 from sapwood._report.seen import Answer, Group, Seen
 
 _LONGEST_ANSWER, _OPENING = 64, 32
-_LABELLED_EXAMPLES = 512
+_LABELLED_EXAMPLES, _THUMBNAIL = 512, 256
 
 
 def report(folders: list[Path], to: Path | None, answers: int) -> Path:
@@ -96,7 +100,9 @@ def _answers(job: Job, run: Run, wanted: int) -> tuple[list[Answer], str, dict[s
     if 2.5 * inference.weight_bytes > room:
         raise Refused("the model is too large for the memory that is free.")
     dataset = next(iter(job.data.evals.values()), job.data.train[0][1])
-    contexts, expected = zip(*map(_turn, next(dataset.in_order(wanted, wanted))), strict=True)
+    examples = next(dataset.in_order(wanted, wanted))
+    contexts, expected = zip(*map(_turn, examples), strict=True)
+    images = [images_in(np.array(context), one.images) for context, one in zip(contexts, examples, strict=True)]
     asked = config.eval.max_new_tokens
     most = min(_LONGEST_ANSWER if asked == "auto" else asked, max(job.files.base.context - max(map(len, contexts)), 1))
 
@@ -106,18 +112,30 @@ def _answers(job: Job, run: Run, wanted: int) -> tuple[list[Answer], str, dict[s
         return replace(generator, draw=replace(generator.draw, distribution=Distribution(), samples=1))
 
     def replies(generator: Generator) -> list[str]:
-        found = generator.replies([Request(context, most) for context in contexts])
+        found = generator.replies(
+            [Request(context, most, 0, own) for context, own in zip(contexts, images, strict=True)]
+        )
         return [generator.draw.ending.text(reply.tokens) for reply in found]
 
     before = replies(greedy(initial_weights(inference.spec, config.init, config.seed)))
     after = replies(generator := greedy(whole_weights(job, trained)))
-    decode, end = job.files.template.tokenizer.decode, job.files.template.end_of_turn
+    tokenizer, end = job.files.template.tokenizer, job.files.template.end_of_turn
     texts = zip(
-        map(decode, contexts), (decode(reply).removesuffix(end) for reply in expected), before, after, strict=True
+        (tokenizer.abridged(tokenizer.decode(context)) for context in contexts),
+        (tokenizer.decode(reply).removesuffix(end) for reply in expected),
+        before,
+        after,
+        (list(map(_thumbnail, own)) for own in images),
+        strict=True,
     )
     source = "held-out" if job.data.evals else "training"
     about = f"Greedy, on {source} examples, at steps 0 and {step:,}, to {most} tokens."
     return [Answer(*one) for one in texts], about, _labels(job, generator)
+
+
+def _thumbnail(image: Image) -> str:
+    (picture := picture_of(image)).thumbnail((_THUMBNAIL, _THUMBNAIL))
+    return f"data:image/png;base64,{base64.b64encode(as_png(picture)).decode()}"
 
 
 def _labels(job: Job, generator: Generator) -> dict[str, Any] | None:

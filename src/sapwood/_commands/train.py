@@ -182,7 +182,7 @@ def _matching(checkpoint: Checkpoint, spec: ModelSpec) -> TensorSource:
     wanted = spec.trainable_shapes
     weights = with_current_names(checkpoint.weights, wanted)
     # Biases that balance experts are saved too, as other towers were in format 1.
-    known = wanted if spec.lora else spec.base_shapes
+    known = wanted if spec.lora else spec.base_shapes | spec.vision_shapes
     if odd := [name for name in wanted | weights.shapes if weights.shapes.get(name) != known.get(name)]:
         raise Refused(
             f"{checkpoint.folder} trains other weights than this config does, such as {odd[0]}. "
@@ -203,6 +203,7 @@ def _begin(job: Job, run: Run, plan: dict[str, Any], start: Start) -> None:
         revisions=job.files.revisions,
         data=counts,
         plan=plan,
+        has_images=bool(job.spec.vision),
         **_what_rows_are_read_as(job.data.task),
     )
     if job.split != "stored tokens":

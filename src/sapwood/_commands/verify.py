@@ -27,6 +27,7 @@ from sapwood._generation.generator import Generator
 from sapwood._generation.replies import Draw, Ending, Request
 from sapwood._generation.rollouts import Rollouts
 from sapwood._hashing import seed_of
+from sapwood._image import Image
 from sapwood._kernels.sampling import Distribution
 from sapwood._models.cut_down import cut_down
 from sapwood._models.formats import as_rounded_by_nf4
@@ -112,6 +113,10 @@ class _Check:
         self._job, self._spec, self._weights, self.batch, self._mesh = job, spec, weights, batch, mesh
         self._teacher, self._expected = teacher, Gradient(math.nan, {})
 
+    @property
+    def _images(self) -> list[Image]:
+        return [image for example in self.batch.examples for image in example.images]
+
     def take_samples(self, plan: Plan) -> None:
         """A few short ones. No reward or tool is called, and the objective makes rewards up."""
         job, config = self._job, self._job.config
@@ -157,19 +162,20 @@ class _Check:
         runner = ModelRunner(self._spec, self._weights, job.config, plan, self._mesh)
         sequences = [example.sequences()[-1] for example in self.batch.examples[:_PROMPTS_SAMPLED]]
         prompts = [tokens[: is_target.argmax() or len(tokens) - 1].tolist() for tokens, is_target in sequences]
-        requests = [Request(prompt, _TOKENS_SAMPLED, row) for row, prompt in enumerate(prompts)]
+        requests = [Request(prompt, _TOKENS_SAMPLED, row, self._images) for row, prompt in enumerate(prompts)]
         draw = Draw(Ending(job.files.template.tokenizer), Distribution(temperature=1), samples=2)
         with runner.sampling() as (model, sampling):
             own = Generator(model, sampling, draw, job.files.base.context).replies(requests)
         replies = [reply for reply in world.all_gather_object(own)[0] if reply.tokens]
-        scored = runner.score(Batch(0, [Example.of_turn(requests[one.request].prompt, one.tokens) for one in replies]))
+        turns = [Example.of_turn(requests[one.request].prompt, one.tokens, images=self._images) for one in replies]
+        scored = runner.score(Batch(0, turns))
         errors = [abs(sum(one.log_probs) - total) / len(one.tokens) for one, total in zip(replies, scored, strict=True)]
         error = float(np.nan_to_num(np.max(errors, initial=0), nan=1e30))
         return {"ok": error <= _LOG_PROB_TOLERANCE, "log_prob_error": error, "tolerance": _LOG_PROB_TOLERANCE}
 
     def _plain(self, objective: Objective, batch: Batch, seed: int | None, weights: TensorSource) -> Gradient:
-        model = PlainModel(self._spec, weights, seed)
-        objective.plain_frozen = PlainModel(*self._teacher) if self._teacher else None
+        model = PlainModel(self._spec, weights, seed, self._images)
+        objective.plain_frozen = PlainModel(*self._teacher, images=self._images) if self._teacher else None
         return Gradient(*model.gradient(objective.plain_losses(model, batch), batch.targets))
 
     def fp8_matmuls(self, plan: Plan) -> Agreement:

@@ -13,7 +13,7 @@ from sapwood._data.prepare import rules_for
 from sapwood._data.sampler import Entry
 from sapwood._forest import Forest
 from sapwood._planner.sampling import SamplingLoad
-from sapwood._planner.workload import Workload
+from sapwood._planner.workload import ImageLoad, Workload
 
 _MOST_SCANNED = 100_000  # examples
 _MOST_READ = 256  # of one step's, to see what they share
@@ -53,6 +53,10 @@ def _of_stored_examples(job: Job) -> Workload:
         mean_length=mean,
         steps=batches.total,
         computed=computed,
+        images=ImageLoad(
+            share=sum(dataset.images.tokens for dataset in datasets) / sum(one.totals.tokens for one in datasets),
+            largest=max(dataset.images.largest for dataset in (*datasets, *job.data.evals.values())),
+        ),
         usual_predicting=len(np.unique(first.target_nodes)) / len(first),
     )
 

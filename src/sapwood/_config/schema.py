@@ -47,6 +47,8 @@ class Columns(Section):
     """The same, for plain text."""
     system: Text | None = None
     """The system prompt for rows that have none."""
+    image: Text | None = Field(default=None, repr=False)  # a store of format 1 is found by the others' `repr`
+    """A column of images: paths, data URLs or bytes. One that is named `image` or `images` needn't be named."""
 
     @model_validator(mode="after")
     def _one_form(self) -> Self:
@@ -231,6 +233,15 @@ class Lora(Section):
         return self.effective_alpha / (self.rank**0.5 if self.rslora else self.rank)
 
 
+class Vision(Section):
+    """For a model that sees images."""
+
+    train: Literal["none", "projector", "all"] = "none"
+    """What trains besides the language model, in full and even under LoRA: the projector, or the tower too."""
+    processor: Annotated[dict[str, Any], BeforeValidator(with_numbers)] = {}
+    """Changes to the image processor's settings, such as its `size`. They are exported."""
+
+
 class Memory(Section):
     """Ways to fit, none of which changes the result."""
 
@@ -355,6 +366,7 @@ class Config(Section):
     schedule: Schedule = Schedule()
     lora: Lora | None = None
     """Absent or `null`: all weights train."""
+    vision: Vision = Vision()
     objective: Text = "auto"
     """`sft` is next-token cross-entropy, and `dpo` preference tuning. `auto` goes by rows and settings."""
     dpo: Dpo = Dpo()
@@ -427,6 +439,8 @@ class Config(Section):
             raise ValueError("has export.merge=false without lora, which would leave no result")
         if len(methods := [name for name in ("grpo", "distill", "head") if getattr(self, name)]) > 1:
             raise ValueError(f"has both {methods[0]} and {methods[1]}, and a run takes one")
+        if self.vision.train != "none" and not self.export.merge:
+            raise ValueError("has export.merge=false with vision.train, whose weights only the whole model gives back")
         if self.head and not self.export.merge:
             raise ValueError("has export.merge=false with a head, whose labels only the whole model keeps")
         if self.eval.patience and not (self.eval.every and self.data.eval):

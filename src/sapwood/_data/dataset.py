@@ -3,10 +3,12 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from sapwood import _files
+from sapwood._data import image_store
 from sapwood._data.examples import Example
 from sapwood._data.store import LABELLED, PAIR, Store
 from sapwood._forest import Array
@@ -30,6 +32,14 @@ class Totals:
     stripe_examples: list[int]
     stripe_tokens: list[int]
     labelled: int = 0  # as desirable or not
+
+
+class ImageTotals(NamedTuple):
+    """Counts over a dataset."""
+
+    examples: int  # that have any
+    tokens: int
+    largest: int  # in tokens
 
 
 @dataclass(frozen=True)
@@ -108,6 +118,21 @@ class TokenDataset:
             kept_rows.append(rows[where][kept])
             lengths.append(entries["tokens"][kept])
         return np.concatenate(kept_rows), np.concatenate(lengths).astype(np.int64)
+
+    def image_entries(self, rows: Array) -> Array:
+        """As `image_store` has them."""
+        parts = [(where, image_store.entries_for(store.folder, own)) for store, where, own in self._by_store(rows)]
+        return np.concatenate([own for _, own in parts])[np.argsort(np.concatenate([where for where, _ in parts]))]
+
+    @cached_property
+    def images(self) -> ImageTotals:
+        examples = tokens = largest = 0
+        has_any = any(len(image_store.index_of(store.folder)) for store in self.stores)
+        for entries in (self.image_entries(rows) for rows, _ in (self.chunks() if has_any else ()) if len(rows)):
+            examples += int(np.count_nonzero(entries["tokens"]))
+            tokens += int(entries["tokens"].sum())
+            largest = max(largest, int(entries["largest"].max()))
+        return ImageTotals(examples, tokens, largest)
 
     def entries(self) -> Iterator[tuple[Store, Array]]:
         """Each store, with the index entries of its examples that are in the dataset."""

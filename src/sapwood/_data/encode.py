@@ -4,17 +4,17 @@ import hashlib
 import itertools
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from sapwood._config.schema import Columns
 from sapwood._data import containers, forms
-from sapwood._data.examples import DESIRABLE, STARTS_REPLY, STARTS_SEQUENCE, TARGET, UNDESIRABLE, Example
+from sapwood._data.examples import DESIRABLE, IMAGE, STARTS_REPLY, STARTS_SEQUENCE, TARGET, UNDESIRABLE, Example
 from sapwood._data.fields import Account, is_empty
 from sapwood._data.records import BadRow, Chat, Pair, Record, Text, Tokens, as_text
 from sapwood._data.renderer import Turn
@@ -22,6 +22,7 @@ from sapwood._data.tasks import Task
 from sapwood._data.template import Template
 from sapwood._data.tokenizer import MOST_CHARACTERS_IN_A_TOKEN, Piece, joined
 from sapwood._forest import Array, common_prefix
+from sapwood._image import Image
 
 _BATCH_CHARACTERS = 2**21
 _BATCH_ROWS = 2048
@@ -69,6 +70,7 @@ class _Draft:
     pieces: list[Piece]
     finish: Callable[[Ids], list[Array]]
     is_pair: bool = False
+    images: Sequence[Sequence[Image]] = ()  # of its chat, or of each side of a pair
     row_digest: int | None = None
 
 
@@ -88,8 +90,9 @@ class Encoder:
         rules: Rules,
         ignored: Collection[str] = (),
         task: Task | None = None,
+        find_image: Callable[[Any], Image] | None = None,
     ) -> None:
-        self._task = task or Task()
+        self._task, self._find_image = task or Task(), find_image
         self.template, self.tokenizer, self.columns, self.rules = template, template.tokenizer, columns, rules
         self.findings, self._ignored = Findings(), ignored
         # Bad rows count in choosing the rows to hold out, so that no setting moves those.
@@ -129,14 +132,15 @@ class Encoder:
                     yield _Draft(line, [], partial(self._text, Text("", first=False), []))
 
     def _record(self, row: object) -> Record:
-        record = forms.to_record(row, self.columns, account := Account(self._ignored))
+        record = forms.to_record(row, self.columns, account := Account(self._ignored, self._find_image))
         self._note(account)
         return record
 
     def _draft_for_task(self, line: int, row: object) -> _Draft:
         if isinstance(row, Text):
             raise BadRow("plain text has no rows (save them as CSV or JSONL)")
-        task, account, most = self._task, Account(self._ignored), self.rules.max_length * MOST_CHARACTERS_IN_A_TOKEN
+        task, most = self._task, self.rules.max_length * MOST_CHARACTERS_IN_A_TOKEN
+        account = Account(self._ignored, self._find_image)
         rendered, label = task.rendered(row, self.columns, account, self.template), task.label_of(row, self.columns)
         if task.kind == "reward" and len(rendered) != 2:
             raise BadRow("a reward model learns from preference pairs: rows with a chosen and a rejected reply")
@@ -155,7 +159,9 @@ class Encoder:
             self.findings.truncated += longest > room
             return [task.packed([tokens[:room] for tokens in sequences], label)]
 
-        return _Draft(line, [piece for pieces in sides for piece in pieces], finish, is_pair=len(rendered) == 2)
+        return _Draft(
+            line, [piece for pieces in sides for piece in pieces], finish, len(rendered) == 2, [rendered[0].images]
+        )
 
     def _note(self, account: Account) -> None:
         unused = self.findings.unused
@@ -172,13 +178,28 @@ class Encoder:
         for draft in batch:
             try:
                 finished = draft.finish(ids)
-                if any(np.any(packed % UNDESIRABLE >= self.rules.vocabulary) for packed in finished):
+                images = self._place_images(finished[0], draft) if any(draft.images) else ()
+                tokens = (packed % UNDESIRABLE for packed in finished)
+                if any(np.any((own >= self.rules.vocabulary) & (own != IMAGE)) for own in tokens):
                     raise BadRow(f"a token is outside the model's vocabulary of {self.rules.vocabulary:,}")
             except BadRow as bad:
                 self._reject(draft.line, bad, draft.row_digest)
             else:
                 digest = draft.row_digest if len(finished) == 1 else None  # windows of a long text go their own ways
-                yield from (Example(packed, draft.is_pair, line=draft.line, row_digest=digest) for packed in finished)
+                yield from (Example(packed, draft.is_pair, "", draft.line, digest, images) for packed in finished)
+
+    def _place_images(self, packed: Array, draft: _Draft) -> tuple[Image, ...]:
+        """Marks their tokens, which are never targets. Each sequence has the chat's first images, and each whole."""
+        assert self.template.images
+        is_place, found = packed % UNDESIRABLE == self.template.images.token_id, list[Image]()
+        packed[is_place] = packed[is_place] & ~TARGET | IMAGE
+        for number, places in enumerate(np.split(is_place, np.flatnonzero(packed & STARTS_SEQUENCE))):
+            images = draft.images[number if draft.is_pair else 0]
+            ends = list(itertools.accumulate((image.tokens for image in images), initial=0))
+            if places.sum() not in ends:
+                raise BadRow("the text spells the token that stands for an image")
+            found += images[: ends.index(places.sum())]
+        return tuple(found)
 
     def _draft(self, line: int, record: Record) -> Iterator[_Draft]:
         if isinstance(record, Tokens):
@@ -191,13 +212,21 @@ class Encoder:
                 yield _Draft(line, pieces, partial(self._text, part, pieces))
         elif isinstance(record, Pair):
             sides = [self._turns(side, "assistant") for side in (record.chosen, record.rejected)]
-            yield _Draft(line, _turn_pieces(sides[0] + sides[1]), partial(self._pair, sides), is_pair=True)
+            yield _Draft(
+                line,
+                _turn_pieces(sides[0] + sides[1]),
+                partial(self._pair, sides),
+                True,
+                [record.chosen.images, record.rejected.images],
+            )
         elif record.is_desirable is not None:
             turns = self._turns(record, "last")
-            yield _Draft(line, _turn_pieces(turns), partial(self._labelled, turns, record.is_desirable))
+            yield _Draft(
+                line, _turn_pieces(turns), partial(self._labelled, turns, record.is_desirable), images=[record.images]
+            )
         else:
             turns = self._turns(record, self.rules.train_on)
-            yield _Draft(line, _turn_pieces(turns), partial(self._chat, turns))
+            yield _Draft(line, _turn_pieces(turns), partial(self._chat, turns), images=[record.images])
 
     def _turns(self, chat: Chat, train_on: str) -> list[_SplitTurn]:
         most = self.rules.max_length * MOST_CHARACTERS_IN_A_TOKEN

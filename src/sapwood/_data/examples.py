@@ -1,10 +1,12 @@
 """An example: one record as token sequences with their targets, packed as the token store keeps it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from sapwood._forest import Array
+from sapwood._image import Image, images_in, with_images
 
 # The high bits of a stored token.
 TARGET = np.uint32(1 << 31)
@@ -12,6 +14,7 @@ STARTS_SEQUENCE = np.uint32(1 << 30)  # on every sequence but the example's firs
 STARTS_REPLY = np.uint32(1 << 29)
 DESIRABLE, UNDESIRABLE = np.uint32(1 << 28), np.uint32(1 << 27)  # on the first, if the row has a true or false label
 _TOKEN = UNDESIRABLE - np.uint32(1)
+IMAGE = _TOKEN  # stands for any of an image's tokens
 
 
 @dataclass(frozen=True)
@@ -23,18 +26,27 @@ class Example:
     file: str = ""
     line: int = 0
     row_digest: int | None = None  # of the row that it came from, before any setting was applied
+    images: tuple[Image, ...] = ()  # in the order of `packed`, each as often as it stands there
 
     @classmethod
-    def of_turn(cls, context: list[int], reply: list[int], positions: int = 0) -> "Example":
-        """The reply is cut to fit a model that has learned only so many `positions`."""
+    def of_turn(
+        cls, context: list[int], reply: list[int], positions: int = 0, images: Iterable[Image] = ()
+    ) -> "Example":
+        """The reply is cut to fit a model that has learned only so many `positions`. The context's are in `images`."""
         if positions:
             reply = reply[: positions - len(context)]
-        packed = np.array(context + reply, np.uint32)
+        tokens = np.array(context + reply, np.int64)
+        packed = np.where(tokens < 0, IMAGE, tokens).astype(np.uint32)
         packed[len(context) :] |= TARGET
-        return cls(packed)
+        return cls(packed, images=images_in(tokens, images))
 
     def __len__(self) -> int:
         return len(self.packed)
+
+    @property
+    def content(self) -> bytes:
+        """Equal for equal examples."""
+        return self.packed.astype("<u4", copy=False).tobytes() + "".join(one.digest for one in self.images).encode()
 
     @property
     def targets(self) -> int:
@@ -48,11 +60,11 @@ class Example:
     @property
     def longest(self) -> int:
         """The most of its tokens that must stand in one forest."""
-        return len(self) if self.is_pair else max(map(len, self._split()))
+        return len(self) if self.is_pair else max(map(len, self._split(self.packed)))
 
     def sequences(self) -> list[tuple[Array, Array]]:
         """Each sequence's tokens, and which of them are targets."""
-        return [(packed & _TOKEN, packed >= TARGET) for packed in self._split()]
+        return list(zip(self._split(self._tokens()), self._split(self.packed >= TARGET), strict=True))
 
     def groups(self) -> list[list[tuple[Array, Array]]]:
         """Its sequences, in the groups that must each stand in one forest."""
@@ -60,12 +72,15 @@ class Example:
 
     def last_reply(self) -> tuple[list[int], list[int]] | None:
         """The context and tokens of the last trained turn; of a pair, the chosen one's. Plain text has none."""
-        packed = self._split()[0 if self.is_pair else -1]
+        packed, tokens = (self._split(values)[0 if self.is_pair else -1] for values in (self.packed, self._tokens()))
         starts = np.flatnonzero(packed & STARTS_REPLY)
         if not len(starts):
             return None
-        return (packed[: starts[-1]] & _TOKEN).tolist(), (packed[starts[-1] :] & _TOKEN).tolist()
+        return tokens[: starts[-1]].tolist(), tokens[starts[-1] :].tolist()
 
-    def _split(self) -> list[Array]:
+    def _tokens(self) -> Array:
+        return with_images(tokens := self.packed & _TOKEN, tokens == IMAGE, self.images)
+
+    def _split(self, values: Array) -> list[Array]:
         (starts,) = (self.packed & STARTS_SEQUENCE).nonzero()
-        return np.split(self.packed, starts) if len(starts) else [self.packed]
+        return np.split(values, starts) if len(starts) else [values]

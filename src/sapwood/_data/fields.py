@@ -1,7 +1,7 @@
 """The named values of a row, a message or a part of one, with an account of which were read."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from sapwood._data.records import BadRow, parse_json
@@ -36,10 +36,17 @@ def _is_media(name: str) -> bool:
 class Account:
     """What one row left unused, by names such as `id` and `messages.timestamp`, and what else should be said of it."""
 
-    def __init__(self, ignored: Collection[str] = ()) -> None:
+    def __init__(self, ignored: Collection[str] = (), find_image: Callable[[Any], Any] | None = None) -> None:
+        self.find_image = find_image  # from what a row says of one, if the model can see
         self.ignored = ignored  # `data.ignore`, in lower case
         self.unused: set[str] = set()
         self.notes: set[str] = set()
+
+    @property
+    def what_is_taken(self) -> str:
+        if self.find_image:
+            return "the model takes only text, and images in a chat's parts or in the column that data.image names"
+        return "the model takes only text"
 
     def stop_for(self, name: str, why: str) -> None:
         if name not in self.ignored:
@@ -88,7 +95,7 @@ class Fields:
 
     def stop_for_media(self) -> None:
         for name in filter(_is_media, self.left()):
-            self.account.stop_for(self._prefix + name, "may hold images or sound, and the model is given only text")
+            self.account.stop_for(self._prefix + name, f"may hold images or sound, and {self.account.what_is_taken}")
 
     def close(self, rivals: Collection[str] = (), targets_are_named: bool = False) -> None:
         """Stops for what might say what to train on, and for `rivals`: other names for something that was taken."""
@@ -97,7 +104,9 @@ class Fields:
             if name in rivals:
                 self.account.stop_for(self._prefix + name, "holds something else than the field that is trained on")
             elif _is_media(name):
-                self.account.stop_for(self._prefix + name, "may hold images or sound, and only text can be trained on")
+                self.account.stop_for(
+                    self._prefix + name, f"may hold images or sound, and {self.account.what_is_taken}"
+                )
             elif suspect.search(name) and not _DESCRIBES.search(name):
                 self.account.stop_for(self._prefix + name, "might say what to train on, and isn't understood")
             self.account.unused.add(self._prefix + name[:60])

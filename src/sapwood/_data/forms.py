@@ -8,8 +8,8 @@ from typing import Any
 
 from sapwood._config.schema import Columns
 from sapwood._data.fields import Account, Fields, is_empty, structured
-from sapwood._data.messages import link_calls, read_messages, read_text, read_tools
-from sapwood._data.records import BadRow, Chat, Message, Pair, Record, Text, Tokens, as_text
+from sapwood._data.messages import TYPED_MARK, link_calls, read_messages, read_text, read_tools, with_images
+from sapwood._data.records import IMAGE_MARK, BadRow, Chat, Message, Pair, Record, Text, Tokens, as_text
 from sapwood._errors import did_you_mean
 
 Form = Callable[[Fields, Columns], Record]
@@ -71,8 +71,14 @@ def _is_repeated(value: Any, record: Record, account: Account) -> bool:
     chats = (
         [record.chosen, record.rejected] if isinstance(record, Pair) else [record] if isinstance(record, Chat) else []
     )
-    held = [message["content"] for chat in chats for message in chat.messages] or [getattr(record, "text", "")]
-    texts = [one["content"] for one in read_messages(value, account)] if _is_messages(value) else [as_text(value)]
+    held = [message["content"].replace(IMAGE_MARK, TYPED_MARK) for chat in chats for message in chat.messages] or [
+        getattr(record, "text", "")
+    ]
+    texts = (
+        [one["content"].replace(IMAGE_MARK, TYPED_MARK) for one in read_messages(value, account)]
+        if _is_messages(value)
+        else [as_text(value)]
+    )
     return all(any(text.strip() in own for own in held) for text in texts)
 
 
@@ -84,14 +90,16 @@ def to_prompt(row: Any, columns: Columns, account: Account) -> Chat | Text:
         _is_messages(fields.peek(name)) for name in ([columns.prompt.casefold()] if columns.prompt else names)
     )
     record = _prompt_form(names if names and not (columns.prompt or columns.text) else tuple(fields), columns)(fields)
-    fields.stop_for_media()
     if isinstance(record, Text):
+        fields.stop_for_media()
         return record
     while record and record[-1]["role"] == "assistant":
         record = record[:-1]
     if not record:
         raise BadRow("the prompt is empty")
-    return _chat(record, fields, columns, from_columns=len(record) == 1 and not is_a_chat)
+    chat = _chat(record, fields, columns, from_columns=len(record) == 1 and not is_a_chat)
+    fields.stop_for_media()
+    return chat
 
 
 def answer_of(row: Any, columns: Columns) -> str:
@@ -157,8 +165,13 @@ def _form(names: tuple[str, ...], columns: Columns) -> Form:
     )
 
 
+def _columns_in(pattern: str) -> list[str]:
+    """A question about an image may be the same for every row."""
+    return _FIELD.findall(pattern) or ([] if TYPED_MARK in pattern else [pattern])
+
+
 def _require(pattern: str, names: tuple[str, ...]) -> None:
-    for name in _FIELD.findall(pattern) or [pattern]:
+    for name in _columns_in(pattern):
         if not {name.strip().casefold(), name.strip().casefold().partition(".")[0]} & set(names):
             raise BadRow(f'no column "{name}"{did_you_mean(name, names)}; the columns are {_listing(names)}')
 
@@ -191,11 +204,10 @@ def _cell(fields: Fields, path: str) -> Any:
 
 
 def _fill(pattern: str, fields: Fields, what: str) -> str:
-    names = _FIELD.findall(pattern)
-    cells = {name: as_text(_cell(fields, name)) for name in names or [pattern]}
-    if not any(cell.strip() for cell in cells.values()):
+    cells = {name: as_text(_cell(fields, name)) for name in _columns_in(pattern)}
+    if TYPED_MARK not in pattern and not any(cell.strip() for cell in cells.values()):
         raise BadRow(f"the {what} is empty")
-    return _FIELD.sub(lambda match: cells[match[1]], pattern) if names else cells[pattern]
+    return cells[pattern] if pattern in cells else _FIELD.sub(lambda match: cells[match[1]], pattern)
 
 
 def _text(fields: Fields, columns: Columns) -> Text:
@@ -306,7 +318,18 @@ def _chat(messages: list[Message], fields: Fields, columns: Columns, from_column
         messages = [{"role": "system", "content": system}, *messages]
     elif own.strip() and own.strip() not in messages[0]["content"]:
         raise BadRow("the row has one system prompt in a column, and another among its messages")
+    messages = with_images(messages, _column_of_images(fields, columns), fields.account)
     return Chat(link_calls(messages), read_tools(fields.take("tools", "functions")), from_columns)
+
+
+def _column_of_images(fields: Fields, columns: Columns) -> list[Any]:
+    if not fields.account.find_image:
+        return []
+    if columns.image:
+        _require(columns.image, tuple(fields))
+    cell = _cell(fields, columns.image) if columns.image else fields.take("images", "image")
+    cell = structured(cell) if isinstance(cell, str) and re.match(r'\s*\[\s*["\]]', cell) else cell
+    return [] if is_empty(cell) else cell if isinstance(cell, list) else [cell]
 
 
 def _tokens(fields: Fields, columns: Columns) -> Tokens:

@@ -1,10 +1,11 @@
 """Messages as OpenAI, ShareGPT, Anthropic, Bedrock and Gemini write them, in the one form that templates expect."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from sapwood._data.fields import Account, Fields, is_empty, structured
-from sapwood._data.records import MAX_MESSAGES, BadRow, Message, as_text
+from sapwood._data.records import IMAGE_MARK, MAX_MESSAGES, BadRow, Message, as_text
 from sapwood._errors import did_you_mean
 
 _ROLES = {
@@ -35,6 +36,8 @@ _PART_KINDS = {
     **dict.fromkeys(("tool_call", "tool_use", "tooluse", "function_call", "functioncall"), "call"),
     **dict.fromkeys(("tool_result", "toolresult", "function_response", "functionresponse"), "result"),
 }
+TYPED_MARK = "<image>"
+_IMAGE_PARTS = ("image", "image_url", "input_image")
 _MEDIA_PARTS = ("image", "video", "audio", "document", "file", "inlinedata", "inline_data", "filedata", "file_data")
 _BESIDE_UNTYPED_PARTS = {"thought", "thoughtsignature", "thought_signature"}
 
@@ -65,8 +68,8 @@ def read_text(value: Any, account: Account) -> str:
     if isinstance(value, dict) and value.keys() & {"parts", "content"}:
         return str(read_messages(value | {"role": "system"}, account)[0]["content"])
     content = _content(value, "system", account)
-    if content.reasoning or content.calls or content.results:
-        raise BadRow("the system prompt has tool calls or reasoning")
+    if content.reasoning or content.calls or content.results or content.images:
+        raise BadRow("the system prompt has tool calls, reasoning or images")
     return content.text
 
 
@@ -115,6 +118,7 @@ class _Content:
     reasoning: str = ""
     calls: list[dict[str, Any]] = field(default_factory=list)
     results: list[Message] = field(default_factory=list)
+    images: list[Any] = field(default_factory=list)  # nothing stands for one that a column holds
 
 
 def _messages(fields: Fields) -> list[Message]:
@@ -135,6 +139,9 @@ def _messages(fields: Fields) -> list[Message]:
     message |= {"tool_calls": content.calls} if content.calls else {}
     if role != "assistant" and len(message) > 2:
         raise BadRow(f"a {role} message has tool calls or reasoning")
+    if content.images and role != "user":
+        raise BadRow(f"a message from the {role} has an image, and only a user's can")
+    message |= {"images": content.images} if content.images else {}
     if given is None and len(message) == 2:
         raise BadRow(f"a message from the {role} has no content")
     message |= {key: as_text(value) for key in ("name", "tool_call_id") if (value := fields.take(key))}
@@ -175,10 +182,21 @@ def _content(given: Any, role: str, account: Account) -> _Content:
         return _Content(as_text(given))
     content = _Content()
     for kind, part in zip(kinds, given, strict=True):
-        if kind not in _PART_KINDS:
-            raise BadRow(f'content of type "{str(kind)[:40]}", and only text can be trained on')
-        _add_part(content, str(kind), Fields(part, "a part", account, "part."))
+        if kind in _IMAGE_PARTS and account.find_image:
+            _add_image(content, Fields(part, "a part", account, "part."))
+        elif kind in _PART_KINDS:
+            _add_part(content, str(kind), Fields(part, "a part", account, "part."))
+        else:
+            raise BadRow(f'content of type "{str(kind)[:40]}", and {account.what_is_taken}')
     return content
+
+
+def _add_image(content: _Content, part: Fields) -> None:
+    part.take("type"), part.take("detail"), part.take("index")
+    given = part.take("image_url", "image", "url", "path", "source")
+    content.text += IMAGE_MARK
+    content.images.append(None if is_empty(given) else given)
+    part.close()
 
 
 def _add_part(content: _Content, kind: str, part: Fields) -> None:
@@ -238,3 +256,35 @@ def _call(call: Fields) -> dict[str, Any]:
     function.close(rivals=_ARGUMENT_KEYS)
     call.close(rivals=_ARGUMENT_KEYS)
     return identity | {"type": "function", "function": {"name": as_text(name), "arguments": arguments}}
+
+
+def with_images(messages: list[Message], column: list[Any], account: Account) -> list[Message]:
+    """With the images themselves. A column's go where marks or empty parts stand, or else before the first question."""
+    if not account.find_image:
+        return messages
+    if any(one["content"].count(IMAGE_MARK) != len(one.get("images", ())) for one in messages):
+        raise BadRow("holds U+FDD2, which isn't a character")
+    messages = [_with_typed_marks(one) if column and one["role"] == "user" else one for one in messages]
+    places = sum(given is None for one in messages for given in one.get("images", ()))
+    if column and not places and (first := next((one for one in messages if one["role"] == "user"), None)):
+        opened = {"content": IMAGE_MARK * len(column) + first["content"], "images": column + first.get("images", [])}
+        messages, column = [one | opened if one is first else one for one in messages], []
+    if places != len(column):
+        raise BadRow("the images aren't as many as the places marked for them", f"{len(column)} for {places}")
+    remaining, find = iter(column), account.find_image
+    return [
+        one | {"images": [find(next(remaining) if given is None else given) for given in one["images"]]}
+        if one.get("images")
+        else one
+        for one in messages
+    ]
+
+
+def _with_typed_marks(message: Message) -> Message:
+    own, marks = iter(message.get("images", ())), re.findall(f"{IMAGE_MARK}|{TYPED_MARK}", message["content"])
+    images = [next(own) if mark == IMAGE_MARK else None for mark in marks]
+    return (
+        message | {"content": message["content"].replace(TYPED_MARK, IMAGE_MARK), "images": images}
+        if images
+        else message
+    )

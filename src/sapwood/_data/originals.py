@@ -7,7 +7,8 @@ from sapwood._data import forms
 from sapwood._data.dataset import TokenDataset
 from sapwood._data.encode import row_digest
 from sapwood._data.fields import Account
-from sapwood._data.records import Chat, Message, Pair, Text
+from sapwood._data.messages import TYPED_MARK
+from sapwood._data.records import IMAGE_MARK, Chat, Message, Pair, Text
 from sapwood._data.store import Recipe
 from sapwood._errors import Refused
 
@@ -49,19 +50,21 @@ def originals(dataset: TokenDataset, places: Sequence[Place]) -> list[Original]:
 
 
 def _original(row: dict[str, Any], recipe: Recipe) -> Original:
+    account, expected = Account(recipe.ignored, (lambda given: given) if recipe.template.images else None), ""
     if recipe.task.kind == "prompts":
-        asked, expected = (
-            forms.to_prompt(row, recipe.columns, Account(recipe.ignored)),
-            forms.answer_of(row, recipe.columns),
-        )
-        if isinstance(asked, Text):
-            return Original(row, asked.text, [{"role": "user", "content": asked.text}], expected)
-        return Original(
-            row, asked.messages[-1]["content"] if asked.from_columns else asked.messages, asked.messages, expected
-        )
-    record = forms.to_record(row, recipe.columns, Account(recipe.ignored))
-    chat = record.chosen if isinstance(record, Pair) else record
-    assert isinstance(chat, Chat)
-    replies = [n for n, one in enumerate(chat.messages) if one["role"] == "assistant" and one.get("weight", 1)]
-    before = [{key: one[key] for key in one if key != "weight"} for one in chat.messages[: replies[-1]]]
-    return Original(row, before[-1]["content"] if chat.from_columns else before, before)
+        chat, expected = forms.to_prompt(row, recipe.columns, account), forms.answer_of(row, recipe.columns)
+        if isinstance(chat, Text):
+            return Original(row, chat.text, [{"role": "user", "content": chat.text}], expected)
+        before = list(map(_as_typed, chat.messages))
+    else:
+        record = forms.to_record(row, recipe.columns, account)
+        assert isinstance(record, Chat | Pair)
+        chat = record.chosen if isinstance(record, Pair) else record
+        replies = [n for n, one in enumerate(chat.messages) if one["role"] == "assistant" and one.get("weight", 1)]
+        before = list(map(_as_typed, chat.messages[: replies[-1]]))
+    return Original(row, before[-1]["content"] if chat.from_columns else before, before, expected)
+
+
+def _as_typed(message: Message) -> Message:
+    own = {key: value for key, value in message.items() if key not in ("weight", "images")}
+    return own | {"content": message["content"].replace(IMAGE_MARK, TYPED_MARK)}

@@ -50,7 +50,8 @@ class ForestPacker:
             middle = (low + high) / 2
             low, high = (low, middle) if len(cut(middle)) <= rounds * self.ranks else (middle, high)
         own = self._deal(sorted(cut(high), key=cost.of, reverse=True), rounds)
-        return [Forest.grow([sequence for index in run for sequence in groups[index]], self.share) for run in own]
+        images = [image for example in examples for image in example.images]
+        return [Forest.grow([one for index in run for one in groups[index]], self.share, images) for run in own]
 
     def _deal(self, runs: list[range], rounds: int) -> list[range]:
         """Ranks work in step, so each round holds forests of like cost. It is dealt back and forth to even the sums."""

@@ -46,6 +46,10 @@ class Datasets:
         weights = [source.weight for source, _ in self.train if source.weight]
         return digest([dataset.fingerprint for dataset in self.whole], weights, self.shuffle)
 
+    @property
+    def has_images(self) -> bool:
+        return any(dataset.images.examples for dataset in (*self.whole, *self.evals.values()))
+
     @cached_property
     def whole(self) -> list[TokenDataset]:
         """The training sources as the sampler takes them: apart when they have weights, else as one."""
@@ -105,7 +109,8 @@ def prepare(
 
 def columns_for(source: Columns, data: Data) -> Columns:
     form = source if source.prompt or source.text else data
-    return Columns(prompt=form.prompt, response=form.response, text=form.text, system=source.system or data.system)
+    own = {"system": source.system or data.system, "image": source.image or data.image}
+    return Columns(prompt=form.prompt, response=form.response, text=form.text, **own)
 
 
 def labels_in(data: Data, most: int) -> tuple[str, ...]:
@@ -138,6 +143,8 @@ def _stores(
     columns = columns_for(source, data)
     if columns.prompt and not columns.response and task.kind != "prompts":
         raise Refused("data needs both prompt and response, or neither.")
+    if columns.image and not template.images:
+        raise Refused("data.image names a column of images, and this model takes only text.")
     cache = Path(data.cache or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "sapwood")).expanduser()
     ignored = tuple(sorted(name.strip().casefold() for name in data.ignore))
     stores, limit, done = [], source.limit, 0

@@ -1,8 +1,8 @@
 """The rows of a source as prompts, one at a time, for `predict`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from sapwood._config.schema import Columns
@@ -14,6 +14,7 @@ from sapwood._data.tasks import Task
 from sapwood._data.template import Template
 from sapwood._data.tokenizer import MOST_CHARACTERS_IN_A_TOKEN
 from sapwood._errors import Refused
+from sapwood._image import Image
 
 
 class InputRow(NamedTuple):
@@ -22,6 +23,13 @@ class InputRow(NamedTuple):
     file: str
     line: int
     content: Any
+
+
+class Prompt(NamedTuple):
+    """As the row would be trained."""
+
+    sequences: list[list[int]]  # its context, or a preference pair's two sides
+    images: Sequence[Image]
 
 
 @dataclass(frozen=True)
@@ -44,13 +52,19 @@ class Prompts:
                     raise Refused(f"{part.name} is plain text, which has no rows. Save the prompts as CSV or JSONL.")
                 yield InputRow(part.name, line, row)
 
-    def sequences(self, row: InputRow) -> list[list[int]]:
-        """As the row would be trained: its context, or a preference pair's two sides. Raises `BadRow`."""
+    @cached_property
+    def _image_finders(self) -> dict[str, Callable[[Any], Image]]:
+        return {part.name: reader.finder(part.folder) for part in self.parts if (reader := self.template.images)}
+
+    def prompt(self, row: InputRow) -> Prompt:
+        """Raises `BadRow`."""
         if isinstance(row.content, BadRow):
             raise row.content
         tokenizer, most = self.template.tokenizer, (self.longest + 1) * MOST_CHARACTERS_IN_A_TOKEN
-        rendered = self.task.rendered(row.content, self.columns, Account(self.ignored), self.template)
+        account = Account(self.ignored, self._image_finders.get(row.file))
+        rendered = self.task.rendered(row.content, self.columns, account, self.template)
         sequences = [self.task.tokens(one, tokenizer.encode(one.text[:most]), tokenizer.begin) for one in rendered]
         if max(map(len, sequences)) > self.longest:
             raise BadRow(f"the prompt is over the {self.longest:,} tokens that leave the model room to reply")
-        return sequences
+        images = rendered[0].images
+        return Prompt([self.template.with_image_tokens(tokens, images) for tokens in sequences], images)

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from sapwood._console import printable
+from sapwood._image import Image
 
 MAX_ROW_CHARACTERS = 2**24
 MAX_NESTING = 64
 MAX_MESSAGES = 2048
 
 Message = dict[str, Any]
+IMAGE_MARK = "\ufdd2"  # a noncharacter; it stands in a message's content for each of the message's "images"
 
 
 class BadRow(Exception):
@@ -44,6 +46,10 @@ class Chat:
     tools: list[dict[str, Any]] | None = None
     from_columns: bool = False  # a prompt and a response, which mean something even without a template
     is_desirable: bool | None = None  # of its last reply, if the row says
+
+    @property
+    def images(self) -> list[Image]:
+        return [image for message in self.messages for image in message.get("images", ())]
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,9 @@ from functools import cached_property, lru_cache
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
+from sapwood._data.images import ImageReader
 from sapwood._data.messages import REASONING_KEYS, with_reasoning, without_reasoning
-from sapwood._data.records import BadRow, Chat, Message
+from sapwood._data.records import IMAGE_MARK, BadRow, Chat, Message
 from sapwood._data.tokenizer import Tokenizer
 from sapwood._errors import Refused, first_line
 
@@ -63,8 +64,14 @@ _REASONING_TAGS = _Tags("<think>\n", "\n</think>\n\n"), _Tags("<|channel>thought
 class Renderer:
     """One template with its variables."""
 
-    def __init__(self, tokenizer: Tokenizer, source: str | dict[str, str] | None, variables: dict[str, Any]) -> None:
-        self._tokenizer, self._variables = tokenizer, variables
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        source: str | dict[str, str] | None,
+        variables: dict[str, Any],
+        images: ImageReader | None = None,
+    ) -> None:
+        self._tokenizer, self._variables, self._images = tokenizer, variables, images
         self._source = source or tokenizer.decode(tokenizer.begin) + _RAW
 
     # Rendering
@@ -112,7 +119,17 @@ class Renderer:
             (form for form in forms if self._writes("ARGUMENT", QUESTION, _calls_as(calling(), *form))), forms[0]
         )
 
+    @cached_property
+    def _writes_images(self) -> bool:
+        """A template that knows nothing of images is given the processor's mark in the text."""
+        assert self._images
+        return self._writes(self._images.mark, _in_parts(QUESTION | {"content": f"{IMAGE_MARK}QUESTION"}))
+
     def _as_it_takes(self, message: Message) -> Message:
+        if self._images and "images" in message:
+            if self._writes_images:
+                return _in_parts(message)
+            message = message | {"content": message["content"].replace(IMAGE_MARK, self._images.mark)}
         if self._takes_parts:
             return _in_parts(message)
         return _calls_as(message, *self._call_form) if "tool_calls" in message else message
@@ -238,7 +255,9 @@ class Renderer:
 
 
 def _in_parts(message: Message) -> Message:
-    return message | {"content": [{"type": "text", "text": message["content"]}]}
+    pieces = list(filter(None, re.split(f"({IMAGE_MARK})", message["content"]))) or [""]
+    parts = [{"type": "image"} if piece == IMAGE_MARK else {"type": "text", "text": piece} for piece in pieces]
+    return message | {"content": parts}
 
 
 def _calls_as(message: Message, as_json: bool, null_content: bool) -> Message:

@@ -15,6 +15,8 @@ from sapwood._data.examples import Example
 from sapwood._forest import Array, mix
 from sapwood._hashing import seed_of
 
+_ROWS_ON_AN_IMAGE = 8
+
 
 class Entry(NamedTuple):
     """Where an example is stored, and where it comes in the order."""
@@ -50,6 +52,8 @@ class _Passes:
         stripes, _, tokens = self._pass(number)
         rows, lengths = self.dataset.stripe(int(stripes[place]))
         order = self._shuffle(len(rows), number, place)
+        if self.seed is not None and self.dataset.images.examples and len(rows):
+            order = order[_with_like_images_together(self.dataset.image_entries(rows[order])["first"])]
         return rows[order], tokens[place] + np.concatenate([[0], np.cumsum(lengths[order])])
 
     def before(self, token: int) -> tuple[int, int]:
@@ -73,6 +77,15 @@ class _Passes:
                 starts[inside:-1].tolist(), rows[inside:].tolist(), np.diff(starts)[inside:].tolist(), strict=True
             )
             position = int(examples[place + 1])
+
+
+def _with_like_images_together(keys: Array) -> Array:
+    """An order in which a few rows about one image follow the first of them, so that a step computes it once."""
+    by_image = np.argsort(keys, kind="stable")
+    sorted_keys = keys[by_image]
+    earlier = np.arange(len(keys)) - np.searchsorted(sorted_keys, sorted_keys)
+    leaders = by_image[np.arange(len(keys)) - np.where(sorted_keys > 0, earlier % _ROWS_ON_AN_IMAGE, 0)]
+    return by_image[np.argsort(mix(leaders.astype(np.uint64)), kind="stable")]
 
 
 class MixtureSampler:

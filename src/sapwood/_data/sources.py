@@ -30,6 +30,11 @@ class Part:
     size: int  # in the unit that `read` reports its advance in
     read: Callable[[IsHeader, Callable[[int], None]], Iterator[Row]]
 
+    @property
+    def folder(self) -> Path:
+        """That paths in its rows are relative to."""
+        return Path(self.name).parent if os.path.isfile(self.name) else Path()
+
 
 def parts_of(source: Source, purpose: Purpose) -> list[Part]:
     files = _files(source, purpose)

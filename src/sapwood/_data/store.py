@@ -17,7 +17,7 @@ from filelock import FileLock
 from sapwood import _files
 from sapwood._config.schema import Columns
 from sapwood._console import warn
-from sapwood._data import forms
+from sapwood._data import forms, image_store
 from sapwood._data.containers import Row
 from sapwood._data.encode import Encoder, Findings, Rules
 from sapwood._data.examples import Example
@@ -62,7 +62,9 @@ class Recipe:
     def folder(self, cache: Path, version: int = VERSION) -> Path:
         settings = self.template.tokenizer.fingerprint, self.template.fingerprint, self.columns, self.rules, self.limit
         task = [] if self.task == Task() else [self.task]
-        return cache / f"tokens-v{version}" / digest(self.part.identity, *settings, *self.ignored, *task)
+        reader, is_current = self.template.images, version == VERSION
+        seeing = [reader.fingerprint, self.columns.image, self.part.folder.absolute()] if reader and is_current else []
+        return cache / f"tokens-v{version}" / digest(self.part.identity, *settings, *self.ignored, *task, *seeing)
 
 
 @dataclass(frozen=True)
@@ -102,14 +104,14 @@ class Store:
         """Nothing, if any of them isn't as it was written."""
         try:
             tokens = np.asarray(np.memmap(self.folder / "tokens.bin", _TOKENS, mode="r"))
-            index = self.index()[rows]
+            index, images = self.index()[rows], image_store.read_images(self.folder, rows, self.recipe.template.images)
         except (OSError, ValueError):
             return None
         entries = index[["offset", "tokens", "kind", "line", "digest"]].tolist()
         row_digests = index["row_digest"].tolist() if self.version > 1 else [None] * len(entries)
         examples = [
-            Example(tokens[at : at + n].copy(), kind == PAIR, self.file, line, row_digest)
-            for (at, n, kind, line, _), row_digest in zip(entries, row_digests, strict=True)
+            Example(tokens[at : at + n].copy(), kind == PAIR, self.file, line, row_digest, own)
+            for (at, n, kind, line, _), row_digest, own in zip(entries, row_digests, images, strict=True)
         ]
         is_whole = all(_digest(example) == entry[-1] for example, entry in zip(examples, entries, strict=True))
         return examples if is_whole else None
@@ -133,7 +135,9 @@ def open_store(cache: Path, recipe: Recipe, advance: Callable[[int], None], take
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         if not _open(folder, recipe):
-            if folder.exists():
+            if image_store.have_changed(folder):
+                _files.remove(folder)
+            elif folder.exists():
                 warn(f"the token store of {recipe.part.name}, {folder}, is damaged, and is being built again.")
                 shutil.rmtree(folder)
             _build(folder, recipe, advance)
@@ -143,9 +147,12 @@ def open_store(cache: Path, recipe: Recipe, advance: Callable[[int], None], take
 
 
 def _build(folder: Path, recipe: Recipe, advance: Callable[[int], None]) -> dict[str, Any]:
-    encoder = Encoder(recipe.template, recipe.columns, recipe.rules, recipe.ignored, recipe.task)
     with _files.drafting(folder) as draft:
-        totals = _write(draft, encoder.examples(recipe.rows(advance), recipe.limit))
+        with image_store.ImageWriter(draft) as images:
+            reader = recipe.template.images
+            find_image = reader.finder(recipe.part.folder, images.note_file) if reader else None
+            encoder = Encoder(recipe.template, recipe.columns, recipe.rules, recipe.ignored, recipe.task, find_image)
+            totals = _write(draft, encoder.examples(recipe.rows(advance), recipe.limit), images)
         np.array(encoder.bad_row_digests, "<u8").tofile(draft / "bad-rows.bin")
         facts = {"version": VERSION, **totals, **vars(encoder.findings)}
         _files.write_json(draft / "store.json", facts | {"checksum": _checksum(draft, facts)})
@@ -153,10 +160,10 @@ def _build(folder: Path, recipe: Recipe, advance: Callable[[int], None]) -> dict
 
 
 def _digest(example: Example) -> int:
-    return int.from_bytes(hashlib.blake2b(example.packed.astype(_TOKENS, copy=False).data, digest_size=8).digest())
+    return int.from_bytes(hashlib.blake2b(example.content, digest_size=8).digest())
 
 
-def _write(folder: Path, examples: Iterable[Example]) -> dict[str, Any]:
+def _write(folder: Path, examples: Iterable[Example], images: image_store.ImageWriter) -> dict[str, Any]:
     fingerprint, offset, count = hashlib.sha256(), 0, 0
     with (folder / "tokens.bin").open("wb") as tokens, (folder / "index.bin").open("wb") as index:
         for example in examples:
@@ -164,6 +171,7 @@ def _write(folder: Path, examples: Iterable[Example]) -> dict[str, Any]:
             entry = offset, name, example.line, len(example), example.targets, example.longest, kind
             tokens.write(example.packed.astype(_TOKENS, copy=False).tobytes())
             index.write(np.array((*entry, example.row_digest or name), _INDEXES[VERSION]).tobytes())
+            images.add(count, example.images)
             fingerprint.update(name.to_bytes(8))
             offset, count = offset + len(example), count + 1
     return {"examples": count, "tokens": offset, "fingerprint": fingerprint.hexdigest()[:32]}
@@ -172,7 +180,7 @@ def _write(folder: Path, examples: Iterable[Example]) -> dict[str, Any]:
 def _checksum(folder: Path, facts: dict[str, Any]) -> int:
     """Of all but the tokens, which are many, and are checked as they are read."""
     checksum = zlib.crc32(digest(facts).encode())
-    for name in "index.bin", "bad-rows.bin":
+    for name in "index.bin", "bad-rows.bin", *(one for one in image_store.CHECKED if (folder / one).exists()):
         with (folder / name).open("rb") as file:
             while block := file.read(2**20):
                 checksum = zlib.crc32(block, checksum)
@@ -180,13 +188,15 @@ def _checksum(folder: Path, facts: dict[str, Any]) -> int:
 
 
 def _open(folder: Path, recipe: Recipe) -> Store | None:
-    """Nothing, if the store is absent or damaged, as by a clean-up of the cache."""
+    """Nothing, if the store is absent or damaged, as by a clean-up of the cache, or one of its images has changed."""
     with suppress(FileNotFoundError, ValueError, LookupError, TypeError):
         facts = _files.read_json(folder / "store.json")
         version, sizes = facts["version"], [(folder / name).stat().st_size for name in ("index.bin", "tokens.bin")]
         if sizes != [facts["examples"] * _INDEXES[version].itemsize, facts["tokens"] * _TOKENS.itemsize]:
             return None
         if version > 1 and facts.pop("checksum") != _checksum(folder, facts):
+            return None
+        if image_store.have_changed(folder):
             return None
         notes, bad, unused = (Counter(facts.get(name, {})) for name in ("notes", "bad", "unused"))
         findings = Findings(facts["rows"], facts["truncated"], notes, bad, facts["first_bad"], unused)

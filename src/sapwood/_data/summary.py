@@ -58,6 +58,8 @@ def details(data: Datasets, batches: StoredBatches, share: bool) -> dict[str, An
         "sharing_saves": _sharing(batches) if share else 0.0,
         "duplicates": (len(digests) - len(distinct)) * one_in,
         "eval_overlap": int(np.isin(_digests(list(data.evals.values()), one_in), distinct).sum()) * one_in,
+        "examples_with_images": sum(dataset.images.examples for dataset in datasets),
+        "image_tokens": sum(dataset.images.tokens for dataset in datasets),
         "estimated": one_in > 1,
         "unused": unused_fields([store for dataset in datasets for store in dataset.stores]),
     }
@@ -76,7 +78,7 @@ def spans(tokens: Array, is_target: Array, tokenizer: Tokenizer) -> list[tuple[s
         # Decoded after the token before it, since a tokenizer may drop a space at the start of a text.
         before, text = (tokenizer.decode(tokens[max(start - 1, 0) : stop].tolist()) for stop in (start, end))
         own = text[len(before) :] if text.startswith(before) else tokenizer.decode(tokens[start:end].tolist())
-        found.append((own, bool(is_target[start])))
+        found.append((tokenizer.abridged(own), bool(is_target[start])))
     return found
 
 

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
@@ -16,6 +16,7 @@ from sapwood._data.records import BadRow, Chat, Pair, Text
 from sapwood._data.template import NO_TEMPLATE, Template
 from sapwood._errors import did_you_mean
 from sapwood._forest import Array
+from sapwood._image import Image
 
 
 class Rendered(NamedTuple):
@@ -23,6 +24,7 @@ class Rendered(NamedTuple):
 
     text: str
     is_plain: bool = False  # no template has put the tokenizer's first tokens before it
+    images: Sequence[Image] = ()
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Task:
         if isinstance(prompt, Text):
             return [Rendered(template.tokenizer.escape(prompt.text), is_plain=True)]
         if self.kind != "classify":
-            return [Rendered(template.prompt(_allowed(self._with_tools(prompt), template)))]
+            return [Rendered(template.prompt(_allowed(self._with_tools(prompt), template)), images=prompt.images)]
         if prompt.from_columns and len(prompt.messages) == 1:  # as a text-classification pipeline gives it
             return [Rendered(template.tokenizer.escape(prompt.messages[0]["content"]), is_plain=True)]
         return [Rendered(template.whole(_allowed(prompt, template)), not template.source)]

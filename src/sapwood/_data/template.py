@@ -3,20 +3,24 @@
 import copy
 import re
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from sapwood._console import say
+from sapwood._data.images import ImageReader
 from sapwood._data.messages import REASONING_KEYS, with_reasoning
 from sapwood._data.records import BadRow, Chat, Message
 from sapwood._data.renderer import ANSWER, QUESTION, Renderer, Turn, calling
 from sapwood._data.tokenizer import Tokenizer
 from sapwood._errors import Refused, first_line
 from sapwood._hashing import digest
+from sapwood._image import Image, with_images
 
 BASIC = (Path(__file__).parent / "basic.jinja").read_text(encoding="utf-8")
 NO_TEMPLATE = "the model has no chat template (set data.chat_template=basic for a plain one, or name a Jinja file)"
@@ -29,14 +33,16 @@ _SECONDS_BETWEEN_LINES = 5
 class Template:
     """A chat template. It finds what to train on by rendering, and needs no marks in the template."""
 
-    def __init__(self, tokenizer: Tokenizer, choice: str | None, arguments: dict[str, Any]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, choice: str | None, arguments: dict[str, Any], images: ImageReader | None = None
+    ) -> None:
         """`choice` is `data.chat_template`."""
-        self.tokenizer = tokenizer
+        self.tokenizer, self.images = tokenizer, images
         self.source = template_source(choice, tokenizer.pretrained.chat_template)
         self.missing = self.source is None and choice is None
         self.arguments = arguments
         self._variables = {**tokenizer.pretrained.special_tokens_map, **arguments}
-        self._renderer = Renderer(tokenizer, self.source, self._variables)
+        self._renderer = Renderer(tokenizer, self.source, self._variables, images)
         self._dropped: dict[object, str | None] = {}
         if unread := [name for name in arguments if not self._mentions(name)]:
             raise Refused(f"data.template_args sets {unread[0]}, which the chat template never reads.")
@@ -60,7 +66,25 @@ class Template:
     def prompt(self, chat: Chat) -> str:
         """The context in which the model answers the chat."""
         chat, _ = self._accepted(chat, self._renderer)
-        return self._renderer.render(chat.messages, chat.tools, generation_prompt=True)
+        return self._with_images(self._renderer.render(chat.messages, chat.tools, generation_prompt=True), chat)
+
+    def prompt_tokens(self, chat: Chat) -> list[int]:
+        return self.with_image_tokens(self.tokenizer.encode(self.prompt(chat)), chat.images)
+
+    def with_image_tokens(self, ids: list[int], images: Sequence[Image]) -> list[int]:
+        """Each image's own, in place of the token that holds their places."""
+        if not images or not self.images:
+            return ids
+        return with_images(tokens := np.array(ids), tokens == self.images.token_id, images).tolist()
+
+    def _with_images(self, text: str, chat: Chat) -> str:
+        """Each mark becomes the text that the processor has for that image."""
+        if not (images := chat.images) or not self.images:
+            return text
+        first, *rest = text.split(self.images.mark)
+        if len(rest) != len(images):
+            raise BadRow("the chat template doesn't write one mark for each image", f"{len(rest)} for {len(images)}")
+        return first + "".join(image.text + after for image, after in zip(images, rest, strict=True))
 
     def whole(self, chat: Chat) -> str:
         """The chat as a scoring head reads it."""
@@ -90,7 +114,10 @@ class Template:
 
         wanted, is_trained = replies if train_on == "all" else trained, set(trained)
         turns = self._turns(renderer, chat, wanted, most_characters)
-        turns = [replace(turn, trained=index in is_trained) for index, turn in zip(wanted, turns, strict=False)]
+        turns = [
+            replace(turn, trained=index in is_trained, context=self._with_images(turn.context, Chat(messages[:index])))
+            for index, turn in zip(wanted, turns, strict=False)
+        ]
         if any(_has_empty_reasoning(turn) for turn in turns):
             notes.append("a reply has no reasoning, where the template begins one; it is trained to end that at once")
         dropped = self._what_is_dropped(renderer, chat, trained[: len(turns)])
@@ -101,7 +128,7 @@ class Template:
         return turns, notes
 
     def _turns(self, renderer: Renderer, chat: Chat, wanted: list[int], most_characters: float) -> list[Turn]:
-        if len(wanted) > _LONG_CHAT and (appended := self._appended_turns(renderer, chat, wanted)):
+        if len(wanted) > _LONG_CHAT and not chat.images and (appended := self._appended_turns(renderer, chat, wanted)):
             return appended
         turns, spoke = [], time.monotonic()
         for index in wanted:
@@ -148,7 +175,7 @@ class Template:
         for switch in _THINKING_SWITCHES:
             if switch in self.arguments:
                 return None
-            switched = Renderer(self.tokenizer, self.source, self._variables | {switch: True})
+            switched = Renderer(self.tokenizer, self.source, self._variables | {switch: True}, self.images)
             if switched.render([QUESTION], None, True) != usual.render([QUESTION], None, True):
                 return switched, switch
         return None

@@ -21,12 +21,12 @@ Piece = str | int  # text with no special token in it, or a special token's id
 class Tokenizer:
     """Wraps transformers' tokenizer so that users' text that spells a special token can stay text."""
 
-    def __init__(self, pretrained: Any, parse_special: bool = False) -> None:
-        """`pretrained` is transformers' tokenizer."""
+    def __init__(self, pretrained: Any, parse_special: bool = False, image_token: int = 0) -> None:
+        """`pretrained` is transformers' tokenizer. Images' tokens are decoded as `image_token`."""
         if not hasattr(pretrained, "backend_tokenizer"):
             raise Refused(f"{pretrained.name_or_path} has no tokenizer.json. Name one that has, with tokenizer=...")
         self.pretrained = pretrained
-        self.parse_special = parse_special
+        self.parse_special, self._image_token = parse_special, image_token
         special = {id_: token for id_, token in pretrained.added_tokens_decoder.items() if token.special}
         self.special: dict[str, int] = {token.content: id_ for id_, token in special.items()}
         self._strips = {id_: (token.lstrip, token.rstrip) for id_, token in special.items()}
@@ -108,7 +108,15 @@ class Tokenizer:
         return joined(pieces, self.encode_pieces(pieces))
 
     def decode(self, ids: Sequence[int]) -> str:
+        ids = [self._image_token if token < 0 else token for token in ids]
         return str(self.pretrained.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
+
+    def abridged(self, text: str) -> str:
+        """For people to read: with each run of an image's tokens as one, and their number."""
+        if not self._image_token:
+            return text
+        token = self.decode([self._image_token])
+        return re.sub(f"(?:{re.escape(token)}){{2,}}", lambda run: f"{token} x {len(run[0]) // len(token)}", text)
 
     def first_special(self, text: str) -> re.Match[str] | None:
         return self._spelled.search(text)

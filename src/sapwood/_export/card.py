@@ -19,7 +19,13 @@ def model_card(
 ) -> str:
     """`record` and `metrics` are the run's."""
     is_pretrained, identity = config.init == "pretrained", record["identity"]
-    task = "text-classification" if base.labels else "text-generation"
+    task = (
+        "text-classification"
+        if base.labels
+        else "image-text-to-text"
+        if record.get("has_images")
+        else "text-generation"
+    )
     head = {"library_name": _LIBRARIES[format], "pipeline_tag": task, "tags": ["sapwood"]}
     origin = {"base_model": base.name, "revision": base.revision} if is_pretrained else {"shape": base.name}
     origin |= (

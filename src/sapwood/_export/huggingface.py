@@ -29,6 +29,7 @@ from sapwood._models.hf_classes import class_name
 from sapwood._models.layers import projections
 from sapwood._models.peft_files import to_peft
 from sapwood._models.pretrained import ADAPTER_CONFIG, PROCESSOR_FILES, TOKENIZER_FILES, PretrainedModel, untied
+from sapwood._models.processors import changed_files
 from sapwood._models.published import Published
 from sapwood._models.routers import BALANCING_BIAS
 from sapwood._models.sources import PEFT_PREFIX, TensorSource
@@ -45,6 +46,7 @@ class Origin:
     template: Template
     tokenizer_place: Path
     has_new_tokens: bool
+    processor_changes: dict[str, Any]
 
 
 def export_dtype(base: PretrainedModel, choice: str) -> torch.dtype:
@@ -94,6 +96,15 @@ def _target_modules(trained: TensorSource, lora: Lora, model: CausalLM) -> list[
     return short if {name for name in modules if f".{name}".endswith(endings)} == adapted else sorted(adapted)
 
 
+def _whole_modules(model: CausalLM) -> list[str]:
+    """That train beside the adapters. PEFT can't wrap a list of modules, so those go by their own names."""
+    if not model.tower:
+        return ["score"] if model.config.labels else []
+    modules = {name: model.get_submodule(name) for name in model.tower.trained_modules}
+    lists = {name: len(one) for name, one in modules.items() if isinstance(one, torch.nn.ModuleList)}
+    return [name for name in modules if name not in lists] + [f"{one}.{n}" for one in lists for n in range(lists[one])]
+
+
 def write_adapter(folder: Path, origin: Origin, trained: TensorSource, lora: Lora, model: CausalLM) -> None:
     tensors, stacks = to_peft(trained, model)
     adapts_experts = any(one.stack and one.rank for one in projections(model).values())
@@ -102,7 +113,7 @@ def write_adapter(folder: Path, origin: Origin, trained: TensorSource, lora: Lor
     peft: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if model.config.labels else "CAUSAL_LM",
-        **({"modules_to_save": ["score"]} if model.config.labels else {}),
+        **({"modules_to_save": _whole_modules(model)} if _whole_modules(model) else {}),
         "base_model_name_or_path": origin.base.name,
         "revision": origin.base.revision,
         "r": lora.rank,
@@ -127,6 +138,8 @@ def _write_text_files(folder: Path, origin: Origin) -> None:
     _write_tokenizer(folder, origin)
     for file in filter(Path.exists, map(origin.base.folder.joinpath, PROCESSOR_FILES)):
         shutil.copyfile(file, folder / file.name)
+    for name, settings in changed_files(origin.base, changes).items() if (changes := origin.processor_changes) else ():
+        _files.write_json(folder / name, settings)
     _files.write_json(folder / "generation_config.json", stop_settings(origin.base, origin.template))
     source = origin.template.source
     if isinstance(source, str) and source != origin.template.tokenizer.pretrained.chat_template:

@@ -1,5 +1,6 @@
 """Writes rows as JSONL, CSV or Parquet, in memory that doesn't grow with their number."""
 
+import base64
 import csv
 import json
 import re
@@ -19,7 +20,7 @@ _ROWS_IN_A_GROUP = 4096
 
 def _json_lines(path: Path, rows: Rows) -> None:
     with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
-        file.writelines(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows())
+        file.writelines(json.dumps(row, ensure_ascii=False, default=_as_json) + "\n" for row in rows())
 
 
 def _csv(path: Path, rows: Rows) -> None:
@@ -31,7 +32,12 @@ def _csv(path: Path, rows: Rows) -> None:
 
 
 def _text(value: Any) -> str:
-    return str(value) if isinstance(value, bytes) else as_text(value)
+    return _as_json(value) if isinstance(value, bytes) else as_text(value)
+
+
+def _as_json(value: Any) -> str:
+    """Bytes, such as an image's, become a data URL."""
+    return f"data:;base64,{base64.b64encode(value).decode()}" if isinstance(value, bytes) else str(value)
 
 
 def _cell(value: Any) -> str:

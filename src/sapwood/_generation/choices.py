@@ -51,7 +51,7 @@ def chosen_replies(
     """The choices' probabilities are their own, rescaled to a sum of one. The draw is then from those."""
     branches, remaining = list(choices.values()), iter(requests.items())
     while some := dict(islice(remaining, max(_SCORED_TOGETHER // len(branches), 1))):
-        scored = iter(_log_probs(model, plan, [(one.prompt, own) for one in some.values() for own in branches]))
+        scored = iter(_log_probs(model, plan, [(one, own) for one in some.values() for own in branches]))
         for number, request in some.items():
             log_probs = list(islice(scored, len(branches)))
             totals = torch.tensor([[own.sum() for own in log_probs]], dtype=torch.float32)
@@ -65,10 +65,10 @@ def chosen_replies(
                 yield reply
 
 
-def _log_probs(model: CausalLM, plan: SamplingPlan, turns: list[tuple[list[int], list[int]]]) -> list[Array]:
+def _log_probs(model: CausalLM, plan: SamplingPlan, turns: list[tuple[Request, list[int]]]) -> list[Array]:
     """Of each token of each reply. A table of positions may end before a reply does, and the rest then isn't scored."""
     positions = model.config.learned_positions
-    examples = [Example.of_turn(prompt, reply, positions) for prompt, reply in turns]
+    examples = [Example.of_turn(request.prompt, reply, positions, request.images) for request, reply in turns]
     shares = model.supports(Feature.SHARED_PREFIXES)
     packer = ForestPacker(plan.micro_tokens + max(map(len, examples)) if shares else 1, shares)
     forests = packer.forests(examples)

@@ -34,6 +34,7 @@ class RowState(NamedTuple):
     tail_length: Any = 0
     seat: Any = 0  # its prompt's place in the cache times the rows that a prompt has, plus its number among them
     seed: Any = 0
+    shift: Any = 0  # of its position for RoPE, after images
 
 
 class _Extent(NamedTuple):
@@ -104,7 +105,7 @@ class Decoding:
             number: partial(step.attend, own) if isinstance(own, Keys) else _Recurrence(own, extent.rows)
             for number, own in self._cache.layers.items()
         }
-        logits = self._model.logits(self._model.advance(rows.token, rows.position, kernels))
+        logits = self._model.logits(self._model.advance(rows.token, rows.position + rows.shift, kernels))
         tokens, log_probs = sample(logits, rows.seed, rows.step, self._draw.distribution)
         if self._draw.measures_entropy:
             self._found[2, : extent.rows] = entropy_of(logits, self._draw.distribution.temperature)

@@ -17,8 +17,8 @@ def padded_replies(
     model: CausalLM, plan: SamplingPlan, draw: Draw, requests: dict[int, Request], watch: Watch
 ) -> Iterator[Reply]:
     def kind(reply: Reply) -> tuple[int, int]:
-        prompt, most_tokens, _ = requests[reply.request]
-        return most_tokens, 0 if model.takes_padding else len(prompt)
+        request = requests[reply.request]
+        return request.most_tokens, 0 if model.takes_padding else len(request.prompt)
 
     every = (Reply(number, sample) for number in requests for sample in range(draw.samples))
     in_order = sorted(every, key=lambda reply: (kind(reply), -len(requests[reply.request].prompt)))

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from sapwood._forest import Array, Forest, common_prefix
 from sapwood._generation.cache import Cache, Keys, States
+from sapwood._image import Image
 from sapwood._kernels import attention, recurrence
 from sapwood._kernels.chunked_scan import ChunkedScan
 from sapwood._kernels.convolution import convolve
@@ -31,14 +32,16 @@ class Trunk:
     anchors: Array  # [prompts] the last of its nodes in each, or -1
 
     @classmethod
-    def of(cls, contexts: Sequence[Array], least: int) -> "Trunk":
+    def of(cls, contexts: Sequence[Array], least: int, images: Sequence[Image] = ()) -> "Trunk":
         """The contexts are sorted."""
         lengths, anchors = np.zeros(len(contexts), np.int64), np.full(len(contexts), -1)
         if 1 < least <= len(contexts):
             with_next = np.array([common_prefix(*pair) for pair in pairwise(contexts)])
             of_runs = np.pad(sliding_window_view(with_next, least - 1).min(1), least - 1)
             lengths = sliding_window_view(of_runs, least).max(1)
-        forest = _forest({number: contexts[number][: lengths[number]] for number in np.flatnonzero(lengths).tolist()})
+        forest = _forest(
+            {number: contexts[number][: lengths[number]] for number in np.flatnonzero(lengths).tolist()}, images
+        )
         anchors[forest.sequence_ids] = forest.sequence_ends
         return cls(forest, lengths, anchors)
 
@@ -50,6 +53,7 @@ class Arrival(NamedTuple):
     number: int  # among the trunk's prompts
     place: int  # among the cache's prompts
     rows: Sequence[int]
+    images: Sequence[Image] = ()
 
 
 def prefill_trunk(model: CausalLM, cache: Cache, trunk: Trunk) -> None:
@@ -59,7 +63,7 @@ def prefill_trunk(model: CausalLM, cache: Cache, trunk: Trunk) -> None:
 
 def prefill(model: CausalLM, cache: Cache, trunk: Trunk, arrivals: Sequence[Arrival]) -> None:
     sequences = {number: np.array(one.prompt[:-1] or one.prompt) for number, one in enumerate(arrivals)}
-    forest = _forest(sequences)
+    forest = _forest(sequences, [image for one in arrivals for image in one.images])
     ends = forest.sequence_ends[np.argsort(forest.sequence_ids)]
     paths = [forest.path(end)[: len(one.prompt) - 1] for one, end in zip(arrivals, ends, strict=True)]
     in_trunk = np.full(len(forest), -1)
@@ -69,8 +73,8 @@ def prefill(model: CausalLM, cache: Cache, trunk: Trunk, arrivals: Sequence[Arri
     _Pass(model, cache, forest, _Destinations(in_trunk, arrivals, paths, tails)).run()
 
 
-def _forest(sequences: dict[int, Array]) -> Forest:
-    return Forest.grow([(number, one, np.zeros(len(one), bool)) for number, one in sequences.items()])
+def _forest(sequences: dict[int, Array], images: Sequence[Image]) -> Forest:
+    return Forest.grow([(number, one, np.zeros(len(one), bool)) for number, one in sequences.items()], images=images)
 
 
 class _Destinations(NamedTuple):
@@ -96,7 +100,7 @@ class _Pass:
         in_trunk[self._computed] = cache.size.shared + np.arange(len(self._computed))
         self.computed, self._order = model.put(self._computed), model.put(in_trunk)
         self.tree = recurrence.tree_of(self._forest)
-        self._kernels: dict[int | None, attention.AttentionKernel] = {}
+        self._kernels: dict[tuple[int | None, bool], attention.AttentionKernel] = {}
 
     @staticmethod
     def _places_of_keys(destinations: _Destinations) -> tuple[Array, Array, Array]:
@@ -105,20 +109,20 @@ class _Pass:
         return np.repeat(places, list(map(len, tails))), columns, np.concatenate(tails)
 
     def run(self) -> None:
+        config = self._model.config
         kernels = {
-            number: _Attention(self, own) if isinstance(own, Keys) else _Recurrence(self, own)
+            number: _Attention(self, own, config.is_two_way(config.layers[number]))
+            if isinstance(own, Keys)
+            else _Recurrence(self, own)
             for number, own in self._cache.layers.items()
         }
-        tokens, positions = (
-            self._model.put(one[self._computed]) for one in (self._forest.tokens, self._forest.positions)
-        )
-        self._model.advance(tokens, positions, kernels, rows=self.computed[:0])
+        self._model.prefill(self._forest, self._computed, kernels)
 
-    def attention(self, window: int | None) -> attention.AttentionKernel:
-        if window not in self._kernels:
+    def attention(self, window: int | None, is_two_way: bool) -> attention.AttentionKernel:
+        if (kind := (window, is_two_way)) not in self._kernels:
             device = self._model.execution.device
-            self._kernels[window] = attention.prepare("tiled", self._forest, self._computed, window, device)
-        return self._kernels[window]
+            self._kernels[kind] = attention.prepare("tiled", self._forest, self._computed, window, device, is_two_way)
+        return self._kernels[kind]
 
     def for_all_nodes(self, shared: Tensor, computed: Tensor) -> Tensor:
         return torch.cat([shared, computed]).index_select(0, self._order)
@@ -142,9 +146,12 @@ class _Pass:
 class _Attention:
     within: _Pass
     keys: Keys
+    is_two_way: bool
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scoring: ScoreConfig) -> Tensor:
-        return self.within.attention(self.keys.window)(q, self._cached(0, k), self._cached(1, v), scoring)
+        return self.within.attention(self.keys.window, self.is_two_way)(
+            q, self._cached(0, k), self._cached(1, v), scoring
+        )
 
     def _cached(self, which: int, computed: Tensor) -> Tensor:
         shared = self.keys.shared[which, 0].transpose(0, 1)

@@ -12,6 +12,7 @@ from sapwood._data.records import Message
 from sapwood._forest import Array
 from sapwood._generation.generator import Generator
 from sapwood._generation.replies import Ending, Reply, Request
+from sapwood._image import Image
 
 _ASKED_TOGETHER = 2048
 
@@ -27,6 +28,10 @@ class Question:
     expected: str
     expected_length: int  # in tokens
     original: Original | None = None  # its row, if a scorer needs that
+    images: Sequence[Image] = ()
+
+    def request(self, most_tokens: int, row: int) -> Request:
+        return Request(self.context.tolist(), most_tokens, row, self.images)
 
 
 class Answer(NamedTuple):
@@ -45,8 +50,9 @@ def questions_in(dataset: TokenDataset, limit: int | None, ending: Ending, with_
     questions, sources = list[Question](), list[Any]()
     for example in examples:
         if example.is_desirable is not False and (turn := example.last_reply()):
-            context, expected = np.array(turn[0], np.int32), ending.answer(turn[1])
-            questions.append(Question(len(questions), example.file, example.line, context, expected, len(turn[1])))
+            context, expected = np.array(turn[0], np.int64 if example.images else np.int32), ending.answer(turn[1])
+            place = len(questions), example.file, example.line
+            questions.append(Question(*place, context, expected, len(turn[1]), images=example.images))
             sources.append((example.file, example.line, example.row_digest))
     if not with_rows:
         return questions
@@ -71,5 +77,5 @@ def answers_to(
 
     for start in range(0, len(questions), _ASKED_TOGETHER):
         some = questions[start : start + _ASKED_TOGETHER]
-        for reply in generator.replies([Request(one.context.tolist(), most_tokens, one.number) for one in some], watch):
+        for reply in generator.replies([one.request(most_tokens, one.number) for one in some], watch):
             yield Answer(some[reply.request], reply.sample, generator.answer(reply), reply.tokens)

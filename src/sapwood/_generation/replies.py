@@ -10,6 +10,7 @@ from sapwood._data.template import Template
 from sapwood._data.tokenizer import Tokenizer
 from sapwood._generation.stops import stop_settings
 from sapwood._hashing import seed_of
+from sapwood._image import Image
 from sapwood._kernels.sampling import Distribution
 from sapwood._models.pretrained import PretrainedModel
 
@@ -23,6 +24,7 @@ class Request(NamedTuple):
     prompt: list[int]
     most_tokens: int
     row: int = 0  # which, with the seed, decides its samples
+    images: Sequence[Image] = ()  # among which are the prompt's
 
 
 @dataclass

@@ -40,7 +40,16 @@ class Rollouts:
     def questions(self, prompts: Sequence[Example], first: int = 0) -> list[Question]:
         originals = [self.rows.get((one.file, one.line, one.row_digest)) for one in prompts]
         return [
-            Question(first + number, one.file, one.line, one.sequences()[0][0], row.expected if row else "", 0, row)
+            Question(
+                first + number,
+                one.file,
+                one.line,
+                one.sequences()[0][0],
+                row.expected if row else "",
+                0,
+                row,
+                one.images,
+            )
             for number, (one, row) in enumerate(zip(prompts, originals, strict=True))
         ]
 
@@ -71,7 +80,7 @@ class Rollouts:
 
     def _request(self, question: Question, step: int) -> Request:
         most_tokens = min(self.most_tokens, self.max_length - len(question.context))
-        return Request(question.context.tolist(), most_tokens, row=step << 32 | question.number)
+        return question.request(most_tokens, row=step << 32 | question.number)
 
 
 def _example(prompt: Example, reply: Reply) -> Example:

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 
 import numpy as np
@@ -13,8 +14,10 @@ from sapwood._generation.cache import Cache
 from sapwood._generation.decode import Decoding, RowState
 from sapwood._generation.prefill import Arrival, Trunk, prefill, prefill_trunk
 from sapwood._generation.replies import Draw, Reply, Request, Watch
+from sapwood._image import images_in
 from sapwood._models.cache_shapes import CacheSize
 from sapwood._models.causal_lm import CausalLM
+from sapwood._models.vision import shift_after
 
 _MOST_BRANCHES = 8  # of the trunk
 _LEAST_PADDED_LENGTH = 255
@@ -45,6 +48,10 @@ class _Prompt:
     number: int  # in the round
     replies: list[Reply]
     place: int = -1  # in the cache
+
+    @cached_property
+    def shift(self) -> int:
+        return sum(map(shift_after, images_in(np.array(self.request.prompt), self.request.images)))
 
 
 @dataclass(eq=False)
@@ -78,9 +85,10 @@ class _Round:
     def _fitted(self, requests: list[Request]) -> tuple[Trunk, CacheSize]:
         """The most rows that the plan has memory for. If that is none, the trunk is only what all prompts share."""
         contexts = [np.array(request.prompt[:-1], np.int64) for request in requests]
+        images = [image for request in requests for image in request.images]
         shapes, itemsize = self._model.cache_shapes(), self._model.execution.dtype.itemsize
         for least in max(len(contexts) // _MOST_BRANCHES, 2), len(contexts):
-            trunk, rows = Trunk.of(contexts, least), min(self._plan.rows, len(requests) * self._draw.samples)
+            trunk, rows = Trunk.of(contexts, least, images), min(self._plan.rows, len(requests) * self._draw.samples)
             while rows > 1 and shapes.bytes_for(self._size(requests, trunk, rows), itemsize) > self._plan.bytes:
                 rows = rows * 7 // 8
             if shapes.bytes_for(size := self._size(requests, trunk, rows), itemsize) <= self._plan.bytes:
@@ -128,7 +136,9 @@ class _Round:
         self._prompts.append(prompt)
         for seat, reply in enumerate(prompt.replies):
             self._rows.append(_Row(prompt, seat, self._draw.seed_for(prompt.request, reply.sample)))
-        return Arrival(prompt.request.prompt, prompt.number, prompt.place, range(first, len(self._rows)))
+        return Arrival(
+            prompt.request.prompt, prompt.number, prompt.place, range(first, len(self._rows)), prompt.request.images
+        )
 
     def _decode(self) -> None:
         most_left = max(row.prompt.request.most_tokens - len(row.reply.tokens) for row in self._rows)
@@ -140,7 +150,7 @@ class _Round:
                     self._draw.extend(row.reply, int(token), log_prob, entropy, row.prompt.request.most_tokens)
 
     def _state_of(self, row: _Row) -> RowState:
-        (prompt, most_tokens, _), tokens, number = row.prompt.request, row.reply.tokens, row.prompt.number
+        (prompt, most_tokens, *_), tokens, number = row.prompt.request, row.reply.tokens, row.prompt.number
         return RowState(
             token=(tokens or prompt)[-1],
             position=len(prompt) - 1 + len(tokens),
@@ -151,6 +161,7 @@ class _Round:
             tail_length=len(prompt) - 1 - self._trunk.lengths[number],
             seat=row.prompt.place * self._group + row.seat,
             seed=row.seed,
+            shift=row.prompt.shift,
         )
 
     def _close_gaps(self) -> None:

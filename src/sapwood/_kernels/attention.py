@@ -30,16 +30,22 @@ class _Tiled:
         return tiled_attention(q, k, v, self.tree, self.queries, *settings)[0]
 
 
-def prepare(kernel: str, forest: Forest, queries: Array, window: int | None, device: torch.device) -> AttentionKernel:
+def prepare(
+    kernel: str, forest: Forest, queries: Array, window: int | None, device: torch.device, is_two_way: bool = False
+) -> AttentionKernel:
     """`queries` are the nodes, ascending, whose output this device computes.
+
+    If it `is_two_way`, a node of an image sees all that the image's last node does, and its window is still its own.
 
     The kernel is `tiled`, `flex`, or `flash`: variable-length where the forest allows, which takes no score changes.
     """
+    is_two_way = is_two_way and bool(forest.images)
+    last_seen = forest.last_seen_two_ways() if is_two_way else np.arange(len(forest))
     if kernel == "tiled":
-        tree = torch.from_numpy(np.stack([forest.subtree_end, forest.positions]))
+        tree = torch.from_numpy(np.stack([forest.subtree_end, forest.positions, last_seen]))
         return _Tiled(tree, torch.from_numpy(queries), window or 0)
     from sapwood._kernels.flash import Flex, Varlen
 
-    if kernel == "flash" and Varlen.fits(forest, queries):
+    if kernel == "flash" and not is_two_way and Varlen.fits(forest, queries):
         return Varlen.of(forest, window, device)
-    return Flex.of(forest, queries, window, device)
+    return Flex.of(forest, queries, window, device, last_seen[queries])

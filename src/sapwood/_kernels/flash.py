@@ -49,7 +49,9 @@ class Varlen:
         return out
 
 
-def block_tables(forest: Forest, queries: Array, window: int | None) -> tuple[Array, Array]:
+def block_tables(
+    forest: Forest, queries: Array, window: int | None, last_seen: Array | None = None
+) -> tuple[Array, Array]:
     """[query blocks, key blocks] where some query may see some key, and where every query sees every key."""
 
     def extremes(values: Array) -> tuple[Array, Array]:
@@ -57,7 +59,8 @@ def block_tables(forest: Forest, queries: Array, window: int | None) -> tuple[Ar
         return np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
 
     first_query, last_query, least_depth, most_depth = (
-        column[:, None] for column in (*extremes(queries), *extremes(forest.positions[queries]))
+        column[:, None]
+        for column in (*extremes(queries if last_seen is None else last_seen), *extremes(forest.positions[queries]))
     )
     (first_key, last_key), (least_end, most_end) = extremes(np.arange(len(forest))), extremes(forest.subtree_end)
     some = (first_key <= last_query) & (most_end > first_query)
@@ -83,7 +86,9 @@ class Flex:
     window: int | None
 
     @classmethod
-    def of(cls, forest: Forest, queries: Array, window: int | None, device: torch.device) -> "Flex":
+    def of(cls, forest: Forest, queries: Array, window: int | None, device: torch.device, last_seen: Array) -> "Flex":
+        """`last_seen` is each query's last key."""
+
         def put(values: Array) -> Tensor:
             return to_device(values.astype(np.int32), device)
 
@@ -91,13 +96,13 @@ class Flex:
             """Padded, since the kernel looks at the whole of the last block."""
             return put(np.pad(values, (0, -len(values) % BLOCK)))
 
-        some, every = block_tables(forest, queries, window)
+        some, every = block_tables(forest, queries, window, last_seen)
         blocks: list[Tensor] = []
         for seen in some & ~every, every, (some & ~every).T, every.T:
             blocks += put(seen.sum(1)), put(np.argsort(~seen, axis=1, kind="stable"))
         depths = forest.positions
         return cls(
-            tuple(blocks), table(queries), table(forest.subtree_end), table(depths[queries]), table(depths), window
+            tuple(blocks), table(last_seen), table(forest.subtree_end), table(depths[queries]), table(depths), window
         )
 
     def mask(self, queries: int, keys: int) -> BlockMask:

@@ -42,20 +42,20 @@ class _Tiling:
 
     def __init__(self, tree: np.ndarray, queries: np.ndarray, window: int, device: torch.device) -> None:
         self._window = window
-        self._tree = to_device(np.stack([np.arange(tree.shape[1]), *tree], axis=1), device)
-        self._queries = self._tree[to_device(queries, device)]
+        self._tree = to_device(np.stack([np.arange(tree.shape[1]), *tree[:2]], axis=1), device)
+        self._queries = to_device(tree[[2, 0, 1]][:, queries].T.copy(), device)
         self.tiles = [self._tile(tree, queries, rows) for rows in _cut(tree[1, queries])]
         entries = TILE * sum(run.stop - run.start for tile in self.tiles for run in tile.runs)
         self._masks: dict[tuple[int, int], Tensor] | None = {} if entries <= _MOST_MASK_ENTRIES_KEPT else None
 
     def _tile(self, tree: np.ndarray, queries: np.ndarray, rows: slice) -> _Tile:
-        own = queries[rows]
-        subtree_end, positions = tree[:, : own[-1] + 1]
+        own = tree[2, queries[rows]]
+        subtree_end, positions, _ = tree[:, : own[-1] + 1]
         # A key is seen if it is an ancestor of the first query at or after it.
         next_query = np.repeat(own, np.diff(own, prepend=-1))
         seen = next_query < subtree_end
         if self._window:
-            seen &= positions > positions[own].min() - self._window
+            seen &= positions > positions[queries[rows]].min() - self._window
         edges = np.flatnonzero(np.diff(seen, prepend=False, append=False)).reshape(-1, 2).tolist()
         return _Tile(rows, [slice(*edge) for edge in edges])
 
@@ -159,8 +159,9 @@ def tiled_attention(
 ) -> tuple[Tensor, Tensor]:
     """The output and each query's log-sum-exp.
 
-    q: [queries, heads, head_dim]; k, v: [nodes, kv_heads, head_dim]. On the host, tree: [2, nodes] holds `subtree_end`
-    and `positions`, and queries: [queries] the nodes that q is for, ascending. A `window` or `cap` of zero is none.
+    q: [queries, heads, head_dim]; k, v: [nodes, kv_heads, head_dim]. On the host, tree: [3, nodes] holds
+    `subtree_end`, `positions` and the last node that each sees, and queries: [queries] the nodes that q is for,
+    ascending. A `window` or `cap` of zero is none.
     """
     tiling, heads, kv_heads = _tiling(tree, queries, window, q.device), q.shape[1], k.shape[1]
     out, lse = _outputs(q)

@@ -15,12 +15,14 @@ class Carry(NamedTuple):
     per_layer_inputs: Mapping[int, Tensor] = {}  # by layer
     keys_and_values: Mapping[int, tuple[Tensor, ...]] = {}  # by the layer that gave them
     routing: Tensor | None = None  # [nodes, 2, experts] summed over the layers so far, for the load-balancing term
+    image_features: Mapping[int, Tensor] = {}  # [nodes, hidden_size] by the layer after which they are added
 
     @property
     def tensors(self) -> list[Tensor]:
         by_layer = [self.per_layer_inputs[number] for number in sorted(self.per_layer_inputs)]
         shared = [one for number in sorted(self.keys_and_values) for one in self.keys_and_values[number]]
-        return [self.hidden, *by_layer, *shared, *([] if self.routing is None else [self.routing])]
+        features = [self.image_features[number] for number in sorted(self.image_features)]
+        return [self.hidden, *by_layer, *shared, *features, *([] if self.routing is None else [self.routing])]
 
 
 def giver_for(config: ModelConfig, taker: int) -> int:

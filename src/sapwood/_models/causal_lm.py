@@ -1,7 +1,7 @@
 """What the rest of Sapwood may ask of a model, whether it is the tuned decoder or a transformers class."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from sapwood._models.costs import ActivationSizes, BlockMemory, BlockTraffic, Fl
 from sapwood._models.execution import Execution, Splits
 from sapwood._models.routers import BALANCING_BIAS
 from sapwood._models.sources import TensorSource
+from sapwood._models.vision import ImageInputs, Tower
 
 # From a step's logits and its number: each row's token, and whether the row is done.
 Choose = Callable[[Tensor, int], tuple[Tensor, list[bool]]]
@@ -51,11 +52,12 @@ class ModelInputs:
     rows: Tensor  # which of `tokens` predict
     targets: Targets
     target_places: Tensor  # of this device's targets among the forest's
-    kernels: dict[tuple[str, int | None], AttentionKernel] = field(default_factory=dict)  # by name and window
+    kernels: dict[Hashable, AttentionKernel] = field(default_factory=dict)  # by kind
     recurrence: RecurrentKernel | None = None
     attention_positions: Tensor | None = None
     noises: tuple[Tensor, Tensor] | tuple[None, None] = (None, None)  # dropout's, for own nodes and those gathered
     paths: tuple[Tensor, ...] = ()  # of the sequences, and their weights, while the experts' load is counted
+    images: ImageInputs | None = None  # on the first stage
     received: Carry | None = None  # from the pipeline stage before
     for_teacher: "ModelInputs | None" = None  # the same forest, if a second model runs it too
     head_function: HeadFunction | None = None  # that the head calls with its input and weight, in place of its own
@@ -73,6 +75,7 @@ class CausalLM(nn.Module, ABC):
     """Takes a forest to its targets' log-probs. It is whole, on the meta device, when its constructor returns."""
 
     lm_head: Any
+    tower: Tower | None = None  # on the first stage of a model that is given images
     path = "tuned"  # how it trains, as `plan` says it
     limiting_reason = ""  # what in the model's config makes it lack features
     takes_padding = False
@@ -150,10 +153,12 @@ class CausalLM(nn.Module, ABC):
     @abstractmethod
     def cache_shapes(self) -> CacheShapes: ...
 
-    def advance(
-        self, tokens: Tensor, positions: Tensor, kernels: Mapping[int, Any], rows: Tensor | None = None
-    ) -> Tensor:
-        """The hidden states of those `rows` of the nodes, or all. Each layer's kernel brings what came before them."""
+    def advance(self, tokens: Tensor, positions: Tensor, kernels: Mapping[int, Any]) -> Tensor:
+        """The hidden states of these tokens. Each layer's kernel brings what came before them."""
+        raise NotImplementedError
+
+    def prefill(self, forest: Forest, nodes: Array, kernels: Mapping[int, Any]) -> None:
+        """Takes those of the forest's nodes through the layers, for the sake of what the kernels keep."""
         raise NotImplementedError
 
     def logits(self, hidden: Tensor) -> Tensor:

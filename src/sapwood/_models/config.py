@@ -147,6 +147,19 @@ class NormConfig:
     offset: float = 0.0  # added to the weight
 
 
+@dataclass(frozen=True)
+class VisionConfig:
+    """How images enter a multimodal model."""
+
+    tower: tuple[str, ...]  # transformers' modules, by their names in the whole model
+    projector: tuple[str, ...]  # the same; they may lie within the tower
+    patches_per_token: int
+    tower_size: tuple[int, int]  # its layers, and their hidden size
+    two_way: Literal["none", "sliding", "all"] = "none"  # the layers in which an image's tokens see each other
+    rope_sections: tuple[int, ...] = ()  # the frequencies that turn with an image's time, rows and columns
+    deep_layers: int = 0  # the first layers, after each of which further features are added
+
+
 class Heads(NamedTuple):
     """As a layer's attention kernel sees them."""
 
@@ -201,6 +214,7 @@ class ModelConfig:
     stored_names: Mapping[str, str] = field(default_factory=dict)  # parts of names, and what the files have instead
     carried: tuple[str, ...] = ()  # patterns for stored tensors that aren't trained, and are exported as they came
     unadapted: tuple[str, ...] = ()  # projections on which PEFT refuses an adapter
+    vision: VisionConfig | None = None  # if it is to be given images
 
     @property
     def has_experts(self) -> bool:
@@ -222,6 +236,15 @@ class ModelConfig:
     @property
     def has_scans(self) -> bool:
         return any(isinstance(layer.mixer, DeltaNetConfig | MambaConfig) for layer in self.layers)
+
+    @property
+    def deep_layers(self) -> int:
+        return min(self.vision.deep_layers, len(self.layers)) if self.vision else 0
+
+    def is_two_way(self, layer: LayerConfig) -> bool:
+        """Whether an image's tokens see each other there."""
+        two_way = self.vision.two_way if self.vision else "none"
+        return two_way == "all" or (two_way == "sliding" and layer.window is not None)
 
     def heads_of(self, layer: LayerConfig) -> Heads:
         mixer = layer.mixer

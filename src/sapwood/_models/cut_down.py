@@ -40,6 +40,8 @@ def cut_down(base: PretrainedModel, most_parameters: float) -> CutDown | None:
     while is_too_large(small := overridden(base, changes)) and divisor < _MOST_DIVISOR:
         divisor *= 2
         changes |= {name: width // divisor for name, width in widths.items()}
+    if "out_hidden_size" in (tower := base.settings.get("vision_config") or {}):
+        small = small.changed({"vision_config": tower | {"out_hidden_size": small.text_config.hidden_size}})
     return CutDown(small, changes["num_hidden_layers"], divisor, keeps_weights and divisor == 1)
 
 

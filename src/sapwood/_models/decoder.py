@@ -30,7 +30,8 @@ from sapwood._models.factory import ModuleFactory, NamedModule
 from sapwood._models.layers import Embedding, OutputHead, TrainedRows
 from sapwood._models.per_layer import PerLayerEmbeddings
 from sapwood._models.score_head import ScoreHead
-from sapwood._models.sublayer import ATTENTION, MIXTURES, MLPS, AttentionContext, LayerContext, Mixer, Sublayer
+from sapwood._models.sublayer import ATTENTION, MIXTURES, MLPS, AttentionContext, LayerContext, Mixer, Sublayer, select
+from sapwood._models.vision import ImageInputs, Tower, axes_of_frequencies, grid_positions, image_nodes
 
 
 class _Nodes(NamedTuple):
@@ -47,7 +48,7 @@ class Decoder(CausalLM):
 
     limiting_reason = "its scoring head"
 
-    def __init__(self, make: ModuleFactory, new_rows: range, load_balance: float) -> None:
+    def __init__(self, make: ModuleFactory, new_rows: range, load_balance: float, tower: Tower | None) -> None:
         """`new_rows` of the token tables train beside the adapters."""
         super().__init__(config := make.config, make.execution, load_balance)
         vocab_size, hidden_size, tensor = config.vocab_size, config.hidden_size, make.execution.tensor
@@ -69,6 +70,9 @@ class Decoder(CausalLM):
             trunk.add("norm", make.norm(hidden_size))
             self._add_head(new_rows, trained_rows if config.tie_word_embeddings else None)
         make.set_trainable(self)
+        self.tower = tower
+        for name, module in tower.named_children() if tower else ():
+            self.get_submodule("model").add_module(name, module)
 
     def _add_head(self, new_rows: range, tied_rows: TrainedRows | None) -> None:
         config, tensor = self.config, self.execution.tensor
@@ -126,17 +130,34 @@ class Decoder(CausalLM):
         kinds = {self._kind_of_kernel(layer) for layer in layers if layer.attends}
         return ModelInputs(
             forest=forest,
-            tokens=put(padded.tokens[shard.nodes]),
+            tokens=self._tokens(padded, shard.nodes),
             positions=put(padded.positions[shard.nodes]),
             rows=put(rows),
             targets=Targets(put(row_of_target), put(padded.target_tokens[own]), put(padded.target_weights[own])),
             target_places=put(own),
             kernels={kind: self._kernel(shard, *kind) for kind in kinds},
             recurrence=self._recurrence(padded) if any(layer.is_recurrent for layer in layers) else None,
-            attention_positions=put(padded.positions[shard.attention]),
+            attention_positions=self._rope_positions(padded, shard.attention),
             noises=(None, None) if noise is None else (put(noise[shard.between]), put(noise[shard.nodes])),
             paths=tuple(map(put, balance.paths_of(shard))) if self.counts_loads else (),
+            images=self._images(padded, shard.between),
         )
+
+    def _tokens(self, forest: Forest, nodes: Array) -> Tensor:
+        """An image's nodes are looked up as padding, which is what Gemma 4's inputs for each layer get."""
+        tokens = forest.tokens[nodes]
+        return self.put(np.where(tokens < 0, self.config.pad_token_id or 0, tokens))
+
+    def _rope_positions(self, forest: Forest, nodes: Array) -> Tensor:
+        has_grids = forest.images and self.config.vision and self.config.vision.rope_sections
+        return self.put((grid_positions(forest) if has_grids else forest.positions)[nodes])
+
+    def _images(self, forest: Forest, nodes: Array) -> ImageInputs | None:
+        assert self.config.vision or not forest.images
+        if not self.tower or not np.any(forest.tokens[nodes] < 0):
+            return None
+        images, own, features = image_nodes(forest, nodes)
+        return ImageInputs(images, self.put(own), self.put(features))
 
     def _predicting_rows(self, shard: TokenShard) -> tuple[Array, Array]:
         """Which of this device's nodes predict; and for each of its targets, which of those predicts it."""
@@ -147,11 +168,12 @@ class Decoder(CausalLM):
             rows = np.pad(rows, (0, -len(rows) % multiple if len(rows) else multiple))
         return rows, row_of_target
 
-    def _kind_of_kernel(self, layer: LayerConfig) -> tuple[str, int | None]:
-        return fused_kernel(self.config, layer) if self.execution.fused_attention else "tiled", layer.window
+    def _kind_of_kernel(self, layer: LayerConfig) -> tuple[str, int | None, bool]:
+        name = fused_kernel(self.config, layer) if self.execution.fused_attention else "tiled"
+        return name, layer.window, self.config.is_two_way(layer)
 
-    def _kernel(self, shard: TokenShard, name: str, window: int | None) -> AttentionKernel:
-        kernel = attention.prepare(name, shard.forest, shard.attention, window, self.execution.device)
+    def _kernel(self, shard: TokenShard, name: str, window: int | None, is_two_way: bool) -> AttentionKernel:
+        kernel = attention.prepare(name, shard.forest, shard.attention, window, self.execution.device, is_two_way)
         return self.execution.forests.with_all_keys(kernel, shard.forest)
 
     def _recurrence(self, forest: Forest) -> RecurrentKernel:
@@ -160,16 +182,29 @@ class Decoder(CausalLM):
         )
 
     def embed(self, inputs: ModelInputs) -> Carry:
-        return self._embedded(inputs.tokens, inputs.positions, inputs.noises[0])
+        return self._embedded(inputs.tokens, inputs.positions, inputs.noises[0], inputs.images)
 
-    def _embedded(self, tokens: Tensor, positions: Tensor | None, noise: Tensor | None = None) -> Carry:
+    def _embedded(
+        self, tokens: Tensor, positions: Tensor | None, noise: Tensor | None = None, images: ImageInputs | None = None
+    ) -> Carry:
         config, dtype = self.config, self.execution.dtype
         hidden = self.embeddings[0](tokens).to(dtype)
         if config.learned_positions:
             hidden = hidden + self.embeddings[1](positions).to(dtype)
         hidden = hidden if config.embedding_scale == 1 else hidden * config.embedding_scale
+        hidden, *deep = self._with_images(hidden, images, self.tower) if self.tower else (hidden,)
         by_layer = self._trunk.child("per_layer")(tokens, hidden, noise) if config.per_layer_table else ()
-        return Carry(hidden, dict(enumerate(by_layer)))
+        return Carry(hidden, dict(enumerate(by_layer)), image_features=dict(enumerate(deep)))
+
+    def _with_images(self, hidden: Tensor, images: ImageInputs | None, tower: Tower) -> list[Tensor]:
+        """And the features for the deep layers. Ranks must go back through the same graph, with images or without."""
+        levels = [hidden, *(torch.zeros_like(hidden) for _ in range(self.config.deep_layers))]
+        if images:
+            features = tower.features(images).unbind(1)
+            levels = [level.index_copy(0, images.nodes, own) for level, own in zip(levels, features, strict=False)]
+        if tower.trained_modules and torch.is_grad_enabled():
+            levels = [level if level.requires_grad else level.detach().requires_grad_() for level in levels]
+        return levels
 
     def empty_carry(self, inputs: ModelInputs) -> Carry:
         config, execution, count = self.config, self.execution, len(self.config.layers)
@@ -188,7 +223,8 @@ class Decoder(CausalLM):
         shared = {giver: keys_and_values(giver) for giver in givers_before(config, start)}
         has_routing = self._has_balancing_term and config.moe_layers[0] < start
         routing = empty(nodes, 2, config.num_experts, dtype=torch.float32) if has_routing else None
-        return Carry(hidden, by_layer, shared, routing)
+        features = {number: empty(nodes, config.hidden_size) for number in range(start, config.deep_layers)}
+        return Carry(hidden, by_layer, shared, routing, features)
 
     def run_layers(self, carry: Carry, inputs: ModelInputs, layers: range | None = None) -> Carry:
         blocks = [block for block in self.blocks if layers is None or block.number in layers]
@@ -200,8 +236,8 @@ class Decoder(CausalLM):
         return self._through(blocks, carry, _Nodes(inputs.attention_positions, rows, inputs.noises, paths), kernels)
 
     def _through(self, blocks: list[Block], carry: Carry, nodes: _Nodes, kernels: Mapping[int, Any]) -> Carry:
-        config, (hidden, own_inputs, given, routings) = self.config, carry
-        own_inputs, given = dict(own_inputs), dict(given)
+        config, (hidden, own_inputs, given, routings, features) = self.config, carry
+        own_inputs, given, features = dict(own_inputs), dict(given), dict(features)
         kinds = {one.layer for one in blocks if one.layer.attends}
         attentions = {layer: self._attention(layer, nodes.positions) for layer in kinds}
         for block in blocks:
@@ -214,8 +250,10 @@ class Decoder(CausalLM):
                 per_layer_input=own_inputs.pop(block.number, None),
                 reports_routing=nodes.paths is not None,
             )
-            is_last = block.number == len(config.layers) - 1
-            hidden, routing, keys_and_values = block(hidden, context, nodes.rows if is_last else None)
+            rows = nodes.rows if block.number == len(config.layers) - 1 else None
+            hidden, routing, keys_and_values = block(hidden, context, rows)
+            if block.number in features:
+                hidden = hidden + select(rows, features.pop(block.number))
             if keys_and_values:
                 given[block.number] = keys_and_values
             if routing is not None and nodes.paths is not None and torch.is_grad_enabled():
@@ -224,7 +262,7 @@ class Decoder(CausalLM):
             if routing is not None and self._has_balancing_term:
                 routings = routing if routings is None else routings + routing
         still_taken = givers_before(config, blocks[-1].number + 1) if given else ()
-        return Carry(hidden, own_inputs, {giver: given[giver] for giver in still_taken}, routings)
+        return Carry(hidden, own_inputs, {giver: given[giver] for giver in still_taken}, routings, features)
 
     def _constant(self, values: tuple[float, ...]) -> Tensor:
         """Copied to the device once, since a CUDA graph can't hold a copy from memory that is then freed."""
@@ -237,7 +275,11 @@ class Decoder(CausalLM):
         assert positions is not None
         config, dtype, rotation, query_scales = self.config, self.execution.dtype, None, None
         if rope := layer.rope:
-            angles = positions[:, None, None].float() * self._constant(rope.frequencies)
+            turns = positions[:, None]
+            if config.vision and positions.ndim == 2:
+                axes = axes_of_frequencies(config.vision.rope_sections, len(rope.frequencies))
+                turns = positions.index_select(1, self._constant(axes).long())
+            angles = turns[:, None].float() * self._constant(rope.frequencies)
             cos, sin = angles.cos() * rope.scale, angles.sin() * rope.scale
             size = layer.mixer.rope_dim if isinstance(layer.mixer, LatentConfig) else config.heads_of(layer).dim
             unrotated = cos.new_ones(len(cos), 1, size - 2 * len(rope.frequencies))
@@ -263,10 +305,13 @@ class Decoder(CausalLM):
         term = balance.balancing_term(mean_routing, paths, weights, self.execution.forests)
         return ModelOutput(log_probs, loss, term * (scale or 1))
 
-    def advance(
-        self, tokens: Tensor, positions: Tensor, kernels: Mapping[int, Any], rows: Tensor | None = None
-    ) -> Tensor:
-        return self._through(self.blocks, self._embedded(tokens, positions), _Nodes(positions, rows), kernels).hidden
+    def advance(self, tokens: Tensor, positions: Tensor, kernels: Mapping[int, Any]) -> Tensor:
+        return self._through(self.blocks, self._embedded(tokens, positions), _Nodes(positions, None), kernels).hidden
+
+    def prefill(self, forest: Forest, nodes: Array, kernels: Mapping[int, Any]) -> None:
+        tokens, positions = self._tokens(forest, nodes), self._rope_positions(forest, nodes)
+        carry = self._embedded(tokens, positions, images=self._images(forest, nodes))
+        self._through(self.blocks, carry, _Nodes(positions, rows=tokens[:0]), kernels)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.lm_head.logits(self._for_the_head(hidden))
@@ -302,6 +347,7 @@ class Decoder(CausalLM):
 
     def flops(self) -> Flops:
         needs_grad = self.trains_all or bool(self.embeddings[0].new_rows)  # from the first weight that trains, onwards
+        needs_grad = needs_grad or bool(self.tower and self.tower.trained_modules)
         total = self._trunk.child("per_layer").projection.flops(needs_grad) if self.config.per_layer_table else 0
         per_key, layers = Counter[float](), []
         for block in self.blocks:

@@ -116,6 +116,7 @@ class Execution:
     lora_in_place: bool = True  # selective recomputation refuses a matmul whose result is changed afterwards
     prunes_last_block: bool = True  # after its attention, it goes on only with the nodes that predict
     row_multiple: int = 1  # that the number of those is rounded up to
+    recomputes_tower: bool = False  # for each image, if the tower trains
     head: HeadConfig = field(default_factory=HeadConfig)
     tensor: TensorShard = field(default_factory=TensorShard)
     forests: ForestSharding = field(default_factory=ForestSharding)

@@ -21,7 +21,7 @@ from sapwood._models.config import Heads, LayerConfig, ModelConfig, NormConfig
 from sapwood._models.costs import ActivationSizes, BlockMemory, Flops, LayerFlops, SublayerMemory
 from sapwood._models.execution import Execution
 from sapwood._models.factory import ModuleFactory
-from sapwood._models.hf_classes import as_stored, is_composite, new_transformers_model
+from sapwood._models.hf_classes import as_stored, is_composite, without_weights
 from sapwood._models.hf_experts import active_share, adapt_experts, is_of_experts
 from sapwood._models.layers import Projection, projections
 from sapwood._models.lora import adapter_for, unadapted_in
@@ -45,9 +45,7 @@ class HFCausalLM(CausalLM):
         self, base: PretrainedModel, lora: Lora | None, execution: Execution, is_frozen: bool, reason: str
     ) -> None:
         """`reason` is what the tuned decoder lacks."""
-        # Only the weights go to the meta device: buffers such as RoPE's frequencies are in no file.
-        with torch.nn.modules.module.register_module_parameter_registration_hook(_to_meta):  # type: ignore[arg-type]
-            inner = new_transformers_model(base).eval()
+        inner = without_weights(base)
         blocks = _blocks_of(_language_model(inner) if is_composite(base) else inner)
         super().__init__(_estimated_config(base, inner, len(blocks)), execution)
         if lora and base.new_rows:
@@ -220,10 +218,6 @@ class _BatchedProjection(Projection):
     def forward(self, x: Tensor, noise: Tensor | None = None) -> Tensor:
         dtype = torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
         return super().forward(x.reshape(-1, self.inputs).to(dtype)).view(*x.shape[:-1], self.outputs).clone()
-
-
-def _to_meta(module: nn.Module, name: str, weight: nn.Parameter | None) -> nn.Parameter | None:
-    return None if weight is None or weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
 
 
 def _language_model(inner: Any) -> nn.Module:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from sapwood._errors import Refused, first_line
 from sapwood._models.pretrained import PretrainedModel
@@ -35,6 +35,16 @@ def new_transformers_model(base: PretrainedModel) -> Any:
         raise Refused(f"transformers can't make a causal model of {base.name}: {first_line(error)[:200]}") from None
 
 
+def without_weights(base: PretrainedModel) -> Any:
+    """Only the weights go to the meta device: buffers such as RoPE's frequencies are in no file."""
+    with torch.nn.modules.module.register_module_parameter_registration_hook(_to_meta):  # type: ignore[arg-type]
+        return new_transformers_model(base).eval()
+
+
+def _to_meta(module: nn.Module, name: str, weight: nn.Parameter | None) -> nn.Parameter | None:
+    return None if weight is None or weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
+
+
 def transformers_model(base: PretrainedModel, tensors: dict[str, Tensor], dtype: torch.dtype, **options: Any) -> Any:
     """transformers' own class for the base, with these weights."""
     with torch.device("meta"):
@@ -62,7 +72,7 @@ def tower_parameters(base: PretrainedModel) -> int:
 
 
 def is_in_a_tower(name: str) -> bool:
-    return not name.startswith(("model.language_model.", "lm_head."))
+    return not name.startswith(("model.language_model.", "model.text_model.", "lm_head."))
 
 
 def loaded_names(model: Any, names: Iterable[str]) -> dict[str, str]:
@@ -72,6 +82,12 @@ def loaded_names(model: Any, names: Iterable[str]) -> dict[str, str]:
 
     renamings = [one for one in get_model_conversion_mapping(model) if isinstance(one, WeightRenaming)]
     return {name: rename_source_key(name, renamings, [])[0] for name in names}
+
+
+def stored_tower_names(base: PretrainedModel, stored: Iterable[str]) -> dict[str, str]:
+    """By the name that transformers gives each of those tensors, the name in the files."""
+    with torch.device("meta"):
+        return {loaded: name for name, loaded in loaded_names(new_transformers_model(base), stored).items()}
 
 
 def class_name(base: PretrainedModel) -> str:

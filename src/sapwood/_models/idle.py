@@ -15,6 +15,8 @@ def unexplained(model: CausalLM, names: Iterable[str]) -> list[str]:
             excused.append(f"{name}.")  # the router may have passed those experts over
         if isinstance(module, Router) and module.moe.top_k == 1 and module.moe.normalized and not has_a_term:
             excused.append(f"{name}.")  # a lone expert's normalized weight is always one
+    # The first steps may have had no image, and a tower may have a last norm or a pooling head that nothing uses.
+    excused += [f"{name}." for name in model.tower.trained_modules] if model.tower else []
 
     def has_a_reason(name: str) -> bool:
         if "trainable_tokens_delta" in name:  # an embedding has a gradient only for the tokens that it has met

@@ -1,6 +1,7 @@
 """The weights that a model starts from: pretrained or random, with or without an adapter that came with them."""
 
 import math
+from collections.abc import Iterable
 
 import torch
 
@@ -10,7 +11,7 @@ from sapwood._models.adapters import AdapterInit, MergedSource, ResizedEmbedding
 from sapwood._models.causal_lm import CausalLM
 from sapwood._models.decoder import Decoder
 from sapwood._models.factory import first_values
-from sapwood._models.hf_classes import auto_class, new_transformers_model, transformers_model
+from sapwood._models.hf_classes import auto_class, new_transformers_model, stored_tower_names, transformers_model
 from sapwood._models.layers import Norm
 from sapwood._models.peft_config import lora_of, peft_settings, stored_adapter
 from sapwood._models.peft_files import from_peft
@@ -89,7 +90,7 @@ def _init_factors(model: CausalLM) -> dict[str, float]:
 def _first_values(spec: ModelSpec) -> TensorSource:
     """Of all that isn't drawn."""
     model = spec.meta_model
-    buffers = {name: buffer for name, buffer in model.named_buffers() if name in spec.base_shapes}
+    buffers = {name: buffer for name, buffer in model.named_buffers() if name in spec.base_shapes | spec.vision_shapes}
     return InMemorySource(buffers | first_values(model))
 
 
@@ -116,7 +117,14 @@ def _pretrained(spec: ModelSpec) -> TensorSource:
         tables = [name for name, shape in wanted.items() if shape[:1] == (rows,) and ".layers." not in name]
         weights = ResizedEmbeddings(weights, tables, base.spellings)
     check_shapes(wanted, weights, base.name, _HARMLESS_EXTRAS if spec.is_tuned else [""])
-    return StackedSource(weights, places)
+    return ChainedSource(StackedSource(weights, places), _tower(spec, stored, carried))
+
+
+def _tower(spec: ModelSpec, stored: TensorSource, carried: Iterable[str]) -> TensorSource:
+    names = stored_tower_names(spec.base, carried) if spec.vision else {}
+    tower = RenamedSource(stored, {name: names[name] for name in spec.vision_shapes if name in names})
+    check_shapes(spec.vision_shapes, tower, spec.base.name, ())
+    return tower
 
 
 def _with_both_tables(weights: TensorSource, base: PretrainedModel, wanted: dict[str, tuple[int, ...]]) -> TensorSource:

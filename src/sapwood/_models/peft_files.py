@@ -18,7 +18,9 @@ from sapwood._models.stacking import with_experts_stacked
 
 _ON_A_STACK = re.compile(r"(.*\.experts)((?:\.base_layer)*)\.(lora_.*)")
 _STACKS = ("down_proj", "up_proj", "gate_up_proj")  # as their wrappers nest, from the outermost
-_TRUNK = re.compile(r"^(model\.language_model|language_model\.model|model|backbone)\.(?=layers\.|embed|per_layer_)")
+_TRUNK = re.compile(
+    r"^(model\.language_model|model\.text_model|language_model\.model|model|backbone)\.(?=layers\.|embed|per_layer_)"
+)
 
 
 def within_trunk(name: str) -> str:

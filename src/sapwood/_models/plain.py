@@ -1,6 +1,7 @@
 """The plain way to a gradient, which `verify` trusts: transformers' own model in fp32, one sequence at a time."""
 
-from collections.abc import Iterable
+import inspect
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from sapwood._config.schema import Lora
 from sapwood._errors import Refused
 from sapwood._forest import Array, Forest
 from sapwood._hashing import seed_of
+from sapwood._image import Image, images_in
 from sapwood._kernels.linear import dropout_mask
 from sapwood._models.adapters import adapted, is_adapter
 from sapwood._models.decoder import node_noise
@@ -28,17 +30,20 @@ class PlainModel:
     Dropout can't be put that way, so under it they run beside their layers.
     """
 
-    def __init__(self, spec: ModelSpec, weights: TensorSource, dropout_seed: int | None = None) -> None:
+    def __init__(
+        self, spec: ModelSpec, weights: TensorSource, dropout_seed: int | None = None, images: Sequence[Image] = ()
+    ) -> None:
+        """Any images that its sequences will hold are among `images`."""
         ours, lora = spec.meta_model, spec.lora
         if lora and lora.dropout and any(one.stack and one.rank for one in projections(ours).values()):
             raise Refused("The reference has no LoRA dropout for experts. Verify with lora.dropout=0.")
-        self._spec, self._seed = spec, dropout_seed
+        self._spec, self._seed, self._images = spec, dropout_seed, images
         self._load_balance = 0 if ours.config.balances_by_bias else spec.load_balance
         self._noise: Tensor | None = None
         self._balance_terms: list[Tensor] = []
         adapters = filter(is_adapter, shapes_of(ours))
         self._adapters = {name: weights.read(name).float().clone().requires_grad_() for name in adapters}
-        self._weights = {name: weights.read(name).float() for name in spec.base_shapes}
+        self._weights = {name: weights.read(name).float() for name in spec.base_shapes | spec.vision_shapes}
         if lora and ours.config.labels:
             self._adapters[SCORE] = self._weights[SCORE] = self._weights[SCORE].clone().requires_grad_()
         if lora:
@@ -79,13 +84,26 @@ class PlainModel:
     def _output(self, tokens: Array, is_target: Array) -> Tensor:
         trains, self._noise = torch.is_grad_enabled(), None
         if trains and self._seed is not None:
-            self._noise = torch.from_numpy(node_noise(Forest.grow([(0, tokens, is_target)]), self._seed))
+            self._noise = torch.from_numpy(
+                node_noise(Forest.grow([(0, tokens, is_target)], images=self._images), self._seed)
+            )
         options = {"output_router_logits": True} if trains and self._load_balance else {}
-        ids, trained = torch.from_numpy(tokens.astype(np.int64)), torch.from_numpy(is_target[1:])
-        output = self._model(input_ids=ids[None], use_cache=False, **options)
+        trained = torch.from_numpy(is_target[1:])
+        output = self._model(**self._inputs(tokens), use_cache=False, **options)
         if options:
             self._balance_terms.append(self._load_balance * trained.sum() * output.aux_loss)
         return output.logits[0]
+
+    def _inputs(self, tokens: Array) -> dict[str, Any]:
+        ids, images = torch.from_numpy(tokens.astype(np.int64))[None], images_in(tokens, self._images)
+        if not self._images:
+            return {"input_ids": ids}
+        config, arguments = self._model.config, inspect.signature(self._model.forward).parameters
+        kinds = {name: (ids < 0).long() for name in ("token_type_ids", "mm_token_type_ids") if name in arguments}
+        if config.image_token_id in tokens:  # a sampled reply may hold it, and transformers would look for features
+            config.image_token_id = int(np.setdiff1d(np.arange(len(tokens) + 1), tokens)[-1])
+        pixels = images[0].process(images) if images else {}
+        return {"input_ids": ids.where(ids >= 0, config.image_token_id), **kinds, **pixels}
 
     def gradient(self, losses: Iterable[Tensor], targets: int) -> tuple[float, dict[str, Tensor]]:
         """The sum of the losses, and its gradient with that of load balancing, by our own names for the weights."""
@@ -99,7 +117,8 @@ class PlainModel:
             return total, gradients
         merged = [name for name, weight in self._weights.items() if weight.requires_grad and name in gradients]
         torch.autograd.backward([self._weights[name] for name in merged], [gradients[name] for name in merged])
-        return total, {name: tensor.grad for name, tensor in self._adapters.items() if tensor.grad is not None}
+        found = {name: tensor.grad for name, tensor in self._adapters.items() if tensor.grad is not None}
+        return total, found | {name: gradients[name] for name in self._spec.vision_shapes if name in gradients}
 
 
 class Jittered:

@@ -11,7 +11,7 @@ from sapwood._console import count
 from sapwood._models import mistral
 from sapwood._models.config import ModelConfig
 from sapwood._models.families.registry import TRUNK_OF_MULTIMODAL
-from sapwood._models.hf_classes import as_stored, transformers_model
+from sapwood._models.hf_classes import as_stored, stored_tower_names, transformers_model
 from sapwood._models.quantized import DequantizedSource
 from sapwood._models.sources import (
     ChainedSource,
@@ -69,7 +69,12 @@ def notes_on_files(spec: ModelSpec) -> Iterator[str]:
     config = spec.meta_model.config
     if kind := spec.base.quantized_format:
         yield f"The model's {kind} weights are dequantized as they load, and the result isn't quantized."
-    if config.carried and (carried := carried_names(stored_weights(spec), config)):
+    carried = carried_names(stored_weights(spec), config) if config.carried else []
+    if spec.vision:
+        carried = [
+            name for held, name in stored_tower_names(spec.base, carried).items() if held not in spec.trainable_shapes
+        ]
+    if carried:
         owners = {re.sub(r"^((model\.)?(language_model\.)?(layers\.)?\w+).*", r"\1", name) for name in carried}
         where = ", ".join(sorted(owners)[:6])
         yield f"Not trained, and exported as they are: {count(len(carried), 'tensor')} in {where}."
@@ -84,6 +89,9 @@ def published(spec: ModelSpec, held: TensorSource, from_files: bool) -> Publishe
         beside: TensorSource = RenamedSource(stored, {name: name for name in carried})
     else:
         own_names, beside = {}, RandomInit(spec.tower_shapes, 0, config.init_std)
+    if seeing := [name for name in spec.vision_shapes if name in held.shapes]:
+        names = stored_tower_names(spec.base, beside.shapes)
+        beside = ChainedSource(RenamedSource(held, {names[name]: name for name in seeing}), beside)
     weights = _as_published(spec, held, own_names)
     return Published(ChainedSource(beside, weights), list(beside.shapes), bool(spec.tower_shapes))
 
@@ -98,10 +106,11 @@ def _as_published(spec: ModelSpec, held: TensorSource, own_names: dict[str, str]
 
 
 def in_transformers(spec: ModelSpec, held: TensorSource, dtype: torch.dtype, **options: Any) -> Any:
-    """transformers' own class with these weights, for text. Its other towers are zeros that take no memory."""
+    """transformers' own class with these weights. Towers that it doesn't need are zeros that take no memory."""
     weights = _as_published(spec, held, {})
     tensors = {name: weights.read(name).detach().to(dtype).contiguous() for name in weights.shapes}
     towers = {name: torch.zeros((), dtype=dtype).expand(shape) for name, shape in spec.tower_shapes.items()}
+    towers |= {name: held.read(name).detach().to(dtype) for name in spec.vision_shapes}
     exact = {name: held.read(name) for name, _ in spec.meta_model.named_buffers() if name in spec.base_shapes}
     model = transformers_model(spec.base, tensors | towers, dtype, **options)
     model.load_state_dict(exact, strict=False)
@@ -111,8 +120,11 @@ def in_transformers(spec: ModelSpec, held: TensorSource, dtype: torch.dtype, **o
 def held_gradients(spec: ModelSpec, model: Any) -> dict[str, Tensor]:
     """Of what `in_transformers` gave."""
     gradients = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+    of_the_tower = {name: gradients.pop(name) for name in spec.vision_shapes if name in gradients}
     found: TensorSource = InMemorySource(gradients)
     if spec.is_tuned:
         found = with_held_names(InMemorySource(as_stored(model, gradients)), spec.meta_model.config)
     found = StackedSource(found, places_of(spec.meta_model, found.shapes))
-    return {name: found.read(name) for name in found.shapes}
+    return {name: found.read(name) for name in found.shapes} | {
+        name: gradient for name, gradient in of_the_tower.items() if name in spec.trainable_shapes
+    }

@@ -13,6 +13,7 @@ from sapwood._models.decoder import Decoder
 from sapwood._models.execution import Execution
 from sapwood._models.factory import ModuleFactory
 from sapwood._models.families.registry import MULTIMODAL, TUNED_IN_FORMAT_1, model_config_of
+from sapwood._models.families.vision import VISION
 from sapwood._models.hf_causal_lm import HFCausalLM
 from sapwood._models.hf_config import Unsupported
 from sapwood._models.layers import projections
@@ -21,6 +22,7 @@ from sapwood._models.peft_config import stored_adapter
 from sapwood._models.peft_files import is_on_a_tower
 from sapwood._models.pretrained import PretrainedModel
 from sapwood._models.sources import shapes_of
+from sapwood._models.vision import Tower
 
 
 @dataclass(frozen=True)
@@ -31,17 +33,23 @@ class ModelSpec:
     lora: Lora | None = None
     load_balance: float = 0.0  # the weight of the experts' load-balancing term, or the rate of their biases
     is_frozen: bool = False  # for a model that only scores
+    vision: str | None = None  # if it is given images: what `vision.train` is
 
     def build(self, execution: Execution) -> CausalLM:
         """On the meta device: the tuned decoder if it computes what transformers does, else the transformers class."""
         try:
             config = self._tuned_config()
         except Unsupported as lack:
+            if self.vision:
+                raise Refused(f"Images need the tuned decoder, which lacks {lack}.") from None
             if self.base.labels:
                 raise Refused(f"A scoring head needs the tuned decoder, which lacks {lack}.") from None
             return HFCausalLM(self.base, self.lora, execution, self.is_frozen, str(lack))
         new_rows = self.base.new_rows if self.lora else range(0)
-        return Decoder(ModuleFactory(config, self.lora, execution, self.is_frozen), new_rows, self.load_balance)
+        tower, trains = None, "none" if self.is_frozen else self.vision or "none"
+        if config.vision and execution.stage.is_first:
+            tower = Tower(hf_classes.without_weights(self.base), config.vision, trains, execution)
+        return Decoder(ModuleFactory(config, self.lora, execution, self.is_frozen), new_rows, self.load_balance, tower)
 
     def _tuned_config(self) -> ModelConfig:
         base, kind = self.base, self.base.config.model_type
@@ -58,7 +66,7 @@ class ModelSpec:
             raise Unsupported("heads on multimodal models")
         if base.labels:
             return replace(config, labels=len(base.labels), tie_word_embeddings=False, logit_cap=0.0, logit_scale=1.0)
-        return config
+        return replace(config, vision=VISION[kind](base.config)) if self.vision else config
 
     @property
     def is_tuned(self) -> bool:
@@ -70,12 +78,20 @@ class ModelSpec:
 
     @cached_property
     def tower_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of the tensors that the declared class has, and the model that trains doesn't."""
+        """Of the tensors that the declared class has outside its language model."""
         return hf_classes.tower_shapes(self.base) if self._leaves_towers_out else {}
 
     @property
     def tower_parameters(self) -> int:
-        return hf_classes.tower_parameters(self.base) if self._leaves_towers_out else 0
+        """Of those that the model doesn't hold."""
+        held = sum(weight.numel() for weight in tower.parameters()) if (tower := self.meta_model.tower) else 0
+        return hf_classes.tower_parameters(self.base) - held if self._leaves_towers_out else 0
+
+    @cached_property
+    def vision_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of the tower and the projector, if the model is given images."""
+        names = tower.names() if (tower := self.meta_model.tower) else ()
+        return {name: tuple(tensor.shape) for name, tensor in self.meta_model.state_dict().items() if name in names}
 
     @property
     def tuned_config(self) -> ModelConfig | None:
@@ -99,11 +115,12 @@ class ModelSpec:
 
     @cached_property
     def base_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of all that the base's files hold: no adapters, but the buffers that a transformers class saves."""
+        """Of all that the files hold of the language model: no adapters, but the buffers that a class saves."""
         model = self.meta_model
         persistent = model.state_dict().keys()
         buffers = {name: tuple(buffer.shape) for name, buffer in model.named_buffers() if name in persistent}
-        return {name: shape for name, shape in shapes_of(model).items() if not is_adapter(name)} | buffers
+        held = (shapes_of(model) | buffers).items()
+        return {name: shape for name, shape in held if not is_adapter(name) and name not in self.vision_shapes}
 
     def merge_config(self, lora: Lora) -> MergeConfig:
         transposed = any(projection.transposed for projection in projections(self.meta_model).values())

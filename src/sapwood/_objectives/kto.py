@@ -38,8 +38,10 @@ class KTO(LogProbObjective):
             [one.last_reply() or ([], []) for one in examples],
             self.policy.model.config.learned_positions,
         )
-        pairs = ((context, turns[number - 1][1]) for number, (context, _) in enumerate(turns))
-        return [Example.of_turn(context, reply, positions) for context, reply in pairs]
+        return [
+            Example.of_turn(turns[number][0], turns[number - 1][1], positions, example.images)
+            for number, example in enumerate(examples)
+        ]
 
     def normalizer(self, batch: Batch) -> int:
         return len(batch.examples)

@@ -65,4 +65,4 @@ class ReferenceScores:
 
 
 def _digest(pair: Example) -> int:
-    return int.from_bytes(hashlib.blake2b(pair.packed.tobytes(), digest_size=8).digest(), "little")
+    return int.from_bytes(hashlib.blake2b(pair.content, digest_size=8).digest(), "little")

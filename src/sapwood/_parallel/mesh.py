@@ -28,6 +28,7 @@ class Mesh:
         self.pipeline_group: Any = None
         self.messages_group: Any = None  # the same ranks, for sends and receives alone
         self.ends_group: Any = None  # the first and the last of them, if this is one
+        self.stage_group: Any = None  # the ranks that have the same layers
         if world.size == 1:
             return
 
@@ -41,10 +42,12 @@ class Mesh:
         if layout.expert > 1:
             sparse = self._mesh(expert_replica=layout.replicas, expert_shard=layout.expert_shards, expert=layout.expert)
             self.expert, self.expert_weights = sparse["expert"], _for_fsdp(sparse, "expert_replica", "expert_shard")
+        self.stage_group = dist.group.WORLD
         if layout.pipeline > 1:
             pipelines = np.arange(world.size).reshape(layout.pipeline, -1).T
             self.pipeline_group = dense.get_group("pipeline")
             self.messages_group = self._own_among(pipelines, is_watched=False)
+            self.stage_group = self._own_among(pipelines.T, is_watched=True)
             self.ends_group = self._own_among(pipelines[:, [0, -1]], is_watched=True)
             dist.all_reduce(torch.zeros(1, device=world.device), group=self.messages_group)  # NCCL connects all at once
 

@@ -78,6 +78,7 @@ def _execution(spec: ModelSpec, plan: Plan, mesh: Mesh, compiler: Compiler, stag
         lora_in_place=plan.recompute != "selective",
         prunes_last_block=layout.tensor == 1,  # the nodes that predict aren't spread evenly over tensor ranks
         row_multiple=_COMPILED_ROW_MULTIPLE if plan.compile else 1,
+        recomputes_tower=plan.recompute != "none",
         head=head,
         tensor=tensor,
         forests=DividedForests(mesh, tensor) if layout.ranks_per_forest > 1 else ForestSharding(),

@@ -19,6 +19,7 @@ class Sharding:
         self._units: list[Any] = []
         self._model, self._keep_gathered = model, keep_gathered
         self._left_whole = {weight for weight in model.parameters() if keep_gathered and not weight.requires_grad}
+        self._left_whole |= set(model.tower.parameters() if model.tower else ())  # ranks run it for different images
         if mesh.weights is None and mesh.expert_weights is None:
             return
 

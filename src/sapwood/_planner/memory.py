@@ -7,6 +7,7 @@ from typing import NamedTuple
 from sapwood._config.plan import Plan
 from sapwood._models.causal_lm import Feature
 from sapwood._models.costs import FP32, ActivationSizes, BlockMemory
+from sapwood._models.vision import DECODED_AHEAD, REMEMBERED_BYTES
 from sapwood._parallel.schedules import in_flight_by_stage
 from sapwood._planner.hardware import GIB
 from sapwood._planner.param_stats import Params, ParamStats
@@ -15,6 +16,7 @@ from sapwood._planner.shares import Share, itemsize_in_use
 from sapwood._planner.workload import ForestLoad
 
 UPCAST_AT_A_TIME = 2**22  # elements that the optimizer turns into fp32 at once
+_SAVED_BY_A_TOWER_LAYER = 18  # times its hidden size
 _BYTES_WHILE_UPCAST = 36  # for each of those: the weight, gradient and moments in fp32, and their temporaries
 
 
@@ -88,7 +90,8 @@ class MemoryModel:
         """What is offloaded, and the copy that a background save writes from."""
         state, block_inputs = self._optimizer_state(), self._sizes.hidden * sum(self._blocks_in_flight().values())
         offloaded = state * self._plan.offloads("optimizer") + block_inputs * self._plan.offloads("activations")
-        return int(offloaded + state + self._gradients())
+        decoded = 2 * DECODED_AHEAD * bool(self._load.images.largest)
+        return int(offloaded + state + self._gradients() + decoded)
 
     def as_a_frozen_model(self) -> float:
         """What it adds to a run that scores with it. Its activations are gone before the run's own are made."""
@@ -177,11 +180,23 @@ class MemoryModel:
 
     def _saved_by_stages(self) -> float:
         """Beside their blocks. A stage keeps what it sent on, and the messages that are under way."""
-        beside = self._model.memory_beside_blocks(self._sizes)
+        beside = self._model.memory_beside_blocks(self._sizes) + self._for_images()
         if self._layout.pipeline == 1:
             return beside
         is_offloaded = self._plan.offloads("activations")  # and so what a stage received is kept for its own sake
         return sum(self._in_flight) * (beside + self._sizes.hidden * (1 + is_offloaded)) + 2 * self._sizes.hidden
+
+    def _for_images(self) -> float:
+        """About, since the tower's code is transformers'. One image's work counts as if it lasted through the step."""
+        vision, (share, largest) = self._config.vision, self._load.images
+        if not vision or not self._share.blocks.has_embedding:
+            return 0
+        (layers, size), (parameters, trained) = vision.tower_size, self._stats.tower
+        in_a_layer = vision.patches_per_token * size * _SAVED_BY_A_TOWER_LAYER * self._itemsize  # for a token
+        if not trained:
+            return largest * in_a_layer + REMEMBERED_BYTES
+        tokens = largest if self._plan.recompute != "none" else max(largest, min(2 * share, 1) * self._sizes.rows)
+        return tokens * in_a_layer * (layers if trained == parameters else 0.1) + largest * in_a_layer
 
     def _saved_casts(self) -> float:
         """A compiled block keeps its trained weights in half precision, where an eager one casts them again."""

@@ -26,6 +26,7 @@ class Param(NamedTuple):
     is_of_experts: bool
     suits_nf4: bool
     suits_frozen_fp8: bool
+    is_in_the_tower: bool = False  # which every rank of the first stage has whole
 
 
 Params = tuple[Param, ...]
@@ -56,6 +57,7 @@ class ParamStats:
         embedding = set(model.embeddings[0].parameters())
         placed = embedding | {weight for block in model.blocks for weight in block.parameters()}
         before = [weight for module in model.before_blocks for weight in module.parameters() if weight not in placed]
+        before += model.tower.parameters() if model.tower else ()
         placed.update(before)
         after = [weight for weight in model.parameters() if weight not in placed]
         kinds = {kind: in_blocks[kind] for kind in kind_of_layer}
@@ -85,6 +87,12 @@ class ParamStats:
         return sum(weight.numel() for weight in self.model.parameters() if weight.requires_grad)
 
     @cached_property
+    def tower(self) -> tuple[int, int]:
+        """The parameters in the vision tower and its projector, and those of them that train."""
+        own = [one for one in self.before_blocks if one.is_in_the_tower]
+        return sum(prod(one.shape) for one in own), sum(prod(one.shape) for one in own if one.trains)
+
+    @cached_property
     def trains_all(self) -> bool:
         return self.model.trains_all
 
@@ -110,9 +118,19 @@ def _describer(model: CausalLM, splits: Splits, tensor_ranks: int) -> Callable[[
     in_nf4 = {one.weight for one in frozen if suits_nf4(one.inputs, one.transposed)}
     in_fp8 = {one.weight for one in frozen if suits_frozen_fp8(one.inputs, one.outputs, one.transposed, tensor_ranks)}
 
+    in_tower = set(model.tower.parameters() if model.tower else ())
+
     def describe(weights: Iterable[Tensor]) -> Params:
         return tuple(
-            Param(tuple(w.shape), w.requires_grad, split_dims.get(w), w in of_experts, w in in_nf4, w in in_fp8)
+            Param(
+                tuple(w.shape),
+                w.requires_grad,
+                split_dims.get(w),
+                w in of_experts,
+                w in in_nf4,
+                w in in_fp8,
+                w in in_tower,
+            )
             for w in weights
         )
 

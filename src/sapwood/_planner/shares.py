@@ -137,7 +137,7 @@ def _on_a_rank(param: Param, plan: Plan) -> Weights:
         shape[dim] = -(-shape[dim] // ranks)
     whole, itemsize = prod(shape), itemsize_in_use(param, plan)
 
-    in_fsdp = layout.replicas * shards > 1 and (param.trains or not plan.keep_gathered)
+    in_fsdp = layout.replicas * shards > 1 and (param.trains or not plan.keep_gathered) and not param.is_in_the_tower
     shards = shards if in_fsdp else 1
     length = shape[sharded_dim(tuple(shape), shards)]
     own = whole // length * -(-length // shards)

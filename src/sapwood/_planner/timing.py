@@ -93,6 +93,10 @@ class _TimeModel:
             seconds += 2 * share.layers * self._rows * self._config.hidden_size * plan.itemsize / _TO_HOST
         if share.blocks.has_head:
             seconds += self._head()
+        if share.blocks.has_embedding and (vision := self._config.vision):
+            parameters, trained = self._stats.tower
+            patches = self._rows * self._work.images.share * vision.patches_per_token
+            seconds += patches * (2 * parameters + 4 * trained) / rates.head
         dispatch = share.layers * rates.dispatch * {"none": 1, "full": 1.4, "selective": 1.8}[plan.recompute]
         return _together(seconds, dispatch, rates.overlap / (2 if plan.layout.expert > 1 else 1))
 

@@ -2,11 +2,18 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from sapwood._config.plan import Plan
 from sapwood._planner.sampling import SamplingLoad
+
+
+class ImageLoad(NamedTuple):
+    """What images make of the data."""
+
+    share: float = 0.0  # of the tokens
+    largest: int = 0  # in tokens
 
 
 class ForestLoad(NamedTuple):
@@ -16,6 +23,7 @@ class ForestLoad(NamedTuple):
     longest: int
     predicting: float = 1.0  # the share of its nodes that have targets
     forests: int = 2
+    images: ImageLoad = ImageLoad()
 
 
 @dataclass(frozen=True)
@@ -29,6 +37,7 @@ class Workload:
     steps: int | None
     computed: float = 1.0  # the share of tokens that is left after sharing
     usual_predicting: float = 1.0  # the share of nodes that have targets
+    images: ImageLoad = field(default_factory=ImageLoad)
     sampling: SamplingLoad | None = None  # on all devices together
     logit_copies: int = 1  # that the objective holds of each chunk
     other_bytes: Callable[[Plan, ForestLoad], float] = lambda *_: 0  # on a device, for models that don't train
@@ -66,4 +75,4 @@ class Workload:
             on_a_rank = min(on_a_rank + self.longest, self.step_nodes)
         nodes = max(min(plan.micro_tokens, on_a_rank), self.longest)
         forests = max(-(-on_a_rank // plan.micro_tokens) if on_a_rank > nodes else 1, self.usual_forests(plan)[0])
-        return ForestLoad(nodes, self.longest, min(2 * self.usual_predicting, 1), forests)
+        return ForestLoad(nodes, self.longest, min(2 * self.usual_predicting, 1), forests, self.images)

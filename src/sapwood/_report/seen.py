@@ -18,6 +18,7 @@ class Answer:
     expected: str
     before: str
     after: str
+    images: Sequence[str] = ()  # as data URLs
 
 
 @dataclass(frozen=True)

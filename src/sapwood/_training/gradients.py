@@ -37,6 +37,14 @@ def sum_over_ends(tied: dict[str, nn.Parameter], mesh: Mesh) -> None:
         _sum_over(Group(mesh.ends_group), list(local_gradients(tied).values()))
 
 
+def sum_over_stage(tower: dict[str, nn.Parameter], mesh: Mesh) -> None:
+    """Every rank of the first stage has all of the vision tower, and the gradient from its own images, if any."""
+    for weight in tower.values():
+        weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+    if tower and mesh.layout.ranks_per_stage > 1:
+        _sum_over(Group(mesh.stage_group), list(local_gradients(tower).values()))
+
+
 def _sum_over(group: Group, gradients: list[Tensor]) -> None:
     for bucket in _buckets(gradients):
         total = group.all_reduce(torch.cat([gradient.flatten() for gradient in bucket]))
@@ -44,11 +52,14 @@ def _sum_over(group: Group, gradients: list[Tensor]) -> None:
             gradient.copy_(summed.view_as(gradient))
 
 
-def squared_norm(weights: dict[str, nn.Parameter], mesh: Mesh, tied: Collection[str] = ()) -> Tensor:
+def squared_norm(
+    weights: dict[str, nn.Parameter], mesh: Mesh, tied: Collection[str] = (), tower: Collection[str] = ()
+) -> Tensor:
     """This rank's share: summed over all ranks, it is the whole gradient's. `tied` weights are in two stages."""
     by_copies: dict[int, list[Tensor]] = {}
     for name, gradient in local_gradients(weights).items():
-        by_copies.setdefault(mesh.copies(weights[name]) * (2 if name in tied else 1), []).append(gradient)
+        copies = mesh.layout.ranks_per_stage if name in tower else mesh.copies(weights[name])
+        by_copies.setdefault(copies * (2 if name in tied else 1), []).append(gradient)
     shares = (_sum_of_squares(alike) / copies for copies, alike in by_copies.items())
     return sum(shares, torch.zeros((), device=mesh.world.device))
 

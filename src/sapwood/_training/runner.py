@@ -25,6 +25,7 @@ from sapwood._models.causal_lm import CausalLM, ModelInputs
 from sapwood._models.loading import ties_in
 from sapwood._models.sources import TensorSource
 from sapwood._models.spec import ModelSpec
+from sapwood._models.vision import DECODED_AHEAD
 from sapwood._objectives.base import Objective, places_of_targets, sum_by_sequence
 from sapwood._parallel.mesh import Mesh
 from sapwood._parallel.pipeline import Pipeline
@@ -77,11 +78,12 @@ class ModelRunner:
         self._spec = spec
         compiler = Compiler(lambda cause: warn(f"torch.compile failed, so the run goes on without it: {cause}"))
         self.pipeline = Pipeline.build(spec, weights, self.plan, mesh, compiler)
-        self.model = self.pipeline.models[-1]  # in a pipeline, only this rank's last stage of it
+        self.model = self.pipeline.models[0]  # in a pipeline, only this rank's first stage of it
         held = (pair for stage in self.pipeline.models for pair in stage.named_parameters())
         self.weights = {name: weight for name, weight in held if weight.requires_grad}
         tied = set(ties_in(spec.meta_model).values()) if plan.layout.pipeline > 1 else ()
         self._tied = {name: weight for name, weight in self.weights.items() if name in tied}
+        self._tower = {name: weight for name, weight in self.weights.items() if name in spec.vision_shapes}
         self._loads = ExpertLoads(self.pipeline)
         self._metric_names: dict[Objective, list[str]] = {}
         self.loss_scale = LossScale() if plan.precision == "fp16" else None
@@ -108,14 +110,18 @@ class ModelRunner:
         return [replace(one, targets=one.targets._replace(temperature=batch.temperature)) for one in inputs]
 
     def prefetch(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        """The same batches, each read, cut and copied to the device while the one before it runs."""
+        """The same batches, each read, cut, decoded and copied to the device while the one before it runs."""
         remaining = iter(batches)
 
         def fetch() -> tuple[Batch, ForestPacker, list[ModelInputs]] | None:
             if self.mesh.world.device.index is not None:  # each thread has its own current device
                 torch.accelerator.set_device_index(self.mesh.world.device.index)
-            batch = next(remaining, None)
-            return None if batch is None else (batch, self.packer, self.prepare_inputs(batch))
+            if (batch := next(remaining, None)) is None:
+                return None
+            packer, forests, room = self.packer, self.prepare_inputs(batch), DECODED_AHEAD
+            for inputs in forests:
+                room = self.model.tower.decode(inputs.images, room) if self.model.tower and inputs.images else room
+            return batch, packer, forests
 
         with ThreadPoolExecutor(1) as thread:
             coming = thread.submit(fetch)
@@ -163,11 +169,12 @@ class ModelRunner:
     ) -> StepResult:
         self._loads.clear()
         names, sums = self._losses(objective, batch, forests, loss_scale / objective.normalizer(batch))
-        gradients.sum_over_tensor_ranks(self.weights, self.mesh)
+        gradients.sum_over_tensor_ranks({n: one for n, one in self.weights.items() if n not in self._tower}, self.mesh)
+        gradients.sum_over_stage(self._tower, self.mesh)
         gradients.sum_over_ends(self._tied, self.mesh)
         loads = self._loads.complete()
 
-        own = [gradients.squared_norm(self.weights, self.mesh, self._tied)[None], sums]
+        own = [gradients.squared_norm(self.weights, self.mesh, self._tied, self._tower)[None], sums]
         trained = self._spec.trainable_shapes if find_reached else {}
         if trained:
             own.append(gradients.gradient_sizes(self.weights, trained, self.mesh.world.device))

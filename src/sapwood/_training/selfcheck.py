@@ -62,7 +62,7 @@ def proven(spec: ModelSpec, config: Config, plan: Plan, mesh: Mesh) -> Plan:
     """The plan without whichever parts are wrong here. Every rank calls it."""
     if not (parts := _parts(config, plan)):
         return plan
-    faults = _Check(spec, plan, mesh, parts).faults()
+    faults = _Check(replace(spec, vision=None), plan, mesh, parts).faults()
     gc.collect()
     forget_memory(mesh.world.device)
     for part, fault in faults.items():

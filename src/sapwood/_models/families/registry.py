@@ -16,11 +16,14 @@ _OLDER_FILES = {f"{TRUNK_OF_MULTIMODAL}.": "language_model.model.", "lm_head.": 
 MULTIMODAL: dict[str, dict[str, str]] = {
     "gemma3": _OLDER_FILES,
     "gemma4": {},
+    "idefics3": {},
     "mistral3": _OLDER_FILES,
     "qwen3_vl": {},
     "qwen3_5": {},
     "qwen3_5_moe": {},
+    "smolvlm": {},
 }
+_OTHER_TRUNKS = dict.fromkeys(("idefics3", "smolvlm"), "model.text_model")
 # A run of format 1 trained any other model through transformers, and its checkpoints are of that class's weights.
 TUNED_IN_FORMAT_1 = (
     *("llama", "mistral", "qwen2", "qwen3", "smollm3", "phi3", "olmo2", "gemma2", "gemma3_text"),
@@ -35,11 +38,12 @@ def model_config_of(config: Any, length: int) -> ModelConfig:
     model = _language_model(config.get_text_config(), length)
     if config.model_type == "gemma3" and model.logit_cap:  # which its multimodal class leaves out
         raise Unsupported("final_logit_softcapping")
-    towers = rf"(?!(?:{TRUNK_OF_MULTIMODAL}|lm_head)\.).*"
+    trunk = _OTHER_TRUNKS.get(config.model_type, TRUNK_OF_MULTIMODAL)
+    towers = rf"(?!(?:{trunk}|lm_head)\.).*"
     return replace(
         model,
         tie_word_embeddings=config.tie_word_embeddings,
-        names={**model.names, "trunk": TRUNK_OF_MULTIMODAL},
+        names={**model.names, "trunk": trunk},
         stored_names=MULTIMODAL[config.model_type],
         carried=(*model.carried, towers),
     )
