@@ -62,7 +62,7 @@ def page() -> str:
     rows = []
     for kind in FAMILIES:
         inside = [whole for name, (whole, _) in tiny.MULTIMODAL.items() if tiny.FAMILIES[name][0] == kind]
-        inside += ["mistral3"] * (kind == "mistral")
+        inside += {"mistral": ["mistral3"], "llama": ["idefics3", "smolvlm"]}.get(kind, [])
         rows.append(row(kind, inside, [built(*case) for case in tiny.FAMILIES.values() if case[0] == kind]))
     rows.append(row("starcoder2", [], [built("starcoder2", {})]))
     return HEAD + "".join(rows) + FOOT.format(options=", ".join(OPTIONS.values()))

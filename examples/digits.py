@@ -7,7 +7,7 @@ import csv
 import sys
 from pathlib import Path
 
-from PIL import Image
+from PIL import Image, ImageOps
 from sklearn.datasets import load_digits
 
 import sapwood
@@ -20,24 +20,20 @@ def main() -> None:
     with (FOLDER / "digits.csv").open("w", newline="") as file:
         (sheet := csv.writer(file)).writerow(["scan", "digit"])
         for number, (pixels, digit) in enumerate(zip(*load_digits(return_X_y=True), strict=True)):
-            Image.fromarray((255 - pixels.reshape(8, 8) * 15).astype("uint8")).save(FOLDER / f"images/{number}.png")
+            ink = Image.fromarray((255 - pixels.reshape(8, 8) * 15).astype("uint8"))
+            ImageOps.expand(ink, border=8, fill=255).save(FOLDER / f"images/{number}.png")
             sheet.writerow([f"images/{number}.png", digit])
-    columns = {
-        "image": "scan",
-        "prompt": "<image>Which digit is this? Answer with the digit alone.",
-        "response": "digit",
-    }
+    columns = {"image": "scan", "prompt": "<image>Which digit is this?", "response": "digit"}
     settings = {
         "model": "HuggingFaceTB/SmolVLM-256M-Instruct",
-        "data": {"train": FOLDER / "digits.csv", "eval": 0.06, **columns},
-        # The images have 8 by 8 pixels, so one small tile is plenty.
-        "vision.processor": {"do_image_splitting": False, "max_image_size": {"longest_edge": 128}, "image_seq_len": 4},
+        "data": {"train": FOLDER / "digits.csv", "eval": 0.02, **columns},
+        "vision.processor": {"do_image_splitting": False},  # one tile is plenty for so small an image
         "eval.metrics": "exact_match",
-        "sampling.max_new_tokens": 4,
+        "sampling.max_new_tokens": 8,
         "lora.rank": 16,
-        "optimizer.lr": 5e-4,
-        "batch.examples": 8,
-        "steps": 60,
+        "optimizer.lr": 3e-4,
+        "batch.examples": 4,
+        "steps": 10,
         "output": FOLDER / "run",
     }
     sapwood.train(settings, *sys.argv[1:])

@@ -12,6 +12,7 @@ from pathlib import Path
 import matrix
 import methods
 import pytest
+import seeing
 import standin
 import tiny
 
@@ -197,6 +198,19 @@ def test_every_method_takes_its_steps(models, tmp_path):
     ]
     for case, result in zip(cases, train_on("H100", cases, tmp_path), strict=True):
         assert "error" not in result and not result["warnings"], f"{case}\n{result.get('error')}"
+
+
+def test_images_take_their_steps(tmp_path):
+    """transformers' towers read their inputs back from the device, so the waits aren't counted."""
+    rows = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"messages": chat} for chat in seeing.chats(tmp_path)])
+    seeing.make("gemma3", tmp_path / "model")
+    usual = {"model": str(tmp_path / "model"), "data.train": str(rows), "steps": 2, "attention": "tiled"}
+    cases = [
+        usual | {"lora.rank": 4},
+        usual | {"vision.train": "all", "parallel.devices": 2, "memory.recompute": "full"},
+    ]
+    for result in train_on("H100", cases, tmp_path):
+        assert "error" not in result and not result["warnings"], result
 
 
 @pytest.mark.parametrize("name", ["8b-lora", "7b-qlora-t4"])

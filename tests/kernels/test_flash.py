@@ -29,19 +29,23 @@ def dense_rule(forest, queries, window):
     return torch.from_numpy((keys <= queries) & (queries < forest.subtree_end) & near)
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_the_block_mask_is_the_dense_rule(seed):
-    forest, queries, window = random_forest(seed)
-    mask = flash.Flex.of(forest, queries, window, CPU).mask(len(queries), len(forest))
+def allowed_by(mask):
+    queries, keys = mask.seq_lengths
 
     def spread(counts, indices):
         blocks = torch.zeros_like(indices[0, 0], dtype=torch.bool)
         blocks.scatter_(1, indices[0, 0].long(), torch.arange(blocks.shape[1]) < counts[0, 0, :, None])
-        return blocks.repeat_interleave(128, 0).repeat_interleave(128, 1)[: len(queries), : len(forest)]
+        return blocks.repeat_interleave(128, 0).repeat_interleave(128, 1)[:queries, :keys]
 
-    within = create_mask(mask.mask_mod, 1, 1, len(queries), len(forest), "cpu")[0, 0]
-    found = spread(mask.full_kv_num_blocks, mask.full_kv_indices) | spread(mask.kv_num_blocks, mask.kv_indices) & within
-    assert torch.equal(found, dense_rule(forest, queries, window))
+    within = create_mask(mask.mask_mod, 1, 1, queries, keys, "cpu")[0, 0]
+    return spread(mask.full_kv_num_blocks, mask.full_kv_indices) | spread(mask.kv_num_blocks, mask.kv_indices) & within
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_block_mask_is_the_dense_rule(seed):
+    forest, queries, window = random_forest(seed)
+    mask = flash.Flex.of(forest, queries, window, CPU, queries).mask(len(queries), len(forest))
+    assert torch.equal(allowed_by(mask), dense_rule(forest, queries, window))
     transposed = BlockMask.from_kv_blocks(
         mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
     )
@@ -67,3 +71,13 @@ def test_only_a_forest_without_branches_goes_to_the_variable_length_kernel():
     bounds = attention.prepare("flash", forest, queries, None, CPU).bounds.tolist()
     assert bounds == [0, *sorted(forest.sequence_ends + 1), len(forest)]
     assert isinstance(attention.prepare("flash", *random_forest(3), CPU), flash.Flex)
+
+
+def test_the_block_mask_lets_an_images_nodes_see_each_other():
+    forest, _, _ = random_forest(1, share=False)
+    nodes = np.arange(len(forest))
+    start = int(np.argmax(forest.subtree_end - nodes))  # of the longest sequence, most of which stands for an image
+    last = forest.subtree_end[start] - 3
+    last_seen = np.where((start < nodes) & (nodes <= last), last, nodes)
+    rule = torch.from_numpy((nodes <= last_seen[:, None]) & (nodes[:, None] < forest.subtree_end))
+    assert torch.equal(allowed_by(flash.Flex.of(forest, nodes, None, CPU, last_seen).mask(*rule.shape)), rule)

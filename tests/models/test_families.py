@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import seeing
 import tiny
 import torch
 from peft import PeftModel
@@ -32,7 +33,7 @@ SPARSE = ("mixtral", "qwen3-moe", "qwen3.5-moe-vl", "qwen3-next", "gpt-oss", "gr
 
 def test_the_suite_covers_every_family():
     assert {kind for kind, _ in tiny.FAMILIES.values()} == FAMILIES.keys()
-    assert {kind for kind, _ in tiny.MULTIMODAL.values()} == MULTIMODAL.keys()
+    assert {kind for kind, *_ in (*tiny.MULTIMODAL.values(), *seeing.FAMILIES.values())} == MULTIMODAL.keys()
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
