@@ -1,6 +1,6 @@
 """Sapwood trains language models. These functions and errors are all that is public."""
 
-from sapwood._api import chat, data, eval, export, import_config, plan, predict, report, train, verify
+from sapwood._api import chat, data, eval, export, import_config, load, plan, predict, report, sweep, train, verify
 from sapwood._errors import Refused, SapwoodError, Stopped
 
 __all__ = [
@@ -12,9 +12,11 @@ __all__ = [
     "eval",
     "export",
     "import_config",
+    "load",
     "plan",
     "predict",
     "report",
+    "sweep",
     "train",
     "verify",
 ]

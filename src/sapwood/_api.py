@@ -2,65 +2,123 @@
 
 Positional arguments are those of the command line: a YAML file, run folder or model, then `key=value` overrides.
 Mappings and keyword arguments are settings too, as in `train(model=..., lora={"rank": 8})`. Later ones win.
-`trust_code` lets a command run the scorers and tools that a run folder's own config names.
+`trust_code` lets a command run the functions that a run folder's own config names. `step` is a number, or "best".
 """
 
+import inspect
+import itertools
+import math
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from shlex import quote
+from typing import TYPE_CHECKING, Any
 
-from sapwood._config.load import Argument, load, refuse_a_runs_own_code, run_folder
+from sapwood._config import load as configs
+from sapwood._config.code import function_named
+from sapwood._config.earlier_runs import is_same_place
+from sapwood._config.load import Argument, run_folder
 from sapwood._config.schema import Config
 from sapwood._config.values import listed
-from sapwood._errors import Refused
+from sapwood._console import quietly, say
+from sapwood._errors import Refused, nearest_run
+from sapwood._remote import is_url
+
+if TYPE_CHECKING:
+    from sapwood._commands.loaded import LoadedModel
 
 Pathish = str | os.PathLike[str]
+Step = int | str | None
+_MOST_RUNS = 1000
+# The settings whose code a command loads.
+_TO_READ = ("data.transform", "grpo.tools")
+_TO_SCORE = (*_TO_READ, "eval.metrics", "grpo.rewards")
+_TO_TRAIN = (*_TO_SCORE, "loss", "callbacks")
 
 
 def train(*arguments: Argument, trust_code: bool = False, **settings: Any) -> dict[str, Any]:
-    """Checks, plans, trains and saves the result; called again, resumes. Returns the last metrics and the folders."""
-    config = _with_code(arguments, settings, trust_code)
-    if not config.output:
-        raise Refused("output isn't set. Name a folder for the run, as in output=runs/first")
-    from sapwood._commands.train import train
+    """Checks, plans, trains and saves the result; called again, resumes.
 
-    return train(config)
+    Returns the metrics of the weights that it kept, the folders, the `best_step` and the `history`.
+    """
+    with _config(arguments, settings, () if trust_code else _TO_TRAIN) as config:
+        _require_output(config)
+        run = None if config.resume_from else run_folder(arguments)
+        if run and not is_same_place(run, config.output) and config.model == configs.load([run]).model:
+            other = f"model={quote(str(run))}"
+            say(f"This takes the settings of {run}, and starts from its base. To start from its result, add {other}")
+        from sapwood._commands.train import train
+
+        return train(_with_columns_of_loss(config))
+
+
+def sweep(
+    *arguments: Argument, over: Mapping[str, Sequence[Any]], trust_code: bool = False, **settings: Any
+) -> dict[str, Any]:
+    """Trains every combination of the values in `over`, in folders under `output`; called again, goes on.
+
+    Returns the `runs` with the best first, that one's folder as `best`, and a `report`.
+    """
+    if odd := [key for key, values in over.items() if key == "output" or not isinstance(values, list | tuple | range)]:
+        raise Refused(f"A sweep takes a list of values for a setting, as in optimizer.lr=[1e-4,1e-3], unlike {odd[0]}.")
+    if not over or not 0 < math.prod(map(len, over.values())) <= _MOST_RUNS:
+        raise Refused(f"A sweep takes 1 to {_MOST_RUNS:,} combinations, as in --over 'optimizer.lr=[1e-4,1e-3]'")
+    points = [dict(zip(over, values, strict=True)) for values in itertools.product(*over.values())]
+    with _config((*arguments, settings), points[0], () if trust_code else _TO_TRAIN) as first:
+        _require_output(first)
+        from sapwood._commands.sweep import folder_name, sweep
+
+        output = Path(first.output or "").expanduser()
+        if run_folder([output]):
+            raise Refused(f"{output} is a run, and a sweep makes its runs within output. Choose another.")
+        sources = first.model_dump(mode="json", exclude_unset=True, include={"data": {"train", "eval"}})  # as saved
+        runs = {}
+        for point in points:
+            name, mirror = folder_name(point), first.checkpoint.mirror
+            own = {"output": output / name, "checkpoint.mirror": mirror and f"{mirror.rstrip('/')}/{name}"}
+            runs[name] = point, _with_columns_of_loss(configs.load((*arguments, settings, sources, point), own))
+        return sweep(list(runs.values()), output)
 
 
 def data(*arguments: Argument, show: int = 0, trust_code: bool = False, **settings: Any) -> dict[str, Any]:
     """Checks and tokenizes the data, and says what will be trained on. `show` adds that many examples as text."""
-    config = _with_code(arguments, settings, trust_code, only="grpo.tools")
-    from sapwood._commands.data import data
+    with _config(arguments, settings, () if trust_code else _TO_READ) as config:
+        from sapwood._commands.data import data
 
-    return data(config, show)
+        return data(config if run_folder(arguments) else _with_columns_of_loss(config), show)
 
 
 def plan(*arguments: Argument, gpu: str | None = None, trust_code: bool = False, **settings: Any) -> dict[str, Any]:
     """Says whether the run fits here, or on `gpu` such as "4xT4", with which choices, and how long it takes."""
-    config = _with_code(arguments, settings, trust_code, only="grpo.tools")
-    from sapwood._commands.plan import plan
+    with _config(arguments, settings, () if trust_code else _TO_READ) as config:
+        from sapwood._commands.plan import plan
 
-    return plan(config, gpu)
+        return plan(config if run_folder(arguments) else _with_columns_of_loss(config), gpu)
 
 
 def verify(*arguments: Argument, trust_code: bool = False, **settings: Any) -> dict[str, Any]:
     """Compares this config's loss and gradients with a plain reference. `ok` says whether they agree."""
-    config = _with_code(arguments, settings, trust_code, only="grpo.tools")
-    from sapwood._commands.verify import verify
+    with _config(arguments, settings, () if trust_code else (*_TO_READ, "loss")) as config:
+        from sapwood._commands.verify import verify
 
-    return verify(config)
+        return verify(_with_columns_of_loss(config))
 
 
 def eval(
-    *arguments: Argument, predictions: Pathish | None = None, trust_code: bool = False, **settings: Any
+    *arguments: Argument,
+    predictions: Pathish | None = None,
+    step: Step = None,
+    trust_code: bool = False,
+    **settings: Any,
 ) -> dict[str, Any]:
     """Loss, exact match and `eval.metrics` of a run's result, or a model, on `data.eval`. `predictions` names a file
     for each reply beside its expected answer."""
-    config = _with_code(arguments, settings, trust_code)
-    from sapwood._commands.evaluate import evaluate
+    with _config(arguments, settings, () if trust_code else _TO_SCORE) as config:
+        from sapwood._commands.evaluate import evaluate
 
-    return evaluate(config, run_folder(arguments), Path(predictions) if predictions else None)
+        return evaluate(config, run_folder(arguments), Path(predictions) if predictions else None, step)
 
 
 def chat(
@@ -69,57 +127,72 @@ def chat(
     image: Any = None,
     tools: Pathish | None = None,
     stream: Callable[[str], None] | None = None,
+    step: Step = None,
+    trust_code: bool = False,
     **settings: Any,
 ) -> str:
     """The model's reply to `prompt`, which `stream` is given piece by piece. Without a prompt, talks on the terminal
     and returns the last reply. `image` is a file or a PIL image, or a list of them."""
-    config = load(arguments, settings)
-    from sapwood._commands.chat import chat
+    with _config(arguments, settings, (), to_reply=True) as config:
+        if config.sampling.choices == "auto" and not trust_code:  # which reads the training data
+            configs.refuse_a_runs_own_code(config, arguments, settings, ["data.transform"])
+        from sapwood._commands.chat import chat
 
-    return chat(
-        config,
-        run_folder(arguments),
-        prompt,
-        Path(tools) if tools else None,
-        stream,
-        [] if image is None else listed(image),
-    )
+        images = [] if image is None else listed(image)
+        return chat(config, run_folder(arguments), prompt, Path(tools) if tools else None, stream, images, step)
 
 
-def predict(*arguments: Argument, input: Pathish, to: Pathish, **settings: Any) -> dict[str, Any]:
+def predict(
+    *arguments: Argument, input: Pathish, to: Pathish, step: Step = None, trust_code: bool = False, **settings: Any
+) -> dict[str, Any]:
     """Writes each row of `input` with its `reply`, as JSONL, CSV or Parquet; called again, goes on. Returns counts."""
-    run = run_folder(arguments)
-    here = [{"parallel": None}] if run else []  # the devices that it trained on may not be these
-    config = load([*arguments[:1], *here, *arguments[1:]], settings)
-    from sapwood._commands.predict import predict
+    if run := run_folder(arguments):  # the devices that it trained on may not be these
+        arguments = (arguments[0], {"parallel": None}, *arguments[1:])
+    with _config(arguments, settings, () if trust_code else ["data.transform"], to_reply=True) as config:
+        from sapwood._commands.predict import predict
 
-    return predict(config, str(run) if run else None, os.fspath(input), os.fspath(to))
+        return predict(config, str(run) if run else None, os.fspath(input), os.fspath(to), step)
+
+
+def load(*arguments: Argument, step: Step = None, trust_code: bool = False, **settings: Any) -> "LoadedModel":
+    """A run's result, or a model, that stays loaded. It has `chat(prompt)` and `predict(rows)`."""
+    with _config(arguments, settings, () if trust_code else ["data.transform"], to_reply=True) as config:
+        from sapwood._commands.loaded import LoadedModel
+
+        return LoadedModel(config, run_folder(arguments), step)
 
 
 def export(
     *arguments: Argument,
     to: Pathish,
     format: str = "hf",
-    step: int | None = None,
+    step: Step = None,
     quantize: str | None = None,
+    public: bool = False,
     **settings: Any,
-) -> Path:
-    """Writes a run's result, or the checkpoint of `step`, for other software, as `hf`, `peft` or `gguf`."""
-    run = run_folder(arguments)
-    if run is None:
-        raise Refused("export takes a run's folder, the one that holds config.yaml, as its first argument.")
-    config = load(arguments, settings)
-    from sapwood._commands.export import export
+) -> Any:
+    """Writes a run's result, or the checkpoint of `step`, for other software, as `hf`, `peft` or `gguf`.
 
-    return export(config, run, format, Path(to), step, quantize)
+    Returns the `Path`. For `hf://NAME`, which is private unless `public`, or for a store, returns the address.
+    """
+    if (run := run_folder(arguments)) is None:
+        near = nearest_run(arguments[0]) if arguments else ""
+        raise Refused(f"export takes a run's folder{near}, the one that holds config.yaml, as its first argument.")
+    if public and not os.fspath(to).startswith("hf://"):
+        raise Refused("--public is for the hub, as in --to hf://NAME")
+    with _config(arguments, settings, ()) as config:
+        from sapwood._commands.export import export, upload
+
+        if is_url(url := os.fspath(to)):
+            return upload(config, run, format, url, step, quantize, public)
+        return export(config, run, format, Path(to), step, quantize)
 
 
 def report(*runs: Pathish, to: Pathish | None = None, answers: int = 3) -> Path:
     """Writes one HTML page about a run, or several side by side, with that many answers before and after training."""
-    folders = [run_folder([run]) for run in runs]
-    if not runs or None in folders:
-        odd = f", and {runs[folders.index(None)]} isn't one" if runs else ""
-        raise Refused(f"report takes the folders of runs, which hold config.yaml{odd}.")
+    if not runs or (odd := [run for run in runs if not run_folder([run])]):
+        which = f", and {odd[0]}{nearest_run(odd[0])} isn't one" if runs else ""
+        raise Refused(f"report takes the folders of runs, which hold config.yaml{which}.")
     from sapwood._commands.report import report
 
     return report(list(map(Path, runs)), Path(to) if to else None, answers)
@@ -132,10 +205,26 @@ def import_config(*source: Pathish, devices: int | None = None) -> str:
     return translate([os.fspath(word) for word in source], devices)
 
 
-def _with_code(
-    arguments: tuple[Argument, ...], settings: dict[str, Any], is_trusted: bool, only: str | None = None
-) -> Config:
-    config = load(arguments, settings)
-    if not is_trusted:
-        refuse_a_runs_own_code(config, arguments, settings, only)
-    return config
+@contextmanager
+def _config(
+    arguments: Sequence[Argument], settings: Mapping[str, Any], untrusted: Collection[str], to_reply: bool = False
+) -> Iterator[Config]:
+    config = configs.load(arguments, settings, to_reply)
+    configs.refuse_a_runs_own_code(config, arguments, settings, untrusted)
+    with quietly(config.log.quiet):
+        yield config
+
+
+def _require_output(config: Config) -> None:
+    if not config.output and not os.path.exists(config.model) and (near := nearest_run(config.model)):
+        raise Refused(f"There is no folder {config.model}{near}. If it is a model, set output for the run.")
+    if not config.output:
+        raise Refused("output isn't set. Name a folder for the run, as in output=runs/first")
+
+
+def _with_columns_of_loss(config: Config) -> Config:
+    """A column that the loss takes by name, such as `weight`, is accounted for."""
+    taken = list(inspect.signature(function_named(config.loss)).parameters)[1:] if config.loss else []
+    names = [name for name in taken if re.search("weight|^label$", name) and name not in config.data.ignore]
+    data = config.data.model_copy(update={"ignore": (*config.data.ignore, *names)})
+    return config.model_copy(update={"data": data}) if names else config

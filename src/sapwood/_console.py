@@ -1,13 +1,16 @@
 """Messages and progress, on standard error, from the first rank only."""
 
+import html
 import os
 import re
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
-_SECONDS_BETWEEN_LINES = 10
+_SECONDS_BETWEEN_LINES, _SECONDS_BETWEEN_DRAWINGS = 10, 0.2
+_QUIET = "SAPWOOD_QUIET"  # in the environment, where the ranks that are started find it too
 
 
 def is_first_rank() -> bool:
@@ -20,17 +23,39 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", text)
 
 
+@contextmanager
+def quietly(is_quiet: bool) -> Iterator[None]:
+    """Leaves only warnings and errors."""
+    if not is_quiet or _QUIET in os.environ:
+        yield
+        return
+    os.environ[_QUIET] = "1"
+    try:
+        yield
+    finally:
+        del os.environ[_QUIET]
+
+
 def say(text: str) -> None:
+    if _QUIET not in os.environ:
+        _write(text)
+
+
+def warn(text: str) -> None:
+    _write(f"Warning: {text}")
+
+
+def _write(text: str) -> None:
     if is_first_rank():
         print(printable(text), file=sys.stderr, flush=True)
 
 
-def warn(text: str) -> None:
-    say(f"Warning: {text}")
-
-
 def on_terminal() -> bool:
-    return sys.stderr.isatty()
+    return sys.stderr.isatty() and _QUIET not in os.environ
+
+
+def _in_notebook() -> bool:
+    return type(sys.stderr).__module__.startswith("ipykernel") and _QUIET not in os.environ
 
 
 def count(number: int, noun: str) -> str:
@@ -52,15 +77,16 @@ def duration(seconds: float) -> str:
 
 @contextmanager
 def progress(title: str, total: int, start: int = 0, *, every_update: bool = False) -> Iterator[Callable[..., None]]:
-    """Yields `update(done, note)`. A terminal gets a bar; a log gets a line for each update or every few seconds."""
+    """Yields `update(done, note)`. A terminal or a notebook gets a bar, and a log a line for each update or a few."""
     began = spoke = time.monotonic()
     is_first = True
 
     def describe(done: int, note: str) -> str:
         nonlocal began, start, is_first
         left = (time.monotonic() - began) / max(done - start, 1) * max(total - done, 0)
-        if is_first and every_update:  # later estimates leave out the warming up and compiling that came before it
+        if is_first and every_update:  # it would count the evaluating, warming up and compiling that came before it
             began, start, is_first = time.monotonic(), done, False
+            return note
         return f"{note}  {duration(left)} left".strip()
 
     def write_line(done: int, note: str = "") -> None:
@@ -71,6 +97,22 @@ def progress(title: str, total: int, start: int = 0, *, every_update: bool = Fal
             spoke = time.monotonic()
             say(f"{title} {done / max(total, 1):.0%}  {describe(done, note)}")
 
+    shown: Any = None
+
+    def draw_in_notebook(done: int, note: str = "") -> None:
+        from IPython.display import HTML, display
+
+        nonlocal spoke, shown
+        if time.monotonic() - spoke > _SECONDS_BETWEEN_DRAWINGS or (done >= total and (shown or every_update)):
+            spoke, bar = time.monotonic(), f'<progress value="{done}" max="{total}"></progress>'
+            drawn = HTML(f"{html.escape(title)} {bar} {html.escape(describe(done, note))}")
+            shown.update(drawn) if shown else (shown := display(drawn, display_id=True))
+
+    if _in_notebook():
+        yield draw_in_notebook
+        if shown and not every_update:
+            shown.update({"text/html": ""}, raw=True)
+        return
     if not (is_first_rank() and on_terminal()):
         yield write_line
         return

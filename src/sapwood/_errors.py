@@ -1,6 +1,8 @@
 """The errors that users see: each message says what happened, where, and what to do."""
 
 import difflib
+import glob
+import os
 from collections.abc import Iterable
 
 
@@ -34,6 +36,16 @@ class Stopped(SapwoodError):
 def did_you_mean(word: object, choices: Iterable[str]) -> str:
     """A clause that names the nearest choice, or nothing when none is near."""
     nearest = difflib.get_close_matches(str(word).lower(), list(choices), n=1)
+    return f' (did you mean "{nearest[0]}"?)' if nearest else ""
+
+
+def nearest_run(name: object) -> str:
+    """The same clause for a run's folder, whose own name or whose parent's may be mistyped."""
+    path = os.path.normpath(os.path.expanduser(str(name)))
+    parent = os.path.dirname(path)
+    places = os.path.join(glob.escape(parent), "*"), os.path.join(glob.escape(os.path.dirname(parent)), "*", "*")
+    runs = [os.path.dirname(file) for place in places for file in glob.glob(os.path.join(place, "run.json"))]
+    nearest = difflib.get_close_matches(path, runs, n=1, cutoff=0.75)
     return f' (did you mean "{nearest[0]}"?)' if nearest else ""
 
 

@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,10 @@ def read_json(path: Path) -> Any:
 
 def write_json(path: Path, value: object) -> None:
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+
+
+def write_json_lines(path: Path, rows: Iterable[object]) -> None:
+    write_text(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
 
 
 def write_text(path: Path, text: str) -> None:
@@ -45,6 +49,21 @@ def sync(path: Path) -> None:
 def files_in(folder: Path) -> list[Path]:
     """At any depth, relative to the folder. A link counts as a file."""
     return [path.relative_to(folder) for path in folder.rglob("*") if path.is_symlink() or not path.is_dir()]
+
+
+def cache_folder(asked: str | None = None) -> Path:
+    return Path(asked or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "sapwood")).expanduser()
+
+
+def link_or_copy(file: Path, place: Path) -> None:
+    """Nothing here changes a file in place, so a hard link is as good as a copy."""
+    place.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(file, place, follow_symlinks=False)
+    except FileNotFoundError:
+        raise
+    except OSError:  # another file system, or one without hard links
+        shutil.copy2(file, place, follow_symlinks=False)
 
 
 def draft_of(folder: Path) -> Path:

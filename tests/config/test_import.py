@@ -191,3 +191,90 @@ def test_data_that_code_makes_is_named_and_left_to_fill_in(tmp_path, theirs):
         and "data.train" in text
         and "Sapwood doesn't run" in " ".join(text.replace("#", "").split())
     )
+
+
+TRL = {
+    "model_name_or_path": "m",
+    "dataset_name": "a/b",
+    "per_device_train_batch_size": 2,
+    "gradient_accumulation_steps": 4,
+}
+AXOLOTL = {
+    "base_model": "m",
+    "datasets": [{"path": "a/b", "type": "alpaca"}],
+    "micro_batch_size": 2,
+    "sequence_len": 64,
+}
+FACTORY = {"model_name_or_path": "m", "stage": "sft", "dataset": "identity", "per_device_train_batch_size": 3}
+
+
+@pytest.mark.parametrize(
+    ("theirs", "expected"),
+    [
+        (
+            TRL,
+            {"batch.examples": 8, "epochs": 3, "optimizer.lr": 2e-5, "schedule.name": "linear", "schedule.warmup": 0},
+        ),
+        (
+            TRL | {"packing": True, "max_length": 128, "max_steps": 9},
+            {"batch.tokens": 1024, "steps": 9, "epochs": None},
+        ),
+        (
+            TRL | {"use_peft": True, "load_in_4bit": True},
+            {"lora.alpha": 32, "lora.dropout": 0.05, "lora.quantize": "nf4"},
+        ),
+        (TRL | {"beta": 0.3, "loss_type": "ipo"}, {"dpo.beta": 0.3, "dpo.loss": "ipo", "optimizer.lr": 1e-6}),
+        (
+            TRL | {"num_generations": 4, "reward_funcs": ["my.rewards.f"]},
+            {"batch.examples": 2, "grpo.rewards.my.rewards:f": 1},
+        ),
+        (
+            AXOLOTL | {"sample_packing": True, "adapter": "qlora", "lora_r": 4, "lora_target_linear": True},
+            {"batch.tokens": 128, "lora.rank": 4, "lora.quantize": "nf4", "schedule.name": "cosine"},
+        ),
+        (
+            AXOLOTL
+            | {"val_set_size": 0.1, "optimizer": "adamw_bnb_8bit", "warmup_ratio": 0.1, "train_on_inputs": True},
+            {"data.eval": 0.1, "optimizer.name": "adamw8bit", "schedule.warmup": 0.1, "data.train_on": "all"},
+        ),
+        (
+            FACTORY | {"lora_rank": 4, "mask_history": True},
+            {"lora.rank": 4, "data.train_on": "last", "batch.examples": 3},
+        ),
+        (FACTORY | {"stage": "pt", "finetuning_type": "full"}, {"batch.tokens": 3 * 2048, "lora.rank": None}),
+        (FACTORY | {"stage": "dpo", "pref_beta": 0.2, "pref_loss": "orpo"}, {"dpo.beta": 0.2, "dpo.loss": "orpo"}),
+    ],
+)
+def test_trls_axolotls_and_llama_factorys_configs_keep_their_meaning(tmp_path, theirs, expected):
+    test_what_has_an_equivalent_is_translated(tmp_path, theirs, expected)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "cause"),
+    [
+        (TRL | {"neftune_noise_alpha": 5}, "neftune_noise_alpha"),
+        (TRL | {"beta": 0.1, "loss_type": "apo_zero"}, "apo_zero"),
+        (AXOLOTL | {"datasets": [{"path": "a/b", "type": "my.strategy"}]}, "my.strategy"),
+        (AXOLOTL | {"plugins": ["axolotl.integrations.spectrum.SpectrumPlugin"]}, "SpectrumPlugin"),
+        (AXOLOTL | {"adapter": "lora", "lora_modules_to_save": ["lm_head"]}, "lora_modules_to_save"),
+        (FACTORY | {"stage": "ppo"}, "ppo"),
+        (FACTORY | {"use_galore": True}, "use_galore"),
+    ],
+)
+def test_their_missing_features_are_refused_by_name(tmp_path, theirs, cause):
+    test_what_changes_the_training_and_has_no_equivalent_is_refused(tmp_path, theirs, cause)
+
+
+def test_their_keys_typed_here_get_a_pointer():
+    from sapwood._config.explain import settings
+    from sapwood._config.other_names import ELSEWHERE
+
+    assert set(ELSEWHERE.values()) <= dict(settings()).keys()
+    for key, words in {
+        "gradient_accumulation_steps": "batch.examples is a whole step's",
+        "sample_packing": "always packed",
+        "cutoff_len": '"data.max_length"',
+        "lora.lora_alpha": '"lora.alpha"',
+    }.items():
+        with pytest.raises(sapwood.Refused, match=words):
+            load(["model=m", f"{key}=4"])

@@ -1,4 +1,6 @@
+import base64
 import math
+import re
 import shutil
 
 import pytest
@@ -110,7 +112,7 @@ def test_a_spike_is_told_from_noise(leap, expected):
     losses = [1 + 2 * math.exp(-step / 20) + 0.2 * math.sin(step**2) + 4 * (step == leap) for step in range(100)]
     metrics = [{"step": step, "loss": loss} for step, loss in enumerate(losses)]
     data = {"eval_examples": {"eval": 1}, "sources": [], "examples": 9, "truncated": 0, "skipped": 0}
-    found = findings(Seen("a", {}, {"plan": {"peak_memory_bytes": 1}}, metrics, data, [], [], ""))
+    found = findings(Seen("a", {}, {"plan": {"peak_memory_bytes": 1}}, metrics, data, []))
     assert [heading for heading, _ in found] == expected
     assert all("step 60." in text for _, text in found)
 
@@ -119,5 +121,23 @@ def test_a_spike_is_told_from_noise(leap, expected):
 def test_entropy_that_collapses_is_told_from_entropy_that_falls(last, expected):
     metrics = [{"step": step, "entropy": max(2 - step / 4, last)} for step in range(12)]
     data = {"eval_examples": {"eval": 1}, "sources": [], "examples": 9, "truncated": 0, "skipped": 0}
-    found = findings(Seen("a", {}, {"plan": {"peak_memory_bytes": 1}}, metrics, data, [], [], ""))
+    found = findings(Seen("a", {}, {"plan": {"peak_memory_bytes": 1}}, metrics, data, []))
     assert [heading for heading, _ in found] == expected
+
+
+def test_findings_are_right_when_few_steps_are_logged():
+    metrics = [
+        {"step": 0, "eval_loss": 10.8},
+        {"step": 10, "eval_loss": 2.0},
+        {"step": 20, "loss": 1.1, "eval_loss": 3.0},
+    ]
+    data = {"eval_examples": {"eval": 5}, "sources": [], "examples": 9, "truncated": 0, "skipped": 0}
+    found = findings(Seen("a", {}, {"plan": {"peak_memory_bytes": 1}}, metrics, data, []))
+    assert [heading for heading, _ in found] == ["Overfitting"]
+
+
+def test_both_losses_share_a_chart_and_prompts_are_messages(job):
+    page = sapwood.report(sapwood.train(job, "data.eval=0.3", "eval.max_new_tokens=2")["output"]).read_text()
+    (chart,) = re.findall(r'alt="Loss[^"]*" src="data:image/svg\+xml;base64,([^"]*)', page)
+    assert b"stroke-dasharray" in base64.b64decode(chart) and 'alt="Evaluation loss"' not in page
+    assert "<dt>User</dt>" in page and "im_start|&gt;user" not in page

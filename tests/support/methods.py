@@ -7,7 +7,7 @@ import tiny
 
 REWARDS = Path(__file__).with_name("rewards.py")
 EVEN = f"{REWARDS}:even"
-NAMES = ["grpo", "gspo-kl", "distill", "on-policy", "kto", "orpo", "reward", "classify"]
+NAMES = ["grpo", "gspo-kl", "distill", "on-policy", "kto", "orpo", "reward", "classify", "custom"]
 SAMPLING = ["grpo", "gspo-kl", "on-policy"]
 
 
@@ -34,6 +34,7 @@ def settings(name, folder, teacher):
         "on-policy": ("prompts", sampling | {"distill": {"teacher": str(teacher), "beta": 1, "on_policy": True}}),
         "kto": ("labelled", {"kto": {"beta": 0.2, "undesirable_weight": 1.5}}),
         "orpo": ("pairs", {"dpo": {"loss": "orpo", "beta": 0.5}}),
+        "custom": ("chats", {"loss": f"{REWARDS.with_name('losses.py')}:cross_entropy"}),
         "reward": ("pairs", {"head": "reward"}),
         "classify": ("classes", {"head": "classify", "data.prompt": "text", "data.response": "kind"}),
     }[name]

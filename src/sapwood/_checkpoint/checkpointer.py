@@ -23,8 +23,12 @@ from sapwood._runtime.world import World
 class Checkpointer:
     """Training waits only while the state is copied, and for an earlier save that is still being written."""
 
-    def __init__(self, run: Run, settings: schema.Checkpoint, world: World) -> None:
+    def __init__(
+        self, run: Run, settings: schema.Checkpoint, world: World, on_saved: Callable[[int], None] = lambda _: None
+    ) -> None:
+        """`on_saved` hears of each step that is on disk, in the caller's thread, and before any later save begins."""
         self._run, self._settings, self._world = run, settings, world
+        self._on_saved, self._announced = on_saved, 0
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[str | None] | None = None
         self._staged: dict[str, Part] = {}
@@ -41,6 +45,7 @@ class Checkpointer:
         self._thread.shutdown(wait=False)
 
     def is_due(self, step: int) -> bool:
+        self._announce()
         every = self._settings.every
         if self._is_milestone(step) or (isinstance(every, int) and step % every == 0):
             return True
@@ -56,12 +61,21 @@ class Checkpointer:
 
     def wait(self) -> str | None:
         """Until the save under way, if any, has ended on every rank. Says why it failed, if it did."""
-        writing, self._writing = self._writing, None
-        if writing is None:
+        if self._writing is None:
             return None
-        failure = writing.result()
-        self._world.barrier()
+        try:
+            failure = self._writing.result()
+            self._world.barrier()
+            self._announce()
+        finally:
+            self._writing = None
         return failure
+
+    def _announce(self) -> None:
+        step, writing = self.last_step or 0, self._writing
+        if step > self._announced and writing and writing.done() and not writing.result():
+            self._announced = step
+            self._on_saved(step)
 
     def finish(self) -> None:
         """For the save that a run ends with, whose failure is the run's."""

@@ -51,16 +51,6 @@ def changes(before: Identity, now: Identity) -> list[str]:
     return [_CONTENTS.get(key) or f"{key} (was {before.get(key)}, is {now.get(key)})" for key in keys]
 
 
-def refuse_changes(run: Run, changed: list[str]) -> None:
-    if changed:
-        kept = run.checkpoints()
-        onward = f"resume_from={kept[0]}" if kept else f"model={run.folder}"
-        raise Refused(
-            "\n  ".join([f"{run.folder} holds a run that differs from this one in:", *changed[:8]])
-            + f"\nTo start afresh, choose another output. To go on with the changes, also set {onward}"
-        )
-
-
 def newest_whole(folders: list[Path], world: World) -> Checkpoint:
     faults: list[str] = []
     for folder in folders:
@@ -73,6 +63,13 @@ def newest_whole(folders: list[Path], world: World) -> Checkpoint:
             return checkpoint
         faults.append(f"{folder} is damaged: {damage}")
     raise Refused("\n".join([*faults[:8], "No checkpoint is whole. Restore one, or start afresh in another output."]))
+
+
+def best_step(run: Run) -> int:
+    """By the evaluations during training."""
+    if step := Checkpoint(checkpoints_at(str(run.folder))[0]).manifest.get("best", {}).get("step"):
+        return int(step)
+    raise Refused(f"{run.folder} has no best step, since it hasn't evaluated any. Train with data.eval and eval.every.")
 
 
 def checkpoints_at(name: str) -> list[Path]:

@@ -19,7 +19,7 @@ from sapwood._runtime.world import World
 
 FORMAT = 1
 _RECORD, _METRICS, _LOCK = "run.json", "metrics.jsonl", ".lock"
-_SAMPLES = "samples.jsonl"
+_SAMPLES, _EVALUATIONS = "samples.jsonl", "evaluations.jsonl"
 _SECONDS_FOR_THE_LOCK = 5
 
 
@@ -86,6 +86,14 @@ class Run:
 
     def samples(self) -> Iterator[dict[str, Any]]:
         return self._lines(_SAMPLES)
+
+    def evaluations(self) -> list[dict[str, Any]]:
+        """Those of `sapwood eval`."""
+        return list(self._lines(_EVALUATIONS))
+
+    def log_evaluation(self, entry: dict[str, Any]) -> None:
+        with (self.folder / _EVALUATIONS).open("a") as file:
+            file.write(json.dumps(entry) + "\n")
 
     def _lines(self, name: str) -> Iterator[dict[str, Any]]:
         """Without a last line that is still being written, or that a crash tore."""

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,8 +17,10 @@ import typer
 
 from sapwood import _api
 from sapwood._cli import tables
+from sapwood._config.explain import is_text, takes_a_list
+from sapwood._config.load import parse
 from sapwood._console import is_first_rank, printable
-from sapwood._errors import SapwoodError
+from sapwood._errors import Refused, SapwoodError
 
 app = typer.Typer(
     help="Train language models: pretraining, fine-tuning, LoRA, preference tuning, distillation and RL.\n\n"
@@ -40,6 +43,39 @@ Target = Annotated[list[str], _arguments("RUN_OR_MODEL", "A run's folder, a mode
 Run = Annotated[list[str], _arguments("RUN", "A run's folder")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on standard output.")]
 TrustCode = Annotated[bool, typer.Option("--trust-code", help="Run the code that a run folder's config names.")]
+Step = Annotated[
+    str | None, typer.Option(metavar="N|best", help="One of the run's checkpoints, in place of its result.")
+]
+_COMMON_SETTINGS = """\b
+Common settings:
+  model=NAME                 a hub name, a folder, or an earlier run to build on
+  data.train=FILE            JSONL, CSV, a workbook, Parquet or text
+  data.prompt=COLUMN         with data.response=COLUMN, for columns of other names
+  data.eval=0.1              hold rows out, or name a file
+  lora.rank=16               train an adapter, not all the weights
+  epochs=1                   or steps=N
+  batch.examples=16          in a step, over all devices
+  optimizer.lr=auto          the peak learning rate
+  output=FOLDER              where the run is kept
+
+\b
+Example:
+  sapwood train HuggingFaceTB/SmolLM2-135M-Instruct data.train=chats.jsonl lora.rank=16 output=runs/a
+
+docs/settings.md lists every setting."""
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"sapwood {version('sapwood')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 def _print(command: Callable[[], dict[str, Any]], as_json: bool, show: Callable[[dict[str, Any]], None]) -> Any:
@@ -50,10 +86,33 @@ def _print(command: Callable[[], dict[str, Any]], as_json: bool, show: Callable[
     return result
 
 
-@app.command(context_settings={"ignore_unknown_options": True})  # so that `--lr 1e-3` is told how settings are written
+# Unknown options are let through, so that `--lr 1e-3` is told how settings are written.
+@app.command(context_settings={"ignore_unknown_options": True}, epilog=_COMMON_SETTINGS)
 def train(settings: Settings = None, trust_code: TrustCode = False) -> None:
     """Check, plan, train and save the result. Run again, it resumes."""
     _api.train(*settings or (), trust_code=trust_code)
+
+
+@app.command()
+def sweep(
+    over: Annotated[list[str], typer.Option(metavar="KEY=[A,B]", help="A setting and its values; give one or more.")],
+    settings: Settings = None,
+    trust_code: TrustCode = False,
+    as_json: Json = False,
+) -> None:
+    """Train every combination of some settings, and rank them. Run again, it goes on."""
+    further = [one for one in settings or () if "=[" in one and not takes_a_list(one.partition("=")[0])]
+    further = [one for one in further if one.endswith("]") and not is_text(one.partition("=")[0])]
+    fixed, grid = [one for one in settings or () if one not in further], dict(map(_axis, over + further))
+    if _print(lambda: _api.sweep(*fixed, over=grid, trust_code=trust_code), as_json, tables.sweep)["failed"]:
+        raise typer.Exit(1)
+
+
+def _axis(given: str) -> tuple[str, Any]:
+    key, _, values = given.partition("=")
+    if not isinstance(found := parse("", values), list):
+        raise Refused(f"--over takes a setting and a list, as in --over 'optimizer.lr=[1e-4,1e-3]', not {given}")
+    return key.strip(), found
 
 
 @app.command()
@@ -93,11 +152,13 @@ def evaluate(
     predictions: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write each reply beside its expected answer, as JSONL.")
     ] = None,
+    step: Step = None,
     trust_code: TrustCode = False,
     as_json: Json = False,
 ) -> None:
     """Measure loss, perplexity, exact match and eval.metrics on data.eval."""
-    _print(lambda: _api.eval(*settings, predictions=predictions, trust_code=trust_code), as_json, tables.evaluation)
+    command = partial(_api.eval, *settings, predictions=predictions, step=step, trust_code=trust_code)
+    _print(command, as_json, tables.evaluation)
 
 
 @app.command()
@@ -106,9 +167,12 @@ def chat(
     prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="Print one reply and end.")] = None,
     image: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="Goes with the first message.")] = None,
     tools: Annotated[Path | None, typer.Option(metavar="FILE", help="A JSON list of tools that it may call.")] = None,
+    step: Step = None,
+    trust_code: TrustCode = False,
 ) -> None:
     """Talk to the model."""
-    _api.chat(*settings, prompt=prompt, image=image, tools=tools, stream=partial(print, end="", flush=True))
+    stream = partial(print, end="", flush=True)
+    _api.chat(*settings, prompt=prompt, image=image, tools=tools, stream=stream, step=step, trust_code=trust_code)
     if prompt is not None:
         print()
 
@@ -118,21 +182,24 @@ def predict(
     settings: Target,
     input: Annotated[str, typer.Option(metavar="FILE", help="The rows: a file, folder, glob or hub data set.")],
     to: Annotated[Path, typer.Option(metavar="FILE", help="A new .jsonl, .csv or .parquet file.")],
+    step: Step = None,
+    trust_code: TrustCode = False,
 ) -> None:
     """Write each row with the model's reply. Run again after an interruption, it goes on."""
-    _api.predict(*settings, input=input, to=to)
+    _api.predict(*settings, input=input, to=to, step=step, trust_code=trust_code)
 
 
 @app.command()
 def export(
     settings: Run,
-    to: Annotated[Path, typer.Option(help="A new or empty folder; for GGUF, also a new .gguf file.")],
+    to: Annotated[str, typer.Option(metavar="PATH", help="A new or empty folder, a new .gguf file, or hf://NAME.")],
     format: Annotated[str, typer.Option(metavar="hf|peft|gguf", help="For transformers, PEFT or llama.cpp.")] = "hf",
-    step: Annotated[int | None, typer.Option(metavar="N", help="A checkpoint, in place of the result.")] = None,
+    step: Step = None,
     quantize: Annotated[str | None, typer.Option(metavar="f16|q8_0", help="The dtype of GGUF's matrices.")] = None,
+    public: Annotated[bool, typer.Option("--public", help="On the hub, let anyone see it.")] = False,
 ) -> None:
     """Write the result for other software."""
-    print(_api.export(*settings, to=to, format=format, step=step, quantize=quantize))
+    print(_api.export(*settings, to=to, format=format, step=step, quantize=quantize, public=public))
 
 
 @app.command()
@@ -150,7 +217,7 @@ def import_config(
     source: Annotated[list[str], typer.Argument(metavar="FILE | FLAGS...", help="A config, or llama-recipes' flags.")],
     devices: Annotated[int | None, typer.Option(metavar="N", min=1, help="How many devices it ran on.")] = None,
 ) -> None:
-    """Print the config for one from torchtune, torchtitan, mistral-finetune, llm-foundry or llama-recipes."""
+    """Print the config for one from TRL, axolotl, LLaMA-Factory, torchtune, torchtitan and others."""
     print(_api.import_config(*source, devices=devices), end="")
 
 

@@ -44,10 +44,39 @@ def data(result: Result) -> None:
     print("\nPasses  Examples  Source")
     for source in result["sources"]:
         print(f"{source['passes']:6.2f} {source['examples']:9,}  {source['path']}")
+    if result["labels"]:
+        _label_counts(result["labels"])
     print("\nLength up to")
     most = max(row["examples"] for row in result["histogram"])
     for row in result["histogram"]:
         print(f"{row['up_to']:12,}  {'#' * -(-_BAR * row['examples'] // most):{_BAR}} {row['examples']:,}")
+
+
+def _label_counts(labels: Result) -> None:
+    def place(one: Result) -> str:
+        return f'"{one["label"]}" ({one["file"]}, line {one["line"]})'
+
+    counts = list(labels["counts"].items())
+    print(f"\n Examples  Label, of {len(counts):,}")
+    for label, times in counts if len(counts) <= 2 * _LISTED else [*counts[:_LISTED], ("...", ""), *counts[-_LISTED:]]:
+        print(printable(f"{times:9}  {label}"))
+    slips = [f'{place(one)} is very like "{one["like"]}"' for one in labels["near_duplicates"][:_LISTED]]
+    slips += [f"{place(one)} is a spreadsheet's error" for one in labels["errors"]]
+    slips += [f"The same prompt has {' and '.join(map(place, one))}" for one in labels["conflicts"][:_LISTED]]
+    if labels["conflicting_prompts"] > _LISTED:
+        slips.append(f"In all, {labels['conflicting_prompts']:,} prompts have several labels")
+    print(printable("".join(f"\nCheck: {slip}." for slip in slips)), end="\n" * bool(slips))
+
+
+def sweep(result: Result) -> None:
+    key = result["ranked_by"]
+    print(f"Rank  {key:>16}  Settings")
+    for rank, run in enumerate(result["runs"] + result["failed"], 1):
+        figure = "failed" if "error" in run else "none" if run[key] is None else f"{run[key]:.4f}"
+        print(
+            printable(f"{rank:4}  {figure:>16}  {' '.join(f'{name}={one}' for name, one in run['settings'].items())}")
+        )
+    print(printable(f"\nThe best is {result['best']}. The report is {result['report']}."))
 
 
 def _example(example: Result) -> None:

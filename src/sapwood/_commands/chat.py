@@ -1,24 +1,90 @@
 """`sapwood chat`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from sapwood._commands.datasets import split_of_run
+from sapwood._commands.export import Step, result_at
 from sapwood._commands.model_files import ModelFiles
 from sapwood._commands.replying import Inference, Replying
 from sapwood._config.schema import Config
 from sapwood._console import printable, say
 from sapwood._data.fields import Account, structured
-from sapwood._data.messages import link_calls, read_tools, with_images
+from sapwood._data.forms import fields_in, in_pattern
+from sapwood._data.messages import link_calls, read_messages, read_tools, with_images
 from sapwood._data.records import BadRow, Chat, Message
 from sapwood._data.template import Template
 from sapwood._errors import Refused, first_line
 from sapwood._generation.calls import calls_in
+from sapwood._generation.generator import Generator
 from sapwood._generation.replies import Reply, Request
 from sapwood._image import Image
+
+
+class Conversation:
+    """The messages so far, and the model's reply to them. It checks all that it is given before any weights load."""
+
+    def __init__(self, files: ModelFiles, replying: Replying, images: Sequence[Any], tools_file: Path | None) -> None:
+        """`images` go with the first message."""
+        if files.base.labels:
+            raise Refused("This model has a scoring head, and doesn't chat. Use `sapwood predict`.")
+        self._files, self._replying, self._waiting = files, replying, _found(images, files.template)
+        self.tools = _tools(tools_file, files.template) if tools_file else None
+        self.messages: list[Message] = [{"role": "system", "content": files.system}] if files.system else []
+        if len(fields_in(files.columns.prompt)) > 1:
+            say(f"Training filled several columns into its prompts, so type them as: {files.columns.prompt}")
+
+    def ask(self, text: str) -> None:
+        """In the run's prompt template, if it has one."""
+        images, self._waiting = self._waiting, []
+        message = {"role": "user", "content": in_pattern(self._files.columns.prompt, text)}
+        with _refusing_bad_prompts():
+            self.messages += with_images([message], images, Account(find_image=lambda image: image))
+
+    def go_on_from(self, messages: Any) -> None:
+        """As they are, but for the system prompt if they have none."""
+        images, self._waiting = self._waiting, []
+        with _refusing_bad_prompts():
+            account = Account(find_image=lambda image: image if isinstance(image, Image) else self._image(image))
+            own = with_images(read_messages(messages, account), images, account)
+        self.messages = own if own[0]["role"] == "system" else self.messages + own
+
+    def _image(self, given: Any) -> Image:
+        return _found([given], self._files.template)[0]
+
+    def reply(self, generator: Generator, stream: Callable[[str], None] | None) -> str:
+        """`stream` is given it piece by piece, as it comes."""
+        generator, most = replace(generator, draw=replace(generator.draw, samples=1)), self._files.base.context
+        with _refusing_bad_prompts():
+            context = self._files.template.prompt_tokens(so_far := Chat(link_calls(self.messages), self.tools))
+        if not 0 < len(context) < most:
+            raise Refused(f"The chat has {len(context):,} tokens, and the model takes 1 to {most - 1:,}.")
+        request = Request(
+            context, min(self._replying.most_tokens(), most - len(context)), len(self.messages), so_far.images
+        )
+        shown = ""
+
+        def show(reply: Reply) -> None:
+            nonlocal shown
+            text = generator.draw.ending.settled_text(reply)
+            if stream:
+                stream(printable(text[len(shown) :]))
+            shown = max(shown, text, key=len)
+
+        (reply,) = generator.replies([request], show)
+        return generator.draw.ending.text(reply.tokens)
+
+
+@contextmanager
+def _refusing_bad_prompts() -> Iterator[None]:
+    try:
+        yield
+    except BadRow as bad:
+        raise Refused(f"The prompt can't be used: {bad}.") from None
 
 
 def chat(
@@ -26,52 +92,24 @@ def chat(
     run: Path | None,
     prompt: str | None,
     tools_file: Path | None,
-    show_reply: Callable[[str], None] | None = None,
+    stream: Callable[[str], None] | None = None,
     images: Sequence[Any] = (),
+    step: Step = None,
 ) -> str:
-    """`show_reply` is given the reply to `prompt` piece by piece, as it comes. `images` go with the first message."""
-    files = ModelFiles.of_result(config, run)
-    if files.base.labels:
-        raise Refused("This model has a scoring head, and doesn't chat. Use `sapwood predict`.")
-    template, replying, inference = files.template, Replying(files, split_of_run(run)), Inference.here(files)
-    waiting = _found(images, template)
-    tools = _tools(tools_file, template) if tools_file else None
-    if config.sampling.samples > 1:
-        say("A chat has one reply to each message, whatever sampling.samples is.")
-    generator = replying.generator(inference.load(), inference.sampling())
-    generator = replace(generator, draw=replace(generator.draw, samples=1))
-    messages: list[Message] = [{"role": "system", "content": files.system}] if files.system else []
+    with result_at(config, run, step) as result:
+        files = ModelFiles.of_result(config, run, result=result)
+        replying, inference = Replying(files, split_of_run(run)), Inference.here(files)
+        conversation = Conversation(files, replying, images, tools_file)
+        if config.sampling.samples > 1:
+            say("A chat has one reply to each message, whatever sampling.samples is.")
+        generator = replying.generator(inference.load(), inference.sampling())
+        if prompt is None:
+            return _on_the_terminal(conversation, generator)
+        conversation.ask(prompt)
+        return conversation.reply(generator, stream)
 
-    def question(text: str) -> Message:
-        own, waiting[:] = list(waiting), []
-        try:
-            return with_images([{"role": "user", "content": text}], own, Account(find_image=lambda image: image))[0]
-        except BadRow as bad:
-            raise Refused(f"The prompt can't be used: {bad}.") from None
 
-    def answer(stream: Callable[[str], None]) -> str:
-        try:
-            context = template.prompt_tokens(so_far := Chat(link_calls(messages), tools))
-        except BadRow as bad:
-            raise Refused(f"The prompt can't be used: {bad}.") from None
-        room = files.base.context - len(context)
-        if not context or room < 1:
-            raise Refused(f"The chat has {len(context):,} tokens, and the model takes 1 to {files.base.context - 1:,}.")
-        request = Request(context, min(replying.most_tokens(), room), len(messages), so_far.images)
-        shown = ""
-
-        def show(reply: Reply) -> None:
-            nonlocal shown
-            text = generator.draw.ending.settled_text(reply)
-            stream(printable(text[len(shown) :]))
-            shown = max(shown, text, key=len)
-
-        (reply,) = generator.replies([request], show)
-        return generator.draw.ending.text(reply.tokens)
-
-    if prompt is not None:
-        messages.append(question(prompt))
-        return answer(show_reply or (lambda _: None))
+def _on_the_terminal(conversation: Conversation, generator: Generator) -> str:
     say("Type a message. Ctrl-D ends the chat.")
     reply, calls = "", list[dict[str, Any]]()
     while True:
@@ -81,12 +119,12 @@ def chat(
                 continue
         except EOFError:
             return reply
-        messages += results or [question(text)]
-        reply = answer(partial(print, end="", flush=True))
+        conversation.messages.extend(results) if results else conversation.ask(text)
+        reply = conversation.reply(generator, partial(print, end="", flush=True))
         print()
-        calls = calls_in(reply) if tools else []
+        calls = calls_in(reply) if conversation.tools else []
         made = {"content": "", "tool_calls": [{"type": "function", "function": call} for call in calls]}
-        messages.append({"role": "assistant", "content": reply} | (made if calls else {}))
+        conversation.messages.append({"role": "assistant", "content": reply} | (made if calls else {}))
 
 
 def _found(images: Sequence[Any], template: Template) -> list[Image]:

@@ -1,6 +1,5 @@
 """`sapwood eval`."""
 
-import json
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,13 +8,17 @@ from typing import Any
 import numpy as np
 
 from sapwood import _files
+from sapwood._checkpoint.run import Run
 from sapwood._commands.datasets import split_of_run
 from sapwood._commands.evaluate_scores import evaluate_scores
+from sapwood._commands.export import Step, result_at, step_named
 from sapwood._commands.held_out import evaluation_sets
 from sapwood._commands.model_files import ModelFiles
 from sapwood._commands.replying import Inference, Replying
+from sapwood._config.load import load, overrides_between
+from sapwood._config.paths import anchored
 from sapwood._config.schema import Config
-from sapwood._console import progress
+from sapwood._console import progress, warn
 from sapwood._data.dataset import TokenDataset
 from sapwood._data.examples import Example
 from sapwood._data.packer import ForestPacker
@@ -30,6 +33,7 @@ from sapwood._objectives.dpo import rejected_sequences
 
 _MICRO_TOKENS = 2048
 _SCORED_TOGETHER = 1024
+_KEPT = ("examples", "loss", "exact_match", "tool_call_match", "chosen_preferred")
 
 
 @dataclass
@@ -42,14 +46,29 @@ class _Tally:
     scores: dict[str, Scores] = field(default_factory=dict)
 
 
-def evaluate(config: Config, run: Path | None, predictions: Path | None) -> dict[str, Any]:
+def evaluate(config: Config, run: Path | None, predictions: Path | None, step: Step = None) -> dict[str, Any]:
     if predictions and (predictions.exists() or not predictions.absolute().parent.is_dir()):
         raise Refused(f"--predictions takes a new file in a folder that exists, which {predictions} isn't.")
-    files = ModelFiles.of_result(config.model_copy(update={"distill": None}), run)  # the student, on the data's replies
+    with result_at(config, run, step) as result:
+        found = _evaluate(config, run, result, predictions)
+    if run and config.model == (as_run := load([run])).model and (record := Run(run).record()):
+        scores = {key: found[key] for key in (*_KEPT, *found["metrics"]) if found.get(key) is not None}
+        changes = [one for one in overrides_between(as_run, anchored(config)) if not one.startswith("output=")]
+        entry = {"step": step_named(step, Run(run)) or record.get("result_step"), "settings": changes}
+        try:
+            Run(run).log_evaluation(entry | scores)
+        except OSError as error:
+            warn(f"the evaluation can't be kept in {run}: {error.strerror}.")
+    return found
+
+
+def _evaluate(config: Config, run: Path | None, result: Path | None, predictions: Path | None) -> dict[str, Any]:
+    student = config.model_copy(update={"distill": None})  # on the data's replies
+    files = ModelFiles.of_result(student, run, result=result)
     tokenizer = files.template.tokenizer  # first, since a misspelt run has no data.eval either
     if config.data.eval is None:
         raise Refused("data.eval isn't set. Name the rows to evaluate on, as in data.eval=test.jsonl")
-    scorers, (datasets, trained) = Scorers(config.eval.scorers), evaluation_sets(files, run)
+    scorers, (datasets, trained) = Scorers(config.eval.scorers), evaluation_sets(files, run, result)
     if files.task.kind != "replies":
         if config.eval.scorers:
             raise Refused("eval.metrics is for replies that the data has. This run is scored as it was in training.")
@@ -69,7 +88,7 @@ def evaluate(config: Config, run: Path | None, predictions: Path | None) -> dict
 
     if predictions:
         rows = (row for name, tally in tallies.items() for row in _predictions(name, tally, config, tokenizer))
-        _files.write_text(predictions, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+        _files.write_json_lines(predictions, rows)
     by_set = {name: _metrics(config, tokenizer, one) for name, one in tallies.items()}
     return _metrics(config, tokenizer, *tallies.values()) | {"sets": by_set, "trained_examples": trained}
 
@@ -119,7 +138,7 @@ def _metrics(config: Config, tokenizer: Tokenizer, *sets: _Tally) -> dict[str, A
     answers = [answer for one in sets for answer in one.answers]
     scores = {title: mean_of([score for one in sets for score in one.scores[title]]) for title in config.eval.scorers}
     has_labels = answers and (
-        config.sampling.choices or are_labels([one.question for one in answers if not one.sample])
+        config.sampling.choices or are_labels([one.question.expected for one in answers if not one.sample])
     )
     return {
         "examples": sum(one.examples for one in sets),

@@ -1,6 +1,5 @@
 """`sapwood eval` for what has no expected replies to match: a scoring head, or a run that learnt from rewards."""
 
-import json
 from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -34,7 +33,7 @@ def evaluate_scores(files: ModelFiles, datasets: dict[str, TokenDataset], predic
     found = {name: judge.run(dataset) for name, dataset in datasets.items()}
     if predictions:
         rows = ({"set": name} | row for name, own in found.items() for row in judge.predictions(own))
-        _files.write_text(predictions, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+        _files.write_json_lines(predictions, rows)
     by_set = {name: _ABSENT | judge.metrics(own) for name, own in found.items()}
     return _ABSENT | judge.metrics([one for own in found.values() for one in own]) | {"sets": by_set}
 
@@ -99,10 +98,9 @@ class _Rewards:
         self._generator = self._sampling.generator(inference.load(), inference.sampling(), is_training=False)
 
     def run(self, dataset: TokenDataset) -> list[Any]:
-        found, done, limit = [], 0, self._files.config.eval.limit
+        found, done, limit, world = [], 0, self._files.config.eval.limit, World("cpu")
         with progress("Answering", min(limit or len(dataset), len(dataset))) as show:
             for examples in dataset.in_order(_TOGETHER, limit):
-                world = World("cpu")
                 found.append(
                     self._sampling.rollouts.sample(
                         Batch(0, examples), lambda: nullcontext(self._generator), world, done

@@ -1,6 +1,8 @@
 """`sapwood export`, and the result that `train` leaves."""
 
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -8,17 +10,20 @@ import numpy as np
 
 from sapwood import _files
 from sapwood._checkpoint.format import Checkpoint, with_current_names
-from sapwood._checkpoint.resume import checkpoints_at
+from sapwood._checkpoint.resume import best_step, checkpoints_at
 from sapwood._checkpoint.run import Run, step_of
 from sapwood._commands.job import Job
+from sapwood._commands.lineage import with_kept_base
 from sapwood._config.load import load
 from sapwood._config.schema import Config
 from sapwood._console import say
 from sapwood._errors import Refused, SapwoodError, did_you_mean
 from sapwood._export.card import model_card
+from sapwood._export.example_call import example_call
 from sapwood._export.folders import exporting, remove_export
 from sapwood._export.huggingface import export_dtype, write_adapter, write_model
 from sapwood._export.ollama import modelfile
+from sapwood._export.upload import uploader
 from sapwood._generation.stops import stop_settings
 from sapwood._models.adapters import MergedSource
 from sapwood._models.causal_lm import Feature
@@ -29,9 +34,43 @@ from sapwood._models.published import published
 from sapwood._models.sources import ChainedSource, RenamedSource, TensorSource
 
 _FORMATS = ("hf", "peft", "gguf")
+Step = int | str | None  # a number, or `best`
 
 
-def export(config: Config, folder: Path, format: str, to: Path, step: int | None, quantize: str | None) -> Path:
+def step_named(step: Step, run: Run) -> int | None:
+    if str(step).strip().lower() == "best":
+        return best_step(run)
+    if step is not None and not str(step).isdecimal():
+        raise Refused(f"--step takes a step's number or best, not {step}.")
+    return None if step is None else int(step)
+
+
+@contextmanager
+def result_at(config: Config, folder: Path | None, step: Step) -> Iterator[Path | None]:
+    """For using a checkpoint as a model: an export of it, which lasts for the block. Nothing, without a `step`."""
+    if step is None:
+        yield None
+        return
+    if folder is None or config.model != (as_run := load([folder])).model:
+        raise Refused("--step takes one of a run's checkpoints, so name the run's folder, and no other model.")
+    is_adapter = as_run.lora and not as_run.export.merge
+    with _scratch(config) as scratch:
+        yield export(as_run, folder, "peft" if is_adapter else "hf", Path(scratch, "model"), step, None)
+
+
+def upload(config: Config, folder: Path, format: str, url: str, step: Step, quantize: str | None, public: bool) -> str:
+    send = uploader(url, public)
+    with _scratch(config) as scratch:
+        return send(export(config, folder, format, Path(scratch, "model"), step, quantize))
+
+
+def _scratch(config: Config) -> tempfile.TemporaryDirectory[str]:
+    """In the cache, since the system's temporary folder is often too small for a model."""
+    (cache := _files.cache_folder(config.data.cache)).mkdir(parents=True, exist_ok=True)
+    return tempfile.TemporaryDirectory(".partial", "export-", cache)
+
+
+def export(config: Config, folder: Path, format: str, to: Path, asked: Step, quantize: str | None) -> Path:
     format, quantize = format.lower(), quantize and quantize.lower()
     if format not in _FORMATS:
         raise Refused(f'The format "{format}"{did_you_mean(format, _FORMATS)} isn\'t one of {", ".join(_FORMATS)}.')
@@ -48,10 +87,10 @@ def export(config: Config, folder: Path, format: str, to: Path, step: int | None
     if config.lora != load([folder]).lora:
         raise Refused("lora can't be changed once a run is trained.")
     run = Run(folder)
-    job = Job.of_run(config, run.record())
+    job = Job.of_run(with_kept_base(config, run), run.record())
     if config.lora and format != "peft":
         check_base(job, run)
-    trained, step = trained_weights(job, run, step)
+    trained, step = trained_weights(job, run, step_named(asked, run))
     try:
         if format == "gguf" and to.suffix.lower() == ".gguf":
             _write_gguf_file(job, trained, to, quantize)
@@ -118,9 +157,11 @@ def _write(
         else:
             whole = published(job.spec, whole_weights(job, trained), from_files=config.init == "pretrained")
             write_model(draft, job.files.origin, whole, export_dtype(job.files.base, config.export.dtype))
-        _files.write_text(
-            draft / "README.md", model_card(config, job.files.base, format, step, run.record(), run.metrics())
+        call = example_call(
+            config, job.files.base, job.files.template, job.files.columns, format, bool(job.spec.vision)
         )
+        card = model_card(config, job.files.base, format, step, run.record(), run.metrics(), call)
+        _files.write_text(draft / "README.md", card)
 
 
 def _with_tower_buffers(job: Job, trained: TensorSource) -> TensorSource:

@@ -9,6 +9,7 @@ from sapwood._checkpoint.run import Run
 from sapwood._commands.datasets import prepare_data, split_of
 from sapwood._commands.model_files import ModelFiles
 from sapwood._config.load import load
+from sapwood._config.paths import anchored
 from sapwood._console import count, say, warn
 from sapwood._data.dataset import TokenDataset
 from sapwood._data.prepare import Datasets
@@ -18,7 +19,9 @@ from sapwood._forest import Array
 _MOST_TOKENS_PREPARED = 10**8  # only to be compared, in case the token store is gone
 
 
-def evaluation_sets(files: ModelFiles, run: Path | None) -> tuple[dict[str, TokenDataset], int | None]:
+def evaluation_sets(
+    files: ModelFiles, run: Path | None, result: Path | None = None
+) -> tuple[dict[str, TokenDataset], int | None]:
     """And how many of their examples the run was trained on, if that is known."""
     if run is None or not (record := Run(run).record()):
         return prepare_data(files, eval_only=True).evals, None
@@ -31,7 +34,10 @@ def evaluation_sets(files: ModelFiles, run: Path | None) -> tuple[dict[str, Toke
     try:
         if not is_own_fraction and record["data"]["tokens"] > _MOST_TOKENS_PREPARED:
             raise Refused("it is too large")
-        own = prepare_data(ModelFiles.of_result(as_run, run, record), split=split, quiet=True)
+        if anchored(files.config).data.transform != as_run.data.transform:
+            raise Refused("it went through another data.transform")
+        as_run = as_run.model_copy(update={"data": as_run.data.model_copy(update={"transform": asked.transform})})
+        own = prepare_data(ModelFiles.of_result(as_run, run, record, result), split=split, quiet=True)
     except Refused as refusal:
         say(f"The rows weren't compared with the run's training data: {first_line(refusal)}")
         return datasets, None

@@ -56,8 +56,13 @@ class ModelFiles:
             self._continue_adapter(config.lora, self._found.adapter)
 
     @classmethod
-    def of_result(cls, config: Config, run: Path | None, noted: dict[str, Any] | None = None) -> "ModelFiles":
-        """For using a model. A run stands for its result, which carries the tokenizer and template that it had."""
+    def of_result(
+        cls, config: Config, run: Path | None, noted: dict[str, Any] | None = None, result: Path | None = None
+    ) -> "ModelFiles":
+        """For using a model. A run stands for its result, which carries the tokenizer and template that it had.
+
+        `result` is an export of one of its checkpoints, to use in place of that.
+        """
         if run is None:
             if config.lora or config.init == "random" or config.head:
                 raise Refused("lora, init and head say how to train. To use the result, name the run's folder instead.")
@@ -65,8 +70,8 @@ class ModelFiles:
         as_run = load([run])
         changes: dict[str, object] = {"lora": None, "init": "pretrained"}
         if config.model == as_run.model:
-            changes |= {"model": str(run), "revision": None, "new_tokens": ()}
-            if (run / "model").exists() and config.overrides == as_run.overrides:
+            changes |= {"model": str(result or run), "revision": None, "new_tokens": ()}
+            if (result / "config.json" if result else run / "model").exists() and config.overrides == as_run.overrides:
                 changes["overrides"] = {}
             if config.tokenizer == as_run.tokenizer:
                 changes["tokenizer"] = None

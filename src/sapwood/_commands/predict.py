@@ -10,6 +10,7 @@ from pathlib import Path
 
 from sapwood._commands.asking import Asking
 from sapwood._commands.datasets import split_of_run
+from sapwood._commands.export import Step, result_at
 from sapwood._commands.model_files import ModelFiles
 from sapwood._commands.ranks import Result, on_every_device
 from sapwood._commands.replying import Inference, Replying
@@ -19,8 +20,9 @@ from sapwood._config.schema import Config, Source
 from sapwood._console import count, progress, say, size, warn
 from sapwood._data.prompts import Prompts
 from sapwood._data.records import BadRow
-from sapwood._data.sources import parts_of
+from sapwood._data.sources import Part, parts_of
 from sapwood._data.tasks import Task
+from sapwood._data.transform import Transform
 from sapwood._errors import Refused, Stopped
 from sapwood._export.journal import Journal
 from sapwood._export.predictions import check_target, write_predictions
@@ -40,19 +42,32 @@ _BATCHES_IN_A_WAVE = 4  # enough that finished rows usually have others to make 
 _ROWS_TRIED_FIRST = 100
 
 
-def predict(config: Config, run: str | None, source: str, to: str) -> Result:
+def predict(
+    config: Config, run: str | None, source: str, to: str, step: Step = None, result: str | None = None
+) -> Result:
+    """The ranks that it starts get the export of `step` as `result`."""
     check_target(target := Path(to).expanduser())
-    work = partial(_predict, config, Path(run) if run else None, source, target)
-    return on_every_device("predict", config, work, run=run, source=source, to=to)
+    folder = Path(run) if run else None
+    with result_at(config, folder, step) as exported:
+        place = exported or (Path(result) if result else None)
+        work = partial(_predict, config, folder, place, source, target)
+        return on_every_device("predict", config, work, run=run, source=source, to=to, result=place and str(place))
 
 
 def _predict(
-    config: Config, run: Path | None, source: str, to: Path, world: World, hardware: Hardware, layout: ParallelDims
+    config: Config,
+    run: Path | None,
+    exported: Path | None,
+    source: str,
+    to: Path,
+    world: World,
+    hardware: Hardware,
+    layout: ParallelDims,
 ) -> Result:
     """Rows are taken in waves, which ranks divide. Going on starts at a wave, so it forms the same batches."""
-    files = world.rank0_first(lambda: ModelFiles.of_result(config, run))
+    files = world.rank0_first(lambda: ModelFiles.of_result(config, run, result=exported))
     replying = world.rank0_first(lambda: Replying(files, split_of_run(run)))
-    prompts = world.rank0_first(lambda: _prompts(files, source, replying))
+    prompts = world.rank0_first(lambda: prompts_in(parts_of(Source(path=source), "eval", config.data), files, replying))
     total = world.run_on_rank0(lambda: _checked_count(prompts, source))
     inference = Inference(files, hardware, layout.devices if hardware.kind == "cpu" else 1)
     shards, journal = _shards(inference, world.size), Journal(to)
@@ -88,12 +103,12 @@ def _advance(show: Callable[[int], None], before: int, ranks: int, own: float) -
     show(before + int(own * ranks))
 
 
-def _prompts(files: ModelFiles, source: str, replying: Replying) -> Prompts:
+def prompts_in(parts: list[Part], files: ModelFiles, replying: Replying) -> Prompts:
     room_to_reply = max(map(len, replying.choices.values())) if replying.choices else 1
     ignored = tuple(name.strip().casefold() for name in files.config.data.ignore)
-    parts = parts_of(Source(path=source), "eval")
+    transform = Transform(name) if (name := files.config.data.transform) else None
     task = files.task if files.base.labels else Task()  # with no tools, which `predict` doesn't run
-    return Prompts(parts, files.columns, files.template, task, files.base.context - room_to_reply, ignored)
+    return Prompts(parts, files.columns, files.template, task, files.base.context - room_to_reply, ignored, transform)
 
 
 def _checked_count(prompts: Prompts, source: str) -> int:
@@ -146,5 +161,6 @@ def _identity(files: ModelFiles, prompts: Prompts, replying: Replying, precision
     model = files.base.fingerprint(with_weights=True), files.template.fingerprint, files.template.tokenizer.fingerprint
     rows: tuple[object, ...] = [part.identity for part in prompts.parts], prompts.columns, prompts.ignored
     rows += (prompts.columns.image, files.images.fingerprint) if files.images else ()
+    rows += (files.config.data.transform,) if prompts.transform else ()
     sampling = files.config.sampling.model_dump(exclude={"batch"}), files.config.seed, replying.most_tokens()
     return digest(model, precision, rows, sampling, replying.choices)

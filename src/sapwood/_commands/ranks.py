@@ -32,9 +32,8 @@ def on_every_device(
             f"parallel.devices is {devices}, and this machine has {hardware.count}. Use torchrun for several."
         )
     if not started and (devices > 1 or restarts):
-        if command != "predict" and (
-            lost := [one for names in config.code.values() for one in names if not is_importable(one)]
-        ):
+        needed = [names for key, names in config.code.items() if command != "predict" or key == "data.transform"]
+        if lost := [name for names in needed for name in names if not is_importable(name)]:
             raise Refused(
                 f"Other processes can't find the function {lost[0]}. Put it in a file, and name it as FILE.py:FUNCTION."
             )

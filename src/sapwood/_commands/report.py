@@ -2,7 +2,7 @@
 
 import base64
 import os
-from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
@@ -16,13 +16,17 @@ from sapwood import _files
 from sapwood._checkpoint.run import Run, step_of
 from sapwood._commands.export import check_base, trained_weights, whole_weights
 from sapwood._commands.job import Job
+from sapwood._commands.lineage import with_kept_base
 from sapwood._commands.replying import Inference
 from sapwood._config.load import flattened, load
 from sapwood._config.schema import Config
 from sapwood._console import progress
 from sapwood._data import summary
+from sapwood._data.dataset import TokenDataset
 from sapwood._data.examples import Example
 from sapwood._data.images import as_png, picture_of
+from sapwood._data.originals import originals
+from sapwood._data.records import Message
 from sapwood._errors import Refused, SapwoodError, first_line
 from sapwood._generation.generator import Generator
 from sapwood._generation.labels import are_labels, label_results
@@ -46,7 +50,7 @@ def report(folders: list[Path], to: Path | None, answers: int) -> Path:
         raise Refused(f"{to} already holds something that isn't a page. Name another file with --to.")
     places = [folder.resolve() for folder in folders]
     shared = os.path.commonpath([place.parent for place in places])
-    runs = [_seen(Run(place), str(place.relative_to(shared)), answers) for place in places]
+    runs = [_in_full(Run(place), str(place.relative_to(shared)), answers) for place in places]
     try:
         to.parent.mkdir(parents=True, exist_ok=True)
         _files.write_text(to, page(runs, _settings(load(["model=any"]))))
@@ -59,31 +63,50 @@ def _settings(config: Config) -> dict[str, object]:
     return dict(flattened(config.model_dump(mode="json", by_alias=True)))
 
 
-def _seen(run: Run, name: str, wanted: int) -> Seen:
-    if not (record := run.record()):
-        raise Refused(f"{run.folder} has no run.json, so no run has begun there.")
-    config, data, answers = load([run.folder]), record["data"], list[Answer]()
-    labels, decode = None, None
-    try:
-        job = Job.of_run(config, record)
-        decode = job.files.template.tokenizer.decode
-        if job.data.fingerprint != record["identity"]["data"]:
-            raise Refused("the data has changed since the run")
-        data = data | summary.details(job.data, job.batches(), config.batch.share_prefixes)
-        answers, about, labels = _answers(job, run, wanted) if wanted else ([], "None were asked for.", None)
-    except (SapwoodError, OSError) as error:  # a run that is going on removes its old checkpoints
-        about = f"None can be shown: {first_line(error)}"
-    groups = _sample_groups(run, decode)
+def seen(folder: Path, name: str) -> Seen:
+    """What the run's own files say."""
+    if not (record := (run := Run(folder)).record()):
+        raise Refused(f"{folder} has no run.json, so no run has begun there.")
     steps = list(map(step_of, run.checkpoints()))
-    return Seen(name, _settings(config), record, run.metrics(), data, steps, answers, about, labels, groups)
+    return Seen(name, _settings(load([folder])), record, run.metrics(), record["data"], steps, run.evaluations())
 
 
-def _sample_groups(run: Run, decode: Callable[[list[int]], str] | None) -> list[Group]:
+def _in_full(run: Run, name: str, wanted: int) -> Seen:
+    """With what takes the run's data, or its model."""
+    found, config, job, prompts = seen(run.folder, name), load([run.folder]), None, list[TokenDataset]()
+    try:
+        job = Job.of_run(with_kept_base(config, run), found.record)
+        if config.data.transform:
+            raise Refused("the rows go through data.transform, and a report runs no code.")
+        if job.data.fingerprint != found.record["identity"]["data"]:
+            raise Refused("the data has changed since the run")
+        prompts, details = job.data.whole, summary.details(job.data, job.batches(), config.batch.share_prefixes)
+        found = replace(found, data=found.data | details)
+        if wanted:
+            answers, about, labels = _answers(job, run, wanted)
+            found = replace(found, answers=answers, about_answers=about, labels=labels)
+    except (SapwoodError, OSError) as error:  # a run that is going on removes its old checkpoints
+        found = replace(found, about_answers=f"None can be shown: {first_line(error)}")
+    return replace(found, groups=[_group(lines, job, prompts) for lines in _sample_groups(run)])
+
+
+def _sample_groups(run: Run) -> list[list[dict[str, Any]]]:
     """The first group of the first step that has any, and of the last."""
     groups: list[list[dict[str, Any]]] = []
     for _, lines in groupby((line for line in run.samples() if not line["group"]), key=lambda line: line["step"]):
         groups[1:] = [list(lines)]
-    return [Group(own[0]["step"], decode(own[0]["prompt_ids"]) if decode else "", own) for own in groups]
+    return groups
+
+
+def _group(lines: list[dict[str, Any]], job: Job | None, prompts: list[TokenDataset]) -> Group:
+    step, tokens = lines[0]["step"], lines[0]["prompt_ids"]
+    for dataset in prompts:
+        for example in (example for examples in dataset.in_order(_LABELLED_EXAMPLES) for example in examples):
+            if len(example) == len(tokens) and example.sequences()[0][0].tolist() == tokens:
+                return Group(step, "", lines, _messages(dataset, example))
+    with suppress(SapwoodError):
+        return Group(step, job.files.template.tokenizer.decode(tokens) if job else "", lines)
+    return Group(step, "", lines)
 
 
 def _answers(job: Job, run: Run, wanted: int) -> tuple[list[Answer], str, dict[str, Any] | None]:
@@ -126,11 +149,19 @@ def _answers(job: Job, run: Run, wanted: int) -> tuple[list[Answer], str, dict[s
         before,
         after,
         (list(map(_thumbnail, own)) for own in images),
+        (_messages(dataset, example) for example in examples),
         strict=True,
     )
     source = "held-out" if job.data.evals else "training"
     about = f"Greedy, on {source} examples, at steps 0 and {step:,}, to {most} tokens."
     return [Answer(*one) for one in texts], about, _labels(job, generator)
+
+
+def _messages(dataset: TokenDataset, example: Example) -> list[Message]:
+    """Those before its last reply. Plain text has none."""
+    if example.targets and not example.last_reply():
+        return []
+    return originals(dataset, [(example.file, example.line, example.row_digest)])[0].messages
 
 
 def _thumbnail(image: Image) -> str:
@@ -142,8 +173,8 @@ def _labels(job: Job, generator: Generator) -> dict[str, Any] | None:
     if not job.data.evals:
         return None
     limit, ending = min(job.config.eval.limit or _LABELLED_EXAMPLES, _LABELLED_EXAMPLES), generator.draw.ending
-    questions = questions_in(next(iter(job.data.evals.values())), limit, ending)
-    if not questions or not (generator.choices or are_labels(questions)):
+    questions = questions_in(next(iter(job.data.evals.values())), limit, ending, with_rows=True)
+    if not questions or not (generator.choices or are_labels([one.expected for one in questions])):
         return None
     with progress("Answering", len(questions)) as show:
         answers = list(answers_to(questions, generator, job.replying.most_tokens(questions), show))

@@ -8,6 +8,8 @@ from sapwood._checkpoint import resume
 from sapwood._checkpoint.format import Checkpoint
 from sapwood._checkpoint.run import Run
 from sapwood._commands.job import Job
+from sapwood._commands.lineage import refuse_changes
+from sapwood._config.schema import Config
 from sapwood._console import say
 from sapwood._data.batches import StoredBatches
 from sapwood._errors import Refused
@@ -27,8 +29,10 @@ class Start:
     is_own: bool = False
 
 
-def find_start(job: Job, reference: ModelSpec | None, run: Run, record: dict[str, Any], world: World) -> Start | None:
-    """Nothing, if the run has finished and no more is asked of it."""
+def find_start(
+    asked: Config, job: Job, reference: ModelSpec | None, run: Run, record: dict[str, Any], world: World
+) -> Start | None:
+    """Nothing, if the run has finished and no more is asked of it. `asked` is the config as it was given."""
     config, whole = job.config, job.batches()
     identity = _identity(job, reference, world)
     if len(set(world.all_gather_object(identity["data"]))) > 1:
@@ -41,11 +45,11 @@ def find_start(job: Job, reference: ModelSpec | None, run: Run, record: dict[str
             changed.append(
                 "(an earlier release made the run, and this one reads some files and templates more exactly)"
             )
-        resume.refuse_changes(run, changed)
+        refuse_changes(asked, run, changed, record["identity"]["base"] == identity["base"])
         if is_complete(job, record) and _has_result(job, run):
             return None
         if whole.total < record["unbroken_steps"]:
-            resume.refuse_changes(run, [f"its length (was {record['unbroken_steps']} steps, is {whole.total})"])
+            refuse_changes(asked, run, [f"its length (was {record['unbroken_steps']} steps, is {whole.total})"])
         checkpoint = resume.newest_whole(own, world)
         saved = checkpoint.manifest
         return Start(job.batches(saved["step"], saved["position"]), saved["warmup"], identity, checkpoint, is_own=True)
@@ -60,8 +64,11 @@ def find_start(job: Job, reference: ModelSpec | None, run: Run, record: dict[str
         say(f"This branch differs from {checkpoint.folder} in {'; '.join(changed)}.")
     same_data = saved["identity"]["data"] == identity["data"]
     batches = job.batches(saved["step"], saved["position"] if same_data else 0)
+    afresh = f"For a fresh schedule, set model={checkpoint.folder.parent.parent} in place of resume_from."
     if batches.total == batches.done:
-        raise Refused(f"{checkpoint.folder} is already at the end of this run. Raise steps or epochs.")
+        raise Refused(f"{checkpoint.folder} is already at the end of this run. Raise steps or epochs. {afresh}")
+    if not same_data:
+        say(f"The new data takes up the schedule at step {saved['step'] + 1}. {afresh}")
     same_warmup = saved["identity"]["schedule.warmup"] == identity["schedule.warmup"]
     return Start(batches, saved["warmup"] if same_warmup else warmup, identity, checkpoint)
 
@@ -77,9 +84,10 @@ def _identity(job: Job, reference: ModelSpec | None, world: World) -> resume.Ide
 
 
 def is_complete(job: Job, record: dict[str, Any]) -> bool:
-    """A run that stopped early goes on once it is given more patience."""
+    """A run that stopped early goes on once it is given more patience, or no callbacks."""
     lost = record.get("lost_patience")
     wants_more = lost and (job.config.eval.patience or math.inf) > lost
+    wants_more = wants_more or (record.get("stopped_by_callback") and not job.config.callbacks)
     return bool(record.get("finished")) and job.batches().total == record["unbroken_steps"] and not wants_more
 
 

@@ -5,21 +5,24 @@ import signal
 import uuid
 from contextlib import ExitStack
 from functools import partial
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from sapwood import _files
 from sapwood._checkpoint.checkpointer import Checkpointer
 from sapwood._checkpoint.format import Checkpoint, with_current_names
-from sapwood._checkpoint.run import Run, step_of
+from sapwood._checkpoint.mirror import Mirror
+from sapwood._checkpoint.run import Run
 from sapwood._commands.disk import room_needed
-from sapwood._commands.export import write_result
+from sapwood._commands.finish import finish, result_of
+from sapwood._commands.idle_settings import idle_settings
 from sapwood._commands.job import Job
+from sapwood._commands.lineage import keep_base, starting_point, with_kept_base, with_rows_kept
 from sapwood._commands.plan import Planner
 from sapwood._commands.ranks import Result, on_every_device
 from sapwood._commands.reference_pass import ReferencePass, named_reference
 from sapwood._commands.start import Start, find_start, is_complete
+from sapwood._config.code import function_named
 from sapwood._config.load import RUN_CONFIG, dump
 from sapwood._config.parallel_dims import ParallelDims
 from sapwood._config.paths import anchored
@@ -30,19 +33,21 @@ from sapwood._console import count, progress, say, size, warn
 from sapwood._data import summary
 from sapwood._data.batches import BatchSource
 from sapwood._data.tasks import Task
-from sapwood._errors import Refused, SapwoodError, Stopped
+from sapwood._errors import Refused, Stopped, UsersCodeFailed
 from sapwood._generation.scorers import Scorers
 from sapwood._models.published import notes_on_files
 from sapwood._models.sources import ChainedSource, TensorSource
 from sapwood._models.spec import ModelSpec
 from sapwood._parallel.mesh import Mesh
 from sapwood._planner.hardware import Hardware
+from sapwood._runtime.device import forget_earlier_runs
 from sapwood._runtime.stop import StopRequest
 from sapwood._runtime.watch import watched
 from sapwood._runtime.world import World
 from sapwood._trackers.board import Board
 from sapwood._trackers.followers import check_trackers, following
-from sapwood._training.evaluation import Best, Evaluator
+from sapwood._training.callbacks import Callbacks
+from sapwood._training.evaluation import Evaluator
 from sapwood._training.logger import Logger, Writer
 from sapwood._training.meters import Meter
 from sapwood._training.optimizer import Optimizer
@@ -65,11 +70,17 @@ def _train(config: Config, world: World, hardware: Hardware, layout: ParallelDim
     run = Run(Path(config.output or "").expanduser())
     with ExitStack() as stack:
         world.run_on_rank0(lambda: stack.enter_context(run.claimed()))
+        world.run_on_rank0(lambda: _open_mirror(config, run, stack))
         record = world.run_on_rank0(run.record)
-        job = world.rank0_first(lambda: Job.of_run(config, record, trains=True))
+        forget_earlier_runs(world.device)
+        job = world.rank0_first(lambda: Job.of_run(with_kept_base(config, run), record, trains=True))
+        if not config.resume_from and not record.get("saved"):
+            say(f"Starting from {starting_point(config, record)}.")
+        callbacks = world.rank0_first(lambda: _callbacks(config, run, world))
         world.rank0_first(job.batches)
         scoring = world.rank0_first(lambda: _scoring(job))
         world.rank0_first(lambda: (job.objective, job.teacher))
+        world.rank0_first(lambda: _try_loss(job))
         if (sampling := world.rank0_first(lambda: job.sampling)) and not is_complete(job, record):
             world.run_on_rank0(sampling.try_rewards)
 
@@ -80,15 +91,15 @@ def _train(config: Config, world: World, hardware: Hardware, layout: ParallelDim
         reference = world.rank0_first(lambda: named_reference(job, plan))
         weights = world.rank0_first(job.initial_weights)
 
-        start = find_start(job, reference or job.teacher, run, record, world)
+        start = find_start(config, job, reference or job.teacher, run, record, world)
         if start is None:
             say(f"{run.folder} has already finished, after {count(record['saved'], 'step')}. Nothing was changed.")
-            return world.run_on_rank0(lambda: _result(run))
+            return world.run_on_rank0(lambda: result_of(run))
         if start.checkpoint:
             weights = ChainedSource(_matching(start.checkpoint, job.spec), weights)
         run.prove_saving(world, room_needed(job, start.batches.total))
 
-        world.run_on_rank0(lambda: _begin(job, run, planner.summary(), start))
+        world.run_on_rank0(lambda: _begin(config, job, run, planner.summary(), start))
         if world.rank == 0:
             stack.enter_context(following(config.log, run.folder, run.record()["tracker_id"], start.batches.done))
         with watched(world, run.folder, plan.layout.pipeline):
@@ -96,11 +107,31 @@ def _train(config: Config, world: World, hardware: Hardware, layout: ParallelDim
             job.give_the_objective_its_models(runner)
             optimizer = _optimizer(job, start, runner)
             with StopRequest() as stop:
-                if stopped := _run_trainer(job, run, start, runner, optimizer, scoring, stop):
+                if stopped := _run_trainer(job, run, start, runner, optimizer, scoring, callbacks, stop):
                     name, last = signal.Signals(stopped).name, run.checkpoints()[0]
                     raise Stopped(f"Stopped by {name}, and saved {last}. Run the same command to go on.", stopped)
-                world.run_on_rank0(lambda: _finish(job, run))
-        return world.run_on_rank0(lambda: _result(run))
+                world.run_on_rank0(lambda: finish(config, job, run))
+        return world.run_on_rank0(lambda: result_of(run))
+
+
+def _open_mirror(config: Config, run: Run, stack: ExitStack) -> None:
+    if config.checkpoint.mirror:
+        mirror = Mirror(config.checkpoint.mirror, run, config.checkpoint.keep_every)
+        if not run.checkpoints():
+            mirror.restore()
+        stack.enter_context(mirror)
+
+
+def _callbacks(config: Config, run: Run, world: World) -> Callbacks:
+    return Callbacks({name: function_named(name) for name in config.callbacks if world.rank == 0}, run.folder)
+
+
+def _try_loss(job: Job) -> None:
+    try:
+        if job.config.loss:
+            job.objective.prepare(next(iter(job.batches())))
+    except UsersCodeFailed as failure:
+        raise Refused(str(failure)) from None
 
 
 def _scoring(job: Job) -> ReplyScoring | None:
@@ -145,6 +176,7 @@ def _run_trainer(
     runner: ModelRunner,
     optimizer: Optimizer,
     scoring: ReplyScoring | None,
+    callbacks: Callbacks,
     stop: StopRequest,
 ) -> int:
     config, world, batches = job.config, runner.mesh.world, start.batches
@@ -156,9 +188,13 @@ def _run_trainer(
     if sampler := job.sampler(runner):
         groups = (None if config.log.samples == "all" else config.log.samples) if world.rank == 0 else 0
         source = SampledBatches(batches, sampler, config.skips, groups, run.log_samples)
+
+    def on_saved(step: int) -> None:
+        callbacks.after("save", {"step": step, "checkpoint": str(run.checkpoint(step))})
+
     with (
         progress("Training", batches.total, batches.done, every_update=True) as show,
-        Checkpointer(run, config.checkpoint, world) as checkpointer,
+        Checkpointer(run, config.checkpoint, world, on_saved) as checkpointer,
     ):
         return Trainer(
             batches=source,
@@ -168,10 +204,11 @@ def _run_trainer(
             schedule=LRSchedule(config.schedule, start.identity["optimizer.lr"], batches.total, start.warmup),
             meter=Meter(runner),
             profiler=Profiler(step_range(config.log.profile) if config.log.profile else range(0), run.folder, world),
-            logger=Logger(writers, config.log.every, batches.total, show),
+            logger=Logger(writers, config.log.every, batches.total, show, callbacks),
             unreached=Unreached(job.spec.meta_model),
             evaluator=Evaluator(runner, job.objective, job.data.evals, config.eval, scoring, sampler, best),
             checkpointer=checkpointer,
+            callbacks=callbacks,
             stop=stop,
             is_skipped=config.skips,
             identity=start.identity,
@@ -191,7 +228,7 @@ def _matching(checkpoint: Checkpoint, spec: ModelSpec) -> TensorSource:
     return weights
 
 
-def _begin(job: Job, run: Run, plan: dict[str, Any], start: Start) -> None:
+def _begin(asked: Config, job: Job, run: Run, plan: dict[str, Any], start: Start) -> None:
     config, batches = job.config, start.batches
     counts = summary.counts(job.data, job.batches())
     run.note(
@@ -204,13 +241,18 @@ def _begin(job: Job, run: Run, plan: dict[str, Any], start: Start) -> None:
         data=counts,
         plan=plan,
         has_images=bool(job.spec.vision),
+        rows_evaluated=summary.rows_evaluated(job.data, config.eval.limit),
         **_what_rows_are_read_as(job.data.task),
     )
     if job.split != "stored tokens":
         run.note(split=job.split)
-    _files.write_text(run.folder / RUN_CONFIG, dump(anchored(config)))
+    as_run = with_rows_kept(config.model_copy(update={"model": asked.model}), run)
+    _files.write_text(run.folder / RUN_CONFIG, dump(anchored(as_run)))
+    keep_base(asked, job.files.base, run)
     run.rewind(batches.done if start.is_own else 0)
     summary.warn_of_repeats(counts, 0 if config.steps else config.epochs)
+    for note in idle_settings(job, batches.total):
+        warn(note)
     if restart := int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)):
         say(f"Restart {restart}, after the failure described in {run.folder / 'failures'}.")
     for note in notes_on_files(job.spec) if config.init == "pretrained" else ():
@@ -236,43 +278,3 @@ def _what_rows_are_read_as(task: Task) -> dict[str, Any]:
     return ({"labels": task.labels} if task.labels else {}) | (
         {"tools": task.tools} if task.tools != Task.tools else {}
     )
-
-
-def _check_that_it_trained(config: Config, run: Run) -> None:
-    newest = run.checkpoints()[0]
-    if not Checkpoint(newest).manifest["updates"]:
-        raise SapwoodError("No step changed the weights, as each was skipped or wasn't finite. There is no result.")
-    taken = [entry for entry in run.metrics() if "loss" in entry and not config.skips(entry["step"])]
-    if bad := list(takewhile(lambda entry: entry.get("skipped") == "not finite", reversed(taken))):
-        steps = f"{bad[-1]['step']}-{bad[0]['step']}"
-        raise SapwoodError(
-            f"The loss or gradient wasn't finite in the last steps, {steps}, so the weights may have diverged before "
-            f"them. To take the result all the same, run the same command with skip_steps={steps}."
-        )
-
-
-def _finish(job: Job, run: Run) -> None:
-    _check_that_it_trained(job.config, run)
-    patience, result = job.config.eval.patience, run.checkpoints()[0]
-    last, best = step_of(result), Best(**Checkpoint(result).manifest.get("best", {"on": ""}))
-    if lost := last < run.record()["steps"]:
-        say(f"Stopped early, after {count(best.evaluations_since, 'evaluation')} with no new best.")
-    if best.step and best.step != last and run.checkpoint(best.step).exists():
-        result = run.checkpoint(best.step) if patience else result
-        how = "The result is from that step" if patience else f"`sapwood export` with --step {best.step} has it"
-        what = (
-            "loss was lowest"
-            if best.score is None
-            else f"{'reward' if job.config.grpo else job.config.eval.best_title} was highest"
-        )
-        say(f"The evaluation {what} at step {best.step}, {best.loss if best.score is None else best.score:.4f}. {how}.")
-    write_result(job, Checkpoint(result).weights, run, step_of(result))
-    run.note(finished=True, result_step=step_of(result), lost_patience=patience if lost else None)
-    command = f"predict {run.folder} --input FILE --to FILE" if job.data.task.has_head else f"chat {run.folder}"
-    say(f"The result is in {run.folder}. Try it with: sapwood {command}")
-
-
-def _result(run: Run) -> Result:
-    latest = {key: value for entry in run.metrics() for key, value in entry.items() if key not in ("skipped", "rows")}
-    folders = {name: str(run.folder / name) if (run.folder / name).exists() else None for name in ("model", "adapter")}
-    return latest | {"output": str(run.folder), **folders}

@@ -9,20 +9,10 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
+from sapwood._config.other_names import ELSEWHERE, NOT_NEEDED
 from sapwood._config.schema import Config, Source
 from sapwood._config.values import Text
 from sapwood._errors import did_you_mean
-
-# What other trainers call our settings, where no spelling is near.
-_ELSEWHERE = {
-    "learning_rate": "optimizer.lr",
-    "batch_size": "batch.examples",
-    "max_steps": "steps",
-    "num_train_epochs": "epochs",
-    "output_dir": "output",
-    "dataset": "data.train",
-    "r": "lora.rank",
-}
 
 
 def section_of(annotation: Any) -> type[BaseModel] | None:
@@ -43,6 +33,11 @@ def settings(section: type[BaseModel] = Config, prefix: str = "") -> Iterator[tu
 def is_text(key: str) -> bool:
     field = dict(settings()).get(key)
     return field is not None and field.annotation in (str, Text | None)
+
+
+def takes_a_list(key: str) -> bool:
+    field = dict(settings()).get(key)
+    return field is None or "tuple[" in repr(field.annotation)
 
 
 def explain(error: ValidationError) -> str:
@@ -86,8 +81,12 @@ def _line(key: str, details: list[ErrorDetails], known: dict[str, FieldInfo]) ->
 
 def _nearest_key(key: str, known: dict[str, FieldInfo]) -> str:
     parent, _, name = key.lower().rpartition(".")
+    if name in NOT_NEEDED:
+        return f": {NOT_NEEDED[name]}"
+    if name in ELSEWHERE:
+        return f' (did you mean "{ELSEWHERE[name]}"?)'
     siblings = {other.rpartition(".")[2]: other for other in known if other.rpartition(".")[0] == parent}
-    anywhere = {other.rpartition(".")[2]: other for other in reversed(known)} | _ELSEWHERE
+    anywhere = {other.rpartition(".")[2]: other for other in reversed(known)} | ELSEWHERE
     for names, cutoff in (
         (siblings, 0.75),
         (anywhere, 0.8),

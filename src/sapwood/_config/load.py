@@ -1,7 +1,8 @@
 """From a YAML file, a run folder, overrides and Python values to a checked config."""
 
+import json
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from shlex import quote
 from typing import Any
@@ -9,13 +10,15 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from sapwood import _files
+from sapwood._config.earlier_runs import RUN_CONFIG, bring_along, leave_behind, without_idle_defaults
 from sapwood._config.explain import explain, is_text
+from sapwood._config.given_rows import are_rows, with_rows_saved
 from sapwood._config.schema import Config
 from sapwood._console import warn
 from sapwood._errors import Refused, first_line
 
 Argument = str | os.PathLike[str] | Mapping[str, Any]
-RUN_CONFIG = "config.yaml"
 _MOST_VALUES, _MOST_LEVELS = 100_000, 64
 _YAML = (".yaml", ".yml")
 _LISTS_OF_TEXT = ("sampling.stop", "sampling.choices")  # in which `no` and `1.50` stay as typed
@@ -47,15 +50,24 @@ class _Loader(yaml.SafeLoader):
         raise yaml.MarkedYAMLError(problem=f"it is over the limit of {limits}; an alias may refer to itself")
 
 
-def load(arguments: Iterable[Argument], settings: Mapping[str, Any] | None = None) -> Config:
-    """Later arguments win over earlier ones, and `settings` over all."""
+def load(arguments: Iterable[Argument], settings: Mapping[str, Any] | None = None, to_reply: bool = False) -> Config:
+    """Later arguments win over earlier ones, and `settings` over all. `to_reply` is for `chat` and `predict`."""
+    arguments = (*arguments, settings or {})
     tree: dict[str, Any] = {}
-    for index, argument in enumerate((*arguments, settings or {})):
+    run, given = run_folder(arguments), set[str]()
+    for index, argument in enumerate(arguments):
         entries = list(_entries(argument, first=index == 0))
-        if run_folder([argument] if index == 0 else []) is None:
+        if index or run is None:
             _warn_of_repeats(entries)
+            given |= {key for key, _ in flattened(dict(entries))}
         for key, value in entries:
             _put(tree, tuple(str(key).split(".")), value)
+    if run:
+        leave_behind(tree, given, run)
+    bring_along(tree, read_yaml, to_reply)
+    if isinstance(data := tree.get("data"), dict) and isinstance(data.get("cache"), str | os.PathLike | None):
+        cache = _files.cache_folder(data.get("cache"))
+        data |= {key: with_rows_saved(data[key], cache) for _, key in _SOURCES if key in data}
     try:
         return Config.model_validate(tree)
     except ValidationError as error:
@@ -63,29 +75,56 @@ def load(arguments: Iterable[Argument], settings: Mapping[str, Any] | None = Non
 
 
 def refuse_a_runs_own_code(
-    config: Config, arguments: Sequence[Argument], settings: Mapping[str, Any], only: str | None = None
+    config: Config, arguments: Sequence[Argument], settings: Mapping[str, Any], keys: Collection[str]
 ) -> None:
     """A run's folder may be anyone's, so code that only its config names isn't run unasked.
 
-    A command that loads the code of one setting alone gives that as `only`.
+    `keys` are the settings whose code the command would load.
     """
     if (run := run_folder(arguments)) is None:
         return
     entries = (dict(_entries(argument, first=False)) for argument in (*arguments[1:], settings))
     given = {key for own in entries for key, _ in flattened(own)}
-    untold = {key: names for key, names in config.code.items() if names and key not in given and only in (None, key)}
-    if untold:
+    if untold := {key: names for key, names in config.code.items() if names and key in keys and key not in given}:
         raise Refused(
             f"The config in {run} would run code: {', '.join(name for names in untold.values() for name in names)}. "
             f"Allow that with --trust-code (in Python, trust_code=True), or give {' and '.join(untold)} yourself."
         )
 
 
+def overrides_between(before: Config, after: Config) -> list[str]:
+    """As they would be typed."""
+
+    def differences(old: Any, new: Any, key: str) -> Iterator[str]:
+        path = tuple(key.split("."))
+        if isinstance(old, dict) and isinstance(new, dict) and path not in _SOURCES:
+            for name in old | new:
+                yield from differences(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
+        elif old != new:
+            value = _briefly(new) if path in _SOURCES else new
+            is_bare = isinstance(value, str) and parse(key, value) == value
+            yield f"{key}={value if is_bare else json.dumps(value, ensure_ascii=False)}"
+
+    trees = [one.model_dump(mode="json", by_alias=True) for one in (before, after)]
+    return list(differences(trees[0], trees[1], ""))
+
+
+def _briefly(sources: Any) -> Any:
+    if isinstance(sources, dict):
+        named = {name: _briefly(group) for name, group in sources.items()}
+        return named["eval"] if list(named) == ["eval"] else named
+    if not isinstance(sources, list):
+        return sources
+    own = [{key: value for key, value in one.items() if value is not None} for one in sources]
+    own = [one if len(one) > 1 else one["path"] for one in own]
+    return own if own[1:] else own[0]
+
+
 def _warn_of_repeats(entries: list[tuple[str, Any]]) -> None:
     """Within one file or mapping, where a key can be given both nested and dotted."""
     seen: dict[str, Any] = {}
     for key, value in flattened(dict(entries)):
-        if key in seen and seen[key] != value:
+        if key in seen and (are_rows(value) or are_rows(seen[key]) or seen[key] != value):
             warn(f"{key} is given both nested and dotted. The later value, {str(value)[:80]}, is taken.")
         seen[key] = value
 
@@ -134,14 +173,14 @@ def _entries(argument: Argument, first: bool) -> Iterator[tuple[str, Any]]:
         raise Refused(f"{text} isn't an option. Settings are written without dashes, as in optimizer.lr=1e-4")
     if "=" in text and not os.path.exists(text):
         key, _, value = text.partition("=")
-        yield key.strip(), _parse(key.strip(), value)
+        yield key.strip(), parse(key.strip(), value)
     elif not first and os.path.isfile(text):
         way = "A YAML file comes first" if text.lower().endswith(_YAML) else f"Write {quote(f'data.train={text}')}"
         raise Refused(f'"{text}" is a file, not a setting. {way}.')
     elif not first:
         raise Refused(f'"{text}" isn\'t a setting. Write key=value, in quotes if the value has spaces.')
     elif run := run_folder([text]):
-        yield from read_yaml(run / RUN_CONFIG).items()
+        yield from without_idle_defaults(read_yaml(run / RUN_CONFIG)).items()
         yield "output", text
     elif os.path.isfile(text) or text.lower().endswith(_YAML):
         yield from read_yaml(Path(text)).items()
@@ -149,7 +188,7 @@ def _entries(argument: Argument, first: bool) -> Iterator[tuple[str, Any]]:
         yield "model", text
 
 
-def _parse(key: str, text: str) -> Any:
+def parse(key: str, text: str) -> Any:
     """An override's value is YAML, except where the setting is text: `{question}` and `a: b` stay as typed."""
     if is_text(key):
         return None if text in ("null", "") else text
@@ -166,8 +205,8 @@ def _put(tree: dict[str, Any], path: tuple[str, ...], value: Any) -> None:
     """Sections merge key by key. A source is replaced whole, since half of another source means nothing."""
     section = tree
     for depth, name in enumerate(path[:-1], 1):
-        if path[:depth] in _SOURCES and section.get(name) and not isinstance(section[name], dict):
-            if not isinstance(section[name], str | os.PathLike):
+        if path[:depth] in _SOURCES and not isinstance(section.get(name), dict | None):
+            if not isinstance(section[name], str | os.PathLike) and not are_rows(section[name]):
                 raise Refused(f"{'.'.join(path)} can't be set alone. Give all of {'.'.join(path[:depth])} again.")
             section[name] = {"path": section[name]}
         elif not isinstance(section.get(name), dict):

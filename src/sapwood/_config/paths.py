@@ -1,9 +1,11 @@
 """Paths in a config."""
 
 import os
+from collections.abc import Callable
 
 from sapwood._config.schema import Config, Source
 from sapwood._config.scorers import with_absolute_path
+from sapwood._remote import is_url
 
 
 def anchored(config: Config) -> Config:
@@ -11,27 +13,25 @@ def anchored(config: Config) -> Config:
 
     def path(name: str | None, is_path: bool = False) -> str | None:
         expanded = os.path.expanduser(name or "")
-        return os.path.abspath(expanded) if name and (is_path or os.path.exists(expanded)) else name
-
-    def sources(group: tuple[Source, ...]) -> tuple[Source, ...]:
-        return tuple(
-            one.model_copy(update={"path": path(one.path, any(c in one.path for c in "*?["))}) for one in group
+        return (
+            os.path.abspath(expanded) if name and not is_url(name) and (is_path or os.path.exists(expanded)) else name
         )
 
+    config = with_sources_at(config, lambda name: path(name, any(mark in name for mark in "*?[")) or name)
     data = config.data
     changes = {
-        "train": data.train and sources(data.train),
-        "eval": {name: sources(group) for name, group in data.eval.items()}
-        if isinstance(data.eval, dict)
-        else data.eval,
         "chat_template": data.chat_template if data.chat_template in ("none", "basic") else path(data.chat_template),
         "cache": path(data.cache, is_path=True),
+        "transform": data.transform and with_absolute_path(data.transform),
     }
     paths = {"model": path(config.model), "tokenizer": path(config.tokenizer), "output": path(config.output, True)}
     paths["resume_from"] = path(config.resume_from)
     dpo = config.dpo.model_copy(update={"reference": path(config.dpo.reference)})
     evaluation = config.eval.model_copy(update={"metrics": tuple(map(with_absolute_path, config.eval.metrics))})
     sections: dict[str, object] = {"dpo": dpo, "eval": evaluation, "data": data.model_copy(update=changes)}
+    sections["checkpoint"] = config.checkpoint.model_copy(update={"mirror": path(config.checkpoint.mirror, True)})
+    sections["callbacks"] = tuple(map(with_absolute_path, config.callbacks))
+    sections["loss"] = config.loss and with_absolute_path(config.loss)
     if grpo := config.grpo:
         rewards = tuple({with_absolute_path(name): weight for name, weight in one.items()} for one in grpo.rewards)
         sections["grpo"] = grpo.model_copy(
@@ -40,3 +40,13 @@ def anchored(config: Config) -> Config:
     if distill := config.distill:
         sections["distill"] = distill.model_copy(update={"teacher": path(distill.teacher)})
     return config.model_copy(update={**paths, **sections})
+
+
+def with_sources_at(config: Config, place_for: Callable[[str], str]) -> Config:
+    def moved(group: tuple[Source, ...]) -> tuple[Source, ...]:
+        return tuple(one.model_copy(update={"path": place_for(one.path)}) for one in group)
+
+    data = config.data
+    held = {name: moved(group) for name, group in data.eval.items()} if isinstance(data.eval, dict) else data.eval
+    data = data.model_copy(update={"train": data.train and moved(data.train), "eval": held})
+    return config.model_copy(update={"data": data})

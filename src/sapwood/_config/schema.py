@@ -16,6 +16,7 @@ from pydantic import (
 from sapwood._config.devices import Machine, Parallel
 from sapwood._config.methods import Distill, Dpo, Grpo, Kto
 from sapwood._config.sampling import LONGEST_REPLY, Eval, Sampling
+from sapwood._config.scorers import Function
 from sapwood._config.values import (
     Amount,
     Auto,
@@ -63,7 +64,7 @@ class Source(Columns):
     """Where some of the data comes from."""
 
     path: Text
-    """A file, folder, glob or hub data set."""
+    """A file, folder or glob, here or in a store such as `s3://`; or a hub data set. In Python, also the rows."""
     weight: Positive | None = None
     """This source's share of the tokens, relative to the others'."""
     limit: Count | None = None
@@ -74,6 +75,8 @@ class Source(Columns):
     """The split of a hub data set or a folder; `train` by default, and for `eval` a folder's `validation` or `test`."""
     revision: Text | None = None
     """A hub data set's branch, tag or commit."""
+    sheet: Text | None = None
+    """Which of a workbook's sheets; `data.sheet` by default."""
 
 
 def _sources(value: Any) -> Any:
@@ -101,6 +104,10 @@ class Data(Columns):
     """A source, or a list of them."""
     eval: Evaluation | None = None
     """The same, a mapping of named sources, or a fraction of `train` to hold out."""
+    sheet: Text | None = None
+    """Which sheet to read, in a workbook that has several."""
+    transform: Function | None = None
+    """A function from a row to the row to train on, or to `None` to drop it. It is named as scorers are."""
     chat_template: Text | None = None
     """The model's by default; a Jinja file; `basic` for a base model; `none` for raw text."""
     template_args: dict[str, Any] = {}
@@ -264,6 +271,8 @@ class Checkpoint(Section):
     """How many of the newest are kept."""
     keep_every: Count | None = None
     """Steps between milestones, which are kept for good."""
+    mirror: Text | None = None
+    """A place such as `s3://bucket/run` that checkpoints are copied to, and that an empty `output` resumes from."""
 
 
 class Export(Section):
@@ -329,6 +338,8 @@ class Log(Section):
     """Groups of each step that go to `samples.jsonl`, in a run that samples."""
     profile: StepRange | None = None
     """Steps to trace, such as `10-12`."""
+    quiet: bool = Field(default=False, exclude=True)
+    """Print only warnings and errors. It isn't stored with the run."""
 
 
 class Config(Section):
@@ -369,6 +380,10 @@ class Config(Section):
     vision: Vision = Vision()
     objective: Text = "auto"
     """`sft` is next-token cross-entropy, and `dpo` preference tuning. `auto` goes by rows and settings."""
+    loss: Function | None = None
+    """A function from an example's target log-probs and columns to its loss and weight, in place of cross-entropy."""
+    callbacks: Annotated[tuple[Function, ...], BeforeValidator(names)] = ()
+    """Functions to call after each step, evaluation and save. One that returns `True` ends the run there."""
     dpo: Dpo = Dpo()
     kto: Kto = Kto()
     grpo: Grpo | None = None
@@ -428,7 +443,8 @@ class Config(Section):
     def code(self) -> dict[str, list[str]]:
         """The user's own functions, by the setting that names them."""
         of_grpo = {"grpo.rewards": self.grpo.code, "grpo.tools": list(self.grpo.tools)} if self.grpo else {}
-        return {"eval.metrics": self.eval.code} | of_grpo
+        single = {key: [name] for key, name in (("loss", self.loss), ("data.transform", self.data.transform)) if name}
+        return {"eval.metrics": self.eval.code, "callbacks": list(self.callbacks)} | of_grpo | single
 
     def skips(self, step: int) -> bool:
         return any(step in step_range(text) for text in self.skip_steps)
@@ -437,7 +453,7 @@ class Config(Section):
     def _consistent(self) -> Self:
         if not self.export.merge and not self.lora:
             raise ValueError("has export.merge=false without lora, which would leave no result")
-        if len(methods := [name for name in ("grpo", "distill", "head") if getattr(self, name)]) > 1:
+        if len(methods := [name for name in ("grpo", "distill", "head", "loss") if getattr(self, name)]) > 1:
             raise ValueError(f"has both {methods[0]} and {methods[1]}, and a run takes one")
         if self.vision.train != "none" and not self.export.merge:
             raise ValueError("has export.merge=false with vision.train, whose weights only the whole model gives back")

@@ -30,7 +30,7 @@ IsHeader = Callable[[list[str]], bool]
 _COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".txt", ".text", ".md")
 _SEPARATORS = ",\t;|"
-_LINES_ABOVE_HEADER = 30
+LINES_ABOVE_HEADER = 30
 _PIECE = 2**15
 # Tokenizers don't merge across a space between words, or across a lone line break.
 _SAFE_CUTS = (re.compile(r"(?s).*\w(?= \w)"), re.compile(r"(?s).*\S\n(?=\S)"))
@@ -132,13 +132,11 @@ def _json_values(path: Path, text: str, file: IO[str]) -> Iterator[Row]:
 
 def _table(path: Path, lines: Iterator[str], is_header: IsHeader) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    top = list(itertools.islice(lines, _LINES_ABOVE_HEADER))
+    top = list(itertools.islice(lines, LINES_ABOVE_HEADER))
     if not any(line.strip() for line in top):
         return
     above, separator, header = _find_header(top, is_header)
-    names = [name.strip().casefold() for name in header]
-    if twice := [name for name, times in Counter(names).items() if name and times > 1]:
-        raise Refused(f'{path}, line {above + 1}: two columns are named "{twice[0]}". Rename one.')
+    names = check_header(path, above + 1, header)
     is_spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])  # typed as "a, b, c"
     body = itertools.chain(top[above + 1 :], lines)
     reader = csv.reader(body, delimiter=separator, skipinitialspace=is_spaced, strict=True)
@@ -156,12 +154,22 @@ def _table(path: Path, lines: Iterator[str], is_header: IsHeader) -> Iterator[Ro
             yield number, BadRow(TOO_LARGE)
         elif any(cell.strip() for cell in cells[len(header) :]):
             yield number, BadRow(f"more cells than the header (put a cell that holds {separator!r} in quotes)")
-        elif [cell.strip().casefold() for cell in cells] != names and any(cell.strip() for cell in cells):
-            yield number, _named_cells(header, cells)
+        elif row := table_row(header, names, cells):
+            yield number, row
 
 
-def _named_cells(header: list[str], cells: list[str]) -> dict[str, str]:
-    """A column with no name, such as pandas' index, goes by its number."""
+def check_header(path: Path, line: int, header: list[str]) -> list[str]:
+    """Gives its names as they are compared."""
+    names = [name.strip().casefold() for name in header]
+    if twice := [name for name, times in Counter(names).items() if name and times > 1]:
+        raise Refused(f'{path}, line {line}: two columns are named "{twice[0]}". Rename one.')
+    return names
+
+
+def table_row(header: list[str], names: list[str], cells: list[str]) -> dict[str, str] | None:
+    """Nothing, if it is empty or the header again. A column with no name, such as pandas' index, goes by its number."""
+    if [cell.strip().casefold() for cell in cells] == names or not any(cell.strip() for cell in cells):
+        return None
     pairs = enumerate(itertools.zip_longest(header, cells, fillvalue=""), 1)
     return {name.strip() or f"column {n}": cell for n, (name, cell) in pairs if name.strip() or cell.strip()}
 

@@ -165,6 +165,19 @@ def _form(names: tuple[str, ...], columns: Columns) -> Form:
     )
 
 
+def fields_in(pattern: str | None) -> list[str]:
+    """The columns that a text fills in, each once."""
+    return list(dict.fromkeys(_FIELD.findall(pattern or "")))
+
+
+def in_pattern(pattern: str | None, text: str) -> str:
+    """The text in the place of the pattern's one column, unless it has been put there already."""
+    if not pattern or len(names := fields_in(pattern)) != 1:
+        return text
+    around = pattern.split(f"{{{names[0]}}}")
+    return text if text.startswith(around[0]) and text.endswith(around[-1]) and len(around) == 2 else text.join(around)
+
+
 def _columns_in(pattern: str) -> list[str]:
     """A question about an image may be the same for every row."""
     return _FIELD.findall(pattern) or ([] if TYPED_MARK in pattern else [pattern])

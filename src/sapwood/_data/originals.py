@@ -1,11 +1,13 @@
 """Finds the rows that examples came from, for code that wants their other columns."""
 
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 from sapwood._data import forms
 from sapwood._data.dataset import TokenDataset
 from sapwood._data.encode import row_digest
+from sapwood._data.examples import Example
 from sapwood._data.fields import Account
 from sapwood._data.messages import TYPED_MARK
 from sapwood._data.records import IMAGE_MARK, Chat, Message, Pair, Text
@@ -22,6 +24,26 @@ class Original(NamedTuple):
     prompt: str | list[Message]  # text if it came from a column of text; else all that comes before the last reply
     messages: list[Message]  # those, in either case
     expected: str = ""  # of a row that is read as a prompt
+
+
+class Rows:
+    """Every row of some datasets' files, in memory."""
+
+    def __init__(self, datasets: Sequence[TokenDataset]) -> None:
+        self._by_line: dict[tuple[str, int], dict[int, dict[str, Any]]] = {}
+        for recipe in {
+            (store.folder, store.file): store.recipe for dataset in datasets for store in dataset.stores
+        }.values():
+            for line, row in islice(recipe.rows(), recipe.limit):
+                if isinstance(row, dict):
+                    self._by_line.setdefault((recipe.part.name, line), {})[row_digest(row)] = row
+
+    def of(self, example: Example) -> dict[str, Any]:
+        """A window of a long text has its own digest, and a text file has no columns."""
+        rows = self._by_line.get((example.file, example.line), {})
+        if example.row_digest not in rows and len(rows) > 1:
+            raise Refused(f"{example.file} has long texts in several rows on line {example.line}. Save it as JSONL.")
+        return rows.get(example.row_digest or 0) or next(iter(rows.values()), {})
 
 
 def all_originals(datasets: Sequence[TokenDataset]) -> dict[Place, Original]:
@@ -58,7 +80,8 @@ def _original(row: dict[str, Any], recipe: Recipe) -> Original:
         before = list(map(_as_typed, chat.messages))
     else:
         record = forms.to_record(row, recipe.columns, account)
-        assert isinstance(record, Chat | Pair)
+        if not isinstance(record, Chat | Pair):
+            return Original(row, "", [])
         chat = record.chosen if isinstance(record, Pair) else record
         replies = [n for n, one in enumerate(chat.messages) if one["role"] == "assistant" and one.get("weight", 1)]
         before = list(map(_as_typed, chat.messages[: replies[-1]]))

@@ -1,14 +1,13 @@
 """From the `data` settings to checked datasets of examples: the one path that every command takes."""
 
-import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import islice
-from pathlib import Path
 from typing import Literal
 
+from sapwood import _files
 from sapwood._config.schema import Columns, Data, Source
 from sapwood._console import count, progress, say, warn
 from sapwood._data import forms
@@ -20,6 +19,7 @@ from sapwood._data.sources import Part, Purpose, parts_of
 from sapwood._data.store import Recipe, Store, open_store
 from sapwood._data.tasks import Task, labels_among
 from sapwood._data.template import Template
+from sapwood._data.transform import Transform
 from sapwood._errors import Refused
 from sapwood._hashing import digest
 
@@ -82,7 +82,9 @@ def prepare(
     task = task or Task()
 
     def stores_of(source: Source, purpose: Purpose) -> list[Store]:
-        return _stores(source, parts_of(source, purpose), data, template, rules, task, split == "stored tokens")
+        return _stores(
+            source, _parts(source, purpose, data, quiet), data, template, rules, task, split == "stored tokens"
+        )
 
     training = () if eval_only and isinstance(data.eval, dict) else data.train or ()
     named = data.eval if isinstance(data.eval, dict) else {}
@@ -107,6 +109,13 @@ def prepare(
     return Datasets(list(zip(training, datasets, strict=True)), held, data.shuffle, task)
 
 
+def _parts(source: Source, purpose: Purpose, data: Data, is_quiet: bool) -> list[Part]:
+    parts = parts_of(source, purpose, data)
+    return (
+        [Transform(data.transform).of_part(one, source.limit, is_quiet) for one in parts] if data.transform else parts
+    )
+
+
 def columns_for(source: Columns, data: Data) -> Columns:
     form = source if source.prompt or source.text else data
     own = {"system": source.system or data.system, "image": source.image or data.image}
@@ -121,7 +130,9 @@ def labels_in(data: Data, most: int) -> tuple[str, ...]:
             if not (columns := columns_for(source, data)).response:
                 raise Refused("head=classify needs data.prompt and data.response: the text's column, and the label's.")
             is_header = partial(forms.is_header, columns=columns)
-            rows = (row for part in parts_of(source, "train") for _, row in part.read(is_header, lambda _: None))
+            rows = (
+                row for part in _parts(source, "train", data, True) for _, row in part.read(is_header, lambda _: None)
+            )
             for row in islice(rows, source.limit):
                 try:
                     yield forms.answer_of(row, columns)
@@ -145,7 +156,7 @@ def _stores(
         raise Refused("data needs both prompt and response, or neither.")
     if columns.image and not template.images:
         raise Refused("data.image names a column of images, and this model takes only text.")
-    cache = Path(data.cache or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "sapwood")).expanduser()
+    cache = _files.cache_folder(data.cache)
     ignored = tuple(sorted(name.strip().casefold() for name in data.ignore))
     stores, limit, done = [], source.limit, 0
     with progress(f"Tokenizing {source.path}", sum(part.size for part in parts)) as update:

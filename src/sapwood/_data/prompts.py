@@ -13,6 +13,7 @@ from sapwood._data.sources import Part
 from sapwood._data.tasks import Task
 from sapwood._data.template import Template
 from sapwood._data.tokenizer import MOST_CHARACTERS_IN_A_TOKEN
+from sapwood._data.transform import Transform
 from sapwood._errors import Refused
 from sapwood._image import Image
 
@@ -42,6 +43,7 @@ class Prompts:
     task: Task
     longest: int  # in tokens
     ignored: tuple[str, ...] = ()
+    transform: Transform | None = None
 
     def rows(self) -> Iterator[InputRow]:
         for part in self.parts:
@@ -58,11 +60,14 @@ class Prompts:
 
     def prompt(self, row: InputRow) -> Prompt:
         """Raises `BadRow`."""
-        if isinstance(row.content, BadRow):
-            raise row.content
+        content = self.transform(row.content) if self.transform else row.content
+        if isinstance(content, BadRow):
+            raise content
+        if content is None and self.transform:
+            raise BadRow("data.transform dropped it")
         tokenizer, most = self.template.tokenizer, (self.longest + 1) * MOST_CHARACTERS_IN_A_TOKEN
         account = Account(self.ignored, self._image_finders.get(row.file))
-        rendered = self.task.rendered(row.content, self.columns, account, self.template)
+        rendered = self.task.rendered(content, self.columns, account, self.template)
         sequences = [self.task.tokens(one, tokenizer.encode(one.text[:most]), tokenizer.begin) for one in rendered]
         if max(map(len, sequences)) > self.longest:
             raise BadRow(f"the prompt is over the {self.longest:,} tokens that leave the model room to reply")

@@ -10,15 +10,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from sapwood._config.schema import Source
+from sapwood import _files
+from sapwood._config import given_rows
+from sapwood._config.schema import Data, Source
 from sapwood._console import count, say, warn
-from sapwood._data import containers
+from sapwood._data import containers, workbooks
 from sapwood._data.containers import IsHeader, Row
 from sapwood._data.splits import Purpose, files_of_split, split_of
 from sapwood._errors import Refused, did_you_mean, first_line
+from sapwood._remote import fetched, is_url
 
 _LARGEST_HASHED = 2**26
 _HUB_ROWS_IN_A_PART = 1_000_000
+_SUFFIXES = (*containers.SUFFIXES, *workbooks.SUFFIXES)
 
 
 @dataclass(frozen=True)
@@ -33,39 +37,57 @@ class Part:
     @property
     def folder(self) -> Path:
         """That paths in its rows are relative to."""
-        return Path(self.name).parent if os.path.isfile(self.name) else Path()
+        folder = Path(self.name).parent
+        return folder if os.path.isfile(self.name) and folder.name != given_rows.FOLDER else Path()
 
 
-def parts_of(source: Source, purpose: Purpose) -> list[Part]:
-    files = _files(source, purpose)
-    if not files:
-        return _hub_parts(source)
-    return [Part(str(file), _identity(file), file.stat().st_size, partial(containers.read, file)) for file in files]
+def parts_of(source: Source, purpose: Purpose, data: Data | None = None) -> list[Part]:
+    """`data` has the cache, and the sheet for a source that names none."""
+    data = data or Data()
+    if is_url(source.path):
+        source = source.model_copy(update={"path": str(fetched(source.path, _files.cache_folder(data.cache)))})
+    if source.name and _is_workbook(Path(source.path)):  # a workbook's subsets are its sheets
+        source = source.model_copy(update={"sheet": source.sheet or source.name, "name": None})
+    files = _files_of(source, purpose)
+    if source.sheet and not any(map(_is_workbook, files)):
+        raise Refused(f"sheet is for a workbook, and {source.path} isn't one.")
+    return [_file_part(file, source.sheet or data.sheet) for file in files] or _hub_parts(source)
 
 
-def _files(source: Source, purpose: Purpose) -> list[Path]:
+def _file_part(file: Path, sheet: str | None) -> Part:
+    if _is_workbook(file):
+        return Part(str(file), (_identity(file), sheet), file.stat().st_size, partial(workbooks.read, file, sheet))
+    return Part(str(file), _identity(file), file.stat().st_size, partial(containers.read, file))
+
+
+def _files_of(source: Source, purpose: Purpose) -> list[Path]:
     """Nothing, if the name could be a hub data set's."""
     name = os.path.expanduser(source.path)
-    path, known = Path(name), ", ".join(containers.SUFFIXES)
+    path, known = Path(name), ", ".join(_SUFFIXES)
     pattern = os.path.join(glob.escape(name), "**") if path.is_dir() else glob.escape(name) if path.exists() else name
     found = sorted(Path(match) for match in glob.glob(pattern, recursive=True) if os.path.isfile(match))
     if found and (source.revision or (not path.is_dir() and (source.name or source.split))):
         raise Refused(f"name and split are for folders and hub data sets, and revision for the hub. {name} is neither.")
     if path.is_file():
-        if containers.suffix_of(path) not in containers.SUFFIXES:
+        if containers.suffix_of(path) not in containers.SUFFIXES and not _is_workbook(path):
             raise Refused(f"{path} isn't in a format that can be read. Save it as one of {known}.")
         return [path]
     found = [file for file in found if not _is_note(file)]
-    if files := [file for file in found if containers.suffix_of(file) in containers.SUFFIXES]:
+    files = [file for file in found if containers.suffix_of(file) in containers.SUFFIXES]
+    if files := files or list(filter(_is_workbook, found)):  # beside others, one is likely what they were saved from
         if others := sorted(set(found) - set(files)):
             say(f"Left out of {name}: {count(len(others), 'file')} in other formats, such as {others[0].name}.")
         return files_of_split(path, files, source, purpose) if path.is_dir() else _all_splits(name, files)
     if path.is_dir() or found:
         raise Refused(f"{name} has no data files. These are read: {known}.")
-    if re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", name) and containers.suffix_of(path) not in containers.SUFFIXES:
+    if re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", name) and containers.suffix_of(path) not in _SUFFIXES:
         return []
     beside = os.listdir(path.parent) if path.parent.is_dir() else []
     raise Refused(f"No file matches {name}{did_you_mean(path.name, beside)}.")
+
+
+def _is_workbook(file: Path) -> bool:
+    return file.suffix.lower() in workbooks.SUFFIXES and not file.name.startswith("~$")  # which is Excel's lock
 
 
 def _all_splits(pattern: str, files: list[Path]) -> list[Path]:

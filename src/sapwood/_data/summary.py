@@ -15,6 +15,7 @@ from sapwood._data.prepare import Datasets, unused_fields
 from sapwood._data.tasks import Task
 from sapwood._data.tokenizer import Tokenizer
 from sapwood._forest import Array
+from sapwood._hashing import digest
 
 _MANY_PASSES = 4
 _MOST_DIGESTS_HELD = 2**23
@@ -63,6 +64,13 @@ def details(data: Datasets, batches: StoredBatches, share: bool) -> dict[str, An
         "estimated": one_in > 1,
         "unused": unused_fields([store for dataset in datasets for store in dataset.stores]),
     }
+
+
+def rows_evaluated(data: Datasets, limit: int | None) -> str | None:
+    """Equal for runs that are scored on the same rows, however they tokenize them."""
+    entries = [entries for dataset in data.evals.values() for _, entries in dataset.entries()]
+    digests = [one["row_digest" if "row_digest" in (one.dtype.names or ()) else "digest"] for one in entries]
+    return digest(np.sort(np.concatenate(digests)).tobytes(), limit) if digests else None
 
 
 def first_examples(data: Datasets, count: int) -> list[Example]:

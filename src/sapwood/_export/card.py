@@ -15,7 +15,13 @@ _NOT_ABOUT_THE_RESULT = {"output", "log", "checkpoint", "export", "device", "par
 
 
 def model_card(
-    config: Config, base: PretrainedModel, format: str, step: int, record: dict[str, Any], metrics: list[dict[str, Any]]
+    config: Config,
+    base: PretrainedModel,
+    format: str,
+    step: int,
+    record: dict[str, Any],
+    metrics: list[dict[str, Any]],
+    call: str,
 ) -> str:
     """`record` and `metrics` are the run's."""
     is_pretrained, identity = config.init == "pretrained", record["identity"]
@@ -42,10 +48,12 @@ def model_card(
     sections = {"Base model": origin, "Training": training, "Data": record["data"], "Settings": settings}
     text = f"---\n{_yaml(head | ({'base_model': base.name} if is_pretrained and base.revision else {}))}---\n\n"
     text += f"# Model card\n\nMade with Sapwood, by {method_of(identity)}{' with LoRA' if config.lora else ''}.\n"
-    for title, facts in sections.items():
-        block = _yaml(_without_folders(facts))
+    blocks = [("Use", "python", call)] * bool(call)
+    for title, language, block in blocks + [
+        (title, "yaml", _yaml(_without_folders(one))) for title, one in sections.items()
+    ]:
         fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", block))])
-        text += f"\n## {title}\n\n{fence}yaml\n{block}{fence}\n"
+        text += f"\n## {title}\n\n{fence}{language}\n{block}{fence}\n"
     return text
 
 

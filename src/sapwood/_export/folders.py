@@ -1,7 +1,5 @@
 """Puts an export in its place. Only files that Sapwood writes are ever replaced or removed."""
 
-import os
-import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -34,15 +32,7 @@ def exporting(folder: Path) -> Iterator[Path]:
         yield draft
         for relative in _files.files_in(folder):
             if not _is_ours(relative) and not (draft / relative).exists():
-                _also_at(folder / relative, draft / relative)
-
-
-def _also_at(file: Path, place: Path) -> None:
-    place.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        os.link(file, place, follow_symlinks=False)
-    except OSError:  # a file system without hard links
-        shutil.copy2(file, place, follow_symlinks=False)
+                _files.link_or_copy(folder / relative, draft / relative)
 
 
 def remove_export(folder: Path) -> None:

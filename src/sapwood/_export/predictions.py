@@ -34,8 +34,7 @@ def write_predictions(to: Path, answered: Callable[[], Iterator[tuple[InputRow, 
 
     def written() -> Iterator[Row]:
         for row, outcome in answered():
-            own = _own_columns(row.content, added)
-            yield from (own | {name: one[name] for name in one if name in added} for one in outcome)
+            yield from with_outcome(row.content, outcome, added)
 
     try:
         with _files.drafting_file(to) as draft:
@@ -46,6 +45,11 @@ def write_predictions(to: Path, answered: Callable[[], Iterator[tuple[InputRow, 
         warn(f"{cut:,} of the replies reached their limit and were cut. sampling.max_new_tokens sets it.")
     say(f"Wrote {count(rows, 'row')} to {to}" + (f"; {bad:,} with an `error` in place of a reply." if bad else "."))
     return {"output": str(to), "rows": rows, "bad_rows": bad, "cut_replies": cut}
+
+
+def with_outcome(content: Any, outcome: Outcome, added: set[str]) -> list[Row]:
+    own = _own_columns(content, added)
+    return [own | {name: one[name] for name in one if name in added} for one in outcome]
 
 
 def _own_columns(content: Any, added: set[str]) -> Row:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from sapwood._config.sampling import MOST_CHOICES
-from sapwood._generation.questions import Answer, Question
+from sapwood._generation.questions import Answer
 
 _LONGEST_LABEL = 80
 _MOST_DISTINCT = 0.8  # of the answers
@@ -13,11 +13,14 @@ _CONFUSIONS, _WRONG_ROWS = 20, 100
 _PROMPT_TOKENS = 96
 
 
-def are_labels(questions: Sequence[Question]) -> bool:
+def could_be_a_label(answer: str) -> bool:
+    return len(answer) <= _LONGEST_LABEL and "\n" not in answer
+
+
+def are_labels(answers: Sequence[str]) -> bool:
     """Short, on one line, and repeated."""
-    labels = {question.expected for question in questions}
-    are_short = all(len(label) <= _LONGEST_LABEL and "\n" not in label for label in labels)
-    return bool(labels) and are_short and len(labels) <= min(_MOST_DISTINCT * len(questions), MOST_CHOICES)
+    labels = set(answers)
+    return 0 < len(labels) <= min(_MOST_DISTINCT * len(answers), MOST_CHOICES) and all(map(could_be_a_label, labels))
 
 
 def label_results(answers: Sequence[Answer], decode: Any) -> dict[str, Any]:
@@ -43,7 +46,9 @@ def label_results(answers: Sequence[Answer], decode: Any) -> dict[str, Any]:
         {
             "file": question.file,
             "line": question.line,
-            "prompt": decode(question.context[-_PROMPT_TOKENS:].tolist()),
+            "prompt": question.original.messages[-1]["content"]
+            if question.original and question.original.messages
+            else decode(question.context[-_PROMPT_TOKENS:].tolist()),
             "expected": question.expected,
             "predicted": text,
         }

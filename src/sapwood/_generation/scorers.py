@@ -9,9 +9,9 @@ from decimal import Decimal
 from functools import partial
 from typing import Any, NamedTuple
 
+from sapwood._config.code import TookTooLong, called, described, function_named
 from sapwood._errors import UsersCodeFailed
 from sapwood._generation.calls import calls_in
-from sapwood._generation.code import TookTooLong, called, described, function_named
 from sapwood._generation.questions import Answer
 
 Scores = list[float | None]  # nothing, for an answer that the scorer doesn't apply to

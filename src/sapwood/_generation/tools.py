@@ -4,13 +4,13 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from sapwood._config.code import TookTooLong, called, function_named
 from sapwood._data.messages import link_calls
 from sapwood._data.records import BadRow, Chat, Message
 from sapwood._data.renderer import QUESTION
 from sapwood._data.template import Template
 from sapwood._errors import Refused, did_you_mean, first_line
 from sapwood._generation.calls import Call, calls_as_written
-from sapwood._generation.code import TookTooLong, called, function_named
 from sapwood._generation.replies import Reply
 
 _LAST_ARGUMENT, _RESULT = "ARGUMENTmarker", "RESULTmarker"

@@ -6,13 +6,15 @@ import os
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from shlex import quote
 from typing import Any
 
 from sapwood import _files
-from sapwood._errors import Refused, did_you_mean, first_line
+from sapwood._errors import Refused, did_you_mean, first_line, nearest_run
 from sapwood._models import hub, mistral
 from sapwood._models.quantized import format_of
 from sapwood._models.tokens import has_tokenizer
+from sapwood._remote import fetched, is_url
 
 TOKENIZER_FILES = (
     "tokenizer.json",
@@ -33,6 +35,7 @@ PROCESSOR_FILES = (
     "chat_template.json",
 )
 ADAPTER_CONFIG = "adapter_config.json"
+KEPT_BASE = "base"  # the folder in which a run keeps the earlier result that it was built on
 _SAMPLES, _SAMPLE_BYTES = 4096, 2**14
 _DESCRIPTIONS = ("config.json", ADAPTER_CONFIG, mistral.PARAMS)
 _SMALL_FILES = (*_DESCRIPTIONS, "generation_config.json", "model.safetensors.index.json")
@@ -45,7 +48,7 @@ _UNBOUNDED_CONTEXT = 2048
 class PretrainedModel:
     """A model as it is published, with the run's changes to its config. Weights are fetched only when asked for."""
 
-    name: str  # what loads it again: a hub name or an absolute path
+    name: str  # what loads it again: a hub name, a store's URL or an absolute path
     folder: Path
     revision: str | None = None  # the commit, for a hub model
     adapter: "PretrainedModel | None" = None  # a PEFT folder that belongs on top
@@ -56,6 +59,7 @@ class PretrainedModel:
     unties: bool = False  # the head from the embedding, though config.json ties them
     must_tie: bool = False  # as config.json says, whatever the files hold
     is_format_1: bool = False  # the model is to be built as it was for a run of that format
+    _fetched: list[Path] = field(default_factory=list, repr=False, compare=False)  # once its weights have been
 
     @property
     def uses_own_code(self) -> bool:
@@ -192,6 +196,8 @@ class PretrainedModel:
         names = self.weight_names()
         if self.revision and not all((self.folder / name).exists() for name in names):
             hub.download(self.name, self.revision, names)
+        if is_url(self.name) and not self._fetched:
+            self._fetched.append(fetched(self.name, _files.cache_folder(), names))
         if missing := [name for name in names if not (self.folder / name).exists()]:
             raise Refused(f"{self.name} has no {missing[0]}. Weights must be safetensors; init=random needs none.")
         return [self.folder / name for name in names]
@@ -218,15 +224,21 @@ def find_pretrained(name: str, revision: str | None = None, runs_code: bool = Fa
     needs = _files.read_json(found.folder / ADAPTER_CONFIG)
     if not needs.get("base_model_name_or_path"):
         raise Refused(f"{name} is an adapter that doesn't name its base model in {ADAPTER_CONFIG}.")
-    return replace(_find(needs["base_model_name_or_path"], needs.get("revision"), runs_code), adapter=found)
+    base = needs["base_model_name_or_path"]
+    if (kept := found.folder.parent / KEPT_BASE / Path(base).name).is_dir():  # in its run, which may have moved
+        base = str(kept)
+    return replace(_find(base, needs.get("revision"), runs_code), adapter=found)
 
 
 def _find(name: str, revision: str | None, runs_code: bool) -> PretrainedModel:
+    patterns = [*_SMALL_FILES, *TOKENIZER_FILES, *PROCESSOR_FILES, *["*.py"] * runs_code]
+    if is_url(name):
+        return PretrainedModel(name, fetched(name, _files.cache_folder(), patterns), runs_code=runs_code)
     path = Path(name).expanduser().absolute()
     if (path / "config.yaml").exists() and not (path / "config.json").exists():
         results = [path / part for part in ("model", "adapter") if (path / part).is_dir()]
         if not results:
-            raise Refused(f"The run {name} has no result yet. Finish it with: sapwood train {name}")
+            raise Refused(f"The run {name} has no result yet. Finish it with: sapwood train {quote(name)}")
         path = results[0]
     if path.is_dir():
         return PretrainedModel(str(path), path, runs_code=runs_code)
@@ -236,8 +248,13 @@ def _find(name: str, revision: str | None, runs_code: bool) -> PretrainedModel:
         raise Refused(f"{name} is a file. Name the model's folder, which holds config.json and safetensors weights.")
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         beside = os.listdir(path.parent) if path.parent.is_dir() else []
-        raise Refused(f"There is no folder {name}{did_you_mean(path.name, beside)}.")
-    patterns = [*_SMALL_FILES, *TOKENIZER_FILES, *PROCESSOR_FILES, *["*.py"] * runs_code]
-    if not (folder := hub.download(name, revision, patterns, or_cached=_DESCRIPTIONS)):
+        raise Refused(f"There is no folder {name}{nearest_run(name) or did_you_mean(path.name, beside)}.")
+    try:
+        folder = hub.download(name, revision, patterns, or_cached=_DESCRIPTIONS)
+    except Refused:
+        if (near := nearest_run(name)) or ("/" in name and any(path.parent.glob("*/run.json"))):
+            raise Refused(f"There is no folder {name}{near}.") from None
+        raise
+    if not folder:
         raise Refused(f"{name} has no config.json. If it is in GGUF, name the model that it was made from.")
     return PretrainedModel(name, folder, folder.name, runs_code=runs_code)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from sapwood._config.schema import Config
 from sapwood._data.batches import Batch
+from sapwood._data.prepare import Datasets
 from sapwood._forest import Array, Forest
 from sapwood._models.causal_lm import CausalLM, ModelInputs
 from sapwood._models.plain import PlainModel
@@ -50,6 +51,7 @@ class Objective(ABC):
     logit_copies = 1  # that it holds of each chunk, for the plan
 
     # These are given to it before the first batch.
+    data: Datasets
     policy: Runner
     frozen: Runner
     plain_frozen: PlainModel | None = None  # for `verify`, if `frozen_model` names one
@@ -70,7 +72,7 @@ class Objective(ABC):
         return batch
 
     @abstractmethod
-    def normalizer(self, batch: Batch) -> int:
+    def normalizer(self, batch: Batch) -> float:
         """What the batch's summed loss is divided by, such as its targets or its examples."""
 
     @abstractmethod
@@ -102,6 +104,10 @@ class ForestScores:
     def sequence_log_probs(self) -> Tensor:
         """[sequences] each the sum over the sequence's targets."""
         return self._completed(sum_by_sequence(self._model, self._forest, self._own))
+
+    def in_batch_order(self) -> Tensor:
+        """[targets] the log-probs, sequence by sequence."""
+        return self.log_probs[self._model.put(np.argsort(places_of_targets(self._forest, self._batch)))]
 
     def select(self, values: Array) -> Tensor:
         """From a value for each of the batch's sequences, [sequences] those of this forest, in fp32 on the device."""

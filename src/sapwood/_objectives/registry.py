@@ -18,12 +18,14 @@ OBJECTIVES = {
     "distill": "distill.Distill",
     "classify": "heads.Classify",
     "reward": "heads.Reward",
+    "custom": "custom.CustomLoss",
 }
 _NEED_A_SETTING = {
     "grpo": "grpo.rewards",
     "distill": "distill.teacher",
     "classify": "head=classify",
     "reward": "head=reward",
+    "custom": "loss",
 }
 _LABELLED = "rows with a true or false label"
 
@@ -45,7 +47,9 @@ def objective_for(config: Config, data: Datasets) -> Objective:
     kind = _class_at("orpo.ORPO" if name == "dpo" and config.dpo.loss == "orpo" else OBJECTIVES[name])
     _check_rows(config, name, kind, has_pairs, has_labels)
     _check_sampling(config)
-    return kind(config)
+    objective = kind(config)
+    objective.data = data
+    return objective
 
 
 def _class_at(place: str) -> type[Objective]:
@@ -56,7 +60,7 @@ def _class_at(place: str) -> type[Objective]:
 def _implied(config: Config, data: Datasets) -> str | None:
     if data.task.has_head:
         return data.task.kind
-    return "grpo" if config.grpo else "distill" if config.distill else None
+    return "grpo" if config.grpo else "distill" if config.distill else "custom" if config.loss else None
 
 
 def _check_rows(config: Config, name: str, kind: type[Objective], has_pairs: bool, has_labels: bool) -> None:
@@ -65,6 +69,8 @@ def _check_rows(config: Config, name: str, kind: type[Objective], has_pairs: boo
         raise Refused(
             f"{asked} is set, but the data holds no preference pairs: rows with a chosen and a rejected reply."
         )
+    if name == "custom" and (has_pairs or has_labels):
+        raise Refused(f"loss takes the place of cross-entropy, and isn't for preference pairs or {_LABELLED}.")
     if has_pairs and not kind.takes_pairs:
         raise Refused(
             f"objective={name} would train on the rejected replies of the preference pairs. Use objective=dpo."
@@ -115,6 +121,6 @@ def method_of(identity: dict[str, Any]) -> str:
     if "objective" in identity:
         return f"the {identity['objective']} objective"
     methods = {"dpo.loss": "preference tuning", "kto.beta": "KTO", "grpo.loss": "GRPO", "distill.beta": "distillation"}
-    methods["head"] = "training a scoring head"
+    methods |= {"head": "training a scoring head", "loss": "a loss of its own"}
     usual = "fine-tuning" if identity["init"] == "pretrained" else "pretraining"
     return next((method for key, method in methods.items() if key in identity), usual)

@@ -17,8 +17,7 @@ from sapwood._report.seen import Seen
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a5195", "#666666")
 _TITLES = {
-    "loss": "Training loss",
-    "eval_loss": "Evaluation loss",
+    "loss": "Loss; the evaluation's is dashed",
     "accuracy": "Accuracy",
     "reward": "Reward",
     "flat_groups": "Share of groups with equal rewards",
@@ -48,7 +47,7 @@ def charts(runs: list[Seen]) -> Iterator[tuple[str, str]]:
     parts = {key for run in runs for entry in run.metrics for key in entry if key.startswith("reward/")}
     scores |= {key: f"Reward from {key.partition('/')[2]}" for key in sorted(parts)}
     for key, title in (_TITLES | scores | {key: f"Loss on {key.partition('/')[2]}" for key in sorted(sets)}).items():
-        if any(len(run.series(key)[0]) for run in runs):
+        if any(len(run.series(one)[0]) for run in runs for one in (key, *["eval_loss"] * (key == "loss"))):
             yield title, _picture(partial(_draw, runs=runs, key=key))
     for run in runs:
         if loads := [entry["expert_load"] for entry in run.metrics if "expert_load" in entry]:
@@ -86,6 +85,8 @@ def _draw(axes: Any, runs: list[Seen], key: str) -> None:
             steps, low, values, high = _thinned(steps, values)
             axes.fill_between(steps, low, high, color=colour, alpha=0.2, linewidth=0)
         axes.plot(steps, values, color=colour, linewidth=1.3, marker="o" if len(steps) < 30 else None, markersize=3)
+        if key == "loss":
+            axes.plot(*run.series("eval_loss"), color=colour, linestyle="--", marker="s", markerfacecolor="white")
     if key in ("lr", "tokens_per_second_per_device", "peak_memory_bytes"):
         axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
 

@@ -37,17 +37,24 @@ def _evaluation(run: Seen) -> Iterator[tuple[str, str]]:
     kept = " The result is from that step." if run.record.get("result_step") == steps[best] else kept
     trained_at, trained = run.series("loss")
     earlier, later = (trained[side] for side in (trained_at <= steps[best], trained_at > steps[best]))
-    kept_falling = (
-        len(later) and len(trained) and later[-_RECENT:].mean() < (earlier if best else trained[:1])[-_RECENT:].mean()
-    )
+    # Few steps may be logged, and the first of them late. The first evaluation then says where the loss began.
+    began = max([losses[0], *trained[:1]])
+    then = earlier[-_RECENT:].mean() if len(earlier) else began
+    now = later[len(later) // 2 :][-_RECENT:].mean() if len(later) else then
     if losses[-1] - losses[best] <= max(_NOISE * losses[best], _LEAST_NOISE):
         yield "Best step", f"The evaluation loss began at {losses[0]:.4f}, and was lowest, {at}.{kept}"
     else:
         rise = f"The evaluation loss was best, {at}, and has risen to {losses[-1]:.4f}"
-        if kept_falling:
+        if now < then:
             yield "Overfitting", f"{rise} while the training loss fell.{kept} Try fewer steps, or eval.patience."
+        elif not len(later):
+            yield "Getting worse", f"{rise}.{kept}"
         else:
-            yield "Getting worse", f"{rise}, and the training loss hasn't fallen.{kept} Try a lower optimizer.lr."
+            since = " since then" * bool(best)
+            yield (
+                "Getting worse",
+                f"{rise}, and the training loss hasn't fallen{since}.{kept} Try a lower optimizer.lr.",
+            )
 
 
 def _sampling(run: Seen) -> Iterator[tuple[str, str]]:

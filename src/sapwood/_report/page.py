@@ -11,6 +11,7 @@ import numpy as np
 from sapwood._console import duration, size
 from sapwood._report.charts import COLOURS, charts
 from sapwood._report.findings import findings
+from sapwood._report.ranking import ranking
 from sapwood._report.seen import Seen
 
 Table = dict[str, list[str]]  # by row, a cell for each run
@@ -34,7 +35,10 @@ def page(runs: list[Seen], defaults: dict[str, Any]) -> str:
         "Data": _table(runs, _data),
         "Settings that differ" + " from the defaults" * (len(runs) == 1): _settings(runs, defaults),
     }
-    return template.render(runs=runs, colours=COLOURS, findings=findings, charts=charts(runs), tables=tables)
+    ranked = ranking(runs) if len(runs) > 1 else None
+    return template.render(
+        runs=runs, colours=COLOURS, findings=findings, charts=charts(runs), tables=tables, ranked=ranked
+    )
 
 
 def _table(runs: list[Seen], cells: Callable[[Seen], dict[str, str]]) -> Table:
@@ -44,7 +48,8 @@ def _table(runs: list[Seen], cells: Callable[[Seen], dict[str, str]]) -> Table:
 
 def _summary(run: Seen) -> dict[str, str]:
     record, plan = run.record, run.record["plan"]
-    state = "stopped early" if record.get("lost_patience") else "finished" if record["finished"] else "not finished"
+    is_early = record["finished"] and (record.get("lost_patience") or record.get("stopped_by_callback"))
+    state = "stopped early" if is_early else "finished" if record["finished"] else "not finished"
     cells = {
         "Model": str(run.settings["model"]),
         "Steps": f"{run.step:,} of {record['steps']:,}, {state}",

@@ -19,6 +19,7 @@ class Answer:
     before: str
     after: str
     images: Sequence[str] = ()  # as data URLs
+    messages: Sequence[dict[str, Any]] = ()  # which are shown in place of the prompt, if it has any
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Group:
     step: int
     prompt: str
     samples: list[dict[str, Any]]  # as in samples.jsonl
+    messages: Sequence[dict[str, Any]] = ()
 
 
 @dataclass(frozen=True)
@@ -40,8 +42,9 @@ class Seen:
     metrics: list[dict[str, Any]]
     data: dict[str, Any]  # the summary, with its details if the data is still at hand
     checkpoints: list[int]
-    answers: list[Answer]
-    about_answers: str
+    evaluations: Sequence[dict[str, Any]] = ()  # by `sapwood eval`
+    answers: Sequence[Answer] = ()
+    about_answers: str = "None were asked for."
     labels: dict[str, Any] | None = None  # as `eval` has them, if the answers are labels
     groups: Sequence[Group] = ()
 

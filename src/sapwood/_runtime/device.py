@@ -1,10 +1,12 @@
 """Setting a device up for training, and asking how much of its memory was used."""
 
 import ctypes
+import gc
 import os
 import platform
 import re
 import resource
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -43,6 +45,16 @@ def forget_memory(device: torch.device) -> None:
     if device.type in ("cuda", "xpu"):
         torch.accelerator.empty_cache()
         torch.accelerator.reset_peak_memory_stats()
+
+
+def forget_earlier_runs(device: torch.device) -> None:
+    """So that this run's peak is its own, in a process that has had others."""
+    gc.collect()
+    forget_memory(device)
+    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+        with suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")  # sets the peak to what is held now
 
 
 def peak_memory(device: torch.device) -> int:

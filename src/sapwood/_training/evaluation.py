@@ -45,18 +45,20 @@ class Evaluator:
         self._runner, self._objective, self._datasets, self._settings = runner, objective, datasets, settings
         self._scoring, by = scoring, [] if settings.best == "loss" else [settings.best_title]
         on = digest([dataset.fingerprint for dataset in datasets.values()], settings.limit, *by)
-        self._sampler = sampler
+        self._sampler, self._last = sampler, -1
         self.best = Best(**best) if best and best["on"] == on else Best(on)
 
     @property
     def has_lost_patience(self) -> bool:
         return self.best.evaluations_since >= (self._settings.patience or math.inf)
 
-    def is_due(self, step: int, total: int) -> bool:
-        return bool(self._datasets) and (step in (0, total) or step % (self._settings.every or total) == 0)
+    def is_due(self, step: int, is_last: bool) -> bool:
+        is_regular = self._settings.every is not None and step % self._settings.every == 0
+        return bool(self._datasets) and step != self._last and (is_last or step == 0 or is_regular)
 
     def run(self, step: int) -> dict[str, float]:
         """Means over all the sets together and, if there are several, the loss or the reward on each."""
+        self._last = step
         found = {name: self._evaluate(dataset) for name, dataset in self._datasets.items()}
         metrics = {}
         for name in dict.fromkeys(name for means, _ in found.values() for name in means):
@@ -81,7 +83,7 @@ class Evaluator:
         is_better = merit(new) > merit(self.best)
         self.best = new if is_better else replace(self.best, evaluations_since=self.best.evaluations_since + 1)
 
-    def _evaluate(self, dataset: TokenDataset) -> tuple[dict[str, float], int]:
+    def _evaluate(self, dataset: TokenDataset) -> tuple[dict[str, float], float]:
         groups = dataset.in_order(_EVALUATED_TOGETHER * self._runner.packer.ranks, self._settings.limit)
         if not self._sampler:
             return self._runner.evaluate(self._objective, (Batch(0, examples) for examples in groups))

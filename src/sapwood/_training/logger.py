@@ -8,6 +8,7 @@ from sapwood._console import say, size, warn
 from sapwood._data.batches import Batch
 from sapwood._errors import SapwoodError
 from sapwood._forest import Array
+from sapwood._training.callbacks import Callbacks
 from sapwood._training.runner import StepResult
 
 Writer = Callable[[dict[str, Any]], None]
@@ -20,7 +21,10 @@ _SHOWN = ("reward", "entropy", "tool_use")
 class Logger:
     """Writes each step's metrics, and stops a run whose steps keep failing."""
 
-    def __init__(self, writers: Sequence[Writer], every: int, total: int, show: Callable[[int, str], None]) -> None:
+    def __init__(
+        self, writers: Sequence[Writer], every: int, total: int, show: Callable[[int, str], None], callbacks: Callbacks
+    ) -> None:
+        self._callbacks = callbacks
         self._writers, self._every, self._total, self._show = writers, every, total, show
         self._bad_steps, self._warned_of_disk = 0, False
 
@@ -45,6 +49,7 @@ class Logger:
             shown = result.metrics | {name: batch.metrics[name] for name in _SHOWN if name in batch.metrics}
             metrics = f"{_listed(shown)}  {speed}  {size(reading['peak_memory_bytes'])}"
             self._show(batch.step, f"step {batch.step}/{self._total}  {metrics}")
+        self._callbacks.after("step", entry)
 
     def _about_experts(self, step: int, loads: Array | None) -> dict[str, Any]:
         """A large model has thousands of experts, so only some entries list them."""
@@ -60,6 +65,7 @@ class Logger:
     def evaluation(self, step: int, metrics: dict[str, float]) -> None:
         self.write({"step": step, **metrics})
         say(f"step {step}  {_listed(metrics)}")
+        self._callbacks.after("evaluation", {"step": step, **metrics})
 
     def write(self, entry: dict[str, Any]) -> None:
         entry = entry | {key: None for key, value in entry.items() if isinstance(value, float) and not isfinite(value)}

@@ -253,9 +253,9 @@ class ModelRunner:
         return np.sum(self.mesh.world.all_gather_object(own), axis=0)
 
     @torch.no_grad()
-    def evaluate(self, objective: Objective, batches: Iterable[Batch]) -> tuple[dict[str, float], int]:
+    def evaluate(self, objective: Objective, batches: Iterable[Batch]) -> tuple[dict[str, float], float]:
         """The objective's metrics over at least one batch, and the normalizer that they are means over."""
-        sums, normalizer = torch.zeros(1, dtype=torch.float64), 0
+        sums, normalizer = torch.zeros(1, dtype=torch.float64), 0.0
         for batch in map(objective.prepare, batches):
             names, own = self._losses(objective, batch, self.prepare_inputs(batch), 1.0)
             sums, normalizer = sums + own.cpu(), normalizer + objective.normalizer(batch)

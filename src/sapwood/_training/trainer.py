@@ -10,6 +10,7 @@ from sapwood._data.batches import Batch, BatchSource
 from sapwood._errors import UsersCodeFailed
 from sapwood._objectives.base import Objective
 from sapwood._runtime.stop import StopRequest
+from sapwood._training.callbacks import Callbacks
 from sapwood._training.evaluation import Evaluator
 from sapwood._training.logger import Logger
 from sapwood._training.meters import Meter
@@ -35,6 +36,7 @@ class Trainer:
     unreached: Unreached
     evaluator: Evaluator
     checkpointer: Checkpointer
+    callbacks: Callbacks
     stop: StopRequest
     is_skipped: Callable[[int], bool]
     identity: dict[str, Any]  # of the run, which its checkpoints carry
@@ -53,21 +55,24 @@ class Trainer:
                     self.logger.skipped(batch)
                 else:
                     self.train_step(batch)
-                self._evaluate_if_due((taken := batch).step)
-                is_last = batch.step == self.batches.total or self.evaluator.has_lost_patience
-                signal = self._save_if_due(batch, is_last)
+                self._evaluate_if_due((taken := batch).step, batch.step == self.batches.total)
+                signal, is_due, is_asked = self._requests(batch.step)
+                is_last = is_asked or batch.step == self.batches.total or self.evaluator.has_lost_patience
+                self._evaluate_if_due(batch.step, is_last)
+                if is_last or signal or is_due or self.evaluator.best.step == batch.step:
+                    self._save(batch)
                 if is_last or signal:
                     self.checkpointer.finish()
+                    self.runner.mesh.world.run_on_rank0(self.callbacks.raise_any_failure)
                     return 0 if is_last else signal
                 self.meter.start()
         except UsersCodeFailed as failure:
             if taken is None:
                 raise
-            self._save_if_due(taken, is_last=True)
+            self._save(taken)
             self.checkpointer.finish()
-            raise UsersCodeFailed(
-                f"{failure}\nStep {taken.step} is saved. Mend that, and run the same command."
-            ) from None
+            advice = f"Step {taken.step} is saved. Mend that, and run the same command."
+            raise UsersCodeFailed(f"{failure}\n{advice}") from None
         return 0
 
     def train_step(self, batch: Batch) -> None:
@@ -93,18 +98,19 @@ class Trainer:
             self.unreached.note(result.reached)
         return result
 
-    def _evaluate_if_due(self, step: int) -> None:
-        if self.evaluator.is_due(step, self.batches.total):
+    def _evaluate_if_due(self, step: int, is_last: bool = False) -> None:
+        if self.evaluator.is_due(step, is_last):
             self.logger.evaluation(step, self.evaluator.run(step))
 
-    def _save_if_due(self, batch: Batch, is_last: bool) -> int:
-        """Gives the signal to stop, if any rank has had one. Clocks differ too, so any rank's makes a save due."""
-        own = self.stop.signal, self.checkpointer.is_due(batch.step)
-        signal, is_due = map(max, self.runner.mesh.world.all_gather_scalars(*own))
-        is_wanted = is_last or signal or is_due or self.evaluator.best.step == batch.step
-        if is_wanted and self.checkpointer.last_step != batch.step:
+    def _requests(self, step: int) -> tuple[int, bool, bool]:
+        """From any rank: a signal to stop, whether its clock makes a save due, and whether a callback asks to stop."""
+        own = self.stop.signal, self.checkpointer.is_due(step), self.callbacks.ask_to_stop
+        signal, is_due, is_asked = map(max, self.runner.mesh.world.all_gather_scalars(*own))
+        return int(signal), bool(is_due), bool(is_asked)
+
+    def _save(self, batch: Batch) -> None:
+        if self.checkpointer.last_step != batch.step:
             self.checkpointer.save(self.optimizer.parts() | self._moved_buffers(), self._state_dict(batch))
-        return int(signal)
 
     def _moved_buffers(self) -> dict[str, Part]:
         biases = self.runner.balancing_biases

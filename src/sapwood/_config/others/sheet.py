@@ -4,6 +4,7 @@ import json
 import re
 import textwrap
 from functools import reduce
+from itertools import count, takewhile
 from typing import Any
 
 import yaml
@@ -59,6 +60,10 @@ class Sheet:
     def has(self, section: str) -> bool:
         return any(f"{key}.".startswith(f"{section}.") and value is not None for key, value in self._theirs.items())
 
+    def items(self, key: str) -> list[str]:
+        """The sections of a list of mappings."""
+        return list(takewhile(self.has, (f"{key}.{number}" for number in count())))
+
     def put(self, key: str, value: Any) -> None:
         if value is not None or key == "optimizer.clip":
             self.ours[key] = value
@@ -103,7 +108,7 @@ class Sheet:
         return {"path": path, "split": head[1], "limit": int(head[2])}
 
     def note(self, text: str) -> None:
-        self._notes.append(text)
+        self._notes += [text] * (text not in self._notes)
 
     def devices(self) -> int:
         """For a batch that they state for each device, and we for the whole step."""

@@ -1,7 +1,6 @@
 """torchtune's recipes."""
 
 import re
-from itertools import count, takewhile
 from typing import Any
 
 from sapwood._config.others.sheet import Sheet
@@ -99,7 +98,7 @@ def _held_share(sheet: Sheet) -> float:
 
 def _data(sheet: Sheet) -> None:
     builder = _component(sheet, "dataset")
-    sections = list(takewhile(sheet.has, (f"dataset.{number}" for number in count()))) or ["dataset"]
+    sections = sheet.items("dataset") or ["dataset"]
     sources = [_source(sheet, section) for section in sections]
     if None in sources:
         builders = ", ".join(_component(sheet, section) or "nothing" for section in sections)

@@ -8,7 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from sapwood._config.load import flattened, load, read_yaml
-from sapwood._config.others import llama_recipes, llm_foundry, mistral_finetune, torchtitan, torchtune
+from sapwood._config.others import (
+    axolotl,
+    llama_factory,
+    llama_recipes,
+    llm_foundry,
+    mistral_finetune,
+    torchtitan,
+    torchtune,
+    trl,
+)
 from sapwood._config.others.sheet import Sheet
 from sapwood._errors import Refused, first_line
 
@@ -19,6 +28,9 @@ _TRAINERS: dict[str, tuple[Callable[[Sheet], None], set[str]]] = {
     "torchtitan": (torchtitan.translate, {"model.flavor", "job.dump_folder", "training.seq_len"}),
     "mistral-finetune": (mistral_finetune.translate, {"model_id_or_path"}),
     "llm-foundry": (llm_foundry.translate, {"global_train_batch_size"}),
+    "axolotl": (axolotl.translate, {"base_model"}),
+    "LLaMA-Factory": (llama_factory.translate, {"stage", "finetuning_type", "cutoff_len"}),
+    "TRL": (trl.translate, {"model_name_or_path", "dataset_name"}),
     "llama-recipes": (llama_recipes.translate, {"model_name", "use_peft", "enable_fsdp", "batch_size_training"}),
 }
 

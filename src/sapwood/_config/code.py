@@ -57,6 +57,13 @@ def _from_file(file: Path) -> Any:
     return sys.modules[name]
 
 
+def accepted(function: Callable[..., Any], keywords: dict[str, Any]) -> dict[str, Any]:
+    """Those that it has a parameter for, or all if it takes any."""
+    parameters = inspect.signature(function).parameters
+    takes_any = any(one.kind == one.VAR_KEYWORD for one in parameters.values())
+    return {key: value for key, value in keywords.items() if takes_any or key in parameters}
+
+
 def called(function: Callable[..., Any], keywords: dict[str, Any], seconds: float | None = None) -> Any:
     """An async function runs in a thread with a loop of its own, since a notebook's thread already has one."""
     with _time_limit(seconds):

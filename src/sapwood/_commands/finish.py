@@ -1,0 +1,66 @@
+"""How `train` ends: which weights become the result, and what it returns."""
+
+import math
+from itertools import takewhile
+from shlex import quote
+
+from sapwood._checkpoint.format import Checkpoint
+from sapwood._checkpoint.run import Run, step_of
+from sapwood._commands.export import write_result
+from sapwood._commands.job import Job
+from sapwood._commands.lineage import with_kept_base
+from sapwood._commands.ranks import Result
+from sapwood._config.schema import Config
+from sapwood._console import count, say
+from sapwood._errors import SapwoodError
+from sapwood._training.evaluation import Best
+
+
+def _check_that_it_trained(config: Config, run: Run) -> None:
+    newest = run.checkpoints()[0]
+    if not Checkpoint(newest).manifest["updates"]:
+        raise SapwoodError("No step changed the weights, as each was skipped or wasn't finite. There is no result.")
+    taken = [entry for entry in run.metrics() if "loss" in entry and not config.skips(entry["step"])]
+    if bad := list(takewhile(lambda entry: entry.get("skipped") == "not finite", reversed(taken))):
+        steps = f"{bad[-1]['step']}-{bad[0]['step']}"
+        raise SapwoodError(
+            f"The loss or gradient wasn't finite in the last steps, {steps}, so the weights may have diverged before "
+            f"them. To take the result all the same, run the same command with skip_steps={steps}."
+        )
+
+
+def finish(asked: Config, job: Job, run: Run) -> None:
+    _check_that_it_trained(job.config, run)
+    patience, result = job.config.eval.patience, run.checkpoints()[0]
+    last, best = step_of(result), Best(**Checkpoint(result).manifest.get("best", {"on": ""}))
+    is_early, folder = last < run.record()["steps"], quote(str(run.folder))
+    if lost := is_early and best.evaluations_since >= (patience or math.inf):
+        say(f"Stopped early, after {count(best.evaluations_since, 'evaluation')} with no new best.")
+    elif is_early:
+        say(f"Stopped after step {last}, as a callback asked.")
+    if best.step and best.step != last and run.checkpoint(best.step).exists():
+        result = run.checkpoint(best.step) if patience else result
+        how = "The result is from that step" if patience else f"--step {best.step}, or --step best, takes it"
+        what = (
+            "loss was lowest"
+            if best.score is None
+            else f"{'reward' if job.config.grpo else job.config.eval.best_title} was highest"
+        )
+        say(f"The evaluation {what} at step {best.step}, {best.loss if best.score is None else best.score:.4f}. {how}.")
+    if (kept := with_kept_base(asked, run)).model != job.config.model:  # which is what an adapter is to name
+        job = Job.of_run(kept, run.record())
+    write_result(job, Checkpoint(result).weights, run, step_of(result))
+    stopped = {"lost_patience": patience if lost else None, "stopped_by_callback": is_early and not lost}
+    run.note(finished=True, result_step=step_of(result), **stopped)
+    command = f"predict {folder} --input FILE --to FILE" if job.files.base.labels else f"chat {folder}"
+    say(f"The result is in {run.folder}. Try it with: sapwood {command}")
+
+
+def result_of(run: Run) -> Result:
+    """Its figures are those of the weights that were kept."""
+    history, kept, checkpoints = run.metrics(), run.record()["result_step"], run.checkpoints()
+    entries = (entry for entry in history if entry["step"] <= kept)
+    latest = {key: value for entry in entries for key, value in entry.items() if key not in ("skipped", "rows")}
+    best = Checkpoint(checkpoints[0]).manifest.get("best", {}).get("step") if checkpoints else None
+    folders = {name: str(run.folder / name) if (run.folder / name).exists() else None for name in ("model", "adapter")}
+    return latest | {"output": str(run.folder), **folders, "best_step": best, "history": history}

@@ -1,0 +1,51 @@
+"""`sapwood sweep`: a run for each combination of some settings. Run again, it goes on."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from sapwood._commands.report import report, seen
+from sapwood._commands.train import train
+from sapwood._config.schema import Config
+from sapwood._console import say, warn
+from sapwood._errors import SapwoodError, Stopped, first_line
+from sapwood._hashing import digest
+from sapwood._report.ranking import ranking
+
+_LONGEST_NAME = 100
+
+
+def folder_name(point: Mapping[str, Any]) -> str:
+    """It depends on the run's own values alone, so a wider grid finds the runs that it has."""
+    spelled = "_".join(f"{key}-{value}" for key, value in sorted(point.items()))
+    name = re.sub(r"[^a-z0-9_.+-]+", "-", spelled.lower())[:_LONGEST_NAME]
+    return name if name == spelled else f"{name.strip('-')}-{digest(spelled)[:6]}"
+
+
+def sweep(runs: Sequence[tuple[Mapping[str, Any], Config]], output: Path) -> dict[str, Any]:
+    """A run that fails doesn't stop the others. They share a token store wherever their settings allow."""
+    finished, failed = dict[str, Mapping[str, Any]](), list[tuple[Mapping[str, Any], SapwoodError]]()
+    for number, (point, config) in enumerate(runs, 1):
+        say(f"Run {number} of {len(runs)}: {' '.join(f'{key}={value}' for key, value in point.items())}")
+        try:
+            finished[train(config)["output"]] = point
+        except Stopped:
+            raise
+        except SapwoodError as error:
+            warn(f"{config.output} failed: {error}")
+            failed.append((point, error))
+    if not finished:
+        raise failed[0][1]
+    ranked = ranking([seen(Path(folder), folder) for folder in finished])
+    for caution in ranked.cautions:
+        warn(caution)
+    table = [{"output": run.name, "settings": finished[run.name], ranked.key: value} for run, value in ranked.order]
+    page = report([Path(run.name) for run, _ in ranked.order], output / "report.html", answers=0)
+    return {
+        "best": table[0]["output"],
+        "ranked_by": ranked.key,
+        "runs": table,
+        "failed": [{"settings": point, "error": first_line(error)} for point, error in failed],
+        "report": str(page),
+    }

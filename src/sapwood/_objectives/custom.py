@@ -1,0 +1,95 @@
+"""The user's own loss, as a function of one example's target log-probs. The step's is their sum over the weights'."""
+
+import inspect
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sapwood._config.code import accepted, described, function_named
+from sapwood._config.scorers import title_of
+from sapwood._data.batches import Batch
+from sapwood._data.examples import Example
+from sapwood._data.originals import Rows
+from sapwood._errors import UsersCodeFailed
+from sapwood._forest import Array
+from sapwood._models.plain import PlainModel
+from sapwood._objectives.base import ForestScores, LogProbObjective
+
+
+class _Undivided(Example):
+    """The function needs all of its sequences at once, so they stand in one forest."""
+
+    def groups(self) -> list[list[tuple[Array, Array]]]:
+        return [self.sequences()]
+
+
+class CustomLoss(LogProbObjective):
+    """The weights are needed before the first forest runs, so the function is first called with made-up log-probs."""
+
+    def identity(self) -> dict[str, Any]:
+        return {"loss": title_of(self.config.loss or "")}
+
+    @cached_property
+    def _function(self) -> Callable[..., Any]:
+        return function_named(self.config.loss or "")
+
+    @cached_property
+    def _rows(self) -> Rows | None:
+        takes_columns = len(inspect.signature(self._function).parameters) > 1
+        return Rows([*self.data.whole, *self.data.evals.values()]) if takes_columns else None
+
+    def prepare(self, batch: Batch) -> Batch:
+        """Every rank calls the function on every example here, so all of them meet a failure together."""
+        counts = [len(example.sequences()) for example in batch.examples]
+        if max(counts) > 1:
+            batch = replace(batch, examples=[_Undivided(**vars(example)) for example in batch.examples])
+        weights = [self._call(torch.full([example.targets], -1.0), example)[1] for example in batch.examples]
+        shares = np.repeat(np.divide(weights, counts), counts)
+        return batch.with_extras(example=np.repeat(np.arange(len(counts)), counts), weight=shares)
+
+    def normalizer(self, batch: Batch) -> float:
+        return float(batch.extras["weight"].sum()) or 1.0
+
+    def sums(self, scores: ForestScores, batch: Batch) -> dict[str, Tensor]:
+        numbers, log_probs = np.unique(batch.extras["example"][scores.sequences]), scores.in_batch_order()
+        examples, total = [batch.examples[number] for number in numbers], log_probs[:0].sum()
+        pieces = log_probs.split([example.targets for example in examples]) if examples else ()
+        for number, example, own in zip(numbers, examples, pieces, strict=True):
+            try:
+                loss, weight = self._call(own, example)
+            except UsersCodeFailed as failure:  # on this rank alone, in the middle of a step, where none can save
+                raise ValueError(str(failure)) from None
+            if not math.isclose(weight, batch.extras["weight"][batch.extras["example"] == number].sum()):
+                raise ValueError(f"The weight that {self.config.loss} gives depends on the log-probs, and mustn't.")
+            total = total + loss
+        return {"loss": total}
+
+    def plain_losses(self, model: PlainModel, batch: Batch) -> Iterator[Tensor]:
+        weight = sum(self._call(-torch.ones(example.targets), example)[1] for example in batch.examples)
+        for example in batch.examples:
+            log_probs = torch.cat([model.log_probs(*sequence) for sequence in example.sequences()])
+            yield (self._call(log_probs, example)[0] + log_probs[:0].sum()) / (weight or 1)
+
+    def _call(self, log_probs: Tensor, example: Example) -> tuple[Tensor, float]:
+        row, where = self._rows.of(example) if self._rows else {}, f"{example.file}, line {example.line}"
+        named = {str(name).strip().casefold(): cell for name, cell in row.items()} | {"columns": row}
+        try:
+            found = self._function(log_probs, **accepted(self._function, named))
+        except Exception as error:
+            raise UsersCodeFailed(f"The loss {self.config.loss} failed on {where}: {described(error)}") from None
+        try:
+            loss, weight = found
+            if isinstance(loss, Tensor) and loss.numel() == 1 and 0 <= float(weight) < math.inf:
+                return loss.reshape(()).float(), float(weight)
+        except (TypeError, ValueError, RuntimeError):
+            pass
+        raise UsersCodeFailed(
+            f"The loss {self.config.loss} should give a tensor of one number and a weight of zero or more, such as "
+            f"(-log_probs.sum(), len(log_probs)), and on {where} it doesn't."
+        )

@@ -1,0 +1,170 @@
+"""Data, models and checkpoints in a real S3 server, and uploads to a stand-in for the hub."""
+
+import base64
+import json
+import os
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+import tiny
+
+import sapwood
+from sapwood._checkpoint.mirror import Mirror
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    if not shutil.which("weed"):
+        pytest.skip("needs SeaweedFS, which conda-forge has")
+    from s3 import Server
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in (server := Server(tmp_path_factory.mktemp("s3"))).environment.items():
+            patch.setenv(name, value)
+        server.start()
+        yield server
+        server.kill()
+
+
+def with_s3(test):
+    return pytest.mark.slow(pytest.mark.xdist_group("s3")(test))
+
+
+def losses(result):
+    return [(entry["step"], entry["loss"]) for entry in result["history"]]
+
+
+@with_s3
+def test_data_and_models_are_read_from_a_store_and_from_their_copy_when_it_is_down(server, job, tmp_path, capsys):
+    expected = sapwood.train(job, output=tmp_path / "local")
+    server.files.put(job["model"], "bucket/base", recursive=True)
+    server.files.put_file(job["data.train"], "bucket/rows/train.jsonl")
+    job |= {"model": "s3://bucket/base", "data.train": "s3://bucket/rows/train.jsonl"}
+    assert sapwood.plan(job)["fits"] and "model.safetensors" not in capsys.readouterr().err
+    assert losses(sapwood.train(job)) == losses(expected)
+    assert sapwood.export(job["output"], to="s3://bucket/result") == "s3://bucket/result"
+    assert (
+        server.files.cat_file("bucket/result/model.safetensors")
+        == Path(expected["model"], "model.safetensors").read_bytes()
+    )
+    server.files.pipe_file("bucket/rows/train.jsonl", json.dumps(tiny.chats(1)[0]).encode())
+    for source in "rows/train.jsonl", "rows", "rows/*.jsonl":
+        assert sapwood.data(job, f"data.train=s3://bucket/{source}")["examples"] == 1
+    with pytest.raises(sapwood.Refused, match="nothing at"):
+        sapwood.data(job, "data.train=s3://bucket/other.jsonl")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("sapwood._remote.SECONDS_TO_ANSWER", 0)
+        assert sapwood.data(job)["examples"] == 1 and "copy from last time" in capsys.readouterr().err
+
+
+@with_s3
+def test_a_server_killed_during_an_upload_stops_nothing_and_half_a_copy_is_never_resumed(
+    server, job, tmp_path, monkeypatch, capsys
+):
+    job |= {"steps": 6, "checkpoint.every": 2}
+    expected, put, sent = sapwood.train(job, output=tmp_path / "unbroken"), Mirror._put, threading.Semaphore(0)
+
+    def put_and_kill(mirror, file, name):
+        if is_fatal := name == "checkpoints/step-4/__0_0.distcp":
+            threading.Timer(0, server.kill).start()
+        try:
+            put(mirror, file, name)
+        finally:
+            if is_fatal or name == "checkpoints/step-2/manifest.json":
+                sent.release()
+
+    job["checkpoint.mirror"] = "s3://bucket/run"
+    with monkeypatch.context() as patch:
+        patch.setattr(Mirror, "_put", put_and_kill)
+        patch.setattr("sapwood._checkpoint.mirror._SECONDS_BETWEEN_TRIES", 600)
+        result = sapwood.train(
+            job, callbacks=lambda event, step: event == "save" and step < 6 and not sent.acquire(timeout=120)
+        )
+    assert losses(result) == losses(expected) and "lacks step-6" in capsys.readouterr().err
+    server.start()
+    assert server.files.exists("bucket/run/checkpoints/step-4/.metadata")
+
+    shutil.rmtree(job["output"])
+    assert losses(sapwood.train(job)) == losses(expected)
+    assert f"Resuming from {job['output']}/checkpoints/step-2." in capsys.readouterr().err
+    assert len({Path(one["model"], "model.safetensors").read_bytes() for one in (result, expected)}) == 1
+    assert server.files.exists("bucket/run/checkpoints/step-6/manifest.json")
+
+
+def test_an_empty_disk_resumes_from_the_newest_whole_copy_and_no_other_run_overwrites_it(job, tmp_path, capsys):
+    job |= {"checkpoint.mirror": str(mirror := tmp_path / "mirror"), "checkpoint.every": 1, "data.train": tiny.chats(9)}
+    expected = sapwood.train(job)
+    assert sorted(os.listdir(mirror / "checkpoints")) == ["step-2", "step-3"]
+    (damaged := mirror / "checkpoints/step-3/__0_0.distcp").write_bytes(damaged.read_bytes()[:-1])
+    shutil.rmtree(job["output"])
+    assert losses(sapwood.train(job)) == losses(expected)
+    assert "step 3 in" in capsys.readouterr().err
+    assert damaged.read_bytes() == Path(job["output"], "checkpoints/step-3/__0_0.distcp").read_bytes()
+
+    before = (mirror / "run.json").read_text()
+    sapwood.train(job["output"], "optimizer.lr=0.1", output=tmp_path / "other")
+    sapwood.train(tmp_path / "other", {"checkpoint.mirror": mirror})
+    assert "holds another run" in capsys.readouterr().err and (mirror / "run.json").read_text() == before
+
+
+def test_a_store_that_hangs_never_holds_up_training(job, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(Mirror, "_listing", lambda _: threading.Event().wait())
+    monkeypatch.setattr("sapwood._remote.SECONDS_TO_ANSWER", 0.1)
+    assert sapwood.train(job, {"checkpoint.mirror": tmp_path / "mirror", "checkpoint.every": 1})["step"] == 3
+    assert "lacks step-3 (no answer)" in capsys.readouterr().err
+
+
+class Hub(BaseHTTPRequestHandler):
+    def answer(self, body, status=200, **headers):
+        self.send_response(status)
+        for name, value in headers.items():
+            self.send_header(name.replace("_", "-"), value)
+        self.end_headers()
+        self.wfile.write(json.dumps(body).encode())
+
+    def do_GET(self):
+        if "whoami" in self.path:
+            return self.answer({"name": "tester"})
+        if not self.server.files:
+            return self.answer({}, 404, X_Error_Code="RepoNotFound")
+        self.answer(
+            {"id": "tester/trees", "private": True, "siblings": [{"rfilename": one} for one in self.server.files]}
+        )
+
+    def do_POST(self):
+        body, address = (
+            self.rfile.read(int(self.headers["Content-Length"])),
+            f"http://{self.headers['Host']}/tester/trees",
+        )
+        if self.path.endswith("/create"):
+            self.server.created = json.loads(body)
+        elif "/preupload/" in self.path:
+            return self.answer(
+                {"files": [one | {"uploadMode": "regular", "shouldIgnore": False} for one in json.loads(body)["files"]]}
+            )
+        elif "/commit/" in self.path:
+            files = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
+            self.server.files = {one["path"]: base64.b64decode(one["content"]) for one in files}
+        self.answer({"url": address, "commitUrl": f"{address}/commit/{'0' * 40}", "commitOid": "0" * 40})
+
+    def log_message(self, *_):
+        pass
+
+
+def test_an_export_to_the_hub_is_private_and_replaces_nothing(job, monkeypatch):
+    result = sapwood.train(job)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        hub.files = {}
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+        monkeypatch.setenv("HF_TOKEN", "hf_testing")
+        assert sapwood.export(result["output"], to="hf://tester/trees").endswith("/tester/trees")
+        with pytest.raises(sapwood.Refused, match="already holds"):
+            sapwood.export(result["output"], to="hf://trees")
+        hub.shutdown()
+    assert hub.created.get("private") or hub.created["visibility"] == "private"
+    assert hub.files == {file.name: file.read_bytes() for file in Path(result["model"]).iterdir()}
