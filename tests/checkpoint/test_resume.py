@@ -111,8 +111,9 @@ def test_changes_are_named_and_refused_but_speed_settings_and_moves_are_not(job,
         ({"data.train_on": "last"}, "training data"),
         ({"model": models("mistral")}, "base model"),
     ]:
-        with pytest.raises(sapwood.Refused, match=f"(?s){named}.*resume_from=.*step-4"):
+        with pytest.raises(sapwood.Refused, match=f"(?s){named}.*To start afresh") as refusal:
             sapwood.train(job, change)
+        assert ("checkpoints/step-4" in str(refusal.value)) == (named not in ("lora.rank", "base model"))
     assert snapshot(job["output"]) == before
     moved = {
         "model": shutil.copytree(job["model"], tmp_path / "m"),

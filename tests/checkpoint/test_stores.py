@@ -40,7 +40,7 @@ def losses(result):
 @with_s3
 def test_data_and_models_are_read_from_a_store_and_from_their_copy_when_it_is_down(server, job, tmp_path, capsys):
     expected = sapwood.train(job, output=tmp_path / "local")
-    server.files.put(job["model"], "bucket/base", recursive=True)
+    server.files.put(job["model"], "bucket/base", recursive=True, batch_size=1)
     server.files.put_file(job["data.train"], "bucket/rows/train.jsonl")
     job |= {"model": "s3://bucket/base", "data.train": "s3://bucket/rows/train.jsonl"}
     assert sapwood.plan(job)["fits"] and "model.safetensors" not in capsys.readouterr().err
@@ -73,13 +73,14 @@ def test_a_server_killed_during_an_upload_stops_nothing_and_half_a_copy_is_never
         try:
             put(mirror, file, name)
         finally:
-            if is_fatal or name == "checkpoints/step-2/manifest.json":
+            if is_fatal:
                 sent.release()
+        if name == "checkpoints/step-2/manifest.json":
+            sent.release()
 
     job["checkpoint.mirror"] = "s3://bucket/run"
     with monkeypatch.context() as patch:
         patch.setattr(Mirror, "_put", put_and_kill)
-        patch.setattr("sapwood._checkpoint.mirror._SECONDS_BETWEEN_TRIES", 600)
         result = sapwood.train(
             job, callbacks=lambda event, step: event == "save" and step < 6 and not sent.acquire(timeout=120)
         )

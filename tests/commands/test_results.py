@@ -32,7 +32,7 @@ def test_patience_ends_a_run_on_its_best_step_and_more_patience_goes_on(overfitt
     for patience in 2, 4:
         result = sapwood.train(overfitting, {"eval.patience": patience})
         run = result["output"]
-        assert result["step"] == best_step(run) + 4 * patience < 100
+        assert result["history"][-1]["step"] == best_step(run) + 4 * patience < 100
         lowest = min(entry["eval_loss"] for entry in tiny.metrics(run, "eval_loss"))
         assert sapwood.eval(run, "eval.max_new_tokens=1")["loss"] == pytest.approx(lowest, rel=1e-5)
         assert sapwood.train(run) == result

@@ -52,14 +52,14 @@ def test_one_of_several_sheets_has_to_be_named(job, tmp_path):
         answers(job, file)
 
 
-def test_a_merged_label_stands_in_each_of_its_rows_and_an_error_is_never_trained(job, tmp_path):
-    book = openpyxl.load_workbook(file := save(tmp_path / "trees.xlsx", Trees=CELLS[:4]))
+def test_merged_cells_errors_and_totals_are_seen(job, tmp_path):
+    book = openpyxl.load_workbook(file := save(tmp_path / "trees.xlsx", Trees=[*CELLS[:4], ["Total", 10]]))
     book.active.merge_cells("B2:B3")
     book.active["B4"] = "#N/A"
     book.save(file)
-    with pytest.raises(sapwood.Refused, match="line 4"):
+    with pytest.raises(sapwood.Refused, match=r"totals\s+line 5"):
         answers(job, file)
-    assert answers(job, file, "data.bad_rows=skip") == {2: "3", 3: "3"}
+    assert answers(job, file, "data.bad_rows=skip") == {2: "3", 3: "3", 4: "#N/A"}
 
 
 def test_a_folder_with_other_data_leaves_its_workbooks_out(job, tmp_path):

@@ -65,7 +65,7 @@ def test_the_page_stands_alone_and_fits(runs, visit, tmp_path, width):
     page, events = visit(sapwood.report(*runs, to=tmp_path / "page.html"), width)
     assert events == []
     assert page.evaluate("document.documentElement.scrollWidth") <= width
-    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 6
+    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 5
 
 
 @pytest.mark.slow
@@ -138,6 +138,6 @@ def test_findings_are_right_when_few_steps_are_logged():
 
 def test_both_losses_share_a_chart_and_prompts_are_messages(job):
     page = sapwood.report(sapwood.train(job, "data.eval=0.3", "eval.max_new_tokens=2")["output"]).read_text()
-    (chart,) = re.findall(r'alt="Loss[^"]*" src="data:image/svg\+xml;base64,([^"]*)', page)
+    (chart,) = re.findall(r'alt="Training loss[^"]*" src="data:image/svg\+xml;base64,([^"]*)', page)
     assert b"stroke-dasharray" in base64.b64decode(chart) and 'alt="Evaluation loss"' not in page
     assert "<dt>User</dt>" in page and "im_start|&gt;user" not in page

@@ -18,7 +18,7 @@ class Server:
             held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in _PORTS]
             ports = {name: one.getsockname()[1] for name, one in zip(_PORTS, held, strict=True)}
         self._folder, self._options = folder, [f"-{name}={port}" for name, port in ports.items()]
-        self.environment = KEYS | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{ports['s3.port']}", "AWS_MAX_ATTEMPTS": "1"}
+        self.environment = KEYS | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{ports['s3.port']}", "AWS_MAX_ATTEMPTS": "2"}
         self.environment |= {
             "AWS_EC2_METADATA_DISABLED": "true",
             "AWS_DEFAULT_REGION": "us-east-1",

@@ -32,7 +32,8 @@ class Mirror:
     def __init__(self, url: str, run: Run, keep_every: int | None) -> None:
         self._url, self._run, self._keep_every = url, run, keep_every
         self._store, self._root = _remote.open_store(url)
-        if "file" in self._store.protocol and Path(self._root).resolve() == run.folder.resolve():
+        self._is_a_folder = "file" in self._store.protocol  # such as a mounted disk
+        if self._is_a_folder and Path(self._root).resolve() == run.folder.resolve():
             raise Refused("checkpoint.mirror is the run's own folder. Name another place, such as s3://bucket/run")
         self._thread, self._ending = Thread(target=self._follow, daemon=True), Event()
         self._sent, self._pruned_to = set[int](), set[int]()
@@ -126,7 +127,7 @@ class Mirror:
         held = checkpoint.with_name(".mirror.partial")
         shutil.rmtree(held, ignore_errors=True)
         try:
-            files = sorted(checkpoint.iterdir(), key=lambda file: file.name == MANIFEST)
+            files = sorted(checkpoint.iterdir(), key=lambda file: (file.name == MANIFEST, file.name))
             own = list(filter(_IN_A_CHECKPOINT.fullmatch, (str(file.relative_to(folder)) for file in files)))
             for name in own:
                 _files.link_or_copy(folder / name, held / name)
@@ -155,7 +156,7 @@ class Mirror:
         from fsspec.callbacks import Callback
 
         place = f"{self._root}/{name}"
-        if "file" in self._store.protocol:  # a mounted folder, where a file doesn't appear whole by itself
+        if self._is_a_folder:  # where a file doesn't appear whole by itself
             Path(place).parent.mkdir(parents=True, exist_ok=True)
             with _files.drafting_file(Path(place)) as draft:
                 self._store.put_file(str(file), str(draft), callback=Callback(hooks={"": self._note_progress}))
@@ -171,6 +172,9 @@ class Mirror:
         for name in sorted(names, key=lambda name: not name.endswith(MANIFEST)):
             with suppress(FileNotFoundError):
                 self._store.rm_file(f"{self._root}/{name}")
+        for step in steps if self._is_a_folder else ():
+            with suppress(OSError):
+                Path(self._root, "checkpoints", f"step-{step}").rmdir()
 
     def _listing(self) -> dict[str, int]:
         """Sizes, by name within the mirror."""

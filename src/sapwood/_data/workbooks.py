@@ -1,16 +1,22 @@
 """The rows of a sheet in an Excel or OpenDocument workbook, as text."""
 
 import datetime
+import re
+import zipfile
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 from sapwood._console import say
 from sapwood._data.containers import LINES_ABOVE_HEADER, IsHeader, Row, check_header, table_row
+from sapwood._data.records import BadRow
 from sapwood._errors import Refused, first_line
 
 SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
 _MOST_BYTES = 2**27  # a sheet is read whole
+_TOTALS = re.compile(r"(?i)(grand |sub)?(totals?|sum):?[-+\d\s.,%]*")
 
 Grid = list[list[str]]
 
@@ -23,9 +29,12 @@ def read(path: Path, sheet: str | None, is_header: IsHeader, advance: Callable[[
         return
     above = _header_row(grid, is_header)
     names = check_header(path, above + 1, grid[above])
+    last = max(number for number, cells in enumerate(grid, 1) if any(map(str.strip, cells)))
     for number, cells in enumerate(grid[above + 1 :], above + 2):
         advance(size * number // len(grid))
-        if row := table_row(grid[above], names, cells):
+        if number == last and _TOTALS.fullmatch(" ".join(cells).strip()):
+            yield number, BadRow("the last row looks like a row of totals")
+        elif row := table_row(grid[above], names, cells):
             yield number, row
 
 
@@ -41,7 +50,9 @@ def _sheets(path: Path, asked: str | None) -> dict[str, Grid]:
                 every = [one.name for one in sheets]
                 raise Refused(f'{path} has no sheet "{asked}"; it has {", ".join(every)}.')
             grids = {name: _grid(book.get_sheet_by_name(name)) for name in names}
-    except (CalamineError, OSError) as error:
+        if path.suffix.lower() in (".xlsx", ".xlsm"):
+            _fill_in_errors(path, grids)
+    except (CalamineError, OSError, zipfile.BadZipFile, ElementTree.ParseError, KeyError) as error:
         raise Refused(f"Can't read {path}: {first_line(error)}") from None
     return {name: grid for name, grid in grids.items() if any(cell.strip() for row in grid for cell in row)}
 
@@ -57,6 +68,24 @@ def _grid(sheet: Any) -> Grid:
         for row in grid[top + 1 : bottom + 1]:
             row[column : column + 1] = grid[top][column : column + 1]
     return grid
+
+
+def _fill_in_errors(path: Path, grids: dict[str, Grid]) -> None:
+    """calamine gives a cell such as #N/A as an empty one."""
+    with zipfile.ZipFile(path) as book:
+        links = {
+            one.get("Id"): one.get("Target", "") for one in ElementTree.XML(book.read("xl/_rels/workbook.xml.rels"))
+        }
+        for sheet in ElementTree.XML(book.read("xl/workbook.xml")).iterfind(".//{*}sheet"):
+            target = next(links[value] for key, value in sheet.items() if key.endswith("}id"))
+            grid = grids.get(sheet.get("name", ""))
+            if not grid or b't="e"' not in (xml := book.read(target[1:] if target[0] == "/" else f"xl/{target}")):
+                continue
+            for cell in ElementTree.XML(xml).iterfind(".//{*}c[@t='e'][@r]"):
+                letters, row = re.findall(r"[A-Z]+|\d+", cell.get("r", ""))
+                column = sum(26**place * (ord(letter) - 64) for place, letter in enumerate(reversed(letters)))
+                with suppress(IndexError):
+                    grid[int(row) - 1][column - 1] = cell.findtext("{*}v") or "#N/A"
 
 
 def _as_text(cell: Any) -> str:

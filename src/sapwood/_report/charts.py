@@ -17,7 +17,7 @@ from sapwood._report.seen import Seen
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a5195", "#666666")
 _TITLES = {
-    "loss": "Loss; the evaluation's is dashed",
+    "loss": "Training loss; any evaluation's is dashed",
     "accuracy": "Accuracy",
     "reward": "Reward",
     "flat_groups": "Share of groups with equal rewards",
