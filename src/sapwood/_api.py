@@ -73,7 +73,8 @@ def sweep(
         output = Path(first.output or "").expanduser()
         if run_folder([output]):
             raise Refused(f"{output} is a run, and a sweep makes its runs within output. Choose another.")
-        sources = first.model_dump(mode="json", exclude_unset=True, include={"data": {"train", "eval"}})  # as saved
+        saved = first.data.model_dump(mode="json", include={"train", "eval"})  # an iterator gives its rows only once
+        sources = {f"data.{key}": configs.briefly(value) for key, value in saved.items()}
         runs = {}
         for point in points:
             name, mirror = folder_name(point), first.checkpoint.mirror

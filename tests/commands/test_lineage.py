@@ -95,24 +95,21 @@ def test_what_a_run_was_built_on_stays_when_that_is_extended_or_gone(job, tmp_pa
     assert sapwood.train(job, later, model=first, steps=4)["step"] == 4
 
 
-@pytest.mark.parametrize("is_finished", [True, False])
-def test_the_hints_for_new_data_can_be_pasted(job, tmp_path, monkeypatch, is_finished):
+@pytest.mark.parametrize(("steps", "first_steps"), [(2, [1, 1]), (4, [1, 4, 1])])
+def test_the_hints_for_new_data_can_be_pasted(job, tmp_path, steps, first_steps):
     from sapwood._cli.app import app
 
     run = sapwood.train(job, {"schedule.warmup": 1, "lora.rank": 2}, output=tmp_path / "my run")["output"]
-    if not is_finished:
-        record = json.loads(Path(run, "run.json").read_text())
-        Path(run, "run.json").write_text(json.dumps(record | {"finished": False}))
     new = tiny.write_jsonl(tmp_path / "new rows.jsonl", tiny.chats(16, seed=5))
     with pytest.raises(sapwood.Refused) as refusal:
-        sapwood.train(run, {"data.train": new, "data.system": "it's: {tall}", "steps": 4})
+        sapwood.train(run, {"data.train": new, "data.system": "it's: {tall}", "steps": steps})
     commands, starts = re.findall(r"(?m)^  sapwood (.*)", str(refusal.value)), []
     for command in commands:
         app(shlex.split(command), standalone_mode=False)
         starts.append(tiny.metrics(f"{run}-2")[0])
         assert "it''s: {tall}" in Path(f"{run}-2/config.yaml").read_text()
         shutil.rmtree(f"{run}-2")
-    assert [one["step"] for one in starts] == ([1, 1] if is_finished else [1, 4, 1])
+    assert [one["step"] for one in starts] == first_steps
     assert starts[0]["lr"] == job["optimizer.lr"] and starts[0]["loss"] < starts[-1]["loss"]
 
 

@@ -160,9 +160,12 @@ def test_a_sweep_ranks_its_runs_shares_their_tokens_and_goes_on(job, tmp_path, c
 
 
 def test_the_sweep_command_warns_of_runs_that_were_scored_on_different_rows(job):
-    done = tiny.run("sweep", job, "--over", "data.eval=[0.2,0.5]", "seed=[3]")
+    done = tiny.run("sweep", job, "--over", "data.eval=[0.2,0.5]", "data.train.limit=[20]")
     assert done.returncode == 0 and "scored on different rows" in done.stderr, done.stderr
-    assert "data.eval=0.5 seed=3" in done.stdout and "different rows" in Path(job["output"], "report.html").read_text()
+    assert (
+        "data.eval=0.5 data.train.limit=20" in done.stdout
+        and "different rows" in Path(job["output"], "report.html").read_text()
+    )
 
 
 def test_each_run_in_a_process_has_its_own_memory_peak(job, tmp_path):

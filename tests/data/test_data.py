@@ -90,7 +90,7 @@ def test_the_same_rows_give_the_same_text_however_they_were_saved(read, name):
         ("a.csv", "prompt,response,Prompt\na,b,c\n", "two columns"),
         ("a.csv", "text,category\nhi,greeting\n", "text, category; say which, with data.prompt=COLUMN"),
         ("a.csv", "prompt,response\n", "no examples"),
-        ("a.xlsx", b"PK", "Save it as"),
+        ("a.docx", b"PK", "Save it as"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-20], "Can't read"),
         ("a.parquet", b"junk", "Can't read"),
         ("a.json", json.dumps(ROWS, indent=1)[:-1], "never ends"),

@@ -1,6 +1,7 @@
 """A row's own content decides which side of `data.eval=0.25` it is on, and `eval` says when it scores trained rows."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -69,4 +70,9 @@ def test_an_old_run_whose_tokens_have_been_corrected_evaluates_exports_and_says_
         sapwood.train(run, steps=5)
     assert sapwood.eval(run)["examples"] == 6
     assert (sapwood.export(run, to=tmp_path / "exported") / "model.safetensors").exists()
-    assert sapwood.train(run, str(refusal.value).split()[-1], steps=5, output=tmp_path / "branch")["step"] == 5
+    assert (
+        sapwood.train(run, re.findall(r"resume_from=\S+", str(refusal.value))[0], steps=5, output=tmp_path / "branch")[
+            "step"
+        ]
+        == 5
+    )

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sapwood import _files
-from sapwood._checkpoint.run import Run
+from sapwood._checkpoint.run import Run, step_of
 from sapwood._config import given_rows
 from sapwood._config.earlier_runs import is_same_place, run_of
 from sapwood._config.load import load, overrides_between
@@ -60,8 +60,8 @@ def with_rows_kept(config: Config, run: Run) -> Config:
     return with_sources_at(config, place_for)
 
 
-def refuse_changes(config: Config, run: Run, changed: list[str], has_same_base: bool = True) -> None:
-    """With whole commands that do what may have been meant."""
+def refuse_changes(config: Config, run: Run, changed: list[str], steps: int, has_same_base: bool = True) -> None:
+    """With whole commands that do what may have been meant. `steps` is the length that is now asked for."""
     if not changed:
         return
     stored = load([run.folder])
@@ -77,6 +77,6 @@ def refuse_changes(config: Config, run: Run, changed: list[str], has_same_base: 
     same_weights = has_same_base and (stored.lora, stored.new_tokens) == (config.lora, config.new_tokens)
     if has_same_base and ((run.folder / "model").exists() or (same_weights and (run.folder / "adapter").exists())):
         lines += ["To go on from its result, with a fresh schedule:", f"  {command(f'model={run.folder}')}"]
-    if same_weights and not run.record()["finished"] and (kept := run.checkpoints()):
+    if same_weights and (kept := run.checkpoints()) and step_of(kept[0]) < steps:
         lines += ["To go on from its checkpoint, on the same schedule:", f"  {command(f'resume_from={kept[0]}')}"]
     raise Refused("\n".join([*lines, "To start afresh:", f"  {command()}"]))

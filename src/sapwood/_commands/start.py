@@ -45,11 +45,12 @@ def find_start(
             changed.append(
                 "(an earlier release made the run, and this one reads some files and templates more exactly)"
             )
-        refuse_changes(asked, run, changed, record["identity"]["base"] == identity["base"])
+        refuse_changes(asked, run, changed, whole.total, record["identity"]["base"] == identity["base"])
         if is_complete(job, record) and _has_result(job, run):
             return None
         if whole.total < record["unbroken_steps"]:
-            refuse_changes(asked, run, [f"its length (was {record['unbroken_steps']} steps, is {whole.total})"])
+            shorter = f"its length (was {record['unbroken_steps']} steps, is {whole.total})"
+            refuse_changes(asked, run, [shorter], whole.total)
         checkpoint = resume.newest_whole(own, world)
         saved = checkpoint.manifest
         return Start(job.batches(saved["step"], saved["position"]), saved["warmup"], identity, checkpoint, is_own=True)

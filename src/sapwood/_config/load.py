@@ -101,7 +101,7 @@ def overrides_between(before: Config, after: Config) -> list[str]:
             for name in old | new:
                 yield from differences(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
         elif old != new:
-            value = _briefly(new) if path in _SOURCES else new
+            value = briefly(new) if path in _SOURCES else new
             is_bare = isinstance(value, str) and parse(key, value) == value
             yield f"{key}={value if is_bare else json.dumps(value, ensure_ascii=False)}"
 
@@ -109,9 +109,10 @@ def overrides_between(before: Config, after: Config) -> list[str]:
     return list(differences(trees[0], trees[1], ""))
 
 
-def _briefly(sources: Any) -> Any:
+def briefly(sources: Any) -> Any:
+    """From the form in which they are stored to the one in which they are typed."""
     if isinstance(sources, dict):
-        named = {name: _briefly(group) for name, group in sources.items()}
+        named = {name: briefly(group) for name, group in sources.items()}
         return named["eval"] if list(named) == ["eval"] else named
     if not isinstance(sources, list):
         return sources
