@@ -99,9 +99,8 @@ def test_it_starts_from_an_earlier_run_and_can_name_another_reference(job, chats
     job |= {"model": first["output"], "lora.rank": 2, "steps": 1, "dpo.beta": 0.5}
     own = sapwood.train(job)
     assert own["reward_margin"] == pytest.approx(0, abs=1e-4)
-    assert (
-        json.loads(Path(own["adapter"], "adapter_config.json").read_text())["base_model_name_or_path"] == first["model"]
-    )
+    base = json.loads(Path(own["adapter"], "adapter_config.json").read_text())["base_model_name_or_path"]
+    assert Path(base, "model.safetensors").samefile(Path(first["model"], "model.safetensors"))
 
     original = load([first["output"]]).model
     named = sapwood.train(job, {"dpo.reference": original}, output=tmp_path / "named")

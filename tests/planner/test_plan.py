@@ -101,7 +101,7 @@ def test_the_plan_counts_the_tensors_that_a_step_makes_and_the_bytes_that_it_sen
     """Sizes of tensors, which no machine changes. `make bench-memory` has every row."""
     found = memory.measure(*memory.CASES[row])
     assert found.planned_memory == pytest.approx(found.memory, rel=0.1)
-    assert found.planned_traffic == pytest.approx(found.traffic, rel=1e-3 if row == 15 else 0)
+    assert found.planned_traffic == found.traffic
 
 
 def test_cpu_ranks_take_larger_forests_if_each_forest_gathers_the_weights(job):

@@ -31,15 +31,17 @@ def data(config: Config, show: int) -> dict[str, Any]:
 
 def _labels(job: Job) -> dict[str, Any] | None:
     """If the answers are labels, of the first rows of each source."""
+    if any(own.totals.pairs or own.totals.labelled for own in job.data.whole):
+        return None
     task, ending, rows = job.data.task, Ending.of(job.files.base, job.files.template), list[Labelled]()
     groups = (own.in_order(_READ_TOGETHER, _MOST_LABELLED, spread=False) for _, own in job.data.train)
     for example in (example for group in groups for examples in group for example in examples):
         if task.kind == "classify":
             *prompt, number = example.sequences()[0][0].tolist()
             label = task.labels[number]
-        elif task.kind == "replies" and not example.is_pair and (turn := example.last_reply()):
+        elif task.kind == "replies" and (turn := example.last_reply()):
             prompt, label = turn[0], ending.answer(turn[1])
-            if not could_be_a_label(label) or example.is_desirable is not None:
+            if not could_be_a_label(label):
                 return None
         else:
             return None

@@ -37,6 +37,9 @@ def main(folder: Path) -> None:
         outcome = {"error": type(error).__name__, "arguments": error.args}
     if os.environ["RANK"] == "0":
         _files.write_json(folder / "outcome.json", outcome)
+    else:  # gloo's threads now and then abort a process as Python winds down, which would end the first rank too
+        sys.stdout.flush()
+        os._exit(0)
 
 
 if __name__ == "__main__":

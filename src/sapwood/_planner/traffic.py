@@ -61,7 +61,7 @@ class Traffic:
             self._add(*over, weights.reduced * FP32, count if keeps else self._forests * count)
             self._add("replicas", layout.replicas, weights.reduced * FP32 / over[1], 2 * count)
 
-        unit(share.embedding, 1, staying=not share.embedding.trained)
+        unit(share.embedding, 1, staying=0)  # FSDP prefetches it for the backward pass even if it is frozen
         unit(share.root, 1, staying=1)
         for kind, count in share.counts.items():
             unit(share.kinds[kind].dense, count, staying := share.blocks.last.count(kind))

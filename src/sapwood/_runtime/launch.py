@@ -48,7 +48,8 @@ def launch(module: str, request: dict[str, Any], ranks: int, restarts: int) -> A
         try:
             running.result()
         except ChildFailedError as error:
-            raise _explain(folder, ranks, {rank: f.exitcode for rank, f in error.failures.items()}) from None
+            if not (folder / OUTCOME).exists():  # or else the work was done, and a rank failed only in leaving
+                raise _explain(folder, ranks, {rank: f.exitcode for rank, f in error.failures.items()}) from None
         outcome = _files.read_json(folder / OUTCOME)
     if "error" in outcome:
         raise getattr(_errors, outcome["error"])(*outcome["arguments"])
