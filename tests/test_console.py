@@ -10,4 +10,4 @@ def test_the_time_left_leaves_out_a_slow_first_step(monkeypatch, capsys):
         for step, seconds in (11, 20), (12, 2), (13, 4), (14, 3):
             now += seconds
             update(step)
-    assert capsys.readouterr().err.splitlines() == ["60 s left", "4 s left", "3 s left", "0 s left"]
+    assert capsys.readouterr().err.splitlines() == ["", "4 s left", "3 s left", "0 s left"]

@@ -85,7 +85,7 @@ def plant_in_attention(monkeypatch):
     """The window is one too long."""
     prepare = attention.prepare
     monkeypatch.setattr(
-        attention, "prepare", lambda name, f, q, w, d: prepare(name, f, q, w and w + (name != "tiled"), d)
+        attention, "prepare", lambda name, f, q, w, *rest: prepare(name, f, q, w and w + (name != "tiled"), *rest)
     )
 
 

@@ -74,8 +74,6 @@ def _train(config: Config, world: World, hardware: Hardware, layout: ParallelDim
         record = world.run_on_rank0(run.record)
         forget_earlier_runs(world.device)
         job = world.rank0_first(lambda: Job.of_run(with_kept_base(config, run), record, trains=True))
-        if not config.resume_from and not record.get("saved"):
-            say(f"Starting from {starting_point(config, record)}.")
         callbacks = world.rank0_first(lambda: _callbacks(config, run, world))
         world.rank0_first(job.batches)
         scoring = world.rank0_first(lambda: _scoring(job))
@@ -250,6 +248,8 @@ def _begin(asked: Config, job: Job, run: Run, plan: dict[str, Any], start: Start
     _files.write_text(run.folder / RUN_CONFIG, dump(anchored(as_run)))
     keep_base(asked, job.files.base, run)
     run.rewind(batches.done if start.is_own else 0)
+    if not start.checkpoint:
+        say(f"Starting from {starting_point(asked, run.record())}.")
     summary.warn_of_repeats(counts, 0 if config.steps else config.epochs)
     for note in idle_settings(job, batches.total):
         warn(note)

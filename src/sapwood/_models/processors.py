@@ -34,7 +34,7 @@ def changed_files(base: PretrainedModel, changes: dict[str, Any]) -> dict[str, A
 
 
 def load_processor(base: PretrainedModel, tokenizer: Any, changes: dict[str, Any]) -> Any:
-    from transformers import AutoImageProcessor
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor  # which here needs no torchvision
 
     family = _class_for(base)
     arguments = inspect.signature(family.__init__).parameters

@@ -41,6 +41,11 @@ def fake_ranks(ranks):
         with mock.patch.object(expert, "rows_by_rank", lambda *both: rows_by_rank(*both) and [counts, counts]):
             return run_experts(self, experts, rows, *rest)
 
+    def gathered(_, value, saving=False):
+        """A pipeline's first stage asks the last for the names of the metrics."""
+        asks_for_names = sys._getframe(1).f_code.co_name == "_losses"
+        return [["loss"] if asks_for_names else value] * ranks
+
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     try:
         with (
@@ -48,9 +53,7 @@ def fake_ranks(ranks):
             mock.patch.object(dist, "new_group", lambda **_: new_group(backend="fake")),
             mock.patch.object(dist, "batch_isend_irecv", lambda _: []),
             mock.patch.object(expert.DividedExperts, "run", evenly),
-            mock.patch.multiple(
-                World, adopt=lambda *_: None, all_gather_object=lambda _, value, saving=False: [value] * ranks
-            ),
+            mock.patch.multiple(World, adopt=lambda *_: None, all_gather_object=gathered),
             mock.patch.object(Run, "prove_saving"),
             mock.patch.object(Checkpointer, "save", side_effect=Enough("")),
             suppress(Enough),
