@@ -3,9 +3,12 @@
 import difflib
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from sapwood._data.prepare import Datasets
+
+_MOST_ROWS, _READ_TOGETHER = 200_000, 1024
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|REF!|VALUE!|DIV/0!|NAME\?|NUM!|NULL!|SPILL!)")
 _MOST_COMPARED, _MOST_CONFLICTS = 512, 20
 _ALIKE, _RARER = 0.82, 4
@@ -18,6 +21,23 @@ class Labelled(NamedTuple):
     line: int
     prompt: int  # a hash of its tokens
     label: str
+
+
+def labelled_rows(data: Datasets, text_of: Callable[[list[int]], str], fits: Callable[[str], bool]) -> list[Labelled]:
+    """The first of each source; none, once one has no answer that `fits` a label."""
+    task, rows = data.task, list[Labelled]()
+    groups = (own.in_order(_READ_TOGETHER, _MOST_ROWS, spread=False) for _, own in data.train)
+    for example in (example for group in groups for examples in group for example in examples):
+        has_one_answer = task.kind == "replies" and not example.is_pair and example.is_desirable is None
+        if task.kind == "classify":
+            *prompt, number = example.sequences()[0][0].tolist()
+            label = task.labels[number]
+        elif has_one_answer and (turn := example.last_reply()) and fits(label := text_of(turn[1])):
+            prompt = turn[0]
+        else:
+            return []
+        rows.append(Labelled(example.file, example.line, hash(tuple(prompt)), label))
+    return rows
 
 
 def label_summary(rows: Sequence[Labelled]) -> dict[str, Any]:
