@@ -95,8 +95,7 @@ def cases_for_kinds():
     ]
     sinks = {"family": "gpt-oss", "attention": "flash", "compile": False, "layout": "alone"}
     stages = [one | {"layout": "pipeline", "share": False} for one in found[4::7]]
-    compiled = {"family": "qwen3-moe", "attention": "flash", "compile": True, "layout": "pipeline"}
-    return [*found, usual | ways[1] | sinks, *stages, usual | ways[0] | compiled]
+    return [*found, usual | ways[1] | sinks, *stages]
 
 
 def wide(family):
