@@ -22,7 +22,7 @@ def is_url(name: str) -> bool:
     return bool(re.match(r"[a-z][a-z0-9+]+://", name))
 
 
-def open_store(url: str) -> tuple[Any, str]:
+def file_system_of(url: str) -> tuple[Any, str]:
     """fsspec's file system, and the path in it. It opens no connection yet."""
     from fsspec.core import url_to_fs
 
@@ -55,7 +55,7 @@ def fetched(url: str, cache: Path, patterns: list[str] | None = None) -> Path:
     """The same file, folder or glob in the cache. With `patterns`, only those of a folder's files are brought."""
     from filelock import FileLock
 
-    store, path = open_store(url)
+    store, path = file_system_of(url)
     top = PurePosixPath(re.split(r"[*?\[]", path)[0] + "_").parent
     folder = cache / "remote" / digest(url)
     local, ledger = folder / PurePosixPath(path).relative_to(top), folder.with_suffix(".json")

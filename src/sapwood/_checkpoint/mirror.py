@@ -31,7 +31,7 @@ class Mirror:
 
     def __init__(self, url: str, run: Run, keep_every: int | None) -> None:
         self._url, self._run, self._keep_every = url, run, keep_every
-        self._store, self._root = _remote.open_store(url)
+        self._store, self._root = _remote.file_system_of(url)
         self._is_a_folder = "file" in self._store.protocol  # such as a mounted disk
         if self._is_a_folder and Path(self._root).resolve() == run.folder.resolve():
             raise Refused("checkpoint.mirror is the run's own folder. Name another place, such as s3://bucket/run")

@@ -53,7 +53,7 @@ def evaluate(config: Config, run: Path | None, predictions: Path | None, step: S
         found = _evaluate(config, run, result, predictions)
     if run and config.model == (as_run := load([run])).model and (record := Run(run).record()):
         scores = {key: found[key] for key in (*_KEPT, *found["metrics"]) if found.get(key) is not None}
-        changes = [one for one in overrides_between(as_run, anchored(config)) if not one.startswith("output=")]
+        changes = overrides_between(as_run, anchored(config))
         entry = {"step": step_named(step, Run(run)) or record.get("result_step"), "settings": changes}
         try:
             Run(run).log_evaluation(entry | scores)

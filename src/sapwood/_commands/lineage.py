@@ -65,7 +65,7 @@ def refuse_changes(config: Config, run: Run, changed: list[str], steps: int, has
     if not changed:
         return
     stored = load([run.folder])
-    given = [one for one in overrides_between(stored, anchored(config)) if not one.startswith("output=")]
+    given = overrides_between(stored, anchored(config))
     folder = run.folder if run.folder.name not in ("", "..") else run.folder.resolve()
     output = next(one for number in count(2) if not (one := Path(f"{folder}-{number}")).exists())
 

@@ -93,7 +93,7 @@ def refuse_a_runs_own_code(
 
 
 def overrides_between(before: Config, after: Config) -> list[str]:
-    """As they would be typed."""
+    """As they would be typed, and without `output`."""
 
     def differences(old: Any, new: Any, key: str) -> Iterator[str]:
         path = tuple(key.split("."))
@@ -105,7 +105,7 @@ def overrides_between(before: Config, after: Config) -> list[str]:
             is_bare = isinstance(value, str) and parse(key, value) == value
             yield f"{key}={value if is_bare else json.dumps(value, ensure_ascii=False)}"
 
-    trees = [one.model_dump(mode="json", by_alias=True) for one in (before, after)]
+    trees = [one.model_dump(mode="json", by_alias=True, exclude={"output"}) for one in (before, after)]
     return list(differences(trees[0], trees[1], ""))
 
 

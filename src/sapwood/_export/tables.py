@@ -1,6 +1,5 @@
 """Writes rows as JSONL, CSV or Parquet, in memory that doesn't grow with their number."""
 
-import base64
 import csv
 import json
 import re
@@ -9,6 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from sapwood._config.given_rows import as_json
 from sapwood._data.records import as_text
 
 Row = dict[str, Any]
@@ -37,7 +37,7 @@ def _text(value: Any) -> str:
 
 def _as_json(value: Any) -> str:
     """Bytes, such as an image's, become a data URL."""
-    return f"data:;base64,{base64.b64encode(value).decode()}" if isinstance(value, bytes) else str(value)
+    return as_json(value) if isinstance(value, bytes) else str(value)
 
 
 def _cell(value: Any) -> str:

@@ -18,7 +18,7 @@ def uploader(url: str, is_public: bool) -> Callable[[Path], str]:
         name = url.removeprefix("hf://").strip("/")
         _check_repository(hub := HfApi(), name, is_public)
         return partial(_to_hub, hub, name, is_public)
-    store, path = _remote.open_store(url)
+    store, path = _remote.file_system_of(url)
     with _saying(Refused, f"{url} can't be read"):
         if _remote.promptly(lambda: store.find(path)):
             raise Refused(f"{url} already holds something. Name a new place with --to.")
