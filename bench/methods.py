@@ -1,22 +1,21 @@
-"""Times whole steps of GRPO and of distillation beside TRL's trainers, each in a process of its own.
+"""Times whole steps of GRPO and of distillation beside TRL's trainers, which take them in turn.
 
 Stop tokens are suppressed on both sides, so that every reply has the same number of sampled tokens, and rewards go by
-the sample's number, so that no group is flat. The first step isn't counted.
+the sample's number, so that no group is flat.
 """
 
 import argparse
 import json
 import random
+import statistics
 import tempfile
-import time
 from collections.abc import Callable
-from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
-from bench.speed import run
-from bench.workloads import MODEL, RANK, banking77, gsm8k, peak_memory
+from bench.turns import contestant, duel, processor, wait_for_turn
+from bench.workloads import MODEL, RANK, banking77, gsm8k
 
 
 class Case(NamedTuple):
@@ -25,13 +24,12 @@ class Case(NamedTuple):
     samples: int  # for each; one in distillation, which is on-policy, with the model as its own teacher
     tokens: int
     microbatch: int  # TRL's, in sequences
-    target: float
 
 
 CASES = {
-    "grpo-gsm8k": Case(gsm8k, 2, 8, 64, 4, 3),
-    "grpo-banking77": Case(banking77, 2, 8, 8, 2, 15),
-    "distill-gsm8k": Case(gsm8k, 16, 1, 64, 4, 1.8),
+    "grpo-gsm8k": Case(gsm8k, 2, 8, 64, 4),
+    "grpo-banking77": Case(banking77, 2, 8, 8, 2),
+    "distill-gsm8k": Case(gsm8k, 16, 1, 64, 4),
 }
 
 
@@ -39,8 +37,8 @@ def by_number(completions: list, **_: object) -> list[float]:
     return [float(number % 2) for number in range(len(completions))]
 
 
-def by_sapwood(case: Case, rows: list[dict], steps: int, folder: Path) -> list[float]:
-    import sapwood
+def by_sapwood(case: Case, rows: list[dict], steps: int, folder: Path) -> None:
+    from bench.ours import train_in_turns
     from sapwood._generation import replies
 
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -50,25 +48,18 @@ def by_sapwood(case: Case, rows: list[dict], steps: int, folder: Path) -> list[f
     settings = {"data.train": folder / "rows.jsonl", "data.shuffle": False, "batch.examples": case.prompts}
     settings |= {"sampling.max_new_tokens": case.tokens, "lora.rank": RANK, "export.merge": False, "steps": steps}
     with mock.patch.object(replies, "stop_settings", lambda *_: {}):
-        sapwood.train(MODEL, method, settings, device="cpu", precision="fp32", output=folder / "run")
-    found = list(map(json.loads, (folder / "run/metrics.jsonl").read_text().splitlines()))
-    assert all(step["completion_length"] == case.tokens for step in found)
-    return [step["seconds"] for step in found]
+        train_in_turns(MODEL, method, settings, {"device": "cpu", "precision": "fp32", "output": folder / "run"})
 
 
-def by_trl(case: Case, rows: list[dict], steps: int, folder: Path) -> list[float]:
+def by_trl(case: Case, rows: list[dict], steps: int, folder: Path) -> None:
     import trl
     from datasets import Dataset
     from peft import LoraConfig
     from transformers import AutoModelForCausalLM, TrainerCallback
 
-    times = []
-
-    class Clock(TrainerCallback):
-        def on_step_end(self, *_: object, **__: object) -> None:
-            times.append(time.perf_counter())
-
-        on_train_begin = on_step_end
+    class InTurns(TrainerCallback):
+        def on_step_begin(self, *_: object, **__: object) -> None:
+            wait_for_turn()
 
     def model() -> object:
         return AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
@@ -78,7 +69,7 @@ def by_trl(case: Case, rows: list[dict], steps: int, folder: Path) -> list[float
     settings |= {"max_completion_length": case.tokens, "generation_kwargs": {"min_new_tokens": case.tokens}}
     settings |= {"per_device_train_batch_size": case.microbatch}
     settings |= {"gradient_accumulation_steps": case.prompts * case.samples // case.microbatch}
-    usual = {"train_dataset": Dataset.from_list(rows), "callbacks": [Clock()]}
+    usual = {"train_dataset": Dataset.from_list(rows), "callbacks": [InTurns()]}
     usual |= {"peft_config": LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")}
     if case.samples == 1:
         trl.DistillationTrainer(
@@ -86,37 +77,40 @@ def by_trl(case: Case, rows: list[dict], steps: int, folder: Path) -> list[float
         ).train()
     else:
         trl.GRPOTrainer(model(), by_number, trl.GRPOConfig(num_generations=case.samples, **settings), **usual).train()
-    return [after - before for before, after in pairwise(times)]
 
 
 PROGRAMS = {"sapwood": by_sapwood, "trl": by_trl}
 
 
-def measure(name: str, program: str, steps: int) -> dict:
+def take_part(name: str, program: str, steps: int, folder: Path) -> None:
     case = CASES[name]
     rows = [{"prompt": row["prompt"]} for row in random.Random(0).sample(case.all_rows(), steps * case.prompts)]
+    PROGRAMS[program](case, rows, steps, folder)
+
+
+def compare(name: str, rounds: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        seconds = PROGRAMS[program](case, rows, steps, Path(folder))[1:]
-    return {"seconds": sum(seconds) / len(seconds), "gib": peak_memory() / 2**30}
+        command = ["bench.methods", name, "--rounds", rounds, "--folder", folder, "--as"]
+        with contestant([*command, "sapwood"]) as ours, contestant([*command, "trl"]) as theirs:
+            ratio = duel(ours, theirs, rounds)
+        steps = map(json.loads, Path(folder, "run/metrics.jsonl").read_text().splitlines())
+        assert all(step["completion_length"] == CASES[name].tokens for step in steps)
+    cells = " | ".join(f"{statistics.median(one.seconds):.1f} | {one.gib:.1f}" for one in (ours, theirs))
+    print(f"| {name} | {cells} | {ratio} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(CASES))
-    parser.add_argument("--steps", type=int, default=2)
-    parser.add_argument("--only", choices=PROGRAMS, help="run one program here, and print its figures as JSON")
-    arguments = parser.parse_args()
-    if arguments.only:
-        print(json.dumps(measure(arguments.cases[0], arguments.only, arguments.steps)))
-        return
-    print(
-        "| Case | Sapwood, s a step | GiB | TRL, s a step | GiB | Times TRL | Target |\n|---|---|---|---|---|---|---|"
-    )
-    for name in arguments.cases:
-        outputs = (run("bench.methods", name, "--only", program, "--steps", arguments.steps) for program in PROGRAMS)
-        ours, theirs = (json.loads(output.splitlines()[-1]) for output in outputs)
-        cells = " | ".join(f"{one[key]:.1f}" for one in (ours, theirs) for key in ("seconds", "gib"))
-        print(f"| {name} | {cells} | {theirs['seconds'] / ours['seconds']:.2f} | {CASES[name].target} |", flush=True)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--as", dest="program", choices=PROGRAMS, help=argparse.SUPPRESS)
+    parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.program:
+        return take_part(options.cases[0], options.program, options.rounds + 2, options.folder)
+    print(processor(), "| Case | Sapwood, s | GiB | TRL, s | GiB | Against TRL |", "|---" * 6 + "|", sep="\n")
+    for name in options.cases:
+        compare(name, options.rounds)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from sapwood._training.meters import Meter
 from sapwood._training.trainer import Trainer
 
 
-def main(settings: list[str]) -> None:
+def train_in_turns(*settings: object) -> None:
     train_step, read, facts = Trainer.train_step, Meter.read, {}
 
     def in_turn(*arguments):
@@ -25,4 +25,4 @@ def main(settings: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    train_in_turns(*sys.argv[1:])

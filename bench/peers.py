@@ -1,8 +1,10 @@
 """The peers, each set up as its users would for speed. Run by `bench.speed` in a process of its own."""
 
+import math
 import sys
 import tempfile
 import time
+from functools import partial
 
 import psutil
 import torch
@@ -110,7 +112,7 @@ def plain(model, rows: list[dict], per_step: int, size: int, precision: str) -> 
     return seconds
 
 
-def trl(model, rows: list[dict], per_step: int, size: int, precision: str) -> list[float]:
+def trl(model, rows: list[dict], per_step: int, size: int, precision: str, **options: bool) -> list[float]:
     from datasets import Dataset, List
     from datasets import Image as ImageColumn
     from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
@@ -141,6 +143,7 @@ def trl(model, rows: list[dict], per_step: int, size: int, precision: str) -> li
             save_strategy="no",
             report_to="none",
             disable_tqdm=True,
+            **options,
         )
         data, processor = Dataset.from_list(rows), processor_for(rows)
         data = data.cast_column("images", List(ImageColumn())) if "images" in rows[0] else data
@@ -151,28 +154,39 @@ def trl(model, rows: list[dict], per_step: int, size: int, precision: str) -> li
     return seconds
 
 
-def best_size(peer, workload: Workload, precision: str) -> int:
+def best_size(peer, workload: Workload, precision: str, sizes: tuple[int, ...]) -> tuple[float, int]:
     """Doubles the microbatch until that is clearly slower, or the next would not fit in half the memory."""
-    rows, times = workload.rows(1)[: 4 if workload.sees else 8], {}
+    rows, times = workload.rows(1)[: workload.examples_tried], {}
     peer(load(workload, precision), rows[:1], 1, 1, precision)
     floor = peak_memory()
-    for size in (1, 2, 4, 8, 16):
+    for size in sizes:
         if size > workload.examples or floor + 2 * (peak_memory() - floor) > psutil.virtual_memory().total / 2:
             break
         batch = rows * max(size // len(rows), 1)
         times[size] = sum(peer(load(workload, precision), batch, len(batch), size, precision)) / len(batch)
         if times[size] > 1.05 * min(times.values()):
             break
-    return min(times, key=times.get)
+    return min(((seconds, size) for size, seconds in times.items()), default=(math.inf, 0))
 
 
-def main(peer: str, name: str, precision: str, size: str, steps: str = "0") -> None:
-    """Prints the best microbatch size, or takes steps as a contestant."""
+def best_setup(peer, workload: Workload, precision: str) -> str:
+    """TRL's packing would change which rows a step has. Its padding-free batches run the same code on the same rows."""
+    seconds, size = best_size(peer, workload, precision, (1, 2, 4, 8, 16))
+    if peer is trl and workload.may_go_unpadded:
+        flat_seconds, flat_size = best_size(partial(trl, padding_free=True), workload, precision, (2, 4, 8, 16))
+        if flat_seconds < seconds:
+            return f"{flat_size},padding_free"
+    return str(size)
+
+
+def main(peer: str, name: str, precision: str, setup: str, steps: str = "0") -> None:
+    """Prints the best setup, which is a microbatch size and any options, or takes steps as a contestant."""
     function, workload = trl if peer.startswith("trl") else plain, WORKLOADS[name]
-    if size == "best":
-        return print(best_size(function, workload, precision))
+    if setup == "best":
+        return print(best_setup(function, workload, precision))
+    size, *options = setup.split(",")
     model = spread(load(workload, precision), peer) if peer in ("ddp", "fsdp") else load(workload, precision)
-    function(model, workload.rows(int(steps)), workload.examples, int(size), precision)
+    function(model, workload.rows(int(steps)), workload.examples, int(size), precision, **dict.fromkeys(options, True))
 
 
 if __name__ == "__main__":

@@ -1,18 +1,17 @@
-"""Times replies from Sapwood, transformers' `generate` and llama.cpp's server, each in a process of its own.
+"""Times replies from Sapwood beside transformers' `generate` or llama.cpp's server, which give them in turn.
 
-All get the same prompts as token ids, in fp32, and the time leaves loading out. Samples differ in length from one
-program to the next, so the figure is the replies' own tokens for each second.
+All get the same prompts as token ids, in fp32, and new ones in each round. Samples differ in length from one program to
+the next, so the figure is the replies' own tokens for each second, prefilling included.
 """
 
 import argparse
 import json
 import random
 import re
-import shutil
 import subprocess
-import sys
 import tempfile
 import time
+import timeit
 import urllib.request
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -21,150 +20,151 @@ from typing import NamedTuple
 
 import torch
 
-from bench.speed import run
+from bench.turns import Contestant, Ratio, contestant, duel, processor, wait_for_turn
 from bench.workloads import MODEL, banking77, gsm8k
+
+Prompts = list[list[int]]
+Replier = Callable[[Prompts], int]  # gives the number of tokens in the replies
 
 
 class Case(NamedTuple):
     all_rows: Callable[[], list[dict]]
-    rows: int
+    rows: int  # in a round
     samples: int
     temperature: float
     most_tokens: int
     batch_sizes: tuple[int, ...]  # that transformers is tried at
-    target: float
+    slots: int  # llama.cpp's; each computes a shared prefix for itself
 
 
 CASES = {
-    "gsm8k": Case(gsm8k, 64, 8, 1.0, 128, (32, 64, 128, 256), 1.5),
-    "banking77": Case(banking77, 256, 1, 0.0, 16, (4, 16, 32), 10),
+    "gsm8k": Case(gsm8k, 8, 8, 1.0, 64, (32, 64), 64),
+    "banking77": Case(banking77, 32, 1, 0.0, 16, (4, 16, 32), 8),
 }
-SLOTS = 64
 
 
-def prompts_of(case: Case) -> list[list[int]]:
+def prompts_of(case: Case, rounds: int) -> Prompts:
     from transformers import AutoTokenizer
 
-    tokenizer, rows = AutoTokenizer.from_pretrained(MODEL), random.Random(0).sample(case.all_rows(), case.rows)
+    tokenizer, rows = AutoTokenizer.from_pretrained(MODEL), random.Random(0).sample(case.all_rows(), rounds * case.rows)
     return [tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True)["input_ids"] for row in rows]
 
 
-def timed(generate: Callable[[], int]) -> dict:
-    start = time.perf_counter()
-    tokens = generate()
-    return {"tokens": tokens, "seconds": (seconds := time.perf_counter() - start), "rate": tokens / seconds}
-
-
-def by_sapwood(case: Case, prompts: list[list[int]], whole: bool) -> dict:
+def by_sapwood(case: Case, _: Prompts, __: Path) -> Replier:
     from sapwood._commands.model_files import ModelFiles
     from sapwood._commands.replying import Inference, Replying
     from sapwood._config.load import load
     from sapwood._generation.replies import Request
 
     sampling = {"temperature": case.temperature, "samples": case.samples}
-    inference = Inference.here(
-        files := ModelFiles(load([MODEL, "device=cpu", "precision=fp32", {"sampling": sampling}]))
-    )
+    files = ModelFiles(load([MODEL, "device=cpu", "precision=fp32", {"sampling": sampling}]))
+    inference = Inference.here(files)
     generator = Replying(files).generator(inference.load(), inference.sampling())
-    requests = [Request(prompt, case.most_tokens, row) for row, prompt in enumerate(prompts)]
-    return timed(lambda: sum(len(reply.tokens) for reply in generator.replies(requests)))
+
+    def reply(prompts: Prompts) -> int:
+        requests = [Request(prompt, case.most_tokens, row) for row, prompt in enumerate(prompts)]
+        return sum(len(one.tokens) for one in generator.replies(requests))
+
+    return reply
 
 
-def by_transformers(case: Case, prompts: list[list[int]], whole: bool) -> dict:
-    """Sorted by length, so that there is little padding. Each size is tried on one batch of middling prompts."""
+def by_transformers(case: Case, all_prompts: Prompts, _: Path) -> Replier:
+    """Sorted by length, so that there is little padding. Each size is tried on one batch."""
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    rows, end = sorted(prompts * case.samples, key=lambda prompt: (len(prompt), prompt)), model.config.eos_token_id
     how = {"do_sample": True, "temperature": case.temperature, "top_k": 0} if case.temperature else {"do_sample": False}
+    end = model.config.eos_token_id
     torch.manual_seed(0)
 
-    def generate(batch: list[list[int]]) -> int:
+    def in_order(prompts: Prompts) -> Prompts:
+        return sorted(prompts * case.samples, key=lambda prompt: (len(prompt), prompt))
+
+    def generate(batch: Prompts) -> int:
         ids = torch.tensor([[-1] * (len(batch[-1]) - len(prompt)) + prompt for prompt in batch])
         found = model.generate(ids.clamp(min=0), attention_mask=ids >= 0, max_new_tokens=case.most_tokens, **how)
         return sum([*reply[:-1], end].index(end) + 1 for reply in found[:, ids.shape[1] :].tolist())
 
     def seconds_for_a_row(size: int) -> float:
-        return timed(lambda: generate(rows[(len(rows) - size) // 2 :][:size]))["seconds"] / size
+        rows = in_order(all_prompts[: case.rows])
+        return timeit.timeit(lambda: generate(rows[(len(rows) - size) // 2 :][:size]), number=1) / size
 
-    tried = {size: seconds_for_a_row(size) for size in case.batch_sizes}
-    size = min(tried, key=tried.__getitem__)
-    batches = [rows[start : start + size] for start in range(0, len(rows), size)]
-    batches = batches if whole else batches[len(batches) // 8 :: 4]
-    return timed(lambda: sum(map(generate, batches))) | {"size": size, "tried": tried}
+    size = min(case.batch_sizes, key=seconds_for_a_row)
+
+    def reply(prompts: Prompts) -> int:
+        rows = in_order(prompts)
+        return sum(generate(rows[start : start + size]) for start in range(0, len(rows), size))
+
+    return reply
 
 
-def by_llama_cpp(case: Case, prompts: list[list[int]], whole: bool) -> dict:
-    """Its slots keep their last prompt, and take a prompt's samples as one request."""
+def by_llama_cpp(case: Case, all_prompts: Prompts, folder: Path) -> Replier:
+    """Its slots keep their last prompt, and take a prompt's samples as one request. The referee ends the server."""
     import sapwood
 
-    prompts = prompts if whole else prompts[::4]
+    (rows := folder / "rows.jsonl").write_text('{"prompt": "a", "completion": "b"}\n')
+    untrained = {"data.train": rows, "optimizer.lr": 0, "lora.rank": 1, "export": {"merge": False, "dtype": "fp32"}}
+    run = sapwood.train(MODEL, untrained, output=folder / "run")["output"]
+    file = sapwood.export(run, to=folder / "model.gguf", format="gguf")
+    context = case.slots * (max(map(len, all_prompts)) + case.most_tokens + 8)
+    options = ["-np", case.slots, "-c", context, "-t", torch.get_num_threads(), "--cache-ram", 0]
+    command = ["llama-server", "-m", file, "--host", "127.0.0.1", "--port", 0, *options]
+    with (log := folder / "log").open("w") as output:
+        server = subprocess.Popen(list(map(str, command)), stdout=output, stderr=output)
+    while not (listening := re.search(r"listening on (http://\S+)\s", log.read_text(errors="replace"))):
+        assert server.poll() is None, log.read_text()[-2000:]
+        time.sleep(0.1)
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with tempfile.TemporaryDirectory() as folder:
-        (rows := Path(folder, "rows.jsonl")).write_text('{"prompt": "a", "completion": "b"}\n')
-        untrained = {
-            "data.train": rows,
-            "optimizer.lr": 0,
-            "lora.rank": 1,
-            "export.merge": False,
-            "export.dtype": "fp32",
-        }
-        file = sapwood.export(
-            sapwood.train(MODEL, untrained, output=f"{folder}/run")["output"], to=f"{folder}/m.gguf", format="gguf"
-        )
-        slots = SLOTS if case.samples > 1 else 8  # each slot computes a shared prefix for itself
-        options = [
-            "-np",
-            slots,
-            "-c",
-            slots * (max(map(len, prompts)) + case.most_tokens + 8),
-            "-t",
-            torch.get_num_threads(),
-        ]
-        command = ["llama-server", "-m", file, "--host", "127.0.0.1", "--port", 0, "--cache-ram", 0, *options]
-        with (log := Path(folder, "log")).open("w") as output:
-            server = subprocess.Popen(list(map(str, command)), stdout=output, stderr=output)
-        try:
-            while not (listening := re.search(r"listening on (http://\S+)\s", log.read_text(errors="replace"))):
-                assert server.poll() is None, log.read_text()[-2000:]
-                time.sleep(0.1)
 
-            def ask(prompt: list[int]) -> int:
-                body = {"prompt": prompt, "n_predict": case.most_tokens, "n_cmpl": case.samples}
-                body |= {"temperature": case.temperature, "samplers": ["temperature"]}
-                found = json.load(opener.open(f"{listening[1]}/completion", json.dumps(body).encode()))
-                return sum(one["tokens_predicted"] for one in (found if isinstance(found, list) else [found]))
+    def ask(prompt: list[int]) -> int:
+        body = {"prompt": prompt, "n_predict": case.most_tokens, "n_cmpl": case.samples}
+        body |= {"temperature": case.temperature, "samplers": ["temperature"]}
+        found = json.load(opener.open(f"{listening[1]}/completion", json.dumps(body).encode()))
+        return sum(one["tokens_predicted"] for one in (found if isinstance(found, list) else [found]))
 
-            with ThreadPoolExecutor(slots // case.samples) as clients:
-                return timed(lambda: sum(clients.map(ask, prompts)))
-        finally:
-            server.kill()
+    clients = ThreadPoolExecutor(case.slots // case.samples)
+    return lambda prompts: sum(clients.map(ask, prompts))
 
 
 PROGRAMS = {"sapwood": by_sapwood, "transformers": by_transformers, "llama.cpp": by_llama_cpp}
 
 
+def take_part(name: str, program: str, rounds: int, folder: Path) -> None:
+    case = CASES[name]
+    prompts = prompts_of(case, rounds)
+    reply = PROGRAMS[program](case, prompts, folder)
+    wait_for_turn()
+    for start in range(0, len(prompts), case.rows):
+        wait_for_turn(tokens=reply(prompts[start : start + case.rows]))
+
+
+def rates(one: Contestant) -> list[float]:
+    return [facts["tokens"] / seconds for facts, seconds in zip(one.facts, one.seconds, strict=True)]
+
+
+def compare(name: str, peer: str, rounds: int) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        command = ["bench.sampling", name, "--rounds", rounds, "--folder", folder, "--as"]
+        with contestant([*command, "sapwood"]) as ours, contestant([*command, peer]) as theirs:
+            duel(ours, theirs, rounds)
+    ratio = Ratio([our / their for our, their in zip(rates(ours), rates(theirs), strict=True)])
+    speeds = (f"{sum(facts['tokens'] for facts in one.facts) / sum(one.seconds):,.1f}" for one in (ours, theirs))
+    print(f"| {name} | {peer} | {' | '.join(speeds)} | {ratio} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(CASES))
-    parser.add_argument("--whole", action="store_true", help="time the peers on all the rows, not on a quarter")
-    parser.add_argument("--only", choices=PROGRAMS, help="run one program here, and print its figures as JSON")
-    arguments = parser.parse_args()
-    if arguments.only:
-        case = CASES[arguments.cases[0]]
-        print(json.dumps(PROGRAMS[arguments.only](case, prompts_of(case), arguments.whole)))
-        return
-    print("| Case | Sapwood | transformers | llama.cpp | Times transformers | Target |\n|---|---|---|---|---|---|")
-    for name in arguments.cases:
-        programs = [program for program in PROGRAMS if program != "llama.cpp" or shutil.which("llama-server")]
-        options = ["--whole"] * arguments.whole
-        found = {
-            one: json.loads(run("bench.sampling", name, "--only", one, *options).splitlines()[-1]) for one in programs
-        }
-        rates = " | ".join(f"{found[one]['rate']:,.1f}" if one in found else "" for one in PROGRAMS)
-        ratio = found["sapwood"]["rate"] / found["transformers"]["rate"]
-        print(f"| {name} | {rates} | {ratio:.2f} | {CASES[name].target} |", flush=True)
-        print(found, file=sys.stderr)
+    parser.add_argument("--peer", choices=list(PROGRAMS)[1:], default="transformers")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--as", dest="program", choices=PROGRAMS, help=argparse.SUPPRESS)
+    parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.program:
+        return take_part(options.cases[0], options.program, options.rounds + 1, options.folder)
+    print(processor(), "| Case | Peer | Sapwood, tokens/s | The peer | Ratio |", "|---" * 5 + "|", sep="\n")
+    for name in options.cases:
+        compare(name, options.peer, options.rounds)
 
 
 if __name__ == "__main__":

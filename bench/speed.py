@@ -11,10 +11,10 @@ from pathlib import Path
 
 import torch
 
-from bench.turns import Contestant, Ratio, contestant, duel
+from bench.turns import Contestant, Ratio, contestant, duel, processor
 from bench.workloads import WORKLOADS
 
-SIZES = Path("build/bench/microbatch-sizes.json")
+SETUPS = Path("build/bench/microbatches.json")
 
 
 def run(*arguments: object) -> str:
@@ -24,14 +24,14 @@ def run(*arguments: object) -> str:
     return done.stdout
 
 
-def best_size(peer: str, name: str, precision: str) -> int:
+def best_setup(peer: str, name: str, precision: str) -> str:
     """Searched once for each kind of processor."""
-    key = f"{torch.cpu.get_capabilities()['cpu_name']} {peer} {name} {precision}"
-    known = json.loads(SIZES.read_text()) if SIZES.exists() else {}
+    key = f"{processor()} {peer} {name} {precision}"
+    known = json.loads(SETUPS.read_text()) if SETUPS.exists() else {}
     if key not in known:
-        known[key] = int(run("bench.peers", peer, name, precision, "best").split()[-1])
-        SIZES.parent.mkdir(parents=True, exist_ok=True)
-        SIZES.write_text(json.dumps(known, indent=2))
+        known[key] = run("bench.peers", peer, name, precision, "best").split()[-1]
+        SETUPS.parent.mkdir(parents=True, exist_ok=True)
+        SETUPS.write_text(json.dumps(known, indent=2))
     return known[key]
 
 
@@ -47,12 +47,12 @@ def matmul_rate(precision: str) -> float:
 def against(
     peer: str, name: str, precision: str, rounds: int, *overrides: str, ranks: int = 1
 ) -> tuple[Ratio, Contestant, Contestant]:
-    size, steps = best_size("plain" if ranks > 1 else peer, name, precision), rounds + 2  # the last only ends a turn
+    setup, steps = best_setup("plain" if ranks > 1 else peer, name, precision), rounds + 2
     with tempfile.TemporaryDirectory() as folder:
         settings = [*WORKLOADS[name].settings(Path(folder), steps), f"precision={precision}", *overrides]
         with (
             contestant(["bench.ours", *settings], ranks) as ours,
-            contestant(["bench.peers", peer, name, precision, size, steps], ranks) as theirs,
+            contestant(["bench.peers", peer, name, precision, setup, steps], ranks) as theirs,
         ):
             ratio = duel(ours, theirs, rounds)
             reference = json.loads(Path(folder, "run/run.json").read_text()).get("reference_seconds", 0) / steps
@@ -60,11 +60,8 @@ def against(
         ours.seconds = [seconds + reference for seconds in ours.seconds]
         ratio = Ratio([their / our for our, their in zip(ours.seconds, theirs.seconds, strict=True)])
     tokens = sum(facts["tokens"] for facts in ours.facts)
-    speeds = [
-        f"{tokens / sum(one.seconds):,.0f} tokens/s in {one.facts[-1]['memory'] / 2**30:.1f} GiB"
-        for one in (ours, theirs)
-    ]
-    print(f"  {ratio} {peer}: {speeds[0]}, against {speeds[1]} with {size} examples at a time", flush=True)
+    speeds = [f"{tokens / sum(one.seconds):,.0f} tokens/s in {one.gib:.1f} GiB" for one in (ours, theirs)]
+    print(f"  {ratio} {peer}: {speeds[0]}, against {speeds[1]} in microbatches of {setup}", flush=True)
     return ratio, ours, theirs
 
 
@@ -84,7 +81,7 @@ def main() -> None:
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
-    print(f"{torch.cpu.get_capabilities()['cpu_name']}, {torch.get_num_threads()} threads, torch {torch.__version__}")
+    print(f"{processor()}, {torch.get_num_threads()} threads, torch {torch.__version__}")
     for name in options.workloads:
         compare(name, options.precision, options.rounds)
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from threading import Thread
 
 import psutil
+import torch
 
 from bench.workloads import peak_memory
 
@@ -33,6 +34,10 @@ def wait_for_turn(**facts: float) -> None:
         _referee().recv()
 
 
+def processor() -> str:
+    return f"{torch.cpu.get_capabilities()['cpu_name']} with {torch.backends.cpu.get_cpu_capability()}"
+
+
 class Contestant:
     def __init__(self, ranks: list[Connection], log: Path) -> None:
         self._ranks, self._log = ranks, log
@@ -46,6 +51,10 @@ class Contestant:
             rank.send(None)
         self.facts.append(self._hear())
         self.seconds.append(time.perf_counter() - began)
+
+    @property
+    def gib(self) -> float:
+        return self.facts[-1]["memory"] / 2**30
 
     def _hear(self) -> dict[str, float]:
         try:
@@ -93,7 +102,7 @@ class Ratio:
 
 
 def duel(ours: Contestant, theirs: Contestant, rounds: int) -> Ratio:
-    """After a step each to warm up. They take turns at going first."""
+    """After a step each to warm up. They take turns at going first, and need one more step to end the last turn."""
     for number in range(rounds + 1):
         for one in (ours, theirs) if number % 2 else (theirs, ours):
             one.step()

@@ -108,6 +108,16 @@ class Workload:
     family: str | None = None  # or in this family's defaults; it then has MODEL's tokenizer alone
     sees: bool = False  # the tower is then frozen, and no image is met in two steps
 
+    @property
+    def may_go_unpadded(self) -> bool:
+        """Where padding wastes much, and sequences in one row can't see each other, as they would in a recurrence."""
+        return self.all_rows is gsm8k and self.family != "qwen3_5_text"
+
+    @property
+    def examples_tried(self) -> int:
+        """In the search for a peer's microbatch."""
+        return 8 if self.all_rows in (gsm8k, preferences) else 4
+
     def rows(self, steps: int) -> list[dict]:
         if self.sees:
             return self.all_rows()[: steps * self.examples]

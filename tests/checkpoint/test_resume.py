@@ -222,6 +222,23 @@ def test_an_fp16_overflow_redoes_the_step_at_a_lower_scale(job, tmp_path, monkey
     )
 
 
+def test_a_run_keeps_the_default_learning_rate_that_it_began_with(models, tmp_path, monkeypatch):
+    tiny.write_jsonl(rows := tmp_path / "rows.jsonl", tiny.chats(8))
+    settings = {"model": models("llama"), "data.train": rows, "lora.rank": 2, "schedule.name": "constant"}
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("sapwood._commands.job.Job.peak_lr", 2e-4)
+        sapwood.train(settings, steps=2, output=(run := tmp_path / "run"))
+
+    def last_lr(output, **more):
+        return sapwood.train(settings, steps=4, output=output, **more)["lr"]
+
+    assert last_lr(tmp_path / "branch", resume_from=run) == last_lr(run) == 2e-4
+    assert last_lr(tmp_path / "new") == pytest.approx(0.6 / 512, rel=0.03)
+    sapwood.train(settings, "optimizer.lr=2e-4", steps=2, output=tmp_path / "chosen")
+    with pytest.raises(sapwood.Refused, match=r"optimizer.lr \(was 0.0002, is 0.0012"):
+        last_lr(tmp_path / "chosen")
+
+
 def test_a_run_kept_from_format_1_opens_and_goes_on(tmp_path, monkeypatch):
     """The folder was written by a release and must never be written again."""
     monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("stored") / "format-1", tmp_path / "kept"))

@@ -12,8 +12,8 @@ from pyarrow import parquet
 
 import sapwood
 from sapwood._commands.job import Job
+from sapwood._config.data import Columns
 from sapwood._config.load import load
-from sapwood._config.schema import Columns
 from sapwood._data.fields import Account
 from sapwood._data.forms import to_record
 from sapwood._data.records import BadRow

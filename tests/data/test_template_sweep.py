@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import tiny
 
-from sapwood._config.schema import Columns
+from sapwood._config.data import Columns
 from sapwood._data import template as template_module
 from sapwood._data.encode import Encoder, Rules
 from sapwood._data.renderer import Renderer

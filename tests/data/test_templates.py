@@ -11,7 +11,7 @@ from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 import sapwood
-from sapwood._config.schema import Columns
+from sapwood._config.data import Columns
 from sapwood._data.encode import Encoder, Rules
 from sapwood._data.template import Template
 from sapwood._data.tokenizer import Tokenizer

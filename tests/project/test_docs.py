@@ -18,6 +18,7 @@ from sapwood._config.load import load
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+LARGE = {"mistralai/Mistral-7B-Instruct-v0.3": "Mistral-7B", "deepseek-ai/DeepSeek-V3": "DeepSeek-V3"}
 
 
 @pytest.mark.parametrize("name", ["settings", "families"])
@@ -45,8 +46,9 @@ def desk(models, tmp_path_factory):
     """The files that the docs name. Folders stand in for hub models, and a tiny model for SmolLM2."""
     desk, template = tmp_path_factory.mktemp("desk"), "{{ tools | tojson if tools }}" + tiny.CHATML
     model = shutil.copytree(models("llama", template), desk / "HuggingFaceTB/SmolLM2-135M-Instruct")
-    (large := desk / "mistralai/Mistral-7B-Instruct-v0.3").mkdir(parents=True)
-    (large / "config.json").write_text(json.dumps(SHAPES["Mistral-7B"]))
+    for name, shape in LARGE.items():
+        (desk / name).mkdir(parents=True)
+        (desk / name / "config.json").write_text(json.dumps(SHAPES[shape]))
     for name in "tickets.csv", "test.csv":
         (desk / name).write_text("message,team\n" + "".join(f"{a} {b},{a}\n" for a in tiny.WORDS for b in "xyz"))
     tiny.write_jsonl(desk / "chats.jsonl", tiny.chats(8))

@@ -130,7 +130,10 @@ class Run:
             *self.folder.glob("checkpoints/.step-*"),
             *filter(_is_our_draft, self.folder.glob(".*.partial")),
         ):
-            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+            if leftover.is_dir():
+                shutil.rmtree(leftover)
+            else:
+                leftover.unlink()
 
     @contextmanager
     def claimed(self) -> Iterator[None]:

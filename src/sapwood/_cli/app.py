@@ -82,7 +82,10 @@ def _print(command: Callable[[], dict[str, Any]], as_json: bool, show: Callable[
     with redirect_stdout(sys.stderr):  # whatever a library prints
         result = command()
     if is_first_rank():
-        print(json.dumps(result)) if as_json else show(result)
+        if as_json:
+            print(json.dumps(result))
+        else:
+            show(result)
     return result
 
 

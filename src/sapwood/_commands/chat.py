@@ -119,7 +119,10 @@ def _on_the_terminal(conversation: Conversation, generator: Generator) -> str:
                 continue
         except EOFError:
             return reply
-        conversation.messages.extend(results) if results else conversation.ask(text)
+        if results:
+            conversation.messages.extend(results)
+        else:
+            conversation.ask(text)
         reply = conversation.reply(generator, partial(print, end="", flush=True))
         print()
         calls = calls_in(reply) if conversation.tools else []
@@ -143,8 +146,7 @@ def _tools(file: Path, template: Template) -> list[dict[str, Any]]:
     try:
         given = structured(file.read_text(encoding="utf-8-sig"))
         tools = read_tools(given.get("tools", [given]) if isinstance(given, dict) else given)
-        question = [{"role": "user", "content": "?"}]
-        if tools and template.prompt(Chat(question, tools)) == template.prompt(Chat(question)):
+        if tools and not template.shows(tools):
             raise BadRow("the chat template has no place for tools")
     except (OSError, UnicodeError, BadRow) as error:
         raise Refused(f"The tools in {file} can't be used: {first_line(error)}.") from None

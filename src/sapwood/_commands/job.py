@@ -27,6 +27,7 @@ from sapwood._training.sampled import Sampler
 
 _BIAS_RATE = 1e-3  # DeepSeek-V3's
 _BALANCE_WEIGHT = 1e-3  # for a config that states none
+_NARROWEST_FOR_LR = 512  # below it, the default learning rate rises no further
 
 
 class Job:
@@ -149,9 +150,11 @@ class Job:
         """`auto` depends on the model and the kind of training alone, so that it is the same on any hardware."""
         if self.config.optimizer.lr != "auto":
             return self.config.optimizer.lr
+        hidden_size, default = self.files.base.text_config.hidden_size, self.objective.default_lr
         if self.config.init == "random":
-            return min(0.6 / self.files.base.text_config.hidden_size, 3e-3)
-        return self.objective.fine_tuning_lr()
+            return min(0.6 / hidden_size, 3e-3)
+        lr = (default.lora if self.config.lora else default.all_weights) / max(hidden_size, _NARROWEST_FOR_LR)
+        return float(f"{lr:.2g}")
 
 
 def _load_balance(config: Config, base: PretrainedModel) -> float:

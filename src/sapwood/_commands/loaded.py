@@ -14,8 +14,9 @@ from sapwood._commands.export import Step, result_at
 from sapwood._commands.model_files import ModelFiles
 from sapwood._commands.predict import prompts_in
 from sapwood._commands.replying import Inference, Replying
+from sapwood._config.data import Source
 from sapwood._config.given_rows import as_json, rows_in
-from sapwood._config.schema import Config, Source
+from sapwood._config.schema import Config
 from sapwood._config.values import listed
 from sapwood._console import progress, quietly
 from sapwood._data.containers import columnar
@@ -46,7 +47,10 @@ class LoadedModel:
         with quietly(self._files.config.log.quiet):
             images = [] if image is None else listed(image)
             conversation = Conversation(self._files, self._replying, images, Path(tools) if tools else None)
-            conversation.ask(prompt) if isinstance(prompt, str) else conversation.go_on_from(as_json(prompt))
+            if isinstance(prompt, str):
+                conversation.ask(prompt)
+            else:
+                conversation.go_on_from(as_json(prompt))
             return conversation.reply(self._generator, stream)
 
     def predict(self, rows: Any) -> list[dict[str, Any]]:

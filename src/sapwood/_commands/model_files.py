@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from sapwood import _files
+from sapwood._config.data import Columns
 from sapwood._config.load import load
-from sapwood._config.schema import Columns, Config, Lora, Vision
+from sapwood._config.schema import Config, Lora, Vision
 from sapwood._console import on_terminal, say, warn
 from sapwood._data.images import ImageReader
 from sapwood._data.prepare import columns_for, labels_in

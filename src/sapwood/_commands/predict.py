@@ -14,9 +14,10 @@ from sapwood._commands.export import Step, result_at
 from sapwood._commands.model_files import ModelFiles
 from sapwood._commands.ranks import Result, on_every_device
 from sapwood._commands.replying import Inference, Replying
+from sapwood._config.data import Source
 from sapwood._config.parallel_dims import ParallelDims
 from sapwood._config.plan import Plan, SamplingPlan
-from sapwood._config.schema import Config, Source
+from sapwood._config.schema import Config
 from sapwood._console import count, progress, say, size, warn
 from sapwood._data.prompts import Prompts
 from sapwood._data.records import BadRow

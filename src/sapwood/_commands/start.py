@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from sapwood._checkpoint import resume
@@ -9,6 +10,7 @@ from sapwood._checkpoint.format import Checkpoint
 from sapwood._checkpoint.run import Run
 from sapwood._commands.job import Job
 from sapwood._commands.lineage import refuse_changes
+from sapwood._config.load import RUN_CONFIG, read_yaml
 from sapwood._config.schema import Config
 from sapwood._console import say
 from sapwood._data.batches import StoredBatches
@@ -40,6 +42,7 @@ def find_start(
     warmup, own = in_steps(config.schedule.warmup, whole.total), world.run_on_rank0(run.checkpoints)
 
     if own or record.get("saved"):
+        identity = _with_lr_kept(identity, config, run.folder, record["identity"])
         changed = resume.changes(record["identity"], identity)
         if job.split == "stored tokens" and record["identity"]["data"] != identity["data"]:
             changed.append(
@@ -61,6 +64,7 @@ def find_start(
 
     checkpoint = resume.newest_whole(world.run_on_rank0(lambda: resume.checkpoints_at(config.resume_from or "")), world)
     saved = checkpoint.manifest
+    identity = _with_lr_kept(identity, config, checkpoint.folder.parent.parent, saved["identity"])
     if changed := resume.changes(saved["identity"], identity):
         say(f"This branch differs from {checkpoint.folder} in {'; '.join(changed)}.")
     same_data = saved["identity"]["data"] == identity["data"]
@@ -82,6 +86,14 @@ def _identity(job: Job, reference: ModelSpec | None, world: World) -> resume.Ide
         "reference": world.run_on_rank0(lambda: reference.base.fingerprint(with_weights=True) if reference else None),
     }
     return resume.identity_of(job.config, job.peak_lr, contents, job.objective.identity())
+
+
+def _with_lr_kept(identity: resume.Identity, config: Config, run: Path, stored: resume.Identity) -> resume.Identity:
+    """What `optimizer.lr=auto` gives differs between releases, and a run keeps the value that it began with."""
+    if config.optimizer.lr != "auto" or not (run / RUN_CONFIG).exists():
+        return identity
+    was_auto = read_yaml(run / RUN_CONFIG).get("optimizer", {}).get("lr", "auto") == "auto"
+    return identity | {"optimizer.lr": stored["optimizer.lr"]} if was_auto else identity
 
 
 def is_complete(job: Job, record: dict[str, Any]) -> bool:

@@ -9,8 +9,9 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
+from sapwood._config.data import Source
 from sapwood._config.other_names import ELSEWHERE, NOT_NEEDED
-from sapwood._config.schema import Config, Source
+from sapwood._config.schema import Config
 from sapwood._config.values import Text
 from sapwood._errors import did_you_mean
 

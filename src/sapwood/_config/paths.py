@@ -3,7 +3,8 @@
 import os
 from collections.abc import Callable
 
-from sapwood._config.schema import Config, Source
+from sapwood._config.data import Source
+from sapwood._config.schema import Config
 from sapwood._config.scorers import with_absolute_path
 from sapwood._remote import is_url
 

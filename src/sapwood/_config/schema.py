@@ -1,18 +1,16 @@
 """Every setting, with its type, default and meaning. A setting enters here only once it is honoured."""
 
-import os
 import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
-    Discriminator,
     Field,
-    Tag,
     field_validator,
     model_validator,
 )
 
+from sapwood._config.data import Data
 from sapwood._config.devices import Machine, Parallel
 from sapwood._config.methods import Distill, Dpo, Grpo, Kto
 from sapwood._config.sampling import LONGEST_REPLY, Eval, Sampling
@@ -35,107 +33,6 @@ from sapwood._config.values import (
     step_range,
     with_numbers,
 )
-
-
-class Columns(Section):
-    """Which of a row's columns to train on."""
-
-    prompt: Text | None = None
-    """A column name, or text with `{column}` fields. Training needs `response` too."""
-    response: Text | None = None
-    """What the model should answer, in the same form."""
-    text: Text | None = None
-    """The same, for plain text."""
-    system: Text | None = None
-    """The system prompt for rows that have none."""
-    image: Text | None = Field(default=None, repr=False)  # a store of format 1 is found by the others' `repr`
-    """A column of images: paths, data URLs or bytes. One that is named `image` or `images` needn't be named."""
-
-    @model_validator(mode="after")
-    def _one_form(self) -> Self:
-        if self.response and not self.prompt:
-            raise ValueError("needs a prompt beside its response")
-        if self.text and self.prompt:
-            raise ValueError("takes either text, or prompt and response, not both")
-        return self
-
-
-class Source(Columns):
-    """Where some of the data comes from."""
-
-    path: Text
-    """A file, folder or glob, here or in a store such as `s3://`; or a hub data set. In Python, also the rows."""
-    weight: Positive | None = None
-    """This source's share of the tokens, relative to the others'."""
-    limit: Count | None = None
-    """Read only this many rows."""
-    name: Text | None = None
-    """The subset of a hub data set, or of a folder whose README lists them."""
-    split: Text | None = None
-    """The split of a hub data set or a folder; `train` by default, and for `eval` a folder's `validation` or `test`."""
-    revision: Text | None = None
-    """A hub data set's branch, tag or commit."""
-    sheet: Text | None = None
-    """Which of a workbook's sheets; `data.sheet` by default."""
-
-
-def _sources(value: Any) -> Any:
-    return [{"path": item} if isinstance(item, str | os.PathLike) else item for item in listed(value)]
-
-
-def _evaluation_sets(value: Any) -> Any:
-    if value is None or isinstance(value, int | float) or (isinstance(value, dict) and "path" not in value):
-        return value
-    return {"eval": value}
-
-
-Sources = Annotated[tuple[Source, ...], Field(min_length=1), BeforeValidator(_sources)]
-Evaluation = Annotated[
-    Annotated[float, Field(gt=0, lt=1), Tag("[fraction]")] | Annotated[dict[str, Sources], Tag("[named]")],
-    Discriminator(lambda value: "[named]" if isinstance(value, dict) else "[fraction]"),
-    BeforeValidator(_evaluation_sets),
-]
-
-
-class Data(Columns):
-    """What to train and evaluate on, and how it is tokenized."""
-
-    train: Sources | None = None
-    """A source, or a list of them."""
-    eval: Evaluation | None = None
-    """The same, a mapping of named sources, or a fraction of `train` to hold out."""
-    sheet: Text | None = None
-    """Which sheet to read, in a workbook that has several."""
-    transform: Function | None = None
-    """A function from a row to the row to train on, or to `None` to drop it. It is named as scorers are."""
-    chat_template: Text | None = None
-    """The model's by default; a Jinja file; `basic` for a base model; `none` for raw text."""
-    template_args: dict[str, Any] = {}
-    """Variables for the template, such as `enable_thinking`; used in training, `eval` and `chat` alike."""
-    special_tokens: Literal["text", "parse"] = "text"
-    """Whether text that spells a special token stays text or becomes that token."""
-    train_on: Literal["assistant", "last", "all"] = "assistant"
-    """Every assistant turn, the last one, or every token."""
-    max_length: Annotated[Count, Field(ge=2)] | Auto = "auto"
-    """Most tokens in a sequence. `auto`: the model's context length, and windows of at most 2,048 for text."""
-    long_rows: Literal["turns", "cut"] = "turns"
-    """Keep a long chat's whole turns that fit, or stop in the middle of a turn."""
-    shuffle: bool = True
-    """`false` keeps file order."""
-    bad_rows: Literal["stop", "skip"] = "stop"
-    """What to do when rows can't be trained on."""
-    ignore: Annotated[tuple[Text, ...], BeforeValidator(names)] = ()
-    """Columns and keys that mean nothing here, though their names suggest a mask, a label or an image."""
-    cache: Text | None = None
-    """Where token stores live; the user's cache folder by default."""
-
-    @model_validator(mode="after")
-    def _weights(self) -> Self:
-        if len({source.weight is None for source in self.train or ()}) > 1:
-            raise ValueError("needs a weight for every source in train, or for none")
-        if isinstance(self.eval, dict) and any(source.weight for named in self.eval.values() for source in named):
-            raise ValueError("takes weights only in train: every example in eval counts once")
-        return self
 
 
 class Batch(Section):

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sapwood._config.schema import Columns
+from sapwood._config.data import Columns
 from sapwood._data import containers, forms
 from sapwood._data.examples import DESIRABLE, IMAGE, STARTS_REPLY, STARTS_SEQUENCE, TARGET, UNDESIRABLE, Example
 from sapwood._data.fields import Account, is_empty

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
-from sapwood._config.schema import Columns
+from sapwood._config.data import Columns
 from sapwood._data.fields import Account, Fields, is_empty, structured
 from sapwood._data.messages import TYPED_MARK, link_calls, read_messages, read_text, read_tools, with_images
 from sapwood._data.records import IMAGE_MARK, BadRow, Chat, Message, Pair, Record, Text, Tokens, as_text

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Literal
 
 from sapwood import _files
-from sapwood._config.schema import Columns, Data, Source
+from sapwood._config.data import Columns, Data, Source
 from sapwood._console import count, progress, say, warn
 from sapwood._data import forms
 from sapwood._data.dataset import TokenDataset, hold_out

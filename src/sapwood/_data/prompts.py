@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-from sapwood._config.schema import Columns
+from sapwood._config.data import Columns
 from sapwood._data import forms
 from sapwood._data.fields import Account
 from sapwood._data.records import BadRow, Text

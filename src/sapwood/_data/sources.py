@@ -12,7 +12,7 @@ from typing import Any
 
 from sapwood import _files
 from sapwood._config import given_rows
-from sapwood._config.schema import Data, Source
+from sapwood._config.data import Data, Source
 from sapwood._console import count, say, warn
 from sapwood._data import containers, workbooks
 from sapwood._data.containers import IsHeader, Row

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import yaml
 
-from sapwood._config.schema import Source
+from sapwood._config.data import Source
 from sapwood._console import count, say
 from sapwood._errors import Refused
 

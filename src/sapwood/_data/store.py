@@ -15,7 +15,7 @@ import numpy as np
 from filelock import FileLock
 
 from sapwood import _files
-from sapwood._config.schema import Columns
+from sapwood._config.data import Columns
 from sapwood._console import warn
 from sapwood._data import forms, image_store
 from sapwood._data.containers import Row

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from sapwood._config.schema import Columns
+from sapwood._config.data import Columns
 from sapwood._data import forms
 from sapwood._data.examples import STARTS_SEQUENCE, TARGET
 from sapwood._data.fields import Account

@@ -68,6 +68,10 @@ class Template:
         chat, _ = self._accepted(chat, self._renderer)
         return self._with_images(self._renderer.render(chat.messages, chat.tools, generation_prompt=True), chat)
 
+    def shows(self, tools: list[dict[str, Any]]) -> bool:
+        """Whether it has a place for tools."""
+        return self.prompt(Chat([QUESTION], tools)) != self.prompt(Chat([QUESTION]))
+
     def prompt_tokens(self, chat: Chat) -> list[int]:
         return self.with_image_tokens(self.tokenizer.encode(self.prompt(chat)), chat.images)
 

@@ -1,6 +1,7 @@
 """For the model card: the code that asks the model as it was asked in training, and gets `sapwood chat`'s reply."""
 
-from sapwood._config.schema import Columns, Config
+from sapwood._config.data import Columns
+from sapwood._config.schema import Config
 from sapwood._data.forms import in_pattern
 from sapwood._data.messages import TYPED_MARK
 from sapwood._data.template import Template

@@ -7,9 +7,9 @@ from itertools import islice
 import numpy as np
 import torch
 
+from sapwood._config.data import Columns
 from sapwood._config.plan import SamplingPlan
 from sapwood._config.sampling import MOST_CHOICES
-from sapwood._config.schema import Columns
 from sapwood._data.dataset import TokenDataset
 from sapwood._data.encode import Encoder, Rules
 from sapwood._data.examples import Example

@@ -38,7 +38,7 @@ class Tools:
         self._template, self._max_turns, self._seconds = template, max_turns, seconds
         self._definitions = definitions_of(names)
         try:
-            if template.prompt(Chat([QUESTION], self._definitions)) == template.prompt(Chat([QUESTION])):
+            if not template.shows(self._definitions):
                 raise BadRow("it has no place for tools")
             if _RESULT not in self._after_the_calls([{"name": next(iter(self._functions))}], [_RESULT]):
                 raise BadRow("it drops their results")

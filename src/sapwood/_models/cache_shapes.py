@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from sapwood._kernels.tiled import TILE
 from sapwood._models.config import Heads
 from sapwood._models.costs import FP32
 
@@ -56,7 +57,7 @@ class CacheShapes:
         scores = _COPIES_OF_SCORES * FP32 * heads
         for_a_row = scores * (seen + size.reply_length) + _COPIES_OF_LOGITS * FP32 * self.vocab_size
         decoding = size.rows * (for_a_row + self.working_size * itemsize)
-        prefilling = max(size.prefilled, size.shared) * self.working_size * itemsize + scores * 128 * seen
+        prefilling = max(size.prefilled, size.shared) * self.working_size * itemsize + scores * TILE * seen
         return held + max(decoding, prefilling)
 
 

@@ -25,6 +25,16 @@ class ForestLoss(NamedTuple):
     metrics: dict[str, Tensor]  # summed over all forests and ranks, each is the batch's mean; "loss" is among them
 
 
+class DefaultLR(NamedTuple):
+    """What `optimizer.lr=auto` is for a pretrained model, times its `hidden_size`."""
+
+    lora: float
+    all_weights: float
+
+
+FOR_PREFERENCES = DefaultLR(lora=0.15, all_weights=0.01)
+
+
 class Runner(Protocol):
     """What an objective may ask of a model in its layout, outside a training pass. Every rank makes the same calls."""
 
@@ -46,6 +56,7 @@ class Objective(ABC):
     needs_frozen = False  # whether a second model, which doesn't train, is in memory throughout
     has_teacher = False  # whether that model runs every forest too, from `inputs.for_teacher`
     frozen_model: str | None = None  # if that isn't the model that the run starts from
+    default_lr = DefaultLR(lora=0.6, all_weights=0.06)
     updates = 1  # of the weights, on each batch
     loss_offset = 0.0  # for `verify`: the size of its terms, if they cancel and leave no loss to compare with
     logit_copies = 1  # that it holds of each chunk, for the plan
@@ -62,10 +73,6 @@ class Objective(ABC):
     def identity(self) -> dict[str, Any]:
         """Its settings that decide the result. A run is refused if it is resumed with others."""
         return {"objective": self.config.objective}
-
-    def fine_tuning_lr(self) -> float:
-        """What `optimizer.lr=auto` is for a pretrained model."""
-        return 2e-4 if self.config.lora else 2e-5
 
     def prepare(self, batch: Batch) -> Batch:
         """Once for each batch, before any of its forests runs: adds the extras that `loss` reads."""

@@ -23,6 +23,7 @@ class Distill(SFT):
 
     needs_frozen = has_teacher = True
     logit_copies = 4
+    loss_offset = 0.1  # the two models may all but agree
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)

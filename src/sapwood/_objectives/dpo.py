@@ -13,7 +13,7 @@ from sapwood._data.batches import Batch
 from sapwood._data.examples import Example
 from sapwood._forest import Array
 from sapwood._models.plain import PlainModel
-from sapwood._objectives.base import ForestScores, LogProbObjective
+from sapwood._objectives.base import FOR_PREFERENCES, ForestScores, LogProbObjective
 from sapwood._objectives.reference_scores import ReferenceScores
 
 
@@ -21,6 +21,7 @@ class DPO(LogProbObjective):
     """The reference model scores each pair once, before training, so only one model is ever in memory."""
 
     takes_pairs = True
+    default_lr = FOR_PREFERENCES
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -29,9 +30,6 @@ class DPO(LogProbObjective):
 
     def identity(self) -> dict[str, Any]:
         return {"dpo": self.config.dpo.model_dump(exclude={"reference"})}
-
-    def fine_tuning_lr(self) -> float:
-        return 2e-5 if self.config.lora else 1e-6
 
     def prepare(self, batch: Batch) -> Batch:
         return batch.with_extras(reference=self.reference.of(batch.examples)) if self.reference else batch

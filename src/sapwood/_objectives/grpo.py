@@ -15,7 +15,7 @@ from sapwood._data.batches import Batch
 from sapwood._forest import Array
 from sapwood._models.causal_lm import CausalLM, ModelInputs
 from sapwood._models.plain import PlainModel
-from sapwood._objectives.base import ForestLoss, ForestScores, LogProbObjective, sampling_identity
+from sapwood._objectives.base import FOR_PREFERENCES, ForestLoss, ForestScores, LogProbObjective, sampling_identity
 
 _LEAST_DEVIATION = 1e-4  # that is added to it, as in TRL
 _CISPO_CEILING = 5.0
@@ -25,6 +25,7 @@ class GRPO(LogProbObjective):
     """Each target's weight already holds the whole step's normalizer, so leaving sequences out changes no other's."""
 
     loss_offset = 1.0
+    default_lr = FOR_PREFERENCES
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -40,9 +41,6 @@ class GRPO(LogProbObjective):
         settings = self._settings.model_dump(mode="json", exclude={"rewards", "tools", "timeout"})
         settings["rewards"] = [[title, weight] for title, weight in sorted(self._settings.weights.items())]
         return {"grpo": settings} | sampling_identity(self.config)
-
-    def fine_tuning_lr(self) -> float:
-        return 2e-5 if self.config.lora else 1e-6
 
     def prepare(self, batch: Batch) -> Batch:
         """A sequence with no advantage is dropped, unless the KL term or the experts' balance needs it."""

@@ -10,19 +10,17 @@ from torch import Tensor
 from sapwood._data.batches import Batch
 from sapwood._data.examples import Example
 from sapwood._models.plain import PlainModel
-from sapwood._objectives.base import ForestScores, LogProbObjective
+from sapwood._objectives.base import FOR_PREFERENCES, ForestScores, LogProbObjective
 
 
 class KTO(LogProbObjective):
     """The baseline estimates the KL from each prompt with the reply of the row before it, as TRL does."""
 
     takes_labels = needs_frozen = True
+    default_lr = FOR_PREFERENCES
 
     def identity(self) -> dict[str, Any]:
         return {"kto": self.config.kto.model_dump()}
-
-    def fine_tuning_lr(self) -> float:
-        return 2e-5 if self.config.lora else 1e-6
 
     def prepare(self, batch: Batch) -> Batch:
         mismatched, count = self._mismatched(batch.examples), len(batch.examples)
