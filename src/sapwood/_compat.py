@@ -29,12 +29,12 @@ def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
 
 
-def cpu_flash_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> CpuFlashAttention:
+def cpu_flash_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> CpuFlashAttention:
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=mask, scale=scale)
 
 
 def cpu_flash_attention_backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, forward: CpuFlashAttention, mask: Tensor, scale: float
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, forward: CpuFlashAttention, mask: Tensor | None, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
     return kernel(grad, q, k, v, *forward, 0.0, False, attn_mask=mask, scale=scale)

@@ -13,7 +13,7 @@ from sapwood._commands.job import Job
 from sapwood._config.load import load
 from sapwood._config.schema import Lora
 from sapwood._data.packer import ForestPacker
-from sapwood._kernels import tiled
+from sapwood._kernels import tiled, tiling
 from sapwood._kernels.logprobs import HeadConfig
 
 
@@ -42,7 +42,7 @@ def test_random_forests_give_the_plain_gradient(models, monkeypatch, seed):
     generator = np.random.default_rng(seed)
     folder = models(["llama", "llama3", "llama-biased", "mistral", "qwen2", "qwen3"][seed % 6])
     lora = [None, Lora(rank=4), Lora(rank=2, alpha=7, targets=("v_proj", "down_proj"))][generator.integers(3)]
-    monkeypatch.setattr(tiled, "TILE", int(generator.choice([4, 16, 128])))
+    monkeypatch.setattr(tiling, "TILE", int(generator.choice([4, 16, 128])))
     if generator.random() < 0.5:  # as on any device but a CPU
         monkeypatch.setattr(tiled, "_is_fused", lambda *_: False)
     examples, head = random_examples(generator, 12, tiny.VOCABULARY), HeadConfig(chunk=int(generator.choice([7, 512])))

@@ -5,89 +5,18 @@ It runs on any device, in memory linear in the length: scores are recomputed in 
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import lru_cache, reduce
-from itertools import pairwise
+from functools import reduce
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from sapwood import _compat
 from sapwood._kernels.matmul import fp32_bmm
-from sapwood._kernels.transfer import to_device
+from sapwood._kernels.tiling import Tile, Tiling, tiling_of
 
-TILE = 128
 _LEAST_ROWS_IN_A_PIECE = 32
-_MOST_MASK_ENTRIES_KEPT = 2**22
-
-
-@dataclass(frozen=True)
-class _Tile:
-    rows: slice  # of the queries
-    runs: list[slice]  # of the keys
-
-    def gather(self, tensor: Tensor) -> Tensor:
-        return tensor[self.runs[0]] if len(self.runs) == 1 else torch.cat([tensor[run] for run in self.runs])
-
-    def add(self, total: Tensor, part: Tensor) -> None:
-        for run, piece in zip(self.runs, part.split([run.stop - run.start for run in self.runs]), strict=True):
-            total[run].add_(piece)
-
-
-class _Tiling:
-    """One forest's tiles, worked out once for all the layers."""
-
-    def __init__(self, tree: np.ndarray, queries: np.ndarray, window: int, device: torch.device) -> None:
-        self._window = window
-        self._tree = to_device(np.stack([np.arange(tree.shape[1]), *tree[:2]], axis=1), device)
-        self._queries = to_device(tree[[2, 0, 1]][:, queries].T.copy(), device)
-        self.tiles = [self._tile(tree, queries, rows) for rows in _cut(tree[1, queries])]
-        entries = TILE * sum(run.stop - run.start for tile in self.tiles for run in tile.runs)
-        self._masks: dict[tuple[int, int], Tensor] | None = {} if entries <= _MOST_MASK_ENTRIES_KEPT else None
-
-    def _tile(self, tree: np.ndarray, queries: np.ndarray, rows: slice) -> _Tile:
-        own = tree[2, queries[rows]]
-        subtree_end, positions, _ = tree[:, : own[-1] + 1]
-        # A key is seen if it is an ancestor of the first query at or after it.
-        next_query = np.repeat(own, np.diff(own, prepend=-1))
-        seen = next_query < subtree_end
-        if self._window:
-            seen &= positions > positions[queries[rows]].min() - self._window
-        edges = np.flatnonzero(np.diff(seen, prepend=False, append=False)).reshape(-1, 2).tolist()
-        return _Tile(rows, [slice(*edge) for edge in edges])
-
-    def mask(self, tile: _Tile, repeats: int = 1) -> Tensor:
-        """[repeats * queries, keys] zero where the query sees the key, and minus infinity elsewhere."""
-        if self._masks is not None and (tile.rows.start, repeats) in self._masks:
-            return self._masks[tile.rows.start, repeats]
-        key, subtree_end, _ = tile.gather(self._tree).T
-        query = self._queries[tile.rows, :1]
-        hidden = (key > query) | (query >= subtree_end)
-        if self._window:
-            hidden |= self.distances(tile) >= self._window
-        mask = torch.zeros_like(hidden, dtype=torch.float32).masked_fill_(hidden, -torch.inf).repeat(repeats, 1)
-        if self._masks is not None:
-            self._masks[tile.rows.start, repeats] = mask
-        return mask
-
-    def distances(self, tile: _Tile) -> Tensor:
-        return self._queries[tile.rows, 2:] - tile.gather(self._tree)[:, 2]
-
-
-def _cut(positions: np.ndarray) -> Iterator[slice]:
-    """A tile that straddles two long branches would meet the keys of both, so such branches start a new one."""
-    branches = np.flatnonzero(np.diff(positions) <= -TILE // 2) + 1
-    for start, stop in pairwise([0, *branches.tolist(), len(positions)]):
-        edges = np.linspace(start, stop, -((start - stop) // TILE) + 1).round().astype(int).tolist()
-        yield from (slice(*edge) for edge in pairwise(edges))
-
-
-@lru_cache(maxsize=2)  # by the tensors' identity; a model has at most two kinds of layer
-def _tiling(tree: Tensor, queries: Tensor, window: int, device: torch.device) -> _Tiling:
-    return _Tiling(tree.numpy(), queries.numpy(), window, device)
 
 
 def _for_fused(kv_heads: int, *tensors: Tensor) -> Iterator[Tensor]:
@@ -105,7 +34,7 @@ def _ungrouped(tensor: Tensor, heads: int) -> Tensor:
 
 
 def _scores(
-    q: Tensor, k: Tensor, tiling: _Tiling, tile: _Tile, cap: float, slopes: Tensor | None
+    q: Tensor, k: Tensor, tiling: Tiling, tile: Tile, cap: float, slopes: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
     """[heads, queries, keys] in fp32, from scaled queries; and the slope of the soft cap at each score."""
     scores = fp32_bmm(_grouped(q, k.shape[1]), k.permute(1, 2, 0)).view(q.shape[1], len(q), len(k))
@@ -118,7 +47,7 @@ def _scores(
     return scores.add_(tiling.mask(tile)), slope
 
 
-def _fused_backward(mask: Tensor, scale: float, *tensors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _fused_backward(mask: Tensor | None, scale: float, *tensors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The kernel gives each thread whole key heads, so a head's rows are cut until the threads come out even.
 
     Rows of zeros, which add nothing, make the pieces equal.
@@ -134,10 +63,16 @@ def _fused_backward(mask: Tensor, scale: float, *tensors: Tensor) -> tuple[Tenso
 
     k, v = (tensor.expand(pieces, -1, -1, -1) for tensor in (k, v))
     for_queries, for_keys, for_values = _compat.cpu_flash_attention_backward(
-        cut(grad), cut(q), k, v, (cut(out), cut(lse)[..., 0]), cut(mask[None, None]), scale
+        cut(grad), cut(q), k, v, (cut(out), cut(lse)[..., 0]), None if mask is None else cut(mask[None, None]), scale
     )
     for_keys, for_values = (reduce(torch.add, part.transpose(1, 2)) for part in (for_keys, for_values))
     return for_queries.transpose(0, 1).flatten(1, 2)[:, :rows], for_keys, for_values
+
+
+def _merged(out: Tensor, lse: Tensor, other_out: Tensor, other_lse: Tensor) -> tuple[Tensor, Tensor]:
+    """Attention over two sets of keys, from that over each. With this result, the sets' gradients simply add up."""
+    others_share = torch.sigmoid(other_lse - lse)[..., None]
+    return out.lerp_(other_out.float(), others_share), torch.logaddexp(lse, other_lse)
 
 
 def _is_fused(q: Tensor, cap: float, slopes: Tensor | None) -> bool:
@@ -163,14 +98,18 @@ def tiled_attention(
     `subtree_end`, `positions` and the last node that each sees, and queries: [queries] the nodes that q is for,
     ascending. A `window` or `cap` of zero is none.
     """
-    tiling, heads, kv_heads = _tiling(tree, queries, window, q.device), q.shape[1], k.shape[1]
+    is_fused, heads, kv_heads = _is_fused(q, cap, slopes), q.shape[1], k.shape[1]
+    tiling = tiling_of(tree, queries, window, is_fused, q.device)
     out, lse = _outputs(q)
     for tile in tiling.tiles:
         own, keys, values = q[tile.rows], tile.gather(k), tile.gather(v)
-        if _is_fused(q, cap, slopes):
-            own, keys, values = _for_fused(kv_heads, own, keys, values)
-            part, part_lse = _compat.cpu_flash_attention(own, keys, values, tiling.mask(tile, heads // kv_heads), scale)
-            out[tile.rows], lse[tile.rows] = _ungrouped(part, heads), part_lse.reshape(heads, -1).T
+        if is_fused:
+            mask = None if tile.is_dense else tiling.mask(tile, heads // kv_heads)
+            part, part_lse = _compat.cpu_flash_attention(*_for_fused(kv_heads, own, keys, values), mask, scale)
+            part, part_lse = _ungrouped(part, heads), part_lse.reshape(heads, -1).T
+            if tile.is_dense:
+                part, part_lse = _merged(part, part_lse, out[tile.rows], lse[tile.rows])
+            out[tile.rows], lse[tile.rows] = part, part_lse
             continue
         scores, _ = _scores(own * scale, keys, tiling, tile, cap, slopes)
         top = scores.amax(-1, keepdim=True)
@@ -199,15 +138,18 @@ def _tiled_attention_backward(
     scale: float,
     cap: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    tiling, heads, kv_heads = _tiling(tree, queries, window, q.device), q.shape[1], k.shape[1]
+    is_fused, heads, kv_heads = _is_fused(q, cap, slopes), q.shape[1], k.shape[1]
+    tiling = tiling_of(tree, queries, window, is_fused, q.device)
     grad_q = q.new_empty(q.shape)
     grad_k, grad_v = (tensor.new_zeros(tensor.shape, dtype=torch.float32) for tensor in (k, v))
     for tile in tiling.tiles:
         rows, keys, values = tile.rows, tile.gather(k), tile.gather(v)
-        if _is_fused(q, cap, slopes):
+        if is_fused:
             inputs = _for_fused(kv_heads, grad[rows], q[rows], keys, values, out[rows], lse[rows, :, None])
-            for_queries, for_keys, for_values = _fused_backward(tiling.mask(tile, heads // kv_heads), scale, *inputs)
-            grad_q[rows] = _ungrouped(for_queries, heads)
+            mask = None if tile.is_dense else tiling.mask(tile, heads // kv_heads)
+            for_queries, for_keys, for_values = _fused_backward(mask, scale, *inputs)
+            for_queries = _ungrouped(for_queries, heads)
+            grad_q[rows] = for_queries.add_(grad_q[rows]) if tile.is_dense else for_queries
         else:
             scaled, incoming = q[rows] * scale, _grouped(grad[rows], kv_heads)
             scores, slope = _scores(scaled, keys, tiling, tile, cap, slopes)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sapwood._kernels.pointwise import rms_norm, rotate
 from sapwood._kernels.scores import ScoreConfig
-from sapwood._kernels.tiled import TILE
+from sapwood._kernels.tiling import TILE
 from sapwood._models.cache_shapes import KeysShape
 from sapwood._models.config import AttentionConfig, LayerConfig, ModelConfig
 from sapwood._models.costs import FP32, ActivationSizes, SublayerMemory

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from sapwood._kernels.tiled import TILE
+from sapwood._kernels.tiling import TILE
 from sapwood._models.config import Heads
 from sapwood._models.costs import FP32
 
