@@ -105,7 +105,8 @@ def tiled_attention(
         own, keys, values = q[tile.rows], tile.gather(k), tile.gather(v)
         if is_fused:
             mask = None if tile.is_dense else tiling.mask(tile, heads // kv_heads)
-            part, part_lse = _compat.cpu_flash_attention(*_for_fused(kv_heads, own, keys, values), mask, scale)
+            own, keys, values = _for_fused(kv_heads, own, keys, values)
+            part, part_lse = _compat.cpu_flash_attention(own, keys, values, mask, scale)
             part, part_lse = _ungrouped(part, heads), part_lse.reshape(heads, -1).T
             if tile.is_dense:
                 part, part_lse = _merged(part, part_lse, out[tile.rows], lse[tile.rows])
