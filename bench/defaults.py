@@ -75,7 +75,7 @@ def main() -> None:
     parser.add_argument("--rates", nargs="+", default=["auto"])
     parser.add_argument("--all-weights", action="store_true", help="in place of LoRA")
     options = parser.parse_args()
-    adapter = [] if options.all_weights else [f"lora.rank={RANK}", "export.merge=false"]
+    adapter = [] if options.all_weights else [f"lora.rank={RANK}"]
     for name, rate in itertools.product(options.tasks, options.rates):
         print(f"{name}, {trial(TASKS[name], *adapter, f'optimizer.lr={rate}')}", flush=True)
 

@@ -31,7 +31,6 @@ def main() -> None:
         "eval.metrics": "exact_match",
         "sampling.max_new_tokens": 8,
         "lora.rank": 16,
-        "optimizer.lr": 3e-4,
         "batch.examples": 4,
         "steps": 10,
         "output": FOLDER / "run",

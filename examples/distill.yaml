@@ -5,6 +5,5 @@ distill: {teacher: runs/grpo/run, beta: 1.0, on_policy: true}
 data: {train: runs/grpo/questions.jsonl, eval: 0.25}
 sampling: {max_new_tokens: 4}
 lora: {rank: 16}
-optimizer: {lr: 5.0e-4}
 steps: 15
 output: runs/distilled

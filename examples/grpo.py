@@ -28,9 +28,7 @@ def main() -> None:
         "sampling": {"max_new_tokens": 4},
         "lora": {"rank": 16},
         "batch": {"examples": 8},
-        "optimizer": {"lr": 3e-4},
-        "schedule": {"name": "constant", "warmup": 0},
-        "steps": 15,
+        "steps": 20,
         "output": FOLDER / "run",
     }
     sapwood.train(settings, *sys.argv[1:])

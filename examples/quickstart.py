@@ -39,7 +39,6 @@ def main() -> None:
         model=MODEL,
         data={"train": FOLDER / "tickets.csv", "prompt": "message", "response": "team", "eval": 0.1},
         lora={"rank": 16},
-        optimizer={"lr": 1e-3},
         output=FOLDER / "run",
     )
     after = sapwood.chat(FOLDER / "run", prompt=QUESTION)

@@ -65,7 +65,7 @@ class Optimizer(Section):
     """`muon` takes the blocks' matrices, with the first beta as its momentum, and AdamW the rest.
     `adamw8bit` keeps Adam's moments in eight bits, which changes the result a little."""
     lr: Amount | Auto = "auto"
-    """The peak learning rate."""
+    """The peak learning rate. `auto` goes by the method, the width of the model, and whether there is an adapter."""
     weight_decay: Amount = 0.0
     """Skips norms and biases."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)

@@ -10,14 +10,14 @@ from torch import Tensor
 from sapwood._data.batches import Batch
 from sapwood._data.examples import Example
 from sapwood._models.plain import PlainModel
-from sapwood._objectives.base import FOR_PREFERENCES, ForestScores, LogProbObjective
+from sapwood._objectives.base import DefaultLR, ForestScores, LogProbObjective
 
 
 class KTO(LogProbObjective):
     """The baseline estimates the KL from each prompt with the reply of the row before it, as TRL does."""
 
     takes_labels = needs_frozen = True
-    default_lr = FOR_PREFERENCES
+    default_lr = DefaultLR(lora=0.6, all_weights=0.03)  # one reply at a time teaches less than a pair does
 
     def identity(self) -> dict[str, Any]:
         return {"kto": self.config.kto.model_dump()}
