@@ -191,12 +191,20 @@ def export(
 
 def report(*runs: Pathish, to: Pathish | None = None, answers: int = 3) -> Path:
     """Writes one HTML page about a run, or several side by side, with that many answers before and after training."""
-    if not runs or (odd := [run for run in runs if not run_folder([run])]):
-        which = f", and {odd[0]}{nearest_run(odd[0])} isn't one" if runs else ""
+    given = [Path(one) for one in runs if Path(one).name != "report.html"]  # which `SWEEP/*` brings along
+    folders = [run for one in given for run in _runs_in(one)]
+    if not folders or (odd := [run for run in folders if not run_folder([run])]):
+        which = f", and {odd[0]}{nearest_run(odd[0])} isn't one" if folders else ""
         raise Refused(f"report takes the folders of runs, which hold config.yaml{which}.")
     from sapwood._commands.report import report
 
-    return report(list(map(Path, runs)), Path(to) if to else None, answers)
+    return report(folders, Path(to) if to else given[0], answers)
+
+
+def _runs_in(folder: Path) -> list[Path]:
+    """A sweep's runs, or else the folder itself."""
+    within = [] if run_folder([folder]) else sorted(one for one in folder.glob("*") if run_folder([one]))
+    return within or [folder]
 
 
 def import_config(*source: Pathish, devices: int | None = None) -> str:

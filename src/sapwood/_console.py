@@ -84,18 +84,19 @@ def progress(title: str, total: int, start: int = 0, *, every_update: bool = Fal
     def describe(done: int, note: str) -> str:
         nonlocal began, start, is_first
         left = (time.monotonic() - began) / max(done - start, 1) * max(total - done, 0)
-        if is_first and every_update:  # it would count the evaluating, warming up and compiling that came before it
+        if is_first:  # it would count the evaluating, compiling or prefilling that came before it
             began, start, is_first = time.monotonic(), done, False
             return note
         return f"{note}  {duration(left)} left".strip()
 
     def write_line(done: int, note: str = "") -> None:
         nonlocal spoke
+        described = describe(done, note)
         if every_update:
-            say(describe(done, note))
+            say(described)
         elif time.monotonic() - spoke > _SECONDS_BETWEEN_LINES:
             spoke = time.monotonic()
-            say(f"{title} {done / max(total, 1):.0%}  {describe(done, note)}")
+            say(f"{title} {done / max(total, 1):.0%}  {described}".strip())
 
     shown: Any = None
 

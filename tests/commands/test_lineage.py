@@ -143,6 +143,14 @@ def test_commands_take_a_step_or_the_best_and_evaluations_are_kept(job, trees, t
         sapwood.chat(run, prompt="oak", step="worst")
 
 
+def test_a_result_can_be_used_in_another_dtype_than_it_was_saved_in(job):
+    result = sapwood.train(job, SHORT, {"data.eval": 0.3, "export.dtype": "bf16"})
+    as_trained = pytest.approx(result["eval_loss"], rel=2e-6)
+    assert sapwood.eval(result["output"])["loss"] != as_trained
+    assert sapwood.eval(result["output"], "export.dtype=fp32")["loss"] == as_trained
+    assert sapwood.eval(result["output"], "export.dtype=fp32", step=3)["loss"] == as_trained
+
+
 def test_with_patience_train_returns_the_figures_of_the_weights_that_it_kept(job):
     result = sapwood.train(
         job, {"data.eval": 0.3, "eval.every": 1, "eval.patience": 2, "steps": 40, "optimizer.lr": 0.1}

@@ -153,6 +153,9 @@ def test_a_sweep_ranks_its_runs_shares_their_tokens_and_goes_on(job, tmp_path, c
         < page.index("Findings")
     )
     assert "different rows" not in page + capsys.readouterr().err
+    for runs in [job["output"]], Path(job["output"]).iterdir():
+        again = sapwood.report(*runs, to=tmp_path / "again.html", answers=0).read_text()
+        assert all(Path(run["output"]).name in again for run in found["runs"])
 
     wider = sapwood.sweep(job, {"data.train": ROWS}, over={"lora.rank": [1, 2], "optimizer.lr": [1e-5, 1e-2, 1e30]})
     assert wider["runs"] == found["runs"] and len(wider["failed"]) == 2

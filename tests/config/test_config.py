@@ -41,6 +41,11 @@ def test_a_mistake_is_refused_in_one_line_with_the_way_out(override, message):
     assert "\n" not in str(refusal.value)
 
 
+@pytest.mark.parametrize(("typed", "share"), [("2%", 0.02), ("0.7 %", 0.007), ("10%", 0.1)])
+def test_the_held_out_share_may_be_a_percentage(typed, share):
+    assert load(["model=m", f"data.eval={typed}"]).data.eval == share
+
+
 def test_later_arguments_win_and_the_result_loads_again(tmp_path):
     file = tmp_path / "run.yaml"
     file.write_text("model: m\noptimizer: {lr: 1e-3, eps: 1e-6}\ndata: {train: a.csv, eval: {x: b.csv}}\nseed: 1\n")

@@ -119,6 +119,17 @@ def test_a_row_over_a_limit_is_refused_by_line(read, name, fault):
     assert "line 2" in str(refusal.value)
 
 
+def test_a_missing_file_is_found_before_any_other_is_tokenized(read, tmp_path):
+    with pytest.raises(sapwood.Refused, match="No file matches held"):
+        read("a.jsonl", LINES, "data.eval=held.jsonl", f"data.cache={tmp_path}/cache")
+    assert not list(tmp_path.glob("cache/**/tokens.bin"))
+
+
+def test_the_count_of_bad_rows_says_when_the_file_was_not_read_to_its_end(read):
+    with pytest.raises(sapwood.Refused, match="has at least 10,000 rows"):
+        read("a.csv", "a,b\n" + "c,d\n" * 10_003)
+
+
 def said(role, content):
     return {"role": role, "content": content}
 

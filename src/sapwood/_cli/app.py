@@ -89,8 +89,10 @@ def _print(command: Callable[[], dict[str, Any]], as_json: bool, show: Callable[
     return result
 
 
-# Unknown options are let through, so that `--lr 1e-3` is told how settings are written.
-@app.command(context_settings={"ignore_unknown_options": True}, epilog=_COMMON_SETTINGS)
+_EXPLAIN_DASHES = {"ignore_unknown_options": True}  # so that `--lr 1e-3` is told how settings are written
+
+
+@app.command(context_settings=_EXPLAIN_DASHES, epilog=_COMMON_SETTINGS)
 def train(settings: Settings = None, trust_code: TrustCode = False) -> None:
     """Check, plan, train and save the result. Run again, it resumes."""
     _api.train(*settings or (), trust_code=trust_code)
@@ -118,7 +120,7 @@ def _axis(given: str) -> tuple[str, Any]:
     return key.strip(), found
 
 
-@app.command()
+@app.command(context_settings=_EXPLAIN_DASHES)
 def data(
     settings: Settings = None,
     show: Annotated[int, typer.Option(metavar="N", help="Print the first N examples, with their targets marked.")] = 0,
@@ -142,7 +144,7 @@ def plan(
         raise typer.Exit(2)
 
 
-@app.command()
+@app.command(context_settings=_EXPLAIN_DASHES)
 def verify(settings: Settings = None, trust_code: TrustCode = False, as_json: Json = False) -> None:
     """Compare this config's loss and gradients with a plain reference."""
     if not _print(lambda: _api.verify(*settings or (), trust_code=trust_code), as_json, tables.verification)["ok"]:
@@ -207,8 +209,8 @@ def export(
 
 @app.command()
 def report(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="One run's folder, or several to compare.")],
-    to: Annotated[Path | None, typer.Option(help="The page; report.html in the first run's folder by default.")] = None,
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="A run's folder, several, or a sweep's.")],
+    to: Annotated[Path | None, typer.Option(help="The page; report.html in the first folder by default.")] = None,
     answers: Annotated[int, typer.Option(metavar="N", min=0, help="Answers to show; 0 loads no model.")] = 3,
 ) -> None:
     """Write one HTML page with curves, findings, data and answers."""

@@ -114,9 +114,11 @@ def _labels(labels: Result) -> None:
         return printable(text[:_LONGEST].replace("\n", " ") + "..." * (len(text) > _LONGEST))
 
     print("\nPrecision  Recall  Examples  Label")
-    for one in labels["per_label"]:
+    for one in (worst := labels["per_label"][: 2 * _LISTED]):
         precision = "" if one["precision"] is None else f"{one['precision']:.0%}"
         print(f"{precision:>9} {one['recall']:7.0%} {one['examples']:9,}  {short(one['label'])}")
+    if others := len(labels["per_label"]) - len(worst):
+        print(f"And {count(others, 'label')} with no lower recall. --json gives them all.")
     if not labels["wrong"]:
         return
     print("\nCommonest confusions")

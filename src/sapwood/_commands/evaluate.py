@@ -71,7 +71,8 @@ def _evaluate(config: Config, run: Path | None, result: Path | None, predictions
     scorers, (datasets, trained) = Scorers(config.eval.scorers), evaluation_sets(files, run, result)
     if files.task.kind != "replies":
         if config.eval.scorers:
-            raise Refused("eval.metrics is for replies that the data has. This run is scored as it was in training.")
+            way_out = "Add the scorer to grpo.rewards." if config.grpo else "Leave it out."
+            raise Refused(f"eval.metrics doesn't apply to this run, which is scored as it was in training. {way_out}")
         return evaluate_scores(files, datasets, predictions) | {"trained_examples": trained}
     replying, inference = Replying(files, split_of_run(run)), Inference.here(files)
     questions = {name: replying.questions(dataset) for name, dataset in datasets.items()}

@@ -47,15 +47,21 @@ def step_named(step: Step, run: Run) -> int | None:
 
 @contextmanager
 def result_at(config: Config, folder: Path | None, step: Step) -> Iterator[Path | None]:
-    """For using a checkpoint as a model: an export of it, which lasts for the block. Nothing, without a `step`."""
-    if step is None:
+    """For using a checkpoint as a model: an export of it, which lasts for the block.
+
+    Nothing, where the run's result will do: without a `step`, or another `export.dtype`.
+    """
+    as_run = load([folder]) if folder else None
+    is_own_model = as_run is not None and config.model == as_run.model
+    if step is not None and not is_own_model:
+        raise Refused("--step takes one of a run's checkpoints, so name the run's folder, and no other model.")
+    if not (folder and as_run and is_own_model) or (step is None and config.export.dtype == as_run.export.dtype):
         yield None
         return
-    if folder is None or config.model != (as_run := load([folder])).model:
-        raise Refused("--step takes one of a run's checkpoints, so name the run's folder, and no other model.")
-    is_adapter = as_run.lora and not as_run.export.merge
+    format = "peft" if as_run.lora and not as_run.export.merge else "hf"
+    in_dtype = as_run.model_copy(update={"export": as_run.export.model_copy(update={"dtype": config.export.dtype})})
     with _scratch(config) as scratch:
-        yield export(as_run, folder, "peft" if is_adapter else "hf", Path(scratch, "model"), step, None)
+        yield export(in_dtype, folder, format, Path(scratch, "model"), step, None)
 
 
 def upload(config: Config, folder: Path, format: str, url: str, step: Step, quantize: str | None, public: bool) -> str:

@@ -43,8 +43,7 @@ _LONGEST_ANSWER, _OPENING = 64, 32
 _LABELLED_EXAMPLES, _THUMBNAIL = 512, 256
 
 
-def report(folders: list[Path], to: Path | None, answers: int) -> Path:
-    to = to or folders[0]
+def report(folders: list[Path], to: Path, answers: int) -> Path:
     to = to / "report.html" if to.is_dir() else to
     if to.exists() and to.suffix.lower() not in (".html", ".htm"):
         raise Refused(f"{to} already holds something that isn't a page. Name another file with --to.")

@@ -1,6 +1,7 @@
 """The settings under `data`."""
 
 import os
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
@@ -56,6 +57,8 @@ def _sources(value: Any) -> Any:
 
 
 def _evaluation_sets(value: Any) -> Any:
+    if isinstance(value, str) and (percentage := re.fullmatch(r"(\d*\.?\d+) ?%", value)):
+        return float(f"{percentage[1]}e-2")
     if value is None or isinstance(value, int | float) or (isinstance(value, dict) and "path" not in value):
         return value
     return {"eval": value}
@@ -75,7 +78,7 @@ class Data(Columns):
     train: Sources | None = None
     """A source, or a list of them."""
     eval: Evaluation | None = None
-    """The same, a mapping of named sources, or a fraction of `train` to hold out."""
+    """The same, a mapping of named sources, or a share of `train` to hold out, such as 0.1 or 10%."""
     sheet: Text | None = None
     """Which sheet to read, in a workbook that has several."""
     transform: Function | None = None

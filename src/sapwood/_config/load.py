@@ -179,7 +179,7 @@ def _entries(argument: Argument, first: bool) -> Iterator[tuple[str, Any]]:
         way = "A YAML file comes first" if text.lower().endswith(_YAML) else f"Write {quote(f'data.train={text}')}"
         raise Refused(f'"{text}" is a file, not a setting. {way}.')
     elif not first:
-        raise Refused(f'"{text}" isn\'t a setting. Write key=value, in quotes if the value has spaces.')
+        raise Refused(f'"{text}" isn\'t a setting. Write key=value with no spaces, or quote a value that has some.')
     elif run := run_folder([text]):
         yield from without_idle_defaults(read_yaml(run / RUN_CONFIG)).items()
         yield "output", text

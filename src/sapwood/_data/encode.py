@@ -56,6 +56,11 @@ class Findings:
     first_bad: dict[str, list[tuple[int, str]]] = field(default_factory=dict)  # by cause: line and detail
     unused: Counter[str] = field(default_factory=Counter)  # rows by the name of a column or key
 
+    @property
+    def is_hopeless(self) -> bool:
+        """So many rows were read, all of them bad, that the rest aren't."""
+        return self.rows == _HOPELESS_AFTER == self.bad.total()
+
     def reject(self, line: int, bad: BadRow) -> None:
         self.bad[bad.cause] += 1
         kept = self.first_bad.setdefault(bad.cause, [])
@@ -113,7 +118,7 @@ class Encoder:
         findings = self.findings
         for line, row in rows:
             if not isinstance(row, Text) or row.first:
-                if findings.rows == limit or findings.rows == _HOPELESS_AFTER == findings.bad.total():
+                if findings.rows == limit or findings.is_hopeless:
                     return
                 findings.rows += 1
             digest = row_digest(row) if isinstance(row, dict) else None

@@ -81,15 +81,16 @@ def prepare(
 ) -> Datasets:
     task = task or Task()
 
-    def stores_of(source: Source, purpose: Purpose) -> list[Store]:
-        return _stores(
-            source, _parts(source, purpose, data, quiet), data, template, rules, task, split == "stored tokens"
-        )
+    def stores_of(source: Source, parts: list[Part]) -> list[Store]:
+        return _stores(source, parts, data, template, rules, task, split == "stored tokens")
 
     training = () if eval_only and isinstance(data.eval, dict) else data.train or ()
     named = data.eval if isinstance(data.eval, dict) else {}
-    train = [stores_of(source, "train") for source in training]
-    evals = {name: [store for one in sources for store in stores_of(one, "eval")] for name, sources in named.items()}
+    # Every file is found before any is tokenized, which may take hours.
+    train_parts = [(source, _parts(source, "train", data, quiet)) for source in training]
+    eval_parts = {name: [(one, _parts(one, "eval", data, quiet)) for one in group] for name, group in named.items()}
+    train = [stores_of(*found) for found in train_parts]
+    evals = {name: [store for found in group for store in stores_of(*found)] for name, group in eval_parts.items()}
     stores = list({store.folder: store for group in (*train, *evals.values()) for store in group}.values())
     if not quiet:
         _report(stores, data.bad_rows == "skip", rules)
@@ -205,7 +206,8 @@ def _list_bad_rows(stores: Sequence[Store]) -> str:
     causes = sum((store.findings.bad for store in stores), Counter[str]())
     several = len(stores) > 1
     owner = f"{len(stores)} files have" if several else f"{stores[0].file} has"
-    lines = [f"{owner} {count(causes.total(), 'row')} that can't be trained on:"]
+    at_least = "at least " if any(store.findings.is_hopeless for store in stores) else ""
+    lines = [f"{owner} {at_least}{count(causes.total(), 'row')} that can't be trained on:"]
     for cause, rows in causes.most_common(_CAUSES_SHOWN):
         places = [
             f"{store.file + ', ' if several else ''}line {line}{f' ({detail})' if detail else ''}"

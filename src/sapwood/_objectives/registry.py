@@ -95,9 +95,8 @@ def _check_rows(config: Config, name: str, kind: type[Objective], has_pairs: boo
 
 def _check_sampling(config: Config) -> None:
     if config.eval.scorers and (config.samples_to_train or config.head):
-        raise Refused(
-            "eval.metrics and eval.best score replies against the data's own, and this method has its own scores."
-        )
+        way_out = "Add the scorer to grpo.rewards; a weight of 0 only logs it." if config.grpo else "Leave them out."
+        raise Refused(f"eval.metrics and eval.best don't apply to a method that has its own scores. {way_out}")
     if config.samples_to_train and config.sampling.choices:
         raise Refused("sampling.choices is for eval and predict. Training samples freely.")
     if config.grpo and not config.training_temperature:
