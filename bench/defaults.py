@@ -50,7 +50,9 @@ SAMPLED = ("grpo.rewards=final_number", "sampling.max_new_tokens=4", "batch.exam
 TASKS = {
     "labels": Task(labels, "eval_loss", ("steps=20",)),
     "instructions": Task(instructions, "eval_loss", ("steps=15",)),
-    "classify": Task(labels, "eval_loss", ("steps=40", "head=classify"), held_out=200),
+    "classify": Task(
+        labels, "eval_loss", ("steps=40", "head=classify", "data.prompt=prompt", "data.response=response"), held_out=200
+    ),
     "dpo": Task(preferences, "eval_loss", ("steps=12", "batch.examples=8"), held_out=48),
     "kto": Task(verdicts, "eval_loss", ("steps=12", "batch.examples=8"), held_out=48),
     "grpo": Task(comparisons, "eval_reward", ("steps=12", *SAMPLED), held_out=100),

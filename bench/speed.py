@@ -65,10 +65,10 @@ def against(
     return ratio, ours, theirs
 
 
-def compare(name: str, precision: str, rounds: int) -> None:
+def compare(name: str, precision: str, rounds: int, peers: list[str] | None) -> None:
     print(f"\n{name}, {precision}", flush=True)
     before = matmul_rate(precision)
-    found = {peer: against(peer, name, precision, rounds) for peer in WORKLOADS[name].peers}
+    found = {peer: against(peer, name, precision, rounds) for peer in peers or WORKLOADS[name].peers}
     fastest, rate = min(found, key=lambda peer: found[peer][0].median), (before + matmul_rate(precision)) / 2
     ratio, ours, _ = found[fastest]
     share = sum(facts["flops"] for facts in ours.facts) / sum(ours.seconds) / rate
@@ -80,10 +80,13 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument(
+        "--peers", nargs="+", choices=["plain", "trl", "trl-dpo"], help="each workload's own by default"
+    )
     options = parser.parse_args()
     print(f"{processor()}, {torch.get_num_threads()} threads, torch {torch.__version__}")
     for name in options.workloads:
-        compare(name, options.precision, options.rounds)
+        compare(name, options.precision, options.rounds, options.peers)
 
 
 if __name__ == "__main__":

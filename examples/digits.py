@@ -16,13 +16,13 @@ FOLDER = Path("runs/digits")
 
 
 def main() -> None:
-    (FOLDER / "images").mkdir(parents=True, exist_ok=True)
+    (FOLDER / "scans").mkdir(parents=True, exist_ok=True)
     with (FOLDER / "digits.csv").open("w", newline="") as file:
         (sheet := csv.writer(file)).writerow(["scan", "digit"])
         for number, (pixels, digit) in enumerate(zip(*load_digits(return_X_y=True), strict=True)):
             ink = Image.fromarray((255 - pixels.reshape(8, 8) * 15).astype("uint8"))
-            ImageOps.expand(ink, border=8, fill=255).save(FOLDER / f"images/{number}.png")
-            sheet.writerow([f"images/{number}.png", digit])
+            ImageOps.expand(ink, border=8, fill=255).save(FOLDER / f"scans/{number}.png")
+            sheet.writerow([f"scans/{number}.png", digit])
     columns = {"image": "scan", "prompt": "<image>Which digit is this?", "response": "digit"}
     settings = {
         "model": "HuggingFaceTB/SmolVLM-256M-Instruct",

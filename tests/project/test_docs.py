@@ -18,6 +18,7 @@ from sapwood._config.load import load
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+GUIDES = sorted(ROOT.glob("docs/guides/*.md"))
 LARGE = {"mistralai/Mistral-7B-Instruct-v0.3": "Mistral-7B", "deepseek-ai/DeepSeek-V3": "DeepSeek-V3"}
 
 
@@ -31,7 +32,7 @@ def test_an_example_config_loads(file):
     assert load([file]).output
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES + GUIDES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_a_pages_links_settings_and_configs_exist(page):
     text, known = page.read_text(), dict(settings())
     assert [link for link in re.findall(r"\]\(([^)#]+)", text) if not (page.parent / link).exists()] == []

@@ -1,0 +1,70 @@
+"""Each guide is followed from top to bottom, with tiny models and files in place of those that it names."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import seeing
+import tiny
+
+from bench.shapes import SHAPES
+
+ROOT = Path(__file__).parents[2]
+GUIDES = sorted(ROOT.glob("docs/guides/*.md"))
+# How some lines of the output that the guides show begin, whatever the model and the data.
+FIXED = re.compile(r"(?m)^(Starting from|Examples|The result is in runs/\w+|Chosen preferred|It .*fits?\.|This conf.*)")
+
+
+@pytest.fixture
+def desk(models, tmp_path):
+    shutil.copytree(models("llama"), tmp_path / "HuggingFaceTB/SmolLM2-135M-Instruct")
+    seeing.make("smolvlm", tmp_path / "HuggingFaceTB/SmolVLM-256M-Instruct")
+    tiny.tokenizer().save_pretrained(large := tmp_path / "meta-llama/Llama-3.1-70B")
+    (large / "config.json").write_text(json.dumps(SHAPES["Llama-70B"]))
+
+    texts = [(f"{a} {b}", a) for a in tiny.WORDS[:4] for b in tiny.WORDS]
+    (tmp_path / "banking.csv").write_text("text,category\n" + "".join(f"{text},{label}\n" for text, label in texts))
+    (tmp_path / "new.csv").write_text("text\nold oak\n")
+    (tmp_path / "instructions.json").write_text(json.dumps([{"instruction": a, "output": b} for a, b in texts]))
+    (tmp_path / "conversations.json").write_text(json.dumps(tiny.chats(40)))
+    (tmp_path / "pairs.json").write_text(json.dumps(tiny.pairs(40)))
+    for folder in "corpus", "scans":
+        (tmp_path / folder).mkdir()
+    tiny.write_jsonl(tmp_path / "corpus/a.jsonl", [{"text": text} for text, _ in texts])
+    for number in range(50):
+        seeing.picture(number).save(tmp_path / f"scans/{number}.png")
+    (tmp_path / "digits.csv").write_text("scan,digit\n" + "".join(f"scans/{n}.png,{n % 10}\n" for n in range(50)))
+    return tmp_path
+
+
+def run(command, desk, status=0):
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    done = subprocess.run(command, cwd=desk, env=environment, input="", capture_output=True, text=True, timeout=600)
+    assert done.returncode == status, done.stderr
+    return done.stdout + done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("guide", GUIDES, ids=lambda guide: guide.stem)
+def test_a_guide_can_be_followed(guide, desk):
+    printed = None
+    for kind, block in re.findall(r"(?s)```(\w+)\n(.*?)```", guide.read_text()):
+        if file := re.match(r"# (\S+)\n", block):
+            (desk / file[1]).write_text(block)
+        elif kind == "python":
+            run([sys.executable, "-c", block], desk)
+        elif kind == "sh" and not block.startswith("sbatch"):
+            printed = run(["bash", "-ec", block], desk, status=2 if "# exits with status 2" in block else 0)
+        elif kind == "text" and printed:
+            assert [line for line in FIXED.findall(block) if line not in printed] == []
+    assert printed is not None
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page for page in ROOT.glob("docs/**/*.md") if f"({page.relative_to(ROOT)})" not in readme] == []
