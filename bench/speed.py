@@ -41,7 +41,7 @@ def matmul_rate(precision: str) -> float:
     matmuls = [lambda: x @ x.T]
     if torch.backends.mkldnn.is_available() and precision == "fp32":
         matmuls.append(lambda: torch.ops.mkldnn._linear_pointwise(x, x, None, "none", [], ""))
-    return 2 * len(x) ** 3 / min(statistics.median(timeit.repeat(one, number=1, repeat=11)) for one in matmuls)
+    return 2 * len(x) ** 3 / min(statistics.median(timeit.repeat(one, number=1, repeat=5)) for one in matmuls)
 
 
 def against(
@@ -54,7 +54,7 @@ def against(
             contestant(["bench.ours", *settings], ranks) as ours,
             contestant(["bench.peers", peer, name, precision, setup, steps], ranks) as theirs,
         ):
-            ratio = duel(ours, theirs, rounds)
+            ratio = duel(ours, theirs, rounds, lambda: ours.facts[-1].update(matmul_rate=matmul_rate(precision)))
             reference = json.loads(Path(folder, "run/run.json").read_text()).get("reference_seconds", 0) / steps
     if reference:  # Sapwood scores with it once, before training, and the peer in every step
         ours.seconds = [seconds + reference for seconds in ours.seconds]
@@ -67,11 +67,11 @@ def against(
 
 def compare(name: str, precision: str, rounds: int, peers: list[str] | None) -> None:
     print(f"\n{name}, {precision}", flush=True)
-    before = matmul_rate(precision)
     found = {peer: against(peer, name, precision, rounds) for peer in peers or WORKLOADS[name].peers}
-    fastest, rate = min(found, key=lambda peer: found[peer][0].median), (before + matmul_rate(precision)) / 2
-    ratio, ours, _ = found[fastest]
-    share = sum(facts["flops"] for facts in ours.facts) / sum(ours.seconds) / rate
+    fastest = min(found, key=lambda peer: found[peer][0].median)
+    steps = [step for _, ours, _ in found.values() for step in zip(ours.facts, ours.seconds, strict=True)]
+    share = statistics.median(facts["flops"] / seconds / facts["matmul_rate"] for facts, seconds in steps)
+    ratio, rate = found[fastest][0], statistics.median(facts["matmul_rate"] for facts, _ in steps)
     print(f"  {ratio} the fastest, {fastest}; useful work at {share:.0%} of the matmul rate, {rate / 1e9:,.0f} GFLOP/s")
 
 

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
@@ -101,11 +101,13 @@ class Ratio:
         return f"{self.median:.2f}x ({min(self.rounds):.2f} to {max(self.rounds):.2f})"
 
 
-def duel(ours: Contestant, theirs: Contestant, rounds: int) -> Ratio:
+def duel(ours: Contestant, theirs: Contestant, rounds: int, after_ours: Callable[[], object] = lambda: None) -> Ratio:
     """After a step each to warm up. They take turns at going first, and need one more step to end the last turn."""
     for number in range(rounds + 1):
         for one in (ours, theirs) if number % 2 else (theirs, ours):
             one.step()
+            if one is ours and number:
+                after_ours()
     for one in ours, theirs:
         del one.seconds[0], one.facts[0]
     return Ratio([their / our for our, their in zip(ours.seconds, theirs.seconds, strict=True)])
