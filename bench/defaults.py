@@ -44,15 +44,16 @@ class Task:
     metric: str
     settings: tuple[str, ...]
     held_out: int = 64
+    most_rows: int = 1000
 
 
 SAMPLED = ("grpo.rewards=final_number", "sampling.max_new_tokens=4", "batch.examples=8")
+HEAD = ("head=classify", "data.prompt=prompt", "data.response=response")
 TASKS = {
     "labels": Task(labels, "eval_loss", ("steps=20",)),
     "instructions": Task(instructions, "eval_loss", ("steps=15",)),
-    "classify": Task(
-        labels, "eval_loss", ("steps=40", "head=classify", "data.prompt=prompt", "data.response=response"), held_out=200
-    ),
+    # With rows enough for every held-out label to be among those of training.
+    "classify": Task(labels, "eval_loss", ("steps=40", *HEAD), held_out=200, most_rows=3000),
     "dpo": Task(preferences, "eval_loss", ("steps=12", "batch.examples=8"), held_out=48),
     "kto": Task(verdicts, "eval_loss", ("steps=12", "batch.examples=8"), held_out=48),
     "grpo": Task(comparisons, "eval_reward", ("steps=12", *SAMPLED), held_out=100),
@@ -60,7 +61,7 @@ TASKS = {
 
 
 def trial(task: Task, *settings: str) -> str:
-    rows = random.Random(0).sample(every := task.rows(), min(len(every), 1000))
+    rows = random.Random(0).sample(every := task.rows(), min(len(every), task.most_rows))
     with tempfile.TemporaryDirectory() as folder:
         for name, part in ("eval", rows[: task.held_out]), ("train", rows[task.held_out :]):
             Path(folder, f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in part))

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
-from bench.turns import contestant, duel, processor, wait_for_turn
+from bench.turns import duel_of, processor, wait_for_turn
 from bench.workloads import MODEL, RANK, banking77, gsm8k
 
 
@@ -82,7 +82,7 @@ def by_trl(case: Case, rows: list[dict], steps: int, folder: Path) -> None:
 PROGRAMS = {"sapwood": by_sapwood, "trl": by_trl}
 
 
-def take_part(name: str, program: str, steps: int, folder: Path) -> None:
+def take_part(program: str, name: str, steps: int, folder: Path) -> None:
     case = CASES[name]
     rows = [{"prompt": row["prompt"]} for row in random.Random(0).sample(case.all_rows(), steps * case.prompts)]
     PROGRAMS[program](case, rows, steps, folder)
@@ -90,9 +90,7 @@ def take_part(name: str, program: str, steps: int, folder: Path) -> None:
 
 def compare(name: str, rounds: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        command = ["bench.methods", name, "--rounds", rounds, "--folder", folder, "--as"]
-        with contestant([*command, "sapwood"]) as ours, contestant([*command, "trl"]) as theirs:
-            ratio = duel(ours, theirs, rounds)
+        ratio, ours, theirs = duel_of("bench.methods:take_part", name, "trl", rounds, folder)
         steps = map(json.loads, Path(folder, "run/metrics.jsonl").read_text().splitlines())
         assert all(step["completion_length"] == CASES[name].tokens for step in steps)
     cells = " | ".join(f"{statistics.median(one.seconds):.1f} | {one.gib:.1f}" for one in (ours, theirs))
@@ -103,11 +101,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(CASES))
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--as", dest="program", choices=PROGRAMS, help=argparse.SUPPRESS)
-    parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.program:
-        return take_part(options.cases[0], options.program, options.rounds + 2, options.folder)
     print(processor(), "| Case | Sapwood, s | GiB | TRL, s | GiB | Against TRL |", "|---" * 6 + "|", sep="\n")
     for name in options.cases:
         compare(name, options.rounds)

@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 import torch
 
-from bench.turns import Contestant, Ratio, contestant, duel, processor, wait_for_turn
+from bench.turns import Contestant, Ratio, duel_of, processor, wait_for_turn
 from bench.workloads import MODEL, banking77, gsm8k
 
 Prompts = list[list[int]]
@@ -129,9 +129,9 @@ def by_llama_cpp(case: Case, all_prompts: Prompts, folder: Path) -> Replier:
 PROGRAMS = {"sapwood": by_sapwood, "transformers": by_transformers, "llama.cpp": by_llama_cpp}
 
 
-def take_part(name: str, program: str, rounds: int, folder: Path) -> None:
+def take_part(program: str, name: str, steps: int, folder: Path) -> None:
     case = CASES[name]
-    prompts = prompts_of(case, rounds)
+    prompts = prompts_of(case, steps)
     reply = PROGRAMS[program](case, prompts, folder)
     wait_for_turn()
     for start in range(0, len(prompts), case.rows):
@@ -144,9 +144,7 @@ def rates(one: Contestant) -> list[float]:
 
 def compare(name: str, peer: str, rounds: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        command = ["bench.sampling", name, "--rounds", rounds, "--folder", folder, "--as"]
-        with contestant([*command, "sapwood"]) as ours, contestant([*command, peer]) as theirs:
-            duel(ours, theirs, rounds)
+        _, ours, theirs = duel_of("bench.sampling:take_part", name, peer, rounds, folder)
     ratio = Ratio([our / their for our, their in zip(rates(ours), rates(theirs), strict=True)])
     speeds = (f"{sum(facts['tokens'] for facts in one.facts) / sum(one.seconds):,.1f}" for one in (ours, theirs))
     print(f"| {name} | {peer} | {' | '.join(speeds)} | {ratio} |", flush=True)
@@ -157,11 +155,7 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", default=list(CASES))
     parser.add_argument("--peer", choices=list(PROGRAMS)[1:], default="transformers")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--as", dest="program", choices=PROGRAMS, help=argparse.SUPPRESS)
-    parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.program:
-        return take_part(options.cases[0], options.program, options.rounds + 1, options.folder)
     print(processor(), "| Case | Peer | Sapwood, tokens/s | The peer | Ratio |", "|---" * 5 + "|", sep="\n")
     for name in options.cases:
         compare(name, options.peer, options.rounds)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from bench.turns import Contestant, Ratio, contestant, duel, processor
+from bench.turns import Contestant, Hook, Ratio, contestant, duel, processor
 from bench.workloads import WORKLOADS
 
 SETUPS = Path("build/bench/microbatches.json")
@@ -45,8 +45,8 @@ def matmul_rate(precision: str) -> float:
 
 
 def against(
-    peer: str, name: str, precision: str, rounds: int, *overrides: str, ranks: int = 1
-) -> tuple[Ratio, Contestant, Contestant]:
+    peer: str, name: str, precision: str, rounds: int, *overrides: str, ranks: int = 1, after_ours: Hook | None = None
+) -> tuple[Ratio, Contestant]:
     setup, steps = best_setup("plain" if ranks > 1 else peer, name, precision), rounds + 2
     with tempfile.TemporaryDirectory() as folder:
         settings = [*WORKLOADS[name].settings(Path(folder), steps), f"precision={precision}", *overrides]
@@ -54,7 +54,7 @@ def against(
             contestant(["bench.ours", *settings], ranks) as ours,
             contestant(["bench.peers", peer, name, precision, setup, steps], ranks) as theirs,
         ):
-            ratio = duel(ours, theirs, rounds, lambda: ours.facts[-1].update(matmul_rate=matmul_rate(precision)))
+            ratio = duel(ours, theirs, rounds, after_ours)
             reference = json.loads(Path(folder, "run/run.json").read_text()).get("reference_seconds", 0) / steps
     if reference:  # Sapwood scores with it once, before training, and the peer in every step
         ours.seconds = [seconds + reference for seconds in ours.seconds]
@@ -62,14 +62,18 @@ def against(
     tokens = sum(facts["tokens"] for facts in ours.facts)
     speeds = [f"{tokens / sum(one.seconds):,.0f} tokens/s in {one.gib:.1f} GiB" for one in (ours, theirs)]
     print(f"  {ratio} {peer}: {speeds[0]}, against {speeds[1]} in microbatches of {setup}", flush=True)
-    return ratio, ours, theirs
+    return ratio, ours
 
 
 def compare(name: str, precision: str, rounds: int, peers: list[str] | None) -> None:
+    def note_rate(ours: Contestant) -> None:
+        ours.facts[-1]["matmul_rate"] = matmul_rate(precision)
+
     print(f"\n{name}, {precision}", flush=True)
-    found = {peer: against(peer, name, precision, rounds) for peer in peers or WORKLOADS[name].peers}
+    peers = peers or list(WORKLOADS[name].peers)
+    found = {peer: against(peer, name, precision, rounds, after_ours=note_rate) for peer in peers}
     fastest = min(found, key=lambda peer: found[peer][0].median)
-    steps = [step for _, ours, _ in found.values() for step in zip(ours.facts, ours.seconds, strict=True)]
+    steps = [step for _, ours in found.values() for step in zip(ours.facts, ours.seconds, strict=True)]
     share = statistics.median(facts["flops"] / seconds / facts["matmul_rate"] for facts, seconds in steps)
     ratio, rate = found[fastest][0], statistics.median(facts["matmul_rate"] for facts, _ in steps)
     print(f"  {ratio} the fastest, {fastest}; useful work at {share:.0%} of the matmul rate, {rate / 1e9:,.0f} GFLOP/s")

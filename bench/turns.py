@@ -1,6 +1,7 @@
 """Keeps two trainers alive side by side and lets them take steps in turn, so that both meet the machine's drift."""
 
 import os
+import pkgutil
 import statistics
 import subprocess
 import sys
@@ -63,6 +64,9 @@ class Contestant:
             sys.exit(self._log.read_text()[-3000:])
 
 
+Hook = Callable[[Contestant], object]
+
+
 @contextmanager
 def contestant(arguments: list[object], ranks: int = 1) -> Iterator[Contestant]:
     """Runs `python -m` with these arguments, up to its first step."""
@@ -101,13 +105,29 @@ class Ratio:
         return f"{self.median:.2f}x ({min(self.rounds):.2f} to {max(self.rounds):.2f})"
 
 
-def duel(ours: Contestant, theirs: Contestant, rounds: int, after_ours: Callable[[], object] = lambda: None) -> Ratio:
+def duel(ours: Contestant, theirs: Contestant, rounds: int, after_ours: Hook | None = None) -> Ratio:
     """After a step each to warm up. They take turns at going first, and need one more step to end the last turn."""
     for number in range(rounds + 1):
         for one in (ours, theirs) if number % 2 else (theirs, ours):
             one.step()
-            if one is ours and number:
-                after_ours()
+            if one is ours and after_ours:
+                after_ours(ours)
+        which = f"round {number} of {rounds}" if number else "warming up"
+        print(f"    {which}: {ours.seconds[-1]:.1f} s against {theirs.seconds[-1]:.1f} s", file=sys.stderr)
     for one in ours, theirs:
         del one.seconds[0], one.facts[0]
     return Ratio([their / our for our, their in zip(ours.seconds, theirs.seconds, strict=True)])
+
+
+def duel_of(function: str, case: str, peer: str, rounds: int, folder: str) -> tuple[Ratio, Contestant, Contestant]:
+    """Each side is a call of `function(program, case, steps, folder)`, which is named as "module:function"."""
+    with (
+        contestant(["bench.turns", function, "sapwood", case, rounds + 2, folder]) as ours,
+        contestant(["bench.turns", function, peer, case, rounds + 2, folder]) as theirs,
+    ):
+        return duel(ours, theirs, rounds), ours, theirs
+
+
+if __name__ == "__main__":
+    function, program, case, steps, folder = sys.argv[1:]
+    pkgutil.resolve_name(function)(program, case, int(steps), Path(folder))
