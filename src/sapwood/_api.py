@@ -25,6 +25,7 @@ from sapwood._config.values import listed
 from sapwood._console import quietly, say
 from sapwood._errors import Refused, nearest_run
 from sapwood._remote import is_url
+from sapwood._report import PAGE_NAME
 
 if TYPE_CHECKING:
     from sapwood._commands.loaded import LoadedModel
@@ -191,7 +192,7 @@ def export(
 
 def report(*runs: Pathish, to: Pathish | None = None, answers: int = 3) -> Path:
     """Writes one HTML page about a run, or several side by side, with that many answers before and after training."""
-    given = [Path(one) for one in runs if Path(one).name != "report.html"]  # which `SWEEP/*` brings along
+    given = [Path(one) for one in runs if Path(one).name != PAGE_NAME]  # which `SWEEP/*` brings along
     folders = [run for one in given for run in _runs_in(one)]
     if not folders or (odd := [run for run in folders if not run_folder([run])]):
         which = f", and {odd[0]}{nearest_run(odd[0])} isn't one" if folders else ""

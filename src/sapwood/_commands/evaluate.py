@@ -30,6 +30,7 @@ from sapwood._generation.questions import Answer, answers_to
 from sapwood._generation.scorers import Scorers, Scores, exact_match, mean_of, tool_call
 from sapwood._models.causal_lm import CausalLM, Feature
 from sapwood._objectives.dpo import rejected_sequences
+from sapwood._objectives.registry import check_scorers
 
 _MICRO_TOKENS = 2048
 _SCORED_TOGETHER = 1024
@@ -69,10 +70,8 @@ def _evaluate(config: Config, run: Path | None, result: Path | None, predictions
     if config.data.eval is None:
         raise Refused("data.eval isn't set. Name the rows to evaluate on, as in data.eval=test.jsonl")
     scorers, (datasets, trained) = Scorers(config.eval.scorers), evaluation_sets(files, run, result)
+    check_scorers(config, files.task)
     if files.task.kind != "replies":
-        if config.eval.scorers:
-            way_out = "Add the scorer to grpo.rewards." if config.grpo else "Leave it out."
-            raise Refused(f"eval.metrics doesn't apply to this run, which is scored as it was in training. {way_out}")
         return evaluate_scores(files, datasets, predictions) | {"trained_examples": trained}
     replying, inference = Replying(files, split_of_run(run)), Inference.here(files)
     questions = {name: replying.questions(dataset) for name, dataset in datasets.items()}

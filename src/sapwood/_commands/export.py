@@ -51,11 +51,12 @@ def result_at(config: Config, folder: Path | None, step: Step) -> Iterator[Path 
 
     Nothing, where the run's result will do: without a `step`, or another `export.dtype`.
     """
-    as_run = load([folder]) if folder else None
-    is_own_model = as_run is not None and config.model == as_run.model
-    if step is not None and not is_own_model:
-        raise Refused("--step takes one of a run's checkpoints, so name the run's folder, and no other model.")
-    if not (folder and as_run and is_own_model) or (step is None and config.export.dtype == as_run.export.dtype):
+    if not folder or (as_run := load([folder])).model != config.model:
+        if step is not None:
+            raise Refused("--step takes one of a run's checkpoints, so name the run's folder, and no other model.")
+        yield None
+        return
+    if step is None and config.export.dtype == as_run.export.dtype:
         yield None
         return
     format = "peft" if as_run.lora and not as_run.export.merge else "hf"

@@ -36,6 +36,7 @@ from sapwood._image import Image, images_in
 from sapwood._kernels.sampling import Distribution
 from sapwood._models.initial_weights import initial_weights
 from sapwood._models.sources import TensorSource
+from sapwood._report import PAGE_NAME
 from sapwood._report.page import page
 from sapwood._report.seen import Answer, Group, Seen
 
@@ -44,7 +45,7 @@ _LABELLED_EXAMPLES, _THUMBNAIL = 512, 256
 
 
 def report(folders: list[Path], to: Path, answers: int) -> Path:
-    to = to / "report.html" if to.is_dir() else to
+    to = to / PAGE_NAME if to.is_dir() else to
     if to.exists() and to.suffix.lower() not in (".html", ".htm"):
         raise Refused(f"{to} already holds something that isn't a page. Name another file with --to.")
     places = [folder.resolve() for folder in folders]

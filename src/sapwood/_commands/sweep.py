@@ -11,6 +11,7 @@ from sapwood._config.schema import Config
 from sapwood._console import say, warn
 from sapwood._errors import SapwoodError, Stopped, first_line
 from sapwood._hashing import digest
+from sapwood._report import PAGE_NAME
 from sapwood._report.ranking import ranking
 
 _LONGEST_NAME = 100
@@ -41,7 +42,7 @@ def sweep(runs: Sequence[tuple[Mapping[str, Any], Config]], output: Path) -> dic
     for caution in ranked.cautions:
         warn(caution)
     table = [{"output": run.name, "settings": finished[run.name], ranked.key: value} for run, value in ranked.order]
-    page = report([Path(run.name) for run, _ in ranked.order], output / "report.html", answers=0)
+    page = report([Path(run.name) for run, _ in ranked.order], output / PAGE_NAME, answers=0)
     return {
         "best": table[0]["output"],
         "ranked_by": ranked.key,

@@ -6,6 +6,7 @@ from typing import Any
 from sapwood._config.methods import Dpo, Kto
 from sapwood._config.schema import Config
 from sapwood._data.prepare import Datasets
+from sapwood._data.tasks import Task
 from sapwood._errors import Refused, did_you_mean
 from sapwood._objectives.base import Objective
 
@@ -46,6 +47,7 @@ def objective_for(config: Config, data: Datasets) -> Objective:
         )
     kind = _class_at("orpo.ORPO" if name == "dpo" and config.dpo.loss == "orpo" else OBJECTIVES[name])
     _check_rows(config, name, kind, has_pairs, has_labels)
+    check_scorers(config, data.task)
     _check_sampling(config)
     objective = kind(config)
     objective.data = data
@@ -93,10 +95,13 @@ def _check_rows(config: Config, name: str, kind: type[Objective], has_pairs: boo
         raise Refused(f"data.train_on=all doesn't apply to {name}, whose targets are fixed.")
 
 
-def _check_sampling(config: Config) -> None:
-    if config.eval.scorers and (config.samples_to_train or config.head):
+def check_scorers(config: Config, task: Task) -> None:
+    if config.eval.scorers and task.kind != "replies":
         way_out = "Add the scorer to grpo.rewards; a weight of 0 only logs it." if config.grpo else "Leave them out."
         raise Refused(f"eval.metrics and eval.best don't apply to a method that has its own scores. {way_out}")
+
+
+def _check_sampling(config: Config) -> None:
     if config.samples_to_train and config.sampling.choices:
         raise Refused("sampling.choices is for eval and predict. Training samples freely.")
     if config.grpo and not config.training_temperature:

@@ -1,1 +1,3 @@
 """One self-contained HTML page about runs."""
+
+PAGE_NAME = "report.html"
