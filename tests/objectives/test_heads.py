@@ -1,6 +1,7 @@
 """Classifiers and reward models: what transformers and PEFT make of them, `eval`, `predict`, and as a reward."""
 
 import json
+import math
 
 import methods
 import pytest
@@ -53,6 +54,11 @@ def test_a_classifier_learns_and_is_transformers_pipeline(job, models, tmp_path,
         assert logits.softmax(1).max().item() == pytest.approx(expected[0][0]["score"], abs=1e-5)
     with pytest.raises(sapwood.Refused, match="doesn't chat"):
         sapwood.chat(result["output"], prompt="oak")
+
+
+def test_a_new_head_begins_with_no_opinion(job, models, tmp_path):
+    job |= methods.settings("classify", tmp_path, None) | {"model": str(models("llama", initializer_range=0.5))}
+    assert sapwood.train(job, steps=1)["loss"] == pytest.approx(math.log(3), abs=0.1)
 
 
 def test_a_reward_model_scores_as_in_transformers_and_rewards_grpo(job, tmp_path):

@@ -78,6 +78,7 @@ def _init_factors(model: CausalLM) -> dict[str, float]:
     """What to multiply the usual first values by. A deep model's sublayers each add less to the sum of them all."""
     names = {module: f"{name}.weight" for name, module in model.named_modules()}
     factors = {names[module]: 0.0 for module in names if isinstance(module, Norm) and module.norm.offset}
+    factors[SCORE] = 0.05  # a pretrained model's states are large, so the usual head would start with strong opinions
     for module in (module for module in names if isinstance(module, Convolution)):  # as PyTorch's own have
         factors[names[module]] = 1 / math.sqrt(3 * module.weight.shape[2]) / model.config.init_std
     if isinstance(model, Decoder):
