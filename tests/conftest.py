@@ -7,12 +7,15 @@ import pytest
 import tiny
 import torch
 
+from sapwood._process import spare_the_collector
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _session_setup(tmp_path_factory):
     from huggingface_hub import constants
 
     gc.freeze()  # the libraries that are loaded, or each `gc.collect()` in Sapwood takes a third of a second
+    spare_the_collector()
     os.environ["HF_HOME"] = constants.HF_HOME  # models stay where they are
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
     if "PYTEST_XDIST_WORKER" in os.environ:

@@ -1,5 +1,6 @@
 """Cases that cover every pair of options, and the program that ranks run to work through them."""
 
+import gc
 import itertools
 import json
 import random
@@ -30,6 +31,7 @@ from sapwood._objectives.sft import SFT
 from sapwood._parallel.mesh import Mesh
 from sapwood._parallel.parts import region_of
 from sapwood._planner.hardware import present
+from sapwood._process import spare_the_collector
 from sapwood._runtime.world import World
 from sapwood._training import runner, selfcheck
 from sapwood._training.gradients import local_gradients
@@ -239,10 +241,12 @@ def main(folder, backend):
         layout = ParallelDims(*layout)
         meshes[layout] = meshes.get(layout) or Mesh(world, layout)
         print(name, file=sys.stderr)
+        gc.freeze()  # the libraries, and what the compiler keeps, which each collection would walk
         results[name] = run_case(world, meshes[layout], settings, len(results) % 3 > 0, len(results) % 2 > 0)
     torch.save(results, folder / f"rank-{world.rank}.pt")
     world.close()
 
 
 if __name__ == "__main__":
+    spare_the_collector()
     main(Path(sys.argv[1]), sys.argv[2])

@@ -1,6 +1,5 @@
 """The `sapwood` command."""
 
-import atexit
 import gc
 import json
 import os
@@ -21,6 +20,7 @@ from sapwood._config.explain import is_text, takes_a_list
 from sapwood._config.load import parse
 from sapwood._console import is_first_rank, printable
 from sapwood._errors import Refused, SapwoodError
+from sapwood._process import spare_the_collector
 
 app = typer.Typer(
     help="Train language models: pretraining, fine-tuning, LoRA, preference tuning, distillation and RL.\n\n"
@@ -228,7 +228,7 @@ def import_config(
 
 def main() -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    atexit.register(gc.freeze)  # or Python spends a second or two collecting PyTorch's and transformers' modules
+    spare_the_collector()
     try:
         app(prog_name="sapwood")
     except SapwoodError as error:

@@ -11,6 +11,7 @@ from pathlib import Path
 from sapwood import _files
 from sapwood._config.schema import Config
 from sapwood._errors import SapwoodError
+from sapwood._process import spare_the_collector
 
 
 def _follow(launcher: int) -> None:
@@ -24,6 +25,7 @@ def main(folder: Path) -> None:
     """An outcome that the ranks agree on, good or bad, is no reason for a restart, so it ends with status 0."""
     if not (folder / "request.json").exists():
         sys.exit(1)
+    spare_the_collector()
     request = _files.read_json(folder / "request.json")
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     threading.Thread(target=_follow, args=[request["launcher"]], daemon=True).start()

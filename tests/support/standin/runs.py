@@ -1,5 +1,6 @@
 """The program that trains on the stand-in: `runs.py FOLDER` works through cases.json, and writes what it counted."""
 
+import gc
 import json
 import os
 import sys
@@ -20,6 +21,7 @@ from sapwood._checkpoint.run import Run
 from sapwood._errors import SapwoodError
 from sapwood._generation.decode import Decoding
 from sapwood._parallel import expert
+from sapwood._process import spare_the_collector
 from sapwood._runtime.world import World
 from sapwood._training import runner, selfcheck
 from sapwood._training.meters import Meter
@@ -93,6 +95,7 @@ def main(folder):
     inductor_config.triton.autotune_pointwise = False  # nothing can be timed, so one form of each kernel is enough
     results = []
     for number, settings in enumerate(json.loads((folder / "cases.json").read_text())):
+        gc.freeze()  # the libraries, and what the compiler keeps, which each collection would walk
         try:
             results.append(run(settings | {"device": "cuda", "output": str(folder / f"run-{number}")}))
         except Exception:
@@ -101,4 +104,5 @@ def main(folder):
 
 
 if __name__ == "__main__":
+    spare_the_collector()
     main(Path(sys.argv[1]))
