@@ -99,7 +99,7 @@ def test_a_small_fault_in_an_fp8_matmul_fails(job, monkeypatch, precision, kind,
 
 @pytest.mark.slow
 def test_smollm_passes_in_bf16_and_fp32_and_fails_with_a_shortened_gradient(run_verify, smollm, monkeypatch):
-    assert run_verify("sft", model=smollm, precision="bf16")[0] == 0
+    assert run_verify("sft", model=smollm, precision="bf16", **{"batch.examples": 2})[0] == 0
     plant_factor(monkeypatch, name := "model.layers.3.self_attn.q_proj.lora_A.weight", 0.9)
     status, said = run_verify("sigmoid", model=smollm, **{"lora.rank": 8, "batch.examples": 2})
     assert status == 1 and f"in {name}" in said

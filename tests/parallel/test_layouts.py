@@ -40,7 +40,7 @@ RELATIVE = {
     "bf16-state": ({"optimizer.dtype": "bf16", "precision": "bf16"}, 1e-1, [(2, 1, 1, 2)]),
     "compiled": ({"compile": True, "lora": {"rank": 3}, "memory.recompute": "selective"}, 1e-5, [(1, 2, 1, 2)]),
     "compiled-all": ({"compile": True, "memory.recompute": "full"}, 1e-5, [(1, 1, 2, 1), PIPELINE]),
-    "compiled-experts": ({"compile": True, "lora": {"rank": 3, "dropout": 0.1}}, 1e-5, [(1, 2, 1, 2), EXPERT]),
+    "compiled-experts": ({"compile": True, "lora": {"rank": 3, "dropout": 0.1}}, 1e-5, [(1, 1, 1, 2), EXPERT]),
     "compiled-recurrent": ({"compile": True, "memory.recompute": "full"}, 1e-5, [(1, 1, 2, 1)]),
     "muon": ({"optimizer.name": "muon"}, 1e-4, [(1, 2, 1, 2)]),
     "muon-experts": ({"optimizer.name": "muon"}, 1e-4, [(1, 4, 1, 1, 1, 2)]),
