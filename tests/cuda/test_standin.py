@@ -173,7 +173,7 @@ def test_decoding_replays_as_a_graph_with_one_wait_for_eight_tokens(models, chat
             "sampling": {"max_new_tokens": 24, "samples": 2, "top_p": 0.9, "top_k": top_k},
         }
         | {f"parallel.{key}": value for key, value in LAYOUTS[layout].items()}
-        | {"precision": "fp8_rowwise" if family == "gemma4-moe" else "auto"}
+        | {"precision": "fp8_rowwise" if family == "gemma4-moe" else "auto", "compile": family == "gemma2"}
         for family, trained, layout, top_k in ways
     ]
     for case, result in zip(cases, train_on(gpu, cases, tmp_path), strict=True):
