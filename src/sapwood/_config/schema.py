@@ -297,7 +297,7 @@ class Config(Section):
     attention: Literal["auto", "flash", "tiled"] = "auto"
     """`flash` is PyTorch's fused GPU kernels; `tiled` runs anywhere."""
     compile: bool | Auto = "auto"
-    """Whether `torch.compile` takes each block and the loss. `auto`: on a recent GPU, for 50 steps or more."""
+    """Whether `torch.compile` takes each block and the loss. `auto`: on a recent GPU, for 50 steps or more, or FP8."""
     memory: Memory = Memory()
     parallel: Parallel = Parallel()
     machine: Machine = Machine()
