@@ -39,7 +39,6 @@ def data(result: Result) -> None:
         ("Duplicates", about + count(result["duplicates"], "example")),
         *([("Evaluation", f"{held}; {about}{result['eval_overlap']:,} also in training")] if held else []),
         ("Steps", f"{result['steps']:,}"),
-        *([("Not used", ", ".join(result["unused"]))] if result["unused"] else []),
     )
     print("\nPasses  Examples  Source")
     for source in result["sources"]:
