@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sapwood._kernels.compiling import unaliased
-from sapwood._kernels.matmul import matmul
+from sapwood._kernels.matmul import add_transposed_matmul, matmul
 
 
 class Targets(NamedTuple):
@@ -107,16 +107,9 @@ def _sweep(
         if grad is not None and grad_hidden is not None:
             grad_hidden[start : start + size] = matmul(grad, weight.T)
         if grad is not None and grad_weight is not None:
-            _add_matmul(grad_weight, grad.T, chunk)
+            add_transposed_matmul(grad_weight, grad, chunk)
         del grad  # before the next chunk's logits are made
     return found, grad_hidden, grad_weight
-
-
-def _add_matmul(total: Tensor, a: Tensor, b: Tensor) -> None:
-    if total.dtype == a.dtype:
-        total.addmm_(a, b)
-    else:
-        total.add_(a @ b)
 
 
 class _Weighted(torch.autograd.Function):

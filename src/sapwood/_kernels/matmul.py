@@ -13,19 +13,50 @@ from sapwood import _compat
 _CPU_INFO = Path("/proc/cpuinfo")
 _IS_INTEL = _CPU_INFO.exists() and "GenuineIntel" in _CPU_INFO.read_text()
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+MKL_IS_SLOW = _HAS_ONEDNN and not _IS_INTEL and torch.backends.cpu.get_cpu_capability() == "AVX512"
 _LEAST_ROWS_FOR_ONEDNN = 128
 _MOST_ROWS_TRANSPOSED = 64  # for so few, as in decoding, MKL is up to twice as fast there with the weight on the left
-_LEAST_COLUMNS_FOR_ONEDNN = 0 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 16384
+_LEAST_COLUMNS_FOR_ONEDNN = 0 if MKL_IS_SLOW else 16384
+_MOST_COLUMNS_OF_AN_ADAPTER = 64
+_COLUMNS_ADDED_AT_ONCE = 1024
 
 
 def matmul(x: Tensor, weight: Tensor) -> Tensor:
     """`x @ weight.T`, for x: [rows, inner] and weight: [columns, inner]."""
-    if _IS_INTEL or x.device.type != "cpu" or x.dtype != torch.float32 or torch.compiler.is_compiling():
+    if _IS_INTEL or not _goes_to_mkl(x):
         return x @ weight.T
     if 1 < len(x) <= _MOST_ROWS_TRANSPOSED and weight.is_contiguous():
         return (weight @ x.T).T.contiguous()
     is_large = len(x) >= _LEAST_ROWS_FOR_ONEDNN and len(weight) >= _LEAST_COLUMNS_FOR_ONEDNN
     return _compat.onednn_linear(x, weight) if _HAS_ONEDNN and is_large and x.is_contiguous() else x @ weight.T
+
+
+def transposed_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """`a.T @ b`, as in a weight's gradient, for a: [rows, outputs] and b: [rows, inputs]."""
+    if not (_transposes_with_onednn(a) and a.is_contiguous() and b.is_contiguous()):
+        return a.T @ b
+    if b.shape[1] <= _MOST_COLUMNS_OF_AN_ADAPTER:  # oneDNN copies its first operand
+        return _compat.onednn_linear(b.T, a.T).T
+    return _compat.onednn_linear(a.T, b.T)
+
+
+def add_transposed_matmul(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """`total += a.T @ b`, where `total` is fp32 and may be as long as a vocabulary."""
+    if total.dtype != a.dtype:
+        total.add_(a.T @ b)
+    elif _transposes_with_onednn(a):  # which can't add in place
+        for part, columns in zip(total.split(_COLUMNS_ADDED_AT_ONCE), a.split(_COLUMNS_ADDED_AT_ONCE, 1), strict=True):
+            part.add_(transposed_matmul(columns.contiguous(), b))
+    else:
+        total.addmm_(a.T, b)
+
+
+def _goes_to_mkl(x: Tensor) -> bool:
+    return x.device.type == "cpu" and x.dtype == torch.float32 and not torch.compiler.is_compiling()
+
+
+def _transposes_with_onednn(a: Tensor) -> bool:
+    return MKL_IS_SLOW and _goes_to_mkl(a) and len(a) >= _LEAST_ROWS_FOR_ONEDNN
 
 
 def fp32_bmm(a: Tensor, b: Tensor) -> Tensor:
@@ -89,7 +120,7 @@ class Matmuls:
         return matmul_plus(grad, self.unpack(weight, grad.dtype).T, term)
 
     def grad_weight(self, grad: Tensor, x: Tensor) -> Tensor:
-        return grad.T @ x
+        return transposed_matmul(grad, x)
 
     def for_sampling(self) -> "Matmuls":
         """For the whole weight, and with no rounding of the input, whose scale would depend on the batch."""

@@ -3,25 +3,14 @@
 It runs on any device, in memory linear in the length: scores are recomputed in the backward pass, a tile at a time.
 """
 
-import math
-from collections.abc import Iterator
-from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from sapwood import _compat
+from sapwood._kernels import cpu_attention
 from sapwood._kernels.matmul import fp32_bmm
 from sapwood._kernels.tiling import Tile, Tiling, tiling_of
-
-_LEAST_ROWS_IN_A_PIECE = 32
-
-
-def _for_fused(kv_heads: int, *tensors: Tensor) -> Iterator[Tensor]:
-    """The CPU's fused kernel is fastest in fp32, with a group's heads stacked as the rows of one."""
-    return (_grouped(tensor, kv_heads).float()[None] for tensor in tensors)
 
 
 def _grouped(tensor: Tensor, kv_heads: int) -> Tensor:
@@ -47,26 +36,11 @@ def _scores(
     return scores.add_(tiling.mask(tile)), slope
 
 
-def _fused_backward(mask: Tensor | None, scale: float, *tensors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The kernel gives each thread whole key heads, so a head's rows are cut until the threads come out even.
-
-    Rows of zeros, which add nothing, make the pieces equal.
-    """
-    grad, q, k, v, out, lse = tensors
-    _, kv_heads, rows, _ = q.shape
-    threads = torch.get_num_threads()
-    pieces = min(threads // math.gcd(threads, kv_heads), -(-rows // _LEAST_ROWS_IN_A_PIECE))
-
-    def cut(tensor: Tensor) -> Tensor:
-        tensor = functional.pad(tensor, (0, 0, 0, -rows % pieces)) if rows % pieces else tensor
-        return tensor[0].unflatten(1, (pieces, -1)).transpose(0, 1)
-
-    k, v = (tensor.expand(pieces, -1, -1, -1) for tensor in (k, v))
-    for_queries, for_keys, for_values = _compat.cpu_flash_attention_backward(
-        cut(grad), cut(q), k, v, (cut(out), cut(lse)[..., 0]), None if mask is None else cut(mask[None, None]), scale
-    )
-    for_keys, for_values = (reduce(torch.add, part.transpose(1, 2)) for part in (for_keys, for_values))
-    return for_queries.transpose(0, 1).flatten(1, 2)[:, :rows], for_keys, for_values
+def _on_cpu(q: Tensor, k: Tensor, v: Tensor, tiling: Tiling, tile: Tile, scale: float) -> cpu_attention.Inputs:
+    kv_heads = k.shape[1]
+    mask = None if tile.is_dense else tiling.mask(tile, q.shape[1] // kv_heads)
+    q, k, v = (_grouped(tensor, kv_heads).float() for tensor in (q, k, v))
+    return cpu_attention.Inputs(q, k, v, mask, scale)
 
 
 def _merged(out: Tensor, lse: Tensor, other_out: Tensor, other_lse: Tensor) -> tuple[Tensor, Tensor]:
@@ -104,9 +78,7 @@ def tiled_attention(
     for tile in tiling.tiles:
         own, keys, values = q[tile.rows], tile.gather(k), tile.gather(v)
         if is_fused:
-            mask = None if tile.is_dense else tiling.mask(tile, heads // kv_heads)
-            own, keys, values = _for_fused(kv_heads, own, keys, values)
-            part, part_lse = _compat.cpu_flash_attention(own, keys, values, mask, scale)
+            part, part_lse = cpu_attention.forward(_on_cpu(own, keys, values, tiling, tile, scale))
             part, part_lse = _ungrouped(part, heads), part_lse.reshape(heads, -1).T
             if tile.is_dense:
                 part, part_lse = _merged(part, part_lse, out[tile.rows], lse[tile.rows])
@@ -146,25 +118,26 @@ def _tiled_attention_backward(
     for tile in tiling.tiles:
         rows, keys, values = tile.rows, tile.gather(k), tile.gather(v)
         if is_fused:
-            inputs = _for_fused(kv_heads, grad[rows], q[rows], keys, values, out[rows], lse[rows, :, None])
-            mask = None if tile.is_dense else tiling.mask(tile, heads // kv_heads)
-            for_queries, for_keys, for_values = _fused_backward(mask, scale, *inputs)
+            inputs = _on_cpu(q[rows], keys, values, tiling, tile, scale)
+            incoming, own_out = (_grouped(tensor[rows], kv_heads).float() for tensor in (grad, out))
+            own_lse = lse[rows].T.reshape(kv_heads, -1)
+            for_queries, for_keys, for_values = cpu_attention.backward(inputs, incoming, own_out, own_lse)
             for_queries = _ungrouped(for_queries, heads)
             grad_q[rows] = for_queries.add_(grad_q[rows]) if tile.is_dense else for_queries
         else:
             scaled, incoming = q[rows] * scale, _grouped(grad[rows], kv_heads)
             scores, slope = _scores(scaled, keys, tiling, tile, cap, slopes)
             weights = scores.sub_(lse[rows].T[..., None]).exp_()
-            for_values = (weights.to(q.dtype).view(kv_heads, -1, len(keys)).mT @ incoming).transpose(0, 1)
+            for_values = weights.to(q.dtype).view(kv_heads, -1, len(keys)).mT @ incoming
             for_scores = fp32_bmm(incoming, values.permute(1, 2, 0)).view_as(weights)
             for_scores.sub_((grad[rows].float() * out[rows]).sum(-1).T[..., None]).mul_(weights)
             if slope is not None:
                 for_scores.mul_(slope)
             for_scores = for_scores.to(q.dtype).view(kv_heads, -1, len(keys))
             grad_q[rows] = _ungrouped(for_scores @ keys.transpose(0, 1), heads) * scale
-            for_keys = (for_scores.mT @ _grouped(scaled, kv_heads)).transpose(0, 1)
-        tile.add(grad_k, for_keys)
-        tile.add(grad_v, for_values)
+            for_keys = for_scores.mT @ _grouped(scaled, kv_heads)
+        tile.add(grad_k, for_keys.transpose(0, 1))
+        tile.add(grad_v, for_values.transpose(0, 1))
     return grad_q, grad_k.to(k.dtype), grad_v.to(v.dtype)
 
 
