@@ -118,10 +118,10 @@ def test_llama_cpp_gives_transformers_probabilities(job, models, tmp_path, capsy
 
 @pytest.mark.slow
 def test_a_fine_tune_of_smollm_tokenizes_answers_and_stops(smollm, tmp_path):
-    trees = ["oak", "ash", "elm", "yew"]
-    rows = [
-        {"prompt": f"Name tree {number}.", "response": f"Tree {number} is the {trees[number]}."} for number in range(4)
-    ]
+    # Rows that differ by a word are learned by a wide margin. By a digit, they leave ties for quantizing to break.
+    trees = {"acorns": "oak", "keys": "ash", "conkers": "chestnut", "cones": "pine"}
+    answers = {f"Which tree has {fruit}?": f"Look for {fruit} under the {tree}." for fruit, tree in trees.items()}
+    rows = [{"prompt": question, "response": answer} for question, answer in answers.items()]
     data = {"train": str(tiny.write_jsonl(tmp_path / "rows.jsonl", rows)), "prompt": "prompt", "response": "response"}
     settings = {"lora.rank": 8, "optimizer.lr": 2e-3, "batch.examples": 4, "export.dtype": "fp16"}
     result = sapwood.train(settings, model=smollm, data=data, steps=20, precision="fp32", output=str(tmp_path / "run"))
@@ -132,12 +132,13 @@ def test_a_fine_tune_of_smollm_tokenizes_answers_and_stops(smollm, tmp_path):
         assert 'PARAMETER stop "<|im_end|>"' in (folder / "Modelfile").read_text()
         with served(folder / "model.gguf") as ask:
             assert [ask("tokenize", content=text)["tokens"] for text in TEXTS] == tokenizer(TEXTS)["input_ids"]
-            for question in [row["prompt"] for row in rows] + extra:
+            for question in [*answers, *extra]:
                 messages = [{"role": "user", "content": question}]
                 inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
                 reply = model.generate(**inputs, do_sample=False, max_new_tokens=60)[0, inputs["input_ids"].shape[1] :]
                 (found,) = ask("v1/chat/completions", messages=messages, temperature=0, max_tokens=60)["choices"]
                 assert found["message"]["content"] == tokenizer.decode(reply, skip_special_tokens=True)
+                assert question in extra or found["message"]["content"] == answers[question]
                 assert found["finish_reason"] == "stop"
 
 
