@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +49,17 @@ def sync(path: Path) -> None:
 def files_in(folder: Path) -> list[Path]:
     """At any depth, relative to the folder. A link counts as a file."""
     return [path.relative_to(folder) for path in folder.rglob("*") if path.is_symlink() or not path.is_dir()]
+
+
+def bytes_in(folder: Path) -> int:
+    """At any depth, with hard links counted once. Others may be removing files and folders meanwhile."""
+    sizes = {}
+    for place, _, names in os.walk(folder):
+        for name in names:
+            with suppress(FileNotFoundError):
+                status = os.stat(Path(place, name), follow_symlinks=False)
+                sizes[status.st_dev, status.st_ino] = status.st_size
+    return sum(sizes.values())
 
 
 def cache_folder(asked: str | None = None) -> Path:

@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import os
 import pickle
 import shutil
 import threading
@@ -168,6 +169,32 @@ def test_the_lock_of_a_run_that_is_still_dying_is_waited_for(tmp_path):
         threading.Timer(0.3, fcntl.flock, [lock, fcntl.LOCK_UN]).start()
         with run.Run(tmp_path).claimed(), pytest.raises(BlockingIOError):
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def test_the_room_is_measured_while_other_ranks_and_the_mirror_remove_their_files(tmp_path, monkeypatch):
+    (sending := tmp_path / "checkpoints/.mirror.partial").mkdir(parents=True)
+    probes = [tmp_path / f".probe-0-{rank}.partial" for rank in (1, 2)]
+    for probe in probes:
+        probe.touch()
+    (kept := tmp_path / "checkpoints/kept").write_bytes(bytes(1000))
+    (tmp_path / "checkpoints/the-same-bytes").hardlink_to(kept)
+    stat = os.stat
+
+    def seen_and_then_removed(path, **options):
+        status = stat(path, **options)
+        if Path(path) in probes:
+            for probe in probes:
+                probe.unlink()
+            sending.rmdir()
+        return status
+
+    monkeypatch.setattr(run.shutil, "disk_usage", lambda _: type("Usage", (), {"free": 0}))
+    with monkeypatch.context() as racing:
+        racing.setattr(os, "stat", seen_and_then_removed)
+        run.Run(tmp_path)._check_room(1000)
+    assert not sending.exists()
+    with pytest.raises(sapwood.Refused, match="has room for"):
+        run.Run(tmp_path)._check_room(1001)
 
 
 def test_too_little_room_is_found_before_the_first_step(job, monkeypatch):

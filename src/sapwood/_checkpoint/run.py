@@ -188,7 +188,7 @@ class Run:
         world.run_on_rank0(lambda: self._check_room(needed))
 
     def _check_room(self, needed: int) -> None:
-        held = sum(file.stat().st_size for file in self.folder.rglob("*") if file.is_file())
+        held = _files.bytes_in(self.folder)
         free = shutil.disk_usage(self.folder).free
         if free + held < needed:
             raise Refused(
