@@ -149,6 +149,14 @@ def test_a_failure_ends_in_one_short_report(job, tmp_path, layout, fault, detail
     assert_goes_on(job, tmp_path)
 
 
+def test_a_crash_before_training_is_reported_once_and_isnt_taken_for_a_stop(job, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    status, said = ending(start(job | TWO, "crash_before_training", rank=1))
+    assert status == 1 and "Traceback" not in said, said
+    assert "Rank 1 failed first" in said and "ZeroDivisionError" in said
+    assert "prove_saving" in Path(said.rpartition("Full traces: ")[2], "rank-1.log").read_text()
+
+
 def test_failed_ranks_can_be_restarted(job, tmp_path):
     status, said = ending(start(job | TWO | {"parallel.restarts": 1}, "crash", rank=1, step=6))
     assert status == 0, said
@@ -172,3 +180,23 @@ def test_a_rank_that_aborts_is_named_though_the_launcher_has_ended_the_others(tm
     error = launch._explain(tmp_path, 2, {0: -signal.SIGTERM, 1: -signal.SIGABRT})
     assert error.exit_status == 1 and str(error).startswith("Rank 1 failed first: it was ended by SIGABRT")
     assert launch._explain(tmp_path, 2, {0: -signal.SIGTERM, 1: -signal.SIGTERM}).exit_status == 128 + signal.SIGTERM
+
+
+@pytest.mark.parametrize(
+    ("exits", "is_asked_to_stop", "status", "words"),
+    [
+        ({0: -signal.SIGTERM, 1: 1}, False, 1, "NCCL error"),
+        ({0: -signal.SIGKILL, 1: 1}, False, 1, "Rank 0 ended with SIGKILL"),
+        ({0: -signal.SIGTERM, 1: 1}, True, 128 + signal.SIGTERM, "Stopped"),
+    ],
+)
+def test_a_lost_connection_before_training_is_the_cause_only_if_nothing_else_is(
+    tmp_path, monkeypatch, exits, is_asked_to_stop, status, words
+):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    with pytest.raises(SystemExit), launch.leaving_its_trace(tmp_path, 1):
+        raise RuntimeError("NCCL error: unhandled system error")
+    if is_asked_to_stop:
+        (tmp_path / launch.STOP_FILE).touch()
+    error = launch._explain(tmp_path, 2, exits)
+    assert error.exit_status == status and words in str(error)

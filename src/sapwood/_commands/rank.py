@@ -33,11 +33,15 @@ def main(folder: Path) -> None:
     sys.path += [folder for folder in request["path"] if folder not in sys.path]  # for users' scorers
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     command = getattr(import_module(f"sapwood._commands.{request['command']}"), request["command"])
-    try:
-        outcome = {"result": command(Config.model_validate(request["config"]), **request["arguments"])}
-    except SapwoodError as error:
-        outcome = {"error": type(error).__name__, "arguments": error.args}
-    if os.environ["RANK"] == "0":
+    from sapwood._runtime.launch import leaving_its_trace  # imports PyTorch, which must find the environment set
+
+    rank = int(os.environ["RANK"])
+    with leaving_its_trace(folder, rank):
+        try:
+            outcome = {"result": command(Config.model_validate(request["config"]), **request["arguments"])}
+        except SapwoodError as error:
+            outcome = {"error": type(error).__name__, "arguments": error.args}
+    if rank == 0:
         _files.write_json(folder / "outcome.json", outcome)
     else:  # gloo's threads now and then abort a process as Python winds down, which would end the first rank too
         sys.stdout.flush()

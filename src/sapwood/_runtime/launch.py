@@ -6,11 +6,13 @@ where it sees no signals, and a request to stop reaches the ranks as a file.
 
 import logging
 import os
+import shutil
 import signal
 import sys
 import tempfile
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,7 @@ from sapwood._runtime.stop import STOP_FILE, STOP_SIGNALS, StopRequest
 from sapwood._runtime.world import LAUNCHER
 
 REQUEST, OUTCOME = "request.json", "outcome.json"
+_UNWATCHED = "unwatched"
 
 
 def launch(module: str, request: dict[str, Any], ranks: int, restarts: int) -> Any:
@@ -54,6 +57,19 @@ def launch(module: str, request: dict[str, Any], ranks: int, restarts: int) -> A
     if "error" in outcome:
         raise getattr(_errors, outcome["error"])(*outcome["arguments"])
     return outcome["result"]
+
+
+@contextmanager
+def leaving_its_trace(folder: Path, rank: int) -> Iterator[None]:
+    """In a rank: a crash where no watch is kept, such as before training, is left for the launcher to report."""
+    notes = folder / _UNWATCHED
+    notes.mkdir(exist_ok=True)
+    (notes / f"rank-{rank}.json").unlink(missing_ok=True)  # from before a restart
+    try:
+        yield
+    except Exception as error:
+        failures.leave_note(notes, rank, error)
+        sys.exit(1)
 
 
 def _run_elastic(module: str, folder: Path, ranks: int, restarts: int) -> None:
@@ -96,11 +112,25 @@ def _kill(folder: Path, pid: int | None = None) -> None:
                 child.kill()
 
 
+def _unwatched_crash(notes: Path, was_ended: bool) -> SapwoodError | None:
+    """The traces are copied, since the launcher's folder is about to go and there may be no run folder."""
+    crashes = failures.notes_in(notes)
+    causes = [note for note in crashes if not note["echo"]] or ([] if was_ended else crashes)
+    if not causes:
+        return None
+    kept = shutil.copytree(notes, tempfile.mkdtemp(prefix="sapwood-failure-"), dirs_exist_ok=True)
+    rank, where, cause = (causes[0][key] for key in ("rank", "where", "cause"))
+    return SapwoodError(f"Rank {rank} failed first, in {where}:\n  {cause}\nFull traces: {kept}{os.sep}")
+
+
 def _explain(folder: Path, ranks: int, exits: dict[int, int]) -> SapwoodError:
     notes = next((Path(rank["notes"]) for rank in _ranks(folder)), None)
     signals = {rank: signal.Signals(-code) for rank, code in exits.items() if code < 0}
     # Once a rank has failed, the elastic launcher ends the others with SIGTERM, which is then no request to stop.
     fatal = {rank: ending.name for rank, ending in signals.items() if ending not in STOP_SIGNALS}
+    was_ended = bool(fatal) or (folder / STOP_FILE).exists()  # which explains the others' lost connections
+    if crash := _unwatched_crash(folder / _UNWATCHED, was_ended):
+        return crash
     if notes and notes.exists() and (failures.notes_in(notes) or fatal or not signals):
         return SapwoodError(failures.report(notes, ranks, fatal or {rank: one.name for rank, one in signals.items()}))
     rank = min(fatal or exits)

@@ -48,6 +48,12 @@ def crash():
     at_step(lambda: 1 / 0)
 
 
+def crash_before_training():
+    from sapwood._checkpoint.run import Run
+
+    before(Run, "prove_saving", lambda *_: 1 / 0)
+
+
 def hang():
     def stuck_reading_a_file():
         if DETAILS.get("aloud"):
