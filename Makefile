@@ -22,7 +22,7 @@ endif
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: quickstart test test-slow test-oldest test-newest lint bench bench-counts bench-data bench-ranks bench-memory bench-overheads
-.PHONY: bench-sampling bench-methods bench-published bench-defaults bench-gpu test-gpu wheels build/site
+.PHONY: test-slow-rest bench-sampling bench-methods bench-published bench-defaults bench-gpu test-gpu wheels build/site
 
 quickstart: .venv/.product
 	$(BIN)/python examples/quickstart.py
@@ -31,7 +31,12 @@ test: .venv/.dev
 	$(BIN)/pytest -n 2 -m "not slow and not gpu"
 
 test-slow: .venv/.dev
-	$(BIN)/pytest -n 2 --dist loadgroup -m "slow and not gpu"
+	$(BIN)/pytest -n 2 --dist loadgroup -m "slow and not gpu" $(ARGS)
+
+# CI has an hour, so it leaves the slow gradient tests to `test-oldest`, but for one through this PyTorch's compiler.
+test-slow-rest: .venv/.dev
+	$(MAKE) test-slow ARGS='$(addprefix --deselect=,$(GRADIENT_TESTS))'
+	$(BIN)/pytest 'tests/kernels/test_compiled.py::test_compiled_gradients_are_the_eager_ones[lora]'
 
 test-oldest test-newest: test-%: build/%/.ready
 	build/$*/bin/pytest -n 2 --dist worksteal $(GRADIENT_TESTS) $(ARGS)
