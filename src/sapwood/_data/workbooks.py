@@ -49,8 +49,8 @@ def _sheets(path: Path, asked: str | None) -> dict[str, Grid]:
             if asked and not (names := [one.name for one in sheets if _folded(one.name) == _folded(asked)]):
                 every = [one.name for one in sheets]
                 raise Refused(f'{path} has no sheet "{asked}"; it has {", ".join(every)}.')
-            merges = path.suffix.lower() != ".ods"  # in which calamine can't read them
-            grids = {name: _grid(book.get_sheet_by_name(name, load_merged_cells=merges), merges) for name in names}
+            reads_merges = path.suffix.lower() != ".ods"  # calamine can't find merged cells there
+            grids = {name: _grid(book, name, reads_merges) for name in names}
         if path.suffix.lower() in (".xlsx", ".xlsm"):
             _fill_in_errors(path, grids)
     except (CalamineError, OSError, zipfile.BadZipFile, ElementTree.ParseError, KeyError) as error:
@@ -62,10 +62,12 @@ def _folded(name: str) -> str:
     return name.strip().casefold()
 
 
-def _grid(sheet: Any, merges: bool) -> Grid:
+def _grid(book: Any, name: str, reads_merges: bool) -> Grid:
     """A cell that is merged over several rows stands in each."""
+    sheet = book.get_sheet_by_name(name, load_merged_cells=reads_merges)
     grid = [list(map(_as_text, row)) for row in sheet.to_python(skip_empty_area=False)]
-    for (top, column), (bottom, _) in sheet.merged_cell_ranges if merges else ():
+    merged = sheet.merged_cell_ranges if reads_merges else []
+    for (top, column), (bottom, _) in merged:
         for row in grid[top + 1 : bottom + 1]:
             row[column : column + 1] = grid[top][column : column + 1]
     return grid
