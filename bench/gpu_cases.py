@@ -37,7 +37,7 @@ class Case:
 LONG = Case("Llama-8B", 4096, 4)
 GSM8K = Case("Llama-8B", None, 64)
 ALL_WEIGHTS = Case("Llama-2.65B", 2048, 16, lora=False)
-# Those of one shape stand together, so that its weights are written once.
+# Those that need the most memory stand last, when the fewest others are waiting on the GPU for their turns.
 CASES = {
     "8b-gsm8k": replace(GSM8K, target="19,000"),
     "8b-gsm8k-peer": GSM8K,
@@ -64,9 +64,9 @@ def shrunk(case: Case) -> Case:
     return replace(case, shape="small", length=length, system_prompt=case.system_prompt // 100, examples=2, target="")
 
 
-def rows_for(case: Case, step: int) -> list[Row]:
+def rows_for(case: Case, step: int, vocab_size: int | None = None) -> list[Row]:
     """Returns a step's rows. All start with a BOS and the same template, and only their answers are trained on."""
-    vocab_size = SHAPES[case.shape]["vocab_size"]
+    vocab_size = vocab_size or SHAPES[case.shape]["vocab_size"]
     template = np.random.default_rng(0)
     before_question = [BOS, *template.integers(vocab_size, size=TEMPLATE_BEFORE_QUESTION - 1 + case.system_prompt)]
     before_answer = template.integers(vocab_size, size=TEMPLATE_BEFORE_ANSWER)

@@ -11,14 +11,16 @@ from bench.shapes import SHAPES
 
 LEARNING_RATE = 1e-5
 MICROBATCH_TOKENS = 4096
+# A model cut down to this compiles the same blocks, in little memory.
+FOR_COMPILING = {"num_hidden_layers": 2, "vocab_size": 1024}
 # PyTorch 2.11 has no such option, and takes grouped keys and values as they are.
 GROUPED_HEADS = {"enable_gqa": True} if "enable_gqa" in varlen_attn.__kwdefaults__ else {}
 
 
-def random_model(shape: str, device: str, dtype: torch.dtype) -> torch.nn.Module:
+def random_model(shape: str, device: str, dtype: torch.dtype, **sizes: int) -> torch.nn.Module:
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    config = AutoConfig.for_model(**SHAPES[shape], max_position_embeddings=8192, use_cache=False)
+    config = AutoConfig.for_model(**SHAPES[shape] | sizes, max_position_embeddings=8192, use_cache=False)
     with torch.device(device):
         return AutoModelForCausalLM.from_config(config, dtype=dtype)
 
@@ -66,12 +68,12 @@ def varlen_attention(module, q, k, v, mask, *, scaling, cu_seq_lens_q, max_lengt
     return varlen_attn(q, k, v, *sequences, scale=scaling, window_size=(-1, 0), **GROUPED_HEADS)[None], None
 
 
-def peer_steps(case: Case, device: str, steps: int) -> Iterator[None]:
-    """Trains, and yields after each optimizer step."""
+def peer_steps(case: Case, device: str, steps: int, **sizes: int) -> Iterator[None]:
+    """Trains, and yields after each optimizer step. `sizes` replace those of the case's model."""
     from peft import LoraConfig, get_peft_model
     from transformers import AttentionInterface
 
-    model = random_model(case.shape, device, torch.bfloat16 if case.lora else torch.float32)
+    model = random_model(case.shape, device, torch.bfloat16 if case.lora else torch.float32, **sizes)
     collate = stacked if case.length else flattened
     if device != "cpu":
         if collate is flattened:
@@ -84,7 +86,7 @@ def peer_steps(case: Case, device: str, steps: int) -> Iterator[None]:
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(weights, LEARNING_RATE, fused=True)
     for step in range(steps):
-        for rows in microbatches(rows_for(case, step)):
+        for rows in microbatches(rows_for(case, step, model.config.vocab_size)):
             with torch.autocast(device, torch.bfloat16):
                 loss = model(**collate(rows, device)).loss
             loss.backward()

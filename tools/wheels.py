@@ -26,6 +26,8 @@ WHEELS, SITE = Path("build/wheels"), Path("build/site")
 MOST_BYTES = 50_000_000
 # Too large to carry, so the machine must have them, with whatever they depend on.
 USUAL_STACK = {"torch", "transformers", "huggingface-hub", "numpy", "pyarrow", "matplotlib", "tensorboard"}
+# Too large as well, and only for the CPU's kernels, which no figure rests on. The machine's own version will do.
+ANY_VERSION = {"numba"}
 # pip takes each manylinux tag literally, so every glibc up to that of PyTorch's own wheels is named.
 PLATFORMS = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in range(17, 29))]
 
@@ -34,7 +36,8 @@ def needed() -> list[Requirement]:
     """By Sapwood, tests/cuda/test_gpu.py and bench/gpu.py."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     lines = [*project["dependencies"], *project["optional-dependencies"]["torchao"], "peft", "pytest"]
-    return [Requirement(line) for line in lines]
+    requirements = map(Requirement, lines)
+    return [Requirement(wanted.name) if name_of(wanted) in ANY_VERSION else wanted for wanted in requirements]
 
 
 def name_of(requirement: Requirement) -> str:
@@ -68,7 +71,7 @@ def download(folder: Path, python: str, machine: str) -> None:
     }
     target = [f"--python-version={python}", "--implementation=cp", "--only-binary=:all:"]
     target += [f"--platform={platform}_{machine}" for platform in PLATFORMS]
-    wanted, settled = needed(), set(USUAL_STACK)
+    wanted, settled = needed(), USUAL_STACK | ANY_VERSION
     while wanted := [one for one in wanted if name_of(one) not in settled and applies(one, environment)]:
         earlier = set(folder.glob("*.whl"))
         pip("download", *target, "--dest", folder, *(f"{one.name}{one.specifier}" for one in wanted))

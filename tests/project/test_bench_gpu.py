@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AutoModelForCausalLM
 
 from bench import gpu, gpu_cases, gpu_peer
 from tools import wheels
@@ -49,15 +49,29 @@ def test_the_peers_flattened_rows_give_the_logits_that_each_has_alone():
     torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
 
 
+def test_the_written_model_loads_with_weights_like_new_ones(tmp_path, monkeypatch):
+    monkeypatch.setattr(gpu, "DRAWN_WEIGHTS", 100_003)
+    gpu.write_model("small-tied", tmp_path)
+    model, report = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(report.values())
+    for weight in model.float().parameters():
+        assert weight.square().mean().sqrt().item() == pytest.approx(1 if weight.ndim == 1 else 0.02, rel=0.05)
+    assert len(model.lm_head.weight.unique(dim=0)) == len(model.lm_head.weight)
+
+
 def test_a_case_that_fails_gives_its_cause(tmp_path):
+    process = gpu.Process([sys.executable, "-c", "raise SystemExit('no room')"], tmp_path, time.monotonic() + 60)
     with pytest.raises(gpu.Failed, match="status 1\n    no room"):
-        gpu.run([sys.executable, "-c", "raise SystemExit('no room')"], tmp_path / "log", time.monotonic() + 60)
+        process.take_turn()
+    process.end()
 
 
-def test_a_case_is_ended_at_the_deadline(tmp_path):
+def test_a_case_is_ended_at_the_deadline(tmp_path, monkeypatch, capsys):
     earlier = set(psutil.Process().children())
-    with pytest.raises(gpu.OutOfTime):
-        gpu.run([sys.executable, "-c", "import time; time.sleep(60)"], tmp_path / "log", time.monotonic() + 0.5)
+    monkeypatch.setattr(gpu, "SECONDS", 0.5)
+    monkeypatch.setattr(gpu, "calling", lambda *_: [sys.executable, "-c", "import time; time.sleep(60)"])
+    assert not gpu.benchmark({"slow-peer": gpu_cases.LONG}, "cpu", tmp_path)
+    assert 'ARGS="slow-peer"' in capsys.readouterr().out
     assert set(psutil.Process().children()) <= earlier
 
 
@@ -86,6 +100,19 @@ def test_what_is_in_neither_place_is_named(tmp_path):
     write_wheel(tmp_path, "ash", "1.0")
     _, missing = choose(tmp_path, ["oak", "ash>=2", "torch>=2.11"], torch="2.8.0")
     assert missing == ["ash>=2", "oak", "torch>=2.11 (it has 2.8.0)"]
+
+
+def test_numba_is_never_carried_and_the_machines_own_will_do(tmp_path, monkeypatch):
+    asked = []
+    monkeypatch.setattr(wheels, "pip", lambda *arguments: asked.extend(map(str, arguments)))
+    wheels.download(tmp_path, "3.12", "x86_64")
+    assert "peft" in asked
+    assert not any(argument.startswith("numba") for argument in asked)
+
+    _, missing = wheels.choose(wheels.needed(), tmp_path, {}.get)
+    assert "numba" in missing
+    _, missing = wheels.choose(wheels.needed(), tmp_path, {"numba": "0.60.0"}.get)
+    assert not any(name.startswith("numba") for name in missing)
 
 
 def test_wheels_over_the_limit_are_refused(tmp_path, monkeypatch):
