@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import re
 import subprocess
 import sys
 from functools import cache
@@ -129,6 +130,26 @@ def test_every_pair_of_options_takes_three_steps_with_one_wait_each(models, chat
         if "error" in result or result["warnings"] or by_step(result, "waits") != [1, 1, 1]:
             wrong.append(f"{case}\n{result.get('error') or (result['warnings'], by_step(result, 'waits'))}")
     assert own and not wrong, "\n\n".join(wrong)
+
+
+def test_compiled_kernels_wait_for_their_own_stores_and_take_their_inputs_as_aligned(
+    models, chats, tmp_path, monkeypatch
+):
+    """At this size, the backward pass of a norm before experts reads back what it wrote: a race, on an H100."""
+    cache = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
+    environment = standin.environment("H100") | cache
+    monkeypatch.setattr(standin, "environment", lambda _: environment)
+    model = models("gpt-oss", hidden_size=256, intermediate_size=512, head_dim=64)
+    settings = {"model": str(model), "data.train": str(chats), "steps": 1, "compile": True, "lora.rank": 16}
+    (result,) = train_on("H100", [settings], tmp_path)
+    assert not result.get("error") and not result["warnings"], result
+
+    code = "\n".join(file.read_text() for file in (tmp_path / "inductor").glob("*/*.py"))
+    assert "sapwood.flash_attention" in code
+    assert "assumed to be not aligned" not in code
+    stores_read_back = re.findall(r"tl\.store\((\w+) ((?:(?!\ndef ).)*?)tl\.load\(\1 ", code, re.DOTALL)
+    assert stores_read_back
+    assert all("tl.debug_barrier()" in between for _, between in stores_read_back)
 
 
 def test_divided_experts_wait_once_for_each_exchange(models, chats, tmp_path):
