@@ -147,6 +147,39 @@ def _sequences_and_positions(bounds: Tensor, count: int) -> tuple[Tensor, Tensor
     return sequences, rows - bounds[sequences]
 
 
+# cuDNN's causal attention for one sequence. The public `scaled_dot_product_attention` keeps its log-sum-exp to itself.
+
+
+def cudnn_attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """Returns the output, [rows, heads, head_dim], and the log-sum-exp, [rows, heads]."""
+    kernel = torch.ops.aten._scaled_dot_product_cudnn_attention
+    inputs = map(_as_batch_of_one, (q, k, v))
+    out, lse, *_ = kernel(*inputs, attn_bias=None, compute_log_sumexp=True, is_causal=True, scale=scale)
+    return out[0].transpose(0, 1), lse.view(-1, len(q)).T
+
+
+def cudnn_attention_backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scale: float
+) -> tuple[Tensor, ...]:
+    """Returns the gradients of q, k and v.
+
+    `grad` and `out` must be contiguous, since PyTorch reuses a kernel that was built for other strides of theirs.
+    """
+    kernel = torch.ops.aten._scaled_dot_product_cudnn_attention_backward
+    inputs = map(_as_batch_of_one, (grad, q, k, v, out))
+    kernel_lse = lse.T.contiguous().view(1, -1, len(q), 1)
+    unused_seed = q.new_empty((), dtype=torch.int64)
+    no_dropout = {"dropout_p": 0.0, "philox_seed": unused_seed, "philox_offset": unused_seed}
+    one_sequence = {"cum_seq_q": None, "cum_seq_k": None, "max_q": len(q), "max_k": len(k)}
+    gradients = kernel(*inputs, kernel_lse, attn_bias=None, is_causal=True, scale=scale, **no_dropout, **one_sequence)
+    return tuple(gradient[0].transpose(0, 1) for gradient in gradients)
+
+
+def _as_batch_of_one(x: Tensor) -> Tensor:
+    """Views [rows, heads, head_dim] as [1, heads, rows, head_dim]."""
+    return x[None].transpose(1, 2)
+
+
 # The compiler
 
 

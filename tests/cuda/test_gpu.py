@@ -1,12 +1,16 @@
 """`make test-gpu`: the tuned path on a real GPU, against the plain reference. Needs no network."""
 
 import methods
+import numpy as np
 import pytest
 import tiny
 import torch
 from reference import ours
 
 import sapwood
+from sapwood._forest import Forest
+from sapwood._kernels import attention, cudnn
+from sapwood._kernels.scores import ScoreConfig
 from sapwood._training.runner import ModelRunner
 from sapwood._verify.flash_check import fault_in_flash
 
@@ -25,6 +29,29 @@ def test_the_flash_kernels_agree_with_tiled_attention(models, family):
     if torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("this GPU has no flash kernels")
     assert fault_in_flash(ours(models(family, **WIDE)).config, torch.bfloat16, torch.device("cuda", 0)) is None
+
+
+@pytest.mark.parametrize(("dtype", "head_dim", "kv_heads"), [(torch.bfloat16, 128, 2), (torch.float16, 64, 8)], ids=str)
+@pytest.mark.parametrize(("prefix", "branches"), [(24, [2500, 100, 2300]), (8000, [2100] * 3)], ids=str)
+def test_long_chains_on_cudnn_are_right_to_within_rounding(dtype, head_dim, kv_heads, prefix, branches):
+    """Against tiled attention in fp32. Results, probabilities and their gradients are each rounded by up to eps / 2."""
+    device = torch.device("cuda", 0)
+    if not cudnn.is_faster_on(device):
+        pytest.skip("long chains don't run on cuDNN here")
+    rows = [np.repeat([0, 1 + number], [prefix, length]) for number, length in enumerate(branches)]
+    forest = Forest.grow([(number, tokens, tokens > 0) for number, tokens in enumerate(rows)])
+    shapes = [(len(forest), heads, head_dim) for heads in (8, kv_heads, kv_heads, 8)]
+    *inputs, grad = (torch.randn(shape, device=device, dtype=dtype) for shape in shapes)
+
+    def output_and_gradients(name, dtype):
+        leaves = [tensor.detach().to(dtype).requires_grad_() for tensor in inputs]
+        kernel = attention.prepare(name, forest, np.arange(len(forest)), None, device, cudnn_length=cudnn.MIN_LENGTH)
+        out = kernel(*leaves, ScoreConfig(head_dim**-0.5))
+        return out, *torch.autograd.grad(out, leaves, grad.to(dtype))
+
+    pairs = zip(output_and_gradients("flash", dtype), output_and_gradients("tiled", torch.float32), strict=True)
+    errors = [((actual - expected).norm() / expected.norm()).item() for actual, expected in pairs]
+    assert all(error < 1.5 * torch.finfo(dtype).eps for error in errors), errors
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from torch.nn import attention as torch_attention
 from sapwood import _compat
 from sapwood._data.batching.packer import ForestPacker
 from sapwood._forest import Forest
-from sapwood._kernels import attention, flash, flash_calls
+from sapwood._kernels import attention, cudnn, flash, flash_calls
 from sapwood._kernels.flex import Flex
 from sapwood._kernels.scores import ScoreConfig
 from sapwood._verify import flash_check
@@ -27,6 +27,17 @@ SCALE = 0.3
 def cpu_kernels():
     with cpu_flash.registered():
         yield
+
+
+@pytest.fixture
+def on_hopper(cpu_kernels, monkeypatch):
+    """Long chains go to cuDNN, until it is turned off."""
+    monkeypatch.setattr(cudnn, "is_faster_on", lambda _: torch.backends.cuda.cudnn_sdp_enabled())
+    monkeypatch.setattr(cudnn, "_HEAD_DIMS", range(256))
+    monkeypatch.setattr(cudnn, "MIN_LENGTH", 17)
+    monkeypatch.setattr(cudnn, "_MIN_ELEMENTS", 0)
+    yield
+    torch.backends.cuda.enable_cudnn_sdp(True)
 
 
 def forest_of(sequences):
@@ -66,7 +77,7 @@ def assert_flash_is_dense(forest, window=None, has_sinks=False):
     sinks = torch.randn(6, generator=generator, requires_grad=True) if has_sinks else None
     grad = torch.randn(forest.computed, 6, 8, generator=generator)
     q, k, v = fused.split([6, 2, 2], dim=1)
-    kernel = attention.prepare("flash", forest, np.arange(len(forest)), window, CPU)
+    kernel = attention.prepare("flash", forest, np.arange(len(forest)), window, CPU, False, cudnn.min_length(6, 8, CPU))
 
     results = []
     for out in kernel(q, k, v, ScoreConfig(SCALE, sinks=sinks)), dense_attention(forest, window, q, k, v, sinks):
@@ -75,9 +86,10 @@ def assert_flash_is_dense(forest, window=None, has_sinks=False):
     torch.testing.assert_close(*results, atol=2e-5, rtol=1e-5)
 
 
-@pytest.mark.usefixtures("cpu_kernels")
+@pytest.mark.parametrize("kernels", ["cpu_kernels", "on_hopper"])
 @pytest.mark.parametrize("seed", range(24))
-def test_random_forests_give_dense_attentions_output_and_gradients(monkeypatch, seed):
+def test_random_forests_give_dense_attentions_output_and_gradients(request, monkeypatch, seed, kernels):
+    request.getfixturevalue(kernels)
     generator = np.random.default_rng(seed)
     monkeypatch.setattr(flash_calls, "MIN_SHARED_PREFIX", int(generator.choice([1, 8, 128])))
     monkeypatch.setattr(flash_calls, "MIN_ROW_BUDGET", int(generator.choice([0, 16384])))
@@ -104,6 +116,54 @@ def test_long_and_nested_prefixes_give_dense_attentions_output_and_gradients(for
     assert_flash_is_dense(forest, window)
 
 
+@pytest.mark.usefixtures("on_hopper")
+@pytest.mark.parametrize(
+    "sequences",
+    [
+        [[0] * 33],
+        [[0] * 3 + [1] * 30, [0] * 3 + [2] * 4, [0] * 3 + [3] * 40],
+        [[0] * 4, [1] * 2 + [2] * 30, [1] * 2 + [3] * 33],
+        [[0] * 3, [0] * 2 + [1] * 5, [0] * 2 + [2] * 31],
+        [[0] * 130 + [branch] * 20 for branch in range(1, 5)],
+    ],
+    ids=["past-the-end", "around-a-short-one", "second-tree", "after-short-ones", "shared-prefix"],
+)
+def test_long_chains_on_cudnn_give_dense_attentions_output_and_gradients(sequences):
+    forest = forest_of(sequences)
+    calls = flash_calls.flash_calls(forest, None, cudnn.min_length(6, 8, CPU))
+    assert flash_calls.CallKind.CAUSAL_ON_CUDNN in [call.kind for call in calls]
+    assert_flash_is_dense(forest, has_sinks=True)
+
+
+def test_cudnn_gets_only_long_chains_that_the_window_leaves_whole():
+    forest = forest_of([0] * 30 + [1 + branch] * length for branch, length in enumerate([4000, 200, 300, 2000]))
+
+    def kinds(window):
+        return [call.kind.name for call in flash_calls.flash_calls(forest, window, cudnn_length=2000)]
+
+    assert kinds(None) == kinds(4030) == ["CAUSAL_ON_CUDNN", "CAUSAL", "CAUSAL_ON_CUDNN"]
+    assert kinds(4029) == ["CAUSAL", "CAUSAL_ON_CUDNN"]
+
+
+def test_cudnn_meets_few_lengths_and_little_padding():
+    frames = {length: cudnn.frame_length(length) for length in range(2049, 32769)}
+    assert len(set(frames.values())) == 32
+    assert all(length <= frame <= 1.125 * length for length, frame in frames.items())
+
+
+@pytest.mark.usefixtures("on_hopper")
+def test_a_fault_in_cudnn_turns_only_cudnn_off(model, monkeypatch, capsys):
+    world = matrix.alone().world
+    find_fault = partial(flash_check.fault_in_flash, ours(model).config, torch.float32, CPU)
+    assert flash_check.choose_flash_version(world, find_fault) is None
+    assert cudnn.is_faster_on(CPU)
+
+    monkeypatch.setattr(cudnn, "_UNREACHABLE_LSE", 0.0)
+    assert flash_check.choose_flash_version(world, find_fault) is None
+    assert not cudnn.is_faster_on(CPU)
+    assert "without cuDNN" in capsys.readouterr().err
+
+
 def test_a_log_sum_exp_that_is_padded_as_on_rocm_gives_the_same(monkeypatch):
     def forward(q, k, v, bounds, *arguments, **options):
         out, lse, *rest = cpu_flash.forward(q, k, v, bounds, *arguments, **options)
@@ -122,7 +182,8 @@ def test_a_log_sum_exp_that_is_padded_as_on_rocm_gives_the_same(monkeypatch):
 def key_counts(forest, window=None):
     """For each call, whether it is causal, and how many keys each of its sequences has."""
     calls = flash_calls.flash_calls(forest, window)
-    return [(call.is_causal, [len(sequence.keys) for sequence in call.sequences]) for call in calls]
+    causal = flash_calls.CallKind.CAUSAL
+    return [(call.kind == causal, [len(sequence.keys) for sequence in call.sequences]) for call in calls]
 
 
 def test_a_short_prefix_is_gathered_for_each_branch():

@@ -1,4 +1,4 @@
-"""Plain CPU kernels for the two operations of variable-length flash attention, which PyTorch has only for GPUs.
+"""Plain CPU kernels for variable-length flash attention and for cuDNN's, which PyTorch has only for GPUs.
 
 They follow the kernel's documented contract and share no code with Sapwood. Like the real backward pass, this one
 takes the probabilities from the log-sum-exp and the output that it is given, and recomputes neither.
@@ -12,10 +12,12 @@ import torch
 
 @contextmanager
 def registered(forward_kernel=None, backward_kernel=None):
-    """Gives the two operations their CPU kernels, or others with a planted fault."""
+    """Gives the operations their CPU kernels, or flash attention's two others with a planted fault."""
     library = torch.library.Library("aten", "IMPL")
     library.impl("_flash_attention_forward", forward_kernel or forward, "CPU")
     library.impl("_flash_attention_backward", backward_kernel or backward, "CPU")
+    library.impl("_scaled_dot_product_cudnn_attention", cudnn_forward, "CPU")
+    library.impl("_scaled_dot_product_cudnn_attention_backward", cudnn_backward, "CPU")
     try:
         yield
     finally:
@@ -79,3 +81,24 @@ def backward(grad, q, k, v, out, lse, query_bounds, key_bounds, max_queries, max
         grad_k[keys] = summed_over_groups(torch.einsum("hqk,qhd->khd", grad_scores, q[queries].float()))
         grad_v[keys] = summed_over_groups(torch.einsum("hqk,qhd->khd", probabilities, grad_out))
     return grad_q, grad_k, grad_v
+
+
+def as_one_sequence(*tensors):
+    """Returns cuDNN's [1, heads, rows, head_dim] as flash attention's rows, and the arguments that bound them."""
+    rows = [tensor[0].transpose(0, 1) for tensor in tensors]
+    (length,) = set(map(len, rows))
+    assert all(tensor.is_contiguous() for tensor in rows), "a kernel built for other strides would be reused"
+    bounds = torch.tensor([0, length], dtype=torch.int32)
+    return rows, (bounds, bounds, length, length)
+
+
+def cudnn_forward(q, k, v, bias, computes_lse, dropout, is_causal, *, scale):
+    rows, bounds = as_one_sequence(q, k, v)
+    out, lse, seed, offset, debug = forward(*rows, *bounds, dropout, is_causal, False, scale=scale)
+    return out.transpose(0, 1)[None], lse[None, ..., None], *bounds, seed, offset, debug
+
+
+def cudnn_backward(grad, q, k, v, out, lse, *arguments, scale):
+    rows, bounds = as_one_sequence(grad, q, k, v, out)
+    gradients = backward(*rows, lse[0, ..., 0], *bounds, *arguments[-2:], scale=scale)
+    return tuple(gradient.transpose(0, 1)[None] for gradient in gradients)

@@ -42,7 +42,13 @@ class _Tiled:
 
 
 def prepare(
-    kernel: str, forest: Forest, queries: Array, window: int | None, device: torch.device, is_two_way: bool = False
+    kernel: str,
+    forest: Forest,
+    queries: Array,
+    window: int | None,
+    device: torch.device,
+    is_two_way: bool = False,
+    cudnn_length: int | None = None,
 ) -> AttentionKernel:
     """Returns the kernel named `tiled`, `flex` or `flash`, prepared for this forest.
 
@@ -50,7 +56,7 @@ def prepare(
     within an image: each of its nodes sees all that its last node does, though the window still counts from the node.
 
     Flash attention can't express a bidirectional mask, nor take only some of the queries without a copy of the keys for
-    each run of them, so FlexAttention then stands in for it.
+    each run of them, so FlexAttention then stands in for it. It leaves chains of `cudnn_length` keys to cuDNN.
     """
     is_two_way = is_two_way and bool(forest.images)
     last_seen = forest.last_seen_two_ways() if is_two_way else np.arange(len(forest))
@@ -58,7 +64,7 @@ def prepare(
         tree = torch.from_numpy(np.stack([forest.subtree_end, forest.positions, last_seen]))
         return _Tiled(tree, torch.from_numpy(queries), window or 0)
     if kernel == "flash" and not is_two_way and len(queries) == len(forest):
-        return Flash.of(forest, window, device)
+        return Flash.of(forest, window, device, cudnn_length)
     from sapwood._kernels.flex import Flex
 
     return Flex.of(forest, queries, window, device, last_seen[queries])

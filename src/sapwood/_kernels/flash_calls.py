@@ -4,14 +4,17 @@ A forest is a microbatch whose sequences share equal prefixes, as trees of token
 It falls into chains: runs of nodes in which each is the first child of the one before. Flash attention aligns its
 causal mask with the last key, so a chain is one sequence of a causal call, with its ancestors' keys gathered in front
 of its own. A long prefix that many chains share is left out of those sequences. All their queries attend to it together
-in a call without a mask, and the two results are merged.
+in a call without a mask, and the two results are merged. A long chain may be a call of its own, for cuDNN to take.
 """
 
+from enum import IntEnum
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 
 from sapwood._forest import Array, Forest
+from sapwood._kernels import cudnn
 
 # Flash attention works on tiles of this many rows, and its backward pass pads each sequence's scratch memory by a tile.
 TILE = 128
@@ -28,11 +31,19 @@ class FlashSequence(NamedTuple):
     keys: Array
 
 
+class CallKind(IntEnum):
+    """A call's mask, and the kernel that takes it."""
+
+    UNMASKED = 0
+    CAUSAL = 1
+    CAUSAL_ON_CUDNN = 2  # with one sequence
+
+
 class FlashCall(NamedTuple):
     """One call of the kernel."""
 
     sequences: list[FlashSequence]
-    is_causal: bool
+    kind: CallKind
 
 
 class _Chain(NamedTuple):
@@ -43,8 +54,11 @@ class _Chain(NamedTuple):
     shareable: int  # how many ancestors an unmasked call may take: all, or none if the window hides any from any node
 
 
-def flash_calls(forest: Forest, window: int | None) -> list[FlashCall]:
-    """Returns the causal calls, which take every node's query once and in order, and then the unmasked calls."""
+def flash_calls(forest: Forest, window: int | None, cudnn_length: int | None = None) -> list[FlashCall]:
+    """Returns the causal calls, which take every node's query once and in order, and then the unmasked calls.
+
+    A sequence with at least `cudnn_length` keys is left to cuDNN, if it suits that.
+    """
     causal: list[FlashSequence] = []
     unmasked: list[FlashSequence] = []
     for group in _group_by_prefix(_chains(forest, window)):
@@ -55,7 +69,18 @@ def flash_calls(forest: Forest, window: int | None) -> list[FlashCall]:
             queries = np.concatenate([chain.nodes for chain in group])
             unmasked.append(FlashSequence(queries, group[0].ancestors[:shared]))
     row_budget = max(2 * len(forest), MIN_ROW_BUDGET)
-    return _split_into_calls(causal, True, row_budget) + _split_into_calls(unmasked, False, row_budget)
+
+    def goes_to_cudnn(sequence: FlashSequence) -> bool:
+        is_long = cudnn_length is not None and len(sequence.keys) >= cudnn_length
+        return is_long and cudnn.suits(len(sequence.queries), len(sequence.keys), window)
+
+    calls: list[FlashCall] = []
+    for is_for_cudnn, neighbours in groupby(causal, goes_to_cudnn):
+        if is_for_cudnn:
+            calls += [FlashCall([sequence], CallKind.CAUSAL_ON_CUDNN) for sequence in neighbours]
+        else:
+            calls += _split_into_calls(list(neighbours), CallKind.CAUSAL, row_budget)
+    return calls + _split_into_calls(unmasked, CallKind.UNMASKED, row_budget)
 
 
 def _chains(forest: Forest, window: int | None) -> list[_Chain]:
@@ -110,14 +135,14 @@ def _shared_prefix_length(group: list[_Chain]) -> int:
     return 0
 
 
-def _split_into_calls(sequences: list[FlashSequence], is_causal: bool, row_budget: int) -> list[FlashCall]:
+def _split_into_calls(sequences: list[FlashSequence], kind: CallKind, row_budget: int) -> list[FlashCall]:
     """Starts a new call whenever the rows would exceed the budget, so that memory stays linear in the forest's size."""
     calls: list[FlashCall] = []
     rows_left = 0
     for sequence in sequences:
         rows = max(len(sequence.queries), len(sequence.keys)) + TILE
         if rows > rows_left:
-            calls.append(FlashCall([], is_causal))
+            calls.append(FlashCall([], kind))
             rows_left = row_budget
         calls[-1].sequences.append(sequence)
         rows_left -= rows

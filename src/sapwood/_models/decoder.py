@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from sapwood._forest import Array, Forest
-from sapwood._kernels import attention, recurrence
+from sapwood._kernels import attention, cudnn, recurrence
 from sapwood._kernels.attention import AttentionKernel
 from sapwood._kernels.logprobs import Targets
 from sapwood._kernels.recurrence import RecurrentKernel
@@ -202,7 +202,7 @@ class Decoder(CausalLM):
                 weights=put(padded.target_weights[shard.targets]),
             ),
             target_places=put(shard.targets),
-            kernels={kind: self._attention_kernel(shard, *kind) for kind in kernel_kinds},
+            kernels={kind: self._attention_kernel(shard, kind) for kind in kernel_kinds},
             recurrence=self._recurrent_kernel(padded) if has_recurrent_layers else None,
             attention_positions=self._rope_positions(padded, shard.attention),
             noises=(None, None) if noise is None else (put(noise[shard.between]), put(noise[shard.nodes])),
@@ -246,13 +246,18 @@ class Decoder(CausalLM):
             rows = np.pad(rows, (0, padding))
         return rows, row_of_target
 
-    def _kernel_kind(self, layer: LayerConfig) -> tuple[str, int | None, bool]:
-        """Returns the key under which layers share an attention kernel: its name, its window, and if it is two-way."""
+    def _kernel_kind(self, layer: LayerConfig) -> "_KernelKind":
+        """Returns the key under which layers share an attention kernel."""
         name = fused_kernel(self.config, layer) if self.execution.fused_attention else "tiled"
-        return name, layer.window, self.config.is_two_way(layer)
+        heads = self.config.heads_of(layer)
+        return _KernelKind(name, layer.window, self.config.is_two_way(layer), heads.queries, heads.dim)
 
-    def _attention_kernel(self, shard: TokenShard, name: str, window: int | None, is_two_way: bool) -> AttentionKernel:
-        kernel = attention.prepare(name, shard.forest, shard.attention, window, self.execution.device, is_two_way)
+    def _attention_kernel(self, shard: TokenShard, kind: "_KernelKind") -> AttentionKernel:
+        name, window, is_two_way, num_heads, head_dim = kind
+        device = self.execution.device
+        local_heads = max(num_heads // self.execution.tensor.size, 1)
+        cudnn_length = cudnn.min_length(local_heads, head_dim, device)
+        kernel = attention.prepare(name, shard.forest, shard.attention, window, device, is_two_way, cudnn_length)
         return self.execution.forests.with_all_keys(kernel, shard.forest)
 
     def _recurrent_kernel(self, forest: Forest) -> RecurrentKernel:
@@ -582,6 +587,16 @@ class Decoder(CausalLM):
         """Returns the largest working memory, in bytes, that any mixer's kernel needs."""
         distinct_mixers = {block.layer: block.token_mixer for block in self.blocks}.values()
         return max((mixer.scratch(sizes, longest, fused_attention) for mixer in distinct_mixers if mixer), default=0)
+
+
+class _KernelKind(NamedTuple):
+    """All that an attention kernel is prepared for, besides the forest."""
+
+    name: str
+    window: int | None
+    is_two_way: bool
+    num_heads: int
+    head_dim: int
 
 
 class _BlockFlops(NamedTuple):
