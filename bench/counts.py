@@ -1,13 +1,7 @@
-"""Counts a step's work on the stand-in CUDA driver, and from that estimates its time on an H100. No GPU is involved.
-
-The estimate is the sum of four times: matmuls' FLOPs at the H100's measured rate, what narrow matmuls take beyond that
-for their bytes, attention's FLOPs at its kernel's published rate, and all other kernels' bytes at the measured
-bandwidth. It assumes that the host keeps ahead.
-"""
+"""Counts a step's waits, launches, graphs, memory and bytes moved, on the stand-in CUDA driver. No GPU is involved."""
 
 import argparse
 import json
-import math
 import subprocess
 import sys
 import tempfile
@@ -24,20 +18,7 @@ from bench.shapes import SHAPES
 from bench.traffic import Traffic
 from tests.support import standin
 
-MATMUL_RATE, BANDWIDTH = 795e12, 3.0e12
-FP8_RATE = 2 * MATMUL_RATE  # assumed, as the peaks are in that ratio
-# Heads 128 wide, 4,096 tokens: read off the H100 charts in the FlashAttention-3 paper (Shah et al., 2024).
-ATTENTION_RATES = {
-    ("flash", "forward"): 319e12,
-    ("flash", "backward"): 310e12,
-    ("cudnn", "forward"): 518e12,
-    ("cudnn", "backward"): 499e12,
-}
-WITH_FLASH_3 = ATTENTION_RATES | {("flash", "forward"): 579e12, ("flash", "backward"): 542e12}
-PUBLISHED_LENGTH = 4096
-TILE = 128  # the attention kernels compute scores in squares of about this side
 STEPS = 4  # the last is counted
-NARROW = 100  # FLOPs for each byte; a matmul with fewer, as LoRA's are, is far from the matmul rate
 
 
 @dataclass(frozen=True)
@@ -99,7 +80,6 @@ def sapwood_steps(counted: Counted, folder: Path, facts: dict) -> Iterator[None]
         optimizer.zero_grad()
         meter.read(batch, result.forests, may_be_short=False)
         assert runner.packer.budget == runner.plan.micro_tokens, "memory ran out"
-        facts["computed_tokens"] = sum(map(len, result.forests))
         yield
 
 
@@ -118,45 +98,8 @@ def count(name: str) -> dict:
             next(steps)
     facts |= {kind: standin.counter(kind) - earlier for kind, earlier in before.items()}
     facts |= {"graphs": counters["stats"]["unique_graphs"], "peak": torch.cuda.max_memory_reserved()}
-    lengths = row_lengths(counted.case, STEPS - 1)
-    facts |= {"tokens": sum(lengths), "largest": traffic.other.most_common(25)}
-    return facts | estimate(traffic, lengths, facts.get("computed_tokens", sum(lengths)))
-
-
-def causal_tiles(length: int) -> int:
-    """Returns how many tiles of scores causal attention computes for one row. A partial tile costs a whole one."""
-    side = math.ceil(length / TILE)
-    return side * (side + 1) // 2
-
-
-def attention_seconds(traffic: Traffic, lengths: list[int], computed_tokens: int, rates: dict) -> float:
-    """Charges each tile what it takes in the published runs. Rows are charged in full, whatever prefix they share."""
-    scores_per_tile = PUBLISHED_LENGTH**2 / 2 / causal_tiles(PUBLISHED_LENGTH)  # as the published rates count them
-    scores = scores_per_tile * sum(map(causal_tiles, lengths))
-    seconds = 0.0
-    for (kernel, direction), elements in traffic.attention.items():
-        flops_per_score = 4 * elements / computed_tokens * (1 if direction == "forward" else 2.5)
-        seconds += scores * flops_per_score / rates[kernel, direction]
-    return seconds
-
-
-def estimate(traffic: Traffic, lengths: list[int], computed_tokens: int) -> dict[str, float]:
-    """Returns the bytes and the seconds for each token of a step whose rows have these lengths."""
-    matmuls = narrow = 0.0
-    for (is_fp8, flops, moved), calls in traffic.matmuls.items():
-        seconds = flops / (FP8_RATE if is_fp8 else MATMUL_RATE)
-        matmuls += calls * seconds
-        narrow += calls * (moved / BANDWIDTH - seconds) * (flops < NARROW * moved)
-    moved = traffic.other.total()
-    totals = {
-        "bytes": moved,
-        "matmuls": matmuls,
-        "attention": attention_seconds(traffic, lengths, computed_tokens, ATTENTION_RATES),
-        "attention_with_flash_3": attention_seconds(traffic, lengths, computed_tokens, WITH_FLASH_3),
-        "other": moved / BANDWIDTH,
-        "narrow": narrow,
-    }
-    return {key: value / sum(lengths) for key, value in totals.items()}
+    tokens = sum(row_lengths(counted.case, STEPS - 1))
+    return facts | {"tokens": tokens, "bytes": traffic.other.total() / tokens, "largest": traffic.other.most_common(25)}
 
 
 def measure(name: str) -> dict:
@@ -170,20 +113,10 @@ def measure(name: str) -> dict:
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def tokens_per_second(facts: dict, attention: str) -> float:
-    return 1 / (facts["matmuls"] + facts["narrow"] + facts[attention] + facts["other"])
-
-
 def row(name: str, facts: dict) -> str:
     planned = f"{facts['planned'] / 2**30:.1f}" if "planned" in facts else ""
     cells = [name, facts["waits"], f"{facts['launches']:,}", facts["graphs"], f"{facts['peak'] / 2**30:.1f}", planned]
     cells.append(f"{facts['bytes'] / 1e6:.1f}")
-    if CASES[name].gpu == "H100":
-        cells.append(" + ".join(f"{facts[part] * 1e6:.1f}" for part in ("matmuls", "narrow", "attention", "other")))
-        for attention in "attention", "attention_with_flash_3":
-            cells.append(f"{round(tokens_per_second(facts, attention), -2):,.0f}")
-    else:
-        cells += [""] * 3
     return f"| {' | '.join(map(str, cells))} |"
 
 
@@ -194,9 +127,8 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := [name for name in options.cases if name not in CASES]:
         parser.error(f"there is no case {unknown[0]}; the cases are {', '.join(CASES)}")
-    print(f"Counted on the stand-in driver, with torch {torch.__version__}. Speeds are estimates.")
+    print(f"Counted on the stand-in driver, with torch {torch.__version__}.")
     columns = "Case", "Host waits", "Launches", "Graphs", "Peak GiB", "Planned GiB", "Other MB a token"
-    columns += "µs a token", "Tokens/s", "With FlashAttention 3"
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     for name in options.cases:
         facts = measure(name)

@@ -26,6 +26,7 @@ import torch
 
 from bench.gpu_cases import CASES, Case, row_lengths, rows_for, shrunk
 from bench.gpu_peer import FOR_COMPILING, LEARNING_RATE, peer_steps, random_model
+from sapwood._process import command_settings
 
 WARM_UP, TIMED = 3, 5
 STEPS = 50  # the shortest run that `compile=auto` compiles; it is ended after the timed steps
@@ -64,6 +65,7 @@ def write_tokenizer(folder: str | Path) -> None:
     PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>").save_pretrained(folder)
 
 
+@command_settings()  # which quiets the libraries
 def write_model(shape: str, folder: Path) -> None:
     """A bf16 model folder. Drawing billions of weights would take minutes, so a few million are drawn and repeated."""
     model = random_model(shape, "meta", torch.bfloat16)

@@ -1,4 +1,4 @@
-"""Counts the work that a CUDA program asks for: matmul FLOPs, attention calls, and the bytes that all else moves.
+"""Counts the bytes that a CUDA program's kernels move, apart from matmuls and attention.
 
 A kernel is taken to read each input once and write each output once. One that touches few elements of a large tensor,
 as a gather does, counts only those.
@@ -16,16 +16,7 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-# By operation: which arguments are the two matrices.
-MATMULS = {"mm": 0, "bmm": 0, "_scaled_mm": 0, "_grouped_mm": 0, "addmm": 1, "addmm_": 1}
-ATTENTION = {
-    "_flash_attention_forward": ("flash", "forward"),
-    "_flash_attention_backward": ("flash", "backward"),
-    "_scaled_dot_product_flash_attention": ("flash", "forward"),
-    "_scaled_dot_product_flash_attention_backward": ("flash", "backward"),
-    "_scaled_dot_product_cudnn_attention": ("cudnn", "forward"),
-    "_scaled_dot_product_cudnn_attention_backward": ("cudnn", "backward"),
-}
+MATMULS = {"mm", "bmm", "_scaled_mm", "_grouped_mm", "addmm", "addmm_"}
 GATHERS = {"embedding", "index", "index_select", "gather"}
 SCATTERS = {"index_add_", "index_put_", "index_copy_"}
 FREE = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view", "_reinterpret_tensor"}
@@ -34,8 +25,6 @@ MOST_READS_FOR_AN_ELEMENT = 8
 
 @dataclass
 class Traffic:
-    matmuls: Counter[tuple[bool, int, int]] = field(default_factory=Counter)  # by: is FP8, FLOPs, bytes
-    attention: Counter[tuple[str, str]] = field(default_factory=Counter)  # queries' elements, by kernel and pass
     other: Counter[str] = field(default_factory=Counter)  # bytes, by kernel
 
     @contextmanager
@@ -60,10 +49,9 @@ class Traffic:
 
     def note_operation(self, operation, arguments, keywords, result) -> None:
         name = operation._opname
-        if name in MATMULS:
-            self._note_matmul(name, arguments, result)
-        elif name in ATTENTION:
-            self.attention[ATTENTION[name]] += arguments[0].numel()
+        if name in MATMULS or "_attention" in name:
+            if name == "addmm" and arguments[0].ndim == 2 and arguments[0].data_ptr() != result.data_ptr():
+                self.other["copy before addmm"] += 2 * _bytes(result)
         elif name in GATHERS:
             self.other[name] += 2 * _bytes(result)
         elif name in SCATTERS:
@@ -77,13 +65,6 @@ class Traffic:
         elif not operation.is_view and name not in FREE:
             inputs = {key: value for key, value in keywords.items() if key != "out"}
             self.other[name] += _bytes((arguments, inputs, result))
-
-    def _note_matmul(self, name: str, arguments, result) -> None:
-        left, right = arguments[MATMULS[name] :][:2]
-        flops = 2 * left.numel() * right.shape[-1]
-        self.matmuls[name == "_scaled_mm", flops, _bytes((arguments[: MATMULS[name] + 2], result))] += 1
-        if name == "addmm" and arguments[0].ndim == 2 and arguments[0].data_ptr() != result.data_ptr():
-            self.other["copy before addmm"] += 2 * _bytes(result)
 
 
 class _Operations(TorchDispatchMode):
