@@ -91,6 +91,20 @@ def test_a_layout_that_cant_be_is_refused(models, family, settings, words):
         sapwood.plan(str(models(family)), *settings.split())
 
 
+@pytest.mark.parametrize(
+    ("name", "settings", "tokens_per_second", "reserved_gib"),
+    [
+        ("Llama-8B", "data.max_length=4096 batch.examples=4 lora.rank=16", 14_882, 53.3),
+        ("Llama-2.65B", "data.max_length=2048 batch.examples=16", 26_032, 63.4),
+    ],
+)
+def test_the_plan_is_near_what_an_h100_measured(shape, name, settings, tokens_per_second, reserved_gib):
+    plan = sapwood.plan(shape(name), *settings.split(), gpu="H100")
+    assert plan["tokens_per_second"] == pytest.approx(tokens_per_second, rel=0.12)
+    with_context = reserved_gib * GIB + 762 * 2**20
+    assert with_context <= plan["peak_memory_bytes"] <= 1.1 * with_context
+
+
 @pytest.mark.slow
 def test_the_time_model_is_near_published_runs():
     ratios = sorted(published.modelled(run) / run.tokens_per_second for run in published.RUNS)

@@ -24,6 +24,13 @@ from sapwood._planner.workload import ForestLoad
 UPCAST_AT_A_TIME = 2**22  # elements that the optimizer turns into fp32 at once
 _BYTES_WHILE_UPCAST = 36  # for each of those: the weight, gradient and moments in fp32, and their temporaries
 _SAVED_BY_A_TOWER_LAYER = 18  # what a layer of the vision tower saves, as a multiple of its hidden size
+# These three were measured on an H100, and rounded up. The communicators had one rank, and those with more are larger.
+_CUDA_CONTEXT = 0.8 * GIB  # with the code and handles of cuBLAS, cuDNN and Triton
+_FIRST_COMMUNICATOR = 0.6 * GIB
+_FURTHER_COMMUNICATOR = 0.4 * GIB
+# What the allocator holds beyond the tensors, as a share of them. On one H100 it was at most 2.3%.
+_FRAGMENTATION_ALONE = 0.03
+_FRAGMENTATION_AMONG_SEVERAL = 0.05
 
 
 @dataclass(frozen=True)
@@ -104,9 +111,23 @@ class MemoryModel:
 
         kernel_arguments = (self._sizes, self._load.longest, self._plan.attention == "flash")
         scratch = self._stats.cached(kernel_arguments, lambda: self._model.kernel_scratch(*kernel_arguments))
-        driver = 0.5 * GIB if self._layout.devices == 1 else 1.0 * GIB
-        fragmentation = 0.05 * tensors.total
-        return replace(tensors, reserve=driver + fragmentation + scratch)
+        fragmentation = _FRAGMENTATION_ALONE if self._layout.devices == 1 else _FRAGMENTATION_AMONG_SEVERAL
+        return replace(tensors, reserve=self._outside_allocator() + fragmentation * tensors.total + scratch)
+
+    def _outside_allocator(self) -> float:
+        """Returns the bytes of the CUDA context, and of NCCL's communicators: the world's and each dimension's."""
+        layout = self._layout
+        if layout.devices == 1:
+            return _CUDA_CONTEXT
+        dimensions = (
+            layout.replicas,
+            layout.weight_shards,
+            layout.context,
+            layout.tensor,
+            layout.pipeline,
+            layout.expert,
+        )
+        return _CUDA_CONTEXT + _FIRST_COMMUNICATOR + _FURTHER_COMMUNICATOR * sum(size > 1 for size in dimensions)
 
     def on_host(self) -> int:
         """Returns the bytes on the host: what is offloaded, the copy that a background save writes from, and images."""

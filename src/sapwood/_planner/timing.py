@@ -1,7 +1,7 @@
 """Estimates how long a step takes, from its FLOPs and bytes, its traffic between ranks, and a pipeline's bubble.
 
-A forest is a microbatch, and a node is one of its tokens. Blocks that are alike are of one kind. The fractions of each
-peak that devices reach are round figures, held against published runs in docs/planning.md.
+A forest is a microbatch, and a node is one of its tokens. Blocks that are alike are of one kind. The rates of a GPU's
+kernels and of its host are fitted to compiled runs on one H100. The rest are round figures. See docs/planning.md.
 """
 
 import math
@@ -17,8 +17,8 @@ from sapwood._planner.traffic import Sent, Traffic
 from sapwood._planner.workload import Workload
 
 # The fractions of a GPU's peak that kernels reach.
-_MATMUL_EFFICIENCY = 0.70
-_FP8_MATMUL_EFFICIENCY = 0.55
+_MATMUL_EFFICIENCY = 0.74
+_FP8_MATMUL_EFFICIENCY = 0.72
 _FLASH_EFFICIENCY = 0.33
 _TILED_EFFICIENCY = 0.08
 
@@ -32,7 +32,16 @@ _NETWORK_LATENCY = 6e-6
 _NOMINAL_CPU_FLOPS = 1e11
 _NOMINAL_GPU_FLOPS = 1e14
 
-_DISPATCH_BY_RECOMPUTE = {"none": 1, "full": 1.4, "selective": 1.8}  # factors on the host's time for a block
+# Seconds that the host spends on a block, forward and backward, and the factors that recomputation puts on them.
+_COMPILED_DISPATCH = 4e-3
+_EAGER_DISPATCH = 7e-3
+_DISPATCH_BY_RECOMPUTE = {"none": 1, "full": 1.4, "selective": 1.8}
+
+# All but the large matmuls and attention's scores takes as long as moving what a block saves, this many times.
+_COMPILED_MOVES = 6
+_EAGER_MOVES = 12
+_MOVES_FOR_ADAPTERS = 3
+_MOVES_FOR_FP8 = 3
 
 
 class _Rates(NamedTuple):
@@ -61,7 +70,7 @@ def _rates(hardware: Hardware, plan: Plan) -> _Rates:
         matmuls = head
     attention = peak * (_FLASH_EFFICIENCY if plan.attention == "flash" else _TILED_EFFICIENCY)
     memory = half_peak / _FLOPS_PER_BYTE
-    dispatch = 1e-3 if plan.compile else 2e-3
+    dispatch = _COMPILED_DISPATCH if plan.compile else _EAGER_DISPATCH
     return _Rates(matmuls, head, attention, memory, dispatch, overlap=0.9)
 
 
@@ -136,6 +145,7 @@ class _TimeModel:
         gradient_numel = weights.reduced or weights.trained
         weight_bytes = 2 * weights.used + 12 * gradient_numel
         weight_bytes -= 2 * share.embedding.used
+        weight_bytes += 2 * (plan.trained_itemsize + plan.itemsize) * weights.cast  # in each pass
         mlp_chunks = self._rows / plan.mlp_chunk if plan.mlp_chunk else 0
         seconds += weight_bytes * (1 + mlp_chunks) / rates.memory
 
@@ -172,11 +182,12 @@ class _TimeModel:
             repeated_moves += 0.3
         projection_flops = flops.per_node * (1 + self._forward_fraction * extra_forward_passes)
 
-        # Norms, activations and the like move a few times the bytes that a block saves.
         block = self._stats.block_memory(ActivationSizes(1, self._config.hidden_size, plan.itemsize))[kind]
-        moves = 3 if plan.compile else 6
+        moves = _COMPILED_MOVES if plan.compile else _EAGER_MOVES
+        if not self._stats.trains_all:
+            moves += _MOVES_FOR_ADAPTERS
         if plan.is_fp8:
-            moves += 2
+            moves += _MOVES_FOR_FP8
         moved_bytes = (block.mixer.saved + block.mlp.saved) * moves * repeated_moves
         return projection_flops / rates.matmuls + attention_flops / rates.attention + moved_bytes / rates.memory
 
