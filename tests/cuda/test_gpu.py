@@ -24,7 +24,7 @@ def job(job, models):
     return job | {"model": str(models("llama", **WIDE)), "device": "cuda", "precision": "auto", "parallel.devices": 1}
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2"])
 def test_the_flash_kernels_agree_with_tiled_attention(models, family):
     if torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("this GPU has no flash kernels")
@@ -102,6 +102,11 @@ def test_decoding_in_graphs_agrees_with_the_training_pass(job, models, family, p
 @pytest.mark.parametrize("name", methods.NAMES)
 def test_every_method_verifies(job, models, tmp_path, name):
     assert sapwood.verify(job | methods.settings(name, tmp_path, models("gemma2", **WIDE)))["ok"]
+
+
+def test_dpo_verifies(job, tmp_path):
+    pairs = tiny.write_jsonl(tmp_path / "pairs.jsonl", tiny.pairs(8))
+    assert sapwood.verify(job | {"data.train": str(pairs)})["ok"]
 
 
 def test_a_step_never_waits_for_the_device_before_its_end(job, monkeypatch):
