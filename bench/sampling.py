@@ -60,7 +60,7 @@ def by_sapwood(case: Case, _: Prompts, __: Path) -> Replier:
     sampling = {"temperature": case.temperature, "samples": case.samples}
     files = ModelFiles(load([MODEL, "device=cpu", "precision=fp32", {"sampling": sampling}]))
     inference = InferenceSetup.here(files)
-    generator = GenerationSetup(files).generator(inference.load(), inference.sampling())
+    generator = GenerationSetup(files).generator(inference.engine())
 
     def reply(prompts: Prompts) -> int:
         requests = [Request(prompt, case.max_new_tokens, row) for row, prompt in enumerate(prompts)]

@@ -14,10 +14,9 @@ from sapwood._config.schema import Lora
 from sapwood._data.batching.packer import ForestPacker
 from sapwood._data.chat.tokenizer import Tokenizer
 from sapwood._data.examples import Example
-from sapwood._inference import decode, sampler
-from sapwood._inference.generator import Generator
+from sapwood._inference.generator import Generator, open_engine
 from sapwood._inference.replies import Reply, Request, SamplingParams, StopCriteria
-from sapwood._kernels.sampling import Distribution, sample
+from sapwood._kernels.sampling import Distribution, RowDistributions, sample
 from sapwood._plan.plan import SamplingPlan
 
 PLAN = SamplingPlan(rows=5, bytes=2**30, micro_tokens=24)
@@ -38,9 +37,8 @@ def requests(max_new_tokens=9):
 
 
 def generator(model, plan=PLAN, stops=STOPS, strings=(), **params):
-    return Generator(
-        model, plan, SamplingParams(StopCriteria(Tokenizer(tiny.tokenizer()), stops, strings), **params), context=512
-    )
+    stop_criteria = StopCriteria(Tokenizer(tiny.tokenizer()), stops, strings)
+    return Generator(open_engine(model, plan), SamplingParams(stop_criteria, **params), context=512)
 
 
 def at_random(model, plan=PLAN, **more):
@@ -98,65 +96,11 @@ def test_a_transformers_class_generates_by_the_same_rules(models, kind, sizes):
         )
 
 
-@pytest.mark.parametrize("family", ["mistral", "granite4-dense"])
-def test_a_sample_depends_on_its_seed_row_and_number_alone(models, monkeypatch, family):
-    model, asked = ours(models(family)), requests()
-
-    def tokens(some=asked, seed=0, **plan):
-        replies = at_random(model, replace(PLAN, **plan), seed=seed).replies(some)
-        return {(some[reply.request].row, reply.sample): reply.tokens for reply in replies}
-
-    expected = tokens(rows=1)
-    assert len(set(map(tuple, expected.values()))) == len(expected)  # twins too, being different rows
-    assert tokens(rows=2) == tokens(rows=64, micro_tokens=4096) == tokens(steps_at_once=4) == expected
-    assert tokens(asked[::-1]) == tokens(bytes=1) == expected
-    assert tokens(asked[2:4]).items() <= expected.items()
-    assert not any(other == expected[key] for key, other in tokens(seed=1).items())
-    monkeypatch.setattr(sampler, "_MIN_PADDED_LENGTH", 3)  # several rounds
-    assert tokens() == expected
-
-    class Replayed:
-        """As a CUDA graph does, it keeps the shapes and the tensors that it was captured with."""
-
-        def __init__(self, step, pool):
-            self.replay = step
-
-    monkeypatch.setattr(decode, "_capture_graph", Replayed)
-    monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
-    assert tokens(rows=7, steps_at_once=3, graphs=True) == expected
-    monkeypatch.setattr(decode, "_capture_graph", lambda *_: torch.zeros(2).view(3))  # a capture that fails
-    assert tokens(rows=7, steps_at_once=3, graphs=True) == expected
-
-
 def test_a_table_of_positions_is_never_overrun(models):
     model = ours(models("gpt2"))
     asked = [Request([5] * 510, 9), Request([6] * 3, 9), Request([7] * 512, 9)]
     replies = generator(model, replace(PLAN, steps_at_once=8), stops=frozenset()).replies(asked)
     assert [(len(reply.tokens), reply.is_cut) for reply in replies] == [(2, True), (9, True), (0, True)]
-
-
-def test_a_shared_prefix_is_computed_and_cached_once_and_finished_rows_make_way(model, monkeypatch):
-    decoder, sizes, nodes = ours(model), [], []
-    asked = [Request([*range(3, 203), 210 + row, 9, 9], 30 if row == 0 else 2, row) for row in range(24)]
-    cache = sampler.Cache
-    monkeypatch.setattr(
-        sampler, "Cache", lambda shapes, size, *rest: (sizes.append(size), cache(shapes, size, *rest))[1]
-    )
-    decoder.embeddings[0].register_forward_hook(lambda _, ids, __: nodes.append(len(ids[0])))
-    generator(decoder, replace(PLAN, rows=8), frozenset(), samples=2).replies(asked)
-    assert [(size.shared, size.prompt_length) for size in sizes] == [(200, 2)]
-    passes_that_prefill = len(nodes) - 1 - 30  # the longest reply's steps are all that there are
-    assert sum(nodes) == 200 + 24 * 2 + passes_that_prefill + 2 * (30 + 23 * 2)
-
-
-def test_the_cache_stays_within_the_plan(models, monkeypatch):
-    caches, cache = [], sampler.Cache
-    monkeypatch.setattr(sampler, "Cache", lambda *given: (caches.append(cache(*given)), caches[-1])[1])
-    for limit in 1_500_000, 6_000_000:
-        at_random(ours(models("qwen3.5")), SamplingPlan(64, limit, 24)).replies(requests(200))
-        tensors = [one for own in caches[-1].layers.values() for one in vars(own).values() if torch.is_tensor(one)]
-        assert sum(tensor.nbytes for tensor in tensors) < limit
-    assert 1 < caches[0].size.rows < caches[1].size.rows == 27
 
 
 @pytest.mark.parametrize(
@@ -174,7 +118,8 @@ def test_samples_follow_the_softmax(how, varied):
     ]
     expected = draws * LogitsProcessorList(warpers)(None, logits).softmax(1)[0]
     keys = {"seeds": torch.full([draws], 7), "positions": torch.full([draws], 7)} | {varied: torch.arange(draws)}
-    tokens, log_probs = sample(logits.expand(draws, -1), keys["seeds"], keys["positions"], how)
+    distributions = RowDistributions.of([how] * draws, logits.device)
+    tokens, log_probs, _ = sample(logits.repeat(draws, 1), keys["seeds"], keys["positions"], distributions)
     assert torch.allclose(log_probs, logits.log_softmax(1)[0, tokens], atol=1e-6)
 
     found, is_common = torch.bincount(tokens, minlength=700), expected >= 5

@@ -13,7 +13,7 @@ from sapwood._data.chat.reply_parser import ParsedReply
 from sapwood._evaluation.final_answers import have_the_same_value
 from sapwood._evaluation.questions import Answer
 from sapwood._evaluation.scorers import valid_json
-from sapwood._inference import decode
+from sapwood._inference import passes
 
 SCORER = """
 def short(completions, Tree, **_):
@@ -186,8 +186,13 @@ def test_verify_catches_a_sampler_that_disagrees_with_training(classifier, monke
     classifier["eval.metrics"] = "exact_match"
     result = sapwood.verify(classifier)
     assert result["ok"] and result["sampling"]["log_prob_error"] < 1e-5
-    attend = decode.attend
-    monkeypatch.setattr(decode, "attend", lambda q, *rest: attend(0.9 * q, *rest))
+    prepare = passes.paged.prepare
+
+    def faulty(*settings):
+        kernel = prepare(*settings)
+        return lambda kv, q, *rest: kernel(kv, 0.9 * q, *rest)
+
+    monkeypatch.setattr(passes.paged, "prepare", faulty)
     result = sapwood.verify(classifier)
     assert not result["ok"] and result["checks"]["the step"]["ok"]
 

@@ -146,8 +146,8 @@ def test_a_model_calls_tools_goes_on_and_trains_only_its_own_tokens(job, models,
         assert [one.tolist() for one in sampled.sequences()[0]] == [one.tolist() for one in expected.sequences()[0]]
     assert batch.metrics["tool_use"] == 1
 
-    with session.runner.sampling() as (model, plan):
-        generator = session.rollouts.generator(model, replace(plan, steps_at_once=8), True)
+    with session.runner.sampling() as engine:
+        generator = session.rollouts.generator(engine, True)
         (reply, _) = generator.replies(
             [
                 session.rollouts.rollouts._request(

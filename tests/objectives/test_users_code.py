@@ -135,7 +135,7 @@ def test_no_more_of_a_tools_result_is_tokenized_than_could_fit(grpo):
     tools = rollout_setup(matrix.set_up(grpo, {"grpo.tools": dump, "data.chat_template": "basic"}))._tools
     reply = Reply(0, tokens=tiny.tokenizer().encode('<tool_call>{"name": "dump", "arguments": {}}</tool_call>'))
     tools.respond(Request([0], 10**9), reply)
-    assert grpo["sampling.max_new_tokens"] < len(reply.coming) < 1000
+    assert grpo["sampling.max_new_tokens"] < len(reply.given) < 1000
 
 
 @pytest.mark.slow

@@ -217,8 +217,8 @@ def samples(world, runner, holds_weights):
     """All ranks' tokens and summed log-probs, and the training pass's. Ranks have unequal work, and some have none."""
     requests = [Request([*range(5, 14), *range(20, 21 + row)], 2 + row, row) for row in range(3)]
     own, params = requests[world.rank :: world.size], SamplingParams(StopCriteria(None), Distribution(1.0))
-    with runner.sampling(SamplingPlan(2, 2**30, 64, holds_weights=holds_weights)) as (model, plan):
-        replies = {own[one.request].row: one for one in Generator(model, plan, params, 64).replies(own)}
+    with runner.sampling(SamplingPlan(2, 2**30, 64, holds_weights=holds_weights)) as engine:
+        replies = {own[one.request].row: one for one in Generator(engine, params, 64).replies(own)}
     replies = dict(sorted(pair for share in world.all_gather_object(replies) for pair in share.items())).values()
     examples = [Example.of_turn(request.prompt, one.tokens) for request, one in zip(requests, replies, strict=True)]
     trained = None if runner.plan.compile else runner.score(Batch.for_evaluation(examples)).tolist()

@@ -37,7 +37,7 @@ def chat(
         conversation = Conversation(files, generation, images, tools_file)
         if config.sampling.samples > 1:
             say("A chat has one reply to each message, whatever sampling.samples is.")
-        generator = generation.generator(inference.load(), inference.sampling())
+        generator = generation.generator(inference.engine())
         if prompt is None:
             return _chat_on_the_terminal(conversation, generator)
         conversation.ask(prompt)

@@ -47,7 +47,7 @@ class LoadedModel:
         self._files = ModelFiles.of_result(config, run, result=exported)
         self._generation = GenerationSetup(self._files)
         inference = InferenceSetup.here(self._files)
-        self._generator = self._generation.generator(inference.load(), inference.sampling())
+        self._generator = self._generation.generator(inference.engine())
 
     @command_settings()
     def chat(

@@ -33,6 +33,10 @@ class Sampling(Section):
     """Strings that end a reply, as the model's stop tokens do. They aren't part of it."""
     choices: Auto | Annotated[tuple[Text, ...], Field(min_length=1, max_length=MAX_CHOICES)] | None = None
     """The only replies that may be given. `auto`: the answers in `data.train`."""
+    probabilities: bool = False
+    """With `choices`, `predict` adds each choice's probability. That costs all the choices' tokens for every row."""
+    speculate: bool | Auto = "auto"
+    """Draft tokens from the prompt and the other samples, which changes no reply. `auto`: only while that pays."""
     batch: Count | Auto = "auto"
     """Most replies that a device decodes together. It changes speed and memory only."""
 

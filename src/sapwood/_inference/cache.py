@@ -1,93 +1,123 @@
-"""The KV cache, and the recurrent layers' states, for one round of sampling.
+"""The device's memory of what has been computed: the paged KV cache, and the states of recurrent layers.
 
-A round is a set of requests that are served from one cache, and a row is one reply that is being decoded. Keys and
-values are stored on three levels, so that what rows share is stored once: the tokens that many prompts have in common
-(the trunk), the rest of each prompt, and each row's reply. A recurrent layer has a state for each row.
+Each token's keys and values have a "slot", which is the same in every layer. Each running sequence, and each snapshot
+of a cached prefix, has a numbered state. The tensors start empty, and grow as slots and states are taken.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from sapwood._models.cache_shapes import CacheShapes, CacheSize, KeysShape, StateShape
+from sapwood._forest import Array
+from sapwood._kernels.paged import PagedKV
+from sapwood._kernels.resumed_recurrence import RecurrentStates
+from sapwood._kernels.transfer import to_device
+from sapwood._models.cache_shapes import CacheShapes, KeysShape, StateShape
 
-
-@dataclass
-class AttentionCache:
-    """The keys and values of one attention layer. Each level is [2, groups, kv_heads, keys, head_dim]."""
-
-    shared: Tensor  # one group, for the trunk
-    prompts: Tensor  # a group for each prompt
-    replies: Tensor  # a group for each row; it is a ring buffer if the window is shorter than the longest reply
-    window: int | None
-
-
-@dataclass
-class RecurrentCache:
-    """The convolution's recent inputs and the recurrence's state, for one recurrent layer."""
-
-    history: Tensor  # [rows, taps - 1, channels]
-    state: Tensor  # [rows, heads, key size, value size]
-    # The trunk's inputs to the convolution and to the recurrence, by the kernel's name. Prefill puts them before those
-    # of the prompts' tails, and so runs each kernel over whole prompts.
-    shared: dict[str, list[Tensor]] = field(default_factory=dict)
+# The rows that pad a batch write to these.
+PADDING_SLOT = 0
+PADDING_STATE = 0
+ZERO_STATE = 1  # the state before any token; it is never written
+_MIN_SLOTS = 1024
 
 
 class Cache:
-    """The caches of all of a model's layers. They are allocated once, and their tensors never move."""
+    """The caches of all of a model's layers, with the lists of their free slots and states."""
 
-    def __init__(self, shapes: CacheShapes, size: CacheSize, dtype: torch.dtype, device: torch.device) -> None:
-        self.size = size
-        self._dtype = dtype
+    def __init__(self, shapes: CacheShapes, dtype: torch.dtype, device: torch.device) -> None:
+        self.shapes = shapes
         self._device = device
-        self.layers: dict[int, AttentionCache | RecurrentCache] = {}
-        self._attention_caches: list[AttentionCache] = []  # each once, however many layers share it
-        for layer_index, shape in shapes.layers.items():
+        self.keys_and_values: dict[int, PagedKV] = {}  # by layer
+        self.states: dict[int, RecurrentStates] = {}  # by layer
+        latest_by_window: dict[int | None, PagedKV] = {}
+        for layer, shape in shapes.layers.items():
             if isinstance(shape, KeysShape):
-                self.layers[layer_index] = self._make_attention_cache(shape)
+                if not shape.is_borrowed:
+                    latest_by_window[shape.window] = PagedKV(shape.heads.keys, shape.heads.dim, dtype, device)
+                self.keys_and_values[layer] = latest_by_window[shape.window]
             else:
-                self.layers[layer_index] = self._make_recurrent_cache(shape)
+                self.states[layer] = self._no_states(shape, dtype)
+        self.clear()
 
-    def _make_attention_cache(self, shape: KeysShape) -> AttentionCache:
-        """Allocates a layer's cache. A layer that borrows its keys gets the latest cache with the same window."""
-        if shape.is_borrowed:
-            return next(cache for cache in reversed(self._attention_caches) if cache.window == shape.window)
+    def _no_states(self, shape: StateShape, dtype: torch.dtype) -> RecurrentStates:
+        histories = torch.zeros(0, shape.taps - 1, shape.channels, dtype=dtype, device=self._device)
+        return RecurrentStates(histories, torch.zeros(0, *shape.state, device=self._device))
 
-        size = self.size
-        heads = shape.heads
+    def clear(self) -> None:
+        """Frees every slot and state, and gives their memory back."""
+        self.slot_count = 0  # apart from the padding's
+        self._free_slots: list[int] = []  # the last is taken first, so that memory in use is used again
+        self._resize_slots(0)
+        self._state_count = ZERO_STATE + 1
+        self._free_states: list[int] = []
+        self._resize_states(0)
 
-        def allocate_level(groups: int, length: int) -> Tensor:
-            return torch.zeros(2, groups, heads.keys, length, heads.dim, dtype=self._dtype, device=self._device)
+    # Slots
 
-        ring_length = min(size.reply_length, shape.window) if shape.window else size.reply_length
-        replies = allocate_level(size.rows, ring_length)
-        shared = allocate_level(1, size.shared)
-        prompts = allocate_level(size.prompts, size.prompt_length)
-        cache = AttentionCache(shared, prompts, replies, shape.window)
-        self._attention_caches.append(cache)
-        return cache
+    @property
+    def free_slots(self) -> int:
+        """The number of slots that can be taken before the cache must grow."""
+        return len(self._free_slots)
 
-    def _make_recurrent_cache(self, shape: StateShape) -> RecurrentCache:
-        history = torch.zeros(self.size.rows, shape.taps - 1, shape.channels, dtype=self._dtype, device=self._device)
-        state = torch.zeros(self.size.rows, *shape.state, device=self._device)
-        return RecurrentCache(history, state)
+    def grow(self, more_slots: int, max_slots: int) -> None:
+        """Adds at least `more_slots` free slots, and as many as double the cache if that stays within `max_slots`."""
+        doubled = min(max(2 * self.slot_count, _MIN_SLOTS), max_slots)
+        count = max(self.slot_count + more_slots, doubled)
+        self._resize_slots(count + 1)
+        self._free_slots[:0] = range(count, self.slot_count, -1)
+        self.slot_count = count
 
-    def _recurrent_tensors(self) -> Iterator[Tensor]:
-        for layer_cache in self.layers.values():
-            if isinstance(layer_cache, RecurrentCache):
-                yield layer_cache.history
-                yield layer_cache.state
+    def _resize_slots(self, slots: int) -> None:
+        for layer_cache in dict.fromkeys(self.keys_and_values.values()):
+            layer_cache.resize(slots)
 
-    def move_rows(self, sources: Tensor, targets: Tensor, length: int) -> None:
-        """Copies the rows at `sources` to `targets`. `length` is that of the longest reply among them."""
-        for cache in self._attention_caches:
-            cache.replies[:, targets, :, :length] = cache.replies[:, sources, :, :length]
-        for tensor in self._recurrent_tensors():
-            tensor[targets] = tensor[sources]
+    def take_slots(self, count: int) -> Array:
+        """Returns this many free slots, which the caller then owns."""
+        first = len(self._free_slots) - count
+        slots = np.array(self._free_slots[first:][::-1], np.int64)
+        del self._free_slots[first:]
+        return slots
 
-    def move_prompts(self, sources: Tensor, targets: Tensor) -> None:
-        """Copies the keys and values of the prompts at `sources` to `targets`."""
-        for cache in self._attention_caches:
-            cache.prompts[:, targets] = cache.prompts[:, sources]
+    def return_slots(self, slots: Array) -> None:
+        """Makes these slots free."""
+        self._free_slots += slots[::-1].tolist()
+
+    # Recurrent states
+
+    def state_tensors(self) -> Iterator[Tensor]:
+        """Yields the recurrent layers' tensors, each of which has a row for each state."""
+        for stored in self.states.values():
+            yield stored.histories
+            yield stored.matrices
+
+    def take_state(self, max_states: int) -> int:
+        """Returns a free state, which the caller then owns. At most `max_states` may be owned at once."""
+        if not self._free_states:
+            count = min(4 * self._state_count, max_states + ZERO_STATE + 1)
+            self._resize_states(count)
+            self._free_states += range(count - 1, self._state_count - 1, -1)
+            self._state_count = count
+        return self._free_states.pop()
+
+    def _resize_states(self, count: int) -> None:
+        def resized(tensor: Tensor) -> Tensor:
+            new_tensor = tensor.new_zeros(count, *tensor.shape[1:])
+            new_tensor[: len(tensor)] = tensor[:count]
+            return new_tensor
+
+        for stored in self.states.values():
+            stored.histories = resized(stored.histories)
+            stored.matrices = resized(stored.matrices)
+
+    def return_state(self, state: int) -> None:
+        """Makes a state free."""
+        self._free_states.append(state)
+
+    def copy_states(self, copies: Sequence[tuple[int, int]]) -> None:
+        """Copies states, given as pairs of a source and a target. All are read before any is written."""
+        if copies:
+            sources, targets = to_device(np.array(copies).T, self._device)
+            for tensor in self.state_tensors():
+                tensor[targets] = tensor[sources]

@@ -1,32 +1,18 @@
-"""Replies that are restricted to a list of choices.
-
-Nothing is decoded token by token. Each choice is a branch from the prompt, and all of them are scored.
-A forest is a microbatch whose equal prefixes are merged into trees.
-"""
+"""Replies that are restricted to a list of choices: the choices' tokens, and the draw from among them."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Iterable, Sequence
 
-import numpy as np
 import torch
 
 from sapwood._config.data import Columns
 from sapwood._config.sampling import MAX_CHOICES
-from sapwood._data.batching.packer import ForestPacker
 from sapwood._data.chat.template import Template
-from sapwood._data.examples import Example
 from sapwood._data.store.dataset import TokenDataset
 from sapwood._data.store.encode import Encoder, Rules
 from sapwood._errors import Refused
-from sapwood._forest import Array
-from sapwood._inference.replies import Reply, ReplyReader, Request, SamplingParams, Watch
-from sapwood._kernels.sampling import sample
-from sapwood._models.causal_lm import CausalLM, Feature
-from sapwood._plan.plan import SamplingPlan
-
-Choices = dict[str, list[int]]  # from each choice's text to its tokens as they would be trained, through the turn's end
-_SEQUENCES_PER_BATCH = 1024
+from sapwood._inference.replies import Choices, Reply, ReplyReader, Request, SamplingParams
+from sapwood._kernels.sampling import RowDistributions, plain_sample
 
 
 def listed_choices(texts: Sequence[str], template: Template, rules: Rules) -> Choices:
@@ -67,53 +53,29 @@ def answers_in(datasets: Iterable[TokenDataset], reader: ReplyReader) -> Choices
     return dict(sorted(choices.items()))
 
 
-def choose_replies(
-    model: CausalLM,
-    plan: SamplingPlan,
-    params: SamplingParams,
-    requests: dict[int, Request],
-    watch: Watch,
-    choices: Choices,
-) -> Iterator[Reply]:
-    """Scores every choice after each prompt, and yields replies that are sampled from among the choices.
+def sample_choices(
+    request: Request, params: SamplingParams, replies: list[Reply], log_probs: list[list[float]]
+) -> None:
+    """Fills in a request's replies by sampling from its choices, given the log-prob of each token of each choice.
 
     The choices' probabilities under the model are rescaled to a sum of one, and the samples are drawn from those.
     """
-    choice_texts = list(choices)
-    choice_tokens = list(choices.values())
-    requests_per_batch = max(_SEQUENCES_PER_BATCH // len(choice_tokens), 1)
-    remaining = iter(requests.items())
-    while batch := dict(islice(remaining, requests_per_batch)):
-        turns = [(request, tokens) for request in batch.values() for tokens in choice_tokens]
-        scored_turns = iter(_score_turns(model, plan, turns))
-        for request_index, request in batch.items():
-            log_probs = list(islice(scored_turns, len(choice_tokens)))  # [choices][tokens]
-            totals = torch.tensor([[per_token.sum() for per_token in log_probs]], dtype=torch.float32)  # [1, choices]
-            seeds = torch.tensor([params.seed_for(request, index) for index in range(params.samples)])
-            picks, _ = sample(totals.expand(len(seeds), -1), seeds, torch.zeros_like(seeds), params.distribution)
-            probabilities = totals[0].double().softmax(0).tolist()
-            for sample_index, pick in enumerate(picks.tolist()):
-                reply = Reply(request_index, sample_index, choice_tokens[pick], log_probs[pick].tolist(), is_done=True)
-                reply.choice = choice_texts[pick]
-                reply.probabilities = dict(zip(choices, probabilities, strict=True))
-                watch(reply)
-                yield reply
+    assert request.choices
+    texts = list(request.choices)
+    totals = torch.tensor([[sum(per_token) for per_token in log_probs]], dtype=torch.float32)  # [1, choices]
+    seeds = torch.tensor([params.seed_for(request, reply.sample) for reply in replies])
+    distributions = RowDistributions.of([params.distribution] * len(replies), totals.device)
+    picks = plain_sample(totals.expand(len(replies), -1), seeds, torch.zeros_like(seeds), distributions).tokens
+    for reply, pick in zip(replies, picks.tolist(), strict=True):
+        finish_with_choice(reply, request, texts[pick], log_probs[pick])
+        if params.gives_probabilities:
+            reply.probabilities = dict(zip(texts, totals[0].double().softmax(0).tolist(), strict=True))
 
 
-def _score_turns(model: CausalLM, plan: SamplingPlan, turns: list[tuple[Request, list[int]]]) -> list[Array]:
-    """Returns the log-prob of each token of the reply, for each pair of a request and a reply.
-
-    A table of learned positions may end before a reply does, and the rest of the reply then isn't scored.
-    """
-    max_positions = model.config.learned_positions
-    examples = [Example.of_turn(request.prompt, reply, max_positions, request.images) for request, reply in turns]
-    shares_prefixes = model.supports(Feature.SHARED_PREFIXES)
-    max_nodes = plan.micro_tokens + max(map(len, examples)) if shares_prefixes else 1
-    forests = ForestPacker(max_nodes, shares_prefixes).forests(examples)
-    log_probs = torch.cat([model(model.prepare_inputs(forest)).log_probs for forest in forests]).cpu().numpy()
-
-    # Packing reorders the sequences, so the log-probs are sorted back into the order of `turns`.
-    sequence_ids = np.concatenate([forest.target_sequences for forest in forests])
-    in_order = log_probs[np.argsort(sequence_ids, kind="stable")]
-    reply_ends = np.cumsum([example.targets for example in examples])
-    return np.split(in_order, reply_ends[:-1])
+def finish_with_choice(reply: Reply, request: Request, text: str, log_probs: list[float]) -> None:
+    """Makes a reply the choice that has this text."""
+    assert request.choices
+    reply.choice = text
+    reply.tokens = list(request.choices[text])
+    reply.log_probs = log_probs
+    reply.is_done = True

@@ -1,79 +1,124 @@
-"""Replies from a model that trains through its transformers class, in padded batches of that class's `generate`."""
+"""The engine for a model that runs through its transformers class, in padded batches of that class's `generate`."""
 
-from collections.abc import Iterator
-from itertools import groupby
+from collections import deque
+from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from sapwood._data.batching.packer import ForestPacker
+from sapwood._data.examples import Example
+from sapwood._inference.choices import sample_choices
+from sapwood._inference.drawing import TokenSampler
+from sapwood._inference.engine import Engine
 from sapwood._inference.replies import Reply, Request, SamplingParams, Watch
-from sapwood._kernels.sampling import entropy_of, sample
-from sapwood._models.cache_shapes import CacheSize
+from sapwood._inference.sequences import SampledSequence
 from sapwood._models.causal_lm import CausalLM
 from sapwood._plan.plan import SamplingPlan
 
 
-def generate_padded(
-    model: CausalLM, plan: SamplingPlan, params: SamplingParams, requests: dict[int, Request], watch: Watch
-) -> Iterator[Reply]:
-    """Yields every sample for every request, a batch at a time.
+class _ChoiceRequest(NamedTuple):
+    """A request that is restricted to choices, with all that is needed to answer it."""
 
-    A batch's requests have the same `max_new_tokens`. If the model can't take padding, they have the same length too.
-    """
-
-    def batch_key(reply: Reply) -> tuple[int, int]:
-        request = requests[reply.request]
-        required_length = 0 if model.takes_padding else len(request.prompt)
-        return request.max_new_tokens, required_length
-
-    def longest_first(reply: Reply) -> tuple[tuple[int, int], int]:
-        return batch_key(reply), -len(requests[reply.request].prompt)
-
-    replies = [
-        Reply(request_index, sample_index) for request_index in requests for sample_index in range(params.samples)
-    ]
-    for _, group in groupby(sorted(replies, key=longest_first), key=batch_key):
-        waiting = list(group)
-        while waiting:
-            batch_size = _max_batch_size(model, plan, requests[waiting[0].request])
-            batch = waiting[:batch_size]
-            waiting = waiting[batch_size:]
-            _generate_batch(model, params, batch, [requests[reply.request] for reply in batch], watch)
-            yield from batch
+    model: CausalLM
+    request: Request
+    params: SamplingParams
+    replies: list[Reply]
+    watch: Watch
 
 
-def _max_batch_size(model: CausalLM, plan: SamplingPlan, longest: Request) -> int:
-    """Returns how many requests as long as `longest` the plan has room for, and at least one."""
-    length = len(longest.prompt)
-    single_row = CacheSize(
-        rows=1, prompts=1, shared=0, prompt_length=length, reply_length=longest.max_new_tokens, prefilled=length
-    )
-    bytes_per_row = model.cache_shapes().bytes_for(single_row, model.execution.dtype.itemsize)
-    rows_that_fit = max(plan.bytes // bytes_per_row, 1)
-    return min(rows_that_fit, plan.rows)
+class PaddedEngine(Engine):
+    """Each step takes one batch to the end of its turns. Nothing is cached from one step to the next, or drafted."""
+
+    def __init__(self, model: CausalLM, plan: SamplingPlan) -> None:
+        super().__init__(model, plan)
+        self.reset()
+
+    def reset(self) -> None:
+        self._waiting: list[SampledSequence] = []
+        self._choice_requests = deque[_ChoiceRequest]()
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._waiting or self._choice_requests)
+
+    def _queue(
+        self, model: CausalLM, request: Request, params: SamplingParams, replies: list[Reply], watch: Watch
+    ) -> None:
+        if request.choices:
+            self._choice_requests.append(_ChoiceRequest(model, request, params, replies, watch))
+        else:
+            self._waiting += SampledSequence.group_of(model, request, params, replies, watch)
+
+    def _drop_aborted(self) -> None:
+        self._waiting = [sequence for sequence in self._waiting if not sequence.reply.is_aborted]
+        self._choice_requests = deque(asked for asked in self._choice_requests if not asked.replies[0].is_aborted)
+
+    def _step(self) -> None:
+        if self._choice_requests:
+            _choose(*self._choice_requests.popleft())
+        if self._waiting:
+            batch = self._take_batch()
+            _generate(batch)
+            self._waiting[:0] = [sequence for sequence in batch if not sequence.reply.is_done]
+            self._drop_aborted()
+
+    def _take_batch(self) -> list[SampledSequence]:
+        """Removes and returns the oldest sequence, with those nearest to it in length that can run beside it."""
+        oldest = self._waiting[0]
+        model = oldest.model
+
+        def padding_for(sequence: SampledSequence) -> int:
+            return abs(len(sequence.tokens) - len(oldest.tokens))
+
+        others = [sequence for sequence in self._waiting[1:] if sequence.model is model]
+        if not model.takes_padding:
+            others = [sequence for sequence in others if not padding_for(sequence)]
+        batch = [oldest]
+        longest = len(oldest.tokens)
+        tokens_left = oldest.tokens_left
+        for sequence in sorted(others, key=padding_for)[: self.plan.rows - 1]:
+            longest = max(longest, len(sequence.tokens))
+            tokens_left = max(tokens_left, sequence.tokens_left)
+            # A row that has ended goes on being fed, and may not outrun a table of learned positions.
+            outruns_positions = longest + tokens_left > (model.config.learned_positions or np.inf)
+            if outruns_positions or (len(batch) + 1) * (longest + tokens_left) > self.plan.tokens:
+                break
+            batch.append(sequence)
+        in_batch = set(batch)
+        self._waiting = [sequence for sequence in self._waiting if sequence not in in_batch]
+        return batch
 
 
-def _generate_batch(
-    model: CausalLM, params: SamplingParams, replies: list[Reply], requests: list[Request], watch: Watch
-) -> None:
-    """Fills in `replies` with one call to the model's `generate`. `requests` has the request of each reply."""
-    host_seeds = [params.seed_for(request, reply.sample) for request, reply in zip(requests, replies, strict=True)]
-    seeds = model.put(np.array(host_seeds))
-    max_new_tokens = requests[0].max_new_tokens
+def _generate(batch: list[SampledSequence]) -> None:
+    """Samples until each sequence's turn has ended, with one call to the model's `generate`."""
+    model = batch[0].model
+    has_ended = [False] * len(batch)
 
-    def choose_tokens(logits: Tensor, step: int) -> tuple[Tensor, list[bool]]:
-        """Extends the unfinished replies. Returns each row's next input, and whether each row is done."""
-        tokens, log_probs = sample(logits, seeds, seeds.new_full(seeds.shape, step), params.distribution)
-        host_tokens = tokens.tolist()
-        host_log_probs = log_probs.tolist()
-        entropies = entropy_of(logits, params.distribution.temperature).tolist()
-        rows = zip(requests, replies, host_tokens, host_log_probs, entropies, strict=True)
-        for request, reply, token, log_prob, entropy in rows:
-            if not reply.is_done:
-                params.extend(reply, token, log_prob, entropy, request)
-                watch(reply)
-        # A reply's last token isn't the sampled one while a tool's result is going in.
-        next_inputs = tokens.new_tensor([reply.tokens[-1] for reply in replies])
-        return next_inputs, [reply.is_done for reply in replies]
+    def choose_tokens(logits: Tensor, _: int) -> tuple[Tensor, list[bool]]:
+        """Extends the turns that go on. Returns each row's next input, and whether each row has ended."""
+        rows = [row for row, ended in enumerate(has_ended) if not ended]
+        sampler = TokenSampler([batch[row] for row in rows], [1] * len(rows), logits.device)
+        sampler.draw(logits[rows])
+        for row, drawn in zip(rows, sampler.results(), strict=True):
+            sequence = batch[row]
+            has_ended[row] = not sequence.append(drawn) or sequence.reply.is_aborted
+            sequence.watch(sequence.reply)
+        return model.put(np.array([sequence.tokens[-1] for sequence in batch])), has_ended
 
-    model.generate([request.prompt for request in requests], max_new_tokens, choose_tokens)
+    prompts = [list(sequence.tokens) for sequence in batch]
+    model.generate(prompts, max(sequence.tokens_left for sequence in batch), choose_tokens)
+
+
+def _choose(model: CausalLM, request: Request, params: SamplingParams, replies: list[Reply], watch: Watch) -> None:
+    """Scores each choice after the prompt in a training pass of its own, and samples the replies from among them."""
+    assert request.choices
+    log_probs = []
+    for tokens in request.choices.values():
+        example = Example.of_turn(request.prompt, tokens, model.config.learned_positions, request.images)
+        forests = ForestPacker(1, False).forests([example])
+        log_probs.append(torch.cat([model(model.prepare_inputs(forest)).log_probs for forest in forests]).tolist())
+    sample_choices(request, params, replies, log_probs)
+    for reply in replies:
+        watch(reply)

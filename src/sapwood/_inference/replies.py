@@ -1,14 +1,15 @@
-"""The types that every sampler shares: requests, replies, sampling parameters, and how a reply ends and is read."""
+"""The types that every engine shares: requests, replies, sampling parameters, and how a reply ends and is read."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from sapwood._data.chat.reply_parser import Definitions, ParsedReply, ReplyParser
 from sapwood._data.chat.template import Template
 from sapwood._data.chat.tokenizer import Tokenizer
 from sapwood._data.records import Message
+from sapwood._forest import Array
 from sapwood._hashing import seed_of
 from sapwood._image import Image
 from sapwood._inference.stops import stop_settings, stop_token_ids
@@ -16,6 +17,25 @@ from sapwood._kernels.sampling import Distribution
 from sapwood._models.files.pretrained import PretrainedModel
 
 _MAX_BYTES_PER_CHARACTER = 4
+
+Choices = dict[str, list[int]]  # from each choice's text to its tokens as they would be trained, through the turn's end
+
+
+class Matcher(Protocol):
+    """Follows one reply through a grammar. Neither method raises: a failure ends that reply alone, with an `error`."""
+
+    def allowed(self, vocab_size: int) -> Array:
+        """Returns whether each token may come next, as [vocab_size] of bool. At least one may."""
+
+    def advance(self, reply: "Reply") -> None:
+        """Takes in the reply's latest token. It may mark the reply as done, or give it an error."""
+
+
+class Grammar(Protocol):
+    """A constraint on the tokens of replies, such as a JSON schema."""
+
+    def start(self) -> Matcher:
+        """Returns a matcher for a reply that has no tokens yet."""
 
 
 class Request(NamedTuple):
@@ -28,24 +48,37 @@ class Request(NamedTuple):
     tools: Definitions = None  # the tools on offer, whose schemas give the types of the arguments in the reply's calls
     template_args: Mapping[str, Any] = {}  # from its row of data, for rendering what follows a tool's result
     is_chat: bool = True  # if not, the prompt is plain text, and no part of it belongs to the reply
+    adapter: str | None = None  # the name under which the engine has the weights to use, or None for its base
+    choices: Choices | None = None  # the only replies that may be given
+    grammar: Grammar | None = None
 
 
 @dataclass
 class Reply:
     """One sample for one request. It grows until it is done, and has several turns if it calls tools."""
 
-    request: int  # the request's index among those that were given together
+    request: int = 0  # the request's index among those that were given together
     sample: int = 0
     tokens: list[int] = field(default_factory=list)  # including the token that ended it
     log_probs: list[float] = field(default_factory=list)  # at a temperature of one, without top-k or top-p
     is_done: bool = False
     is_cut: bool = False  # whether it reached its limit, and wasn't ended by the model
     choice: str | None = None  # the text that was picked, if the reply was restricted to choices
-    probabilities: dict[str, float] | None = None  # the probability of each choice
-    entropy: float = 0.0  # summed over the tokens that the model generated, if it was measured
+    probabilities: dict[str, float] | None = None  # the probability of each choice, if that was asked for
+    entropy: float = 0.0  # summed over the tokens that the model generated
     given: list[int] = field(default_factory=list)  # the indices of the tokens from a tool, which have no log-prob
-    coming: list[int] = field(default_factory=list)  # the tokens from a tool that have yet to be fed to the model
     messages: list[Message] = field(default_factory=list)  # the tool calls and results before its last turn
+    top_log_probs: list[dict[int, float]] = field(default_factory=list)  # the likeliest in each sampled token's place
+    cached_tokens: int = 0  # how many of the prompt's tokens came from the cache
+    error: str | None = None  # why it ended before it was whole
+    is_aborted: bool = False
+
+    def resume_with(self, tool_tokens: list[int]) -> None:
+        """Appends a tool's result to a reply that was done, so that it goes on. The tokens count towards its limit."""
+        self.given += range(len(self.tokens), len(self.tokens) + len(tool_tokens))
+        self.tokens += tool_tokens
+        self.log_probs += [0.0] * len(tool_tokens)
+        self.is_done = False
 
     @property
     def last_turn(self) -> list[int]:
@@ -169,24 +202,10 @@ class SamplingParams:
     distribution: Distribution = field(default_factory=Distribution)
     samples: int = 1  # for each request
     seed: int = 0
-    measures_entropy: bool = False
+    top_log_probs: int = 0  # how many of the likeliest tokens to report at each position
+    gives_probabilities: bool = False  # of a request's choices
     # This is called when the model ends a turn. It may give the reply a tool's result, so that the reply goes on.
     respond: Callable[[Request, Reply], None] | None = None
-
-    def extend(self, reply: Reply, token: int, log_prob: float, entropy: float, request: Request) -> None:
-        """Appends the sampled token to a reply, or the next token of a tool's result in its place if one is waiting.
-
-        A tool's tokens count towards the reply's limit too.
-        """
-        if reply.coming:
-            reply.given.append(len(reply.tokens))
-            reply.tokens.append(reply.coming.pop(0))
-            reply.log_probs.append(0.0)
-            return
-        reply.entropy += entropy
-        self.stop_criteria.extend(reply, token, log_prob, request.max_new_tokens)
-        if self.respond and reply.is_done and not reply.is_cut:
-            self.respond(request, reply)
 
     def seed_for(self, request: Request, sample: int) -> int:
         """Returns the seed of one sample for one request."""

@@ -55,7 +55,8 @@ class _Chunks:
         self._rows: dict[int, tuple[Tensor, Tensor]] = {}
         self.is_real = to_device(is_real[:, None, None, :, None], device)
         num_roots = levels[0].segments.stop if levels else 0
-        self.with_parent = slice(num_roots, None)  # the chunks that start from a state
+        self.with_parent = slice(num_roots, None)  # the chunks that go on from another
+        self.tree_of_root = starts[:num_roots].argsort().argsort()  # [roots] each one's place among the forest's trees
         self.levels: list[_ChunkLevel] = []
         for chunks, num_with_children, parents in levels:
             with_children = slice(chunks.start, chunks.start + num_with_children)
@@ -121,10 +122,13 @@ class ChunkedScan:
     """The recurrence over one forest. `inputs` are q, k, v, log_decay and beta.
 
     The constructor finds each chunk's first state and what each node writes. The output and the gradients both start
-    from those.
+    from those. The trees start from zeros, or in a forward pass alone from `initial_states`, which is
+    [trees, heads, key size, value size].
     """
 
-    def __init__(self, inputs: tuple[Tensor, ...], tree: Tensor, use_delta_rule: bool) -> None:
+    def __init__(
+        self, inputs: tuple[Tensor, ...], tree: Tensor, use_delta_rule: bool, initial_states: Tensor | None = None
+    ) -> None:
         q, k, v, log_decay, beta = inputs
         key_heads = k.shape[1]
         chunks = _chunks(tree, q.device)
@@ -151,6 +155,11 @@ class ChunkedScan:
         self._errors = values  # the delta rule subtracts what the first state recalls, once that is known
         self._writes = torch.empty_like(values) if use_delta_rule else self._beta * values
         self._first_states = values.new_empty(*values.shape[:3], k.shape[2], v.shape[2])
+        self._with_state = chunks.with_parent  # the chunks that start from a state
+        if initial_states is not None:
+            by_root = initial_states[to_device(chunks.tree_of_root, q.device)]
+            self._first_states[: len(by_root)] = by_root.unflatten(1, (key_heads, -1))
+            self._with_state = slice(0, None)
         self._propagate_states()
 
     def _propagate_states(self) -> None:
@@ -159,22 +168,23 @@ class ChunkedScan:
         states = self._first_states
         last_states = states[:0]
         for level, with_children, parents in self._chunks.levels:
+            has_state = level.start >= self._with_state.start
             if parents is not None:
                 torch.index_select(last_states, 0, parents, out=states[level])
             if self._use_delta_rule:
-                if parents is not None:
+                if has_state:
                     self._errors[level].addcmul_(self._decay_from_start[level], k[level] @ states[level], value=-1)
                 torch.matmul(self._solution[level], self._beta[level] * self._errors[level], out=self._writes[level])
             last_states = k[with_children].mT @ (self._decay_to_end[with_children] * self._writes[with_children])
-            if parents is not None:
+            if has_state:
                 last_states.addcmul_(self._decay_from_start[with_children, :, :, -1:], states[with_children])
 
     def output(self) -> Tensor:
         """Returns the output: [nodes, heads, value size]."""
-        with_parent = self._chunks.with_parent
+        with_state = self._with_state
         out = ((self._q @ self._k.mT) * self._decay) @ self._writes
-        out[with_parent].addcmul_(
-            self._decay_from_start[with_parent], self._q[with_parent] @ self._first_states[with_parent]
+        out[with_state].addcmul_(
+            self._decay_from_start[with_state], self._q[with_state] @ self._first_states[with_state]
         )
         return self._chunks.scatter(out, self._inputs[2])
 
@@ -182,7 +192,7 @@ class ChunkedScan:
         """Returns the state after each of these nodes has written to it: [nodes, heads, key size, value size]."""
         chunk, slot = self._chunks.chunks_and_slots(nodes)
         written = self._k[chunk].mT @ (self._decay[chunk, :, :, slot, :, None] * self._writes[chunk])
-        has_a_first_state = (chunk >= self._chunks.with_parent.start)[:, None, None, None, None]
+        has_a_first_state = (chunk >= self._with_state.start)[:, None, None, None, None]
         first = torch.where(has_a_first_state, self._first_states[chunk], 0)
         return written.addcmul_(self._decay_from_start[chunk, :, :, slot, :, None], first).flatten(1, 2)
 

@@ -1,13 +1,16 @@
 """Samples tokens from logits. The noise is a hash of each row's seed and position, so no generator is involved."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from sapwood._kernels.transfer import to_device
+
 _BLOCK = 256
-_CPU_TOP_P_CANDIDATES = 512
 
 
 class Distribution(NamedTuple):
@@ -18,57 +21,63 @@ class Distribution(NamedTuple):
     top_p: float = 1.0
 
 
-def sample(logits: Tensor, seeds: Tensor, positions: Tensor, distribution: Distribution) -> tuple[Tensor, Tensor]:
-    """Returns each row's token, and its log-prob under the model's unmodified softmax.
+class RowDistributions(NamedTuple):
+    """Each row's `Distribution`, as tensors of [rows] in fp32 on the device."""
 
-    logits: [rows, vocab_size] in fp32; seeds, positions: [rows].
-    """
+    temperatures: Tensor
+    top_k: Tensor
+    top_p: Tensor
+    is_random: bool  # whether any row has a temperature
+    is_filtered: bool  # whether any such row has a top-k or a top-p
+
+    @classmethod
+    def of(cls, distributions: Sequence[Distribution], device: torch.device) -> "RowDistributions":
+        """Puts the rows' distributions on the device."""
+        values = np.array(distributions, np.float32).T
+        temperatures, top_k, top_p = values
+        is_random = temperatures > 0
+        is_filtered = is_random & ((top_k > 0) | (top_p < 1))
+        temperatures_there, top_k_there, top_p_there = to_device(values, device)
+        return cls(temperatures_there, top_k_there, top_p_there, bool(is_random.any()), bool(is_filtered.any()))
+
+
+class Samples(NamedTuple):
+    """A token for each row. All fields are [rows]."""
+
+    tokens: Tensor
+    log_probs: Tensor  # under the model's unmodified softmax
+    entropies: Tensor  # in nats, of the softmax at the row's temperature, or at one if the row is greedy
+
+
+def sample(logits: Tensor, seeds: Tensor, positions: Tensor, distributions: RowDistributions) -> Samples:
+    """Samples a token for each row. logits: [rows, vocab_size] in fp32; seeds, positions: [rows]."""
+    return plain_sample(logits, seeds, positions, distributions)
+
+
+def plain_sample(logits: Tensor, seeds: Tensor, positions: Tensor, distributions: RowDistributions) -> Samples:
+    """Does what `sample` does in plain PyTorch, for any device. A logit of minus infinity rules its token out."""
     log_probs = logits.log_softmax(1)
-    if distribution.temperature:
-        scaled = log_probs if distribution.temperature == 1 else log_probs / distribution.temperature
-        tokens = _gumbel_max(_apply_top_k_top_p(scaled, distribution), _mix(seeds + _mix(positions)))
-    else:
-        tokens = logits.argmax(1)
-    return tokens, log_probs.gather(1, tokens[:, None])[:, 0]
+    tokens = logits.argmax(1)
+    scaled = log_probs
+    if distributions.is_random:
+        is_random = distributions.temperatures > 0
+        scaled = log_probs / distributions.temperatures.where(is_random, 1)[:, None]
+        kept = _apply_top_k_top_p(scaled, distributions) if distributions.is_filtered else scaled
+        tokens = _gumbel_max(kept, _mix(seeds + _mix(positions))).where(is_random, tokens)
+    entropies = torch.special.entr(scaled.softmax(1)).sum(1)
+    return Samples(tokens, log_probs.gather(1, tokens[:, None])[:, 0], entropies)
 
 
-def entropy_of(logits: Tensor, temperature: float) -> Tensor:
-    """Returns the entropy of each row's softmax at this temperature, in nats: [rows]."""
-    is_unscaled = temperature in (0, 1)
-    log_probs = (logits if is_unscaled else logits / temperature).log_softmax(1)
-    return -(log_probs.exp() * log_probs).sum(1)
-
-
-def _apply_top_k_top_p(logits: Tensor, distribution: Distribution) -> Tensor:
-    """Returns the logits with minus infinity for the tokens that top-k and top-p leave out."""
-    if not distribution.top_k and distribution.top_p == 1:
-        return logits
-    candidates = None
-    if distribution.top_k:
-        candidates = logits.topk(min(distribution.top_k, logits.shape[1])).values
-    if distribution.top_p < 1:
-        if candidates is None:
-            log_total = logits.logsumexp(1, keepdim=True)
-            candidates = _top_p_candidates(logits, log_total, distribution.top_p)
-        else:
-            log_total = candidates.logsumexp(1, keepdim=True)
-        probabilities = (candidates - log_total).exp()
-        # A candidate is left out if those before it reach top_p. As infinity, it can't be the minimum below.
-        candidates = candidates.masked_fill(probabilities.cumsum(1) - probabilities >= distribution.top_p, torch.inf)
-    assert candidates is not None
-    return logits.masked_fill(logits < candidates.amin(1, keepdim=True), -torch.inf)
-
-
-def _top_p_candidates(logits: Tensor, log_total: Tensor, top_p: float) -> Tensor:
-    """Returns each row's highest logits, descending, and enough of them for their probabilities to reach `top_p`.
-
-    A CPU sorts slowly, but it can check whether a few will do without waiting for a device.
-    """
-    if logits.device.type == "cpu" and logits.shape[1] > _CPU_TOP_P_CANDIDATES:
-        top_logits = logits.topk(_CPU_TOP_P_CANDIDATES).values
-        if (top_logits - log_total).exp().sum(1).min() >= top_p:
-            return top_logits
-    return logits.sort(descending=True).values
+def _apply_top_k_top_p(logits: Tensor, distributions: RowDistributions) -> Tensor:
+    """Returns the logits with minus infinity for the tokens that top-k and top-p leave out. Ties are all kept."""
+    top_k = distributions.top_k[:, None]
+    top_p = distributions.top_p[:, None]
+    descending = logits.sort(descending=True).values
+    is_beyond_k = (torch.arange(logits.shape[1], device=logits.device) >= top_k) & (top_k > 0)
+    probabilities = descending.masked_fill(is_beyond_k, -torch.inf).softmax(1)
+    is_beyond_p = (probabilities.cumsum(1) - probabilities >= top_p) & (top_p < 1)  # those before it reach top_p
+    thresholds = descending.masked_fill(is_beyond_k | is_beyond_p, torch.inf).amin(1, keepdim=True)
+    return logits.masked_fill(logits < thresholds, -torch.inf)
 
 
 def _gumbel_max(logits: Tensor, keys: Tensor) -> Tensor:

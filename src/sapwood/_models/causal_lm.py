@@ -69,6 +69,16 @@ class ModelInputs:
     head_function: HeadFunction | None = None  # replaces the head's own function; takes its input and weight
 
 
+class GenerationInputs(NamedTuple):
+    """The inputs of one forward pass while a model generates. They are already on its device."""
+
+    tokens: Tensor  # [tokens] with the padding token in place of an image's
+    positions: Tensor  # [tokens], or [tokens, 3] where RoPE gives images rows and columns
+    kernels: Mapping[int, Any]  # by layer; each holds that layer's cache
+    rows: Tensor | None = None  # the tokens whose hidden states are wanted, or None for all
+    images: ImageInputs | None = None
+
+
 class ModelOutput(NamedTuple):
     """The result of a forward pass.
 
@@ -185,12 +195,8 @@ class CausalLM(nn.Module, ABC):
     def cache_shapes(self) -> CacheShapes:
         """Returns the shape of what each layer caches while the model generates."""
 
-    def advance(self, tokens: Tensor, positions: Tensor, kernels: Mapping[int, Any]) -> Tensor:
-        """Runs one decoding step and returns the tokens' hidden states. Each layer's kernel holds its cache."""
-        raise NotImplementedError
-
-    def prefill(self, forest: Forest, nodes: Array, kernels: Mapping[int, Any]) -> None:
-        """Runs the given nodes of a forest through the layers, so that the layers' kernels fill their caches."""
+    def advance(self, inputs: GenerationInputs) -> Tensor:
+        """Runs some new tokens through the layers, and returns the hidden states of `inputs.rows`."""
         raise NotImplementedError
 
     def logits(self, hidden: Tensor) -> Tensor:

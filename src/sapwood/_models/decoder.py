@@ -24,7 +24,7 @@ from sapwood._kernels.logprobs import Targets
 from sapwood._kernels.recurrence import RecurrentKernel
 from sapwood._models.cache_shapes import CacheShapes
 from sapwood._models.carry import Carry, kv_source_layer, kv_sources_before
-from sapwood._models.causal_lm import CausalLM, Feature, ModelInputs, ModelOutput
+from sapwood._models.causal_lm import CausalLM, Feature, GenerationInputs, ModelInputs, ModelOutput
 from sapwood._models.config import LatentConfig, LayerConfig, RopeConfig
 from sapwood._models.costs import ActivationSizes, BlockMemory, BlockTraffic, Flops, LayerFlops
 from sapwood._models.execution import Splits, TokenShard
@@ -231,7 +231,7 @@ class Decoder(CausalLM):
         assert self.config.vision or not forest.images
         if not self.tower or not np.any(forest.tokens[nodes] < 0):
             return None
-        images, node_indices, feature_rows = image_nodes(forest, nodes)
+        images, node_indices, feature_rows = image_nodes(forest.tokens[nodes], forest.images)
         return ImageInputs(images, self.put(node_indices), self.put(feature_rows))
 
     def _predicting_rows(self, shard: TokenShard) -> tuple[Array, Array]:
@@ -462,18 +462,10 @@ class Decoder(CausalLM):
 
     # Generating, on a device that has the whole model
 
-    def advance(self, tokens: Tensor, positions: Tensor, kernels: Mapping[int, Any]) -> Tensor:
-        """Runs one decoding step and returns the tokens' hidden states. Each layer's kernel holds its cache."""
-        carry = self._embed_tokens(tokens, positions)
-        return self._run_blocks(self.blocks, carry, _NodeInputs(positions, rows=None), kernels).hidden
-
-    def prefill(self, forest: Forest, nodes: Array, kernels: Mapping[int, Any]) -> None:
-        """Runs the given nodes of a forest through the layers, so that the layers' kernels fill their caches."""
-        tokens = self._token_ids(forest, nodes)
-        positions = self._rope_positions(forest, nodes)
-        carry = self._embed_tokens(tokens, positions, images=self._image_inputs(forest, nodes))
-        no_rows = tokens[:0]  # nothing after the last block's mixer is needed
-        self._run_blocks(self.blocks, carry, _NodeInputs(positions, rows=no_rows), kernels)
+    def advance(self, inputs: GenerationInputs) -> Tensor:
+        """Runs some new tokens through the layers, and returns the hidden states of `inputs.rows`."""
+        carry = self._embed_tokens(inputs.tokens, inputs.positions, images=inputs.images)
+        return self._run_blocks(self.blocks, carry, _NodeInputs(inputs.positions, inputs.rows), inputs.kernels).hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Returns the fp32 logits for hidden states from `advance`."""

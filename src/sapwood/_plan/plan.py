@@ -21,10 +21,15 @@ class SamplingPlan:
     """The speed and memory choices with which a device generates. None of them changes a reply."""
 
     rows: int  # the most sequences that are decoded together
-    bytes: int  # for the cache and working memory; a round with long prompts has fewer rows
-    micro_tokens: int  # the most nodes that are prefilled in one pass
-    steps_at_once: int = 1  # decoding steps between two waits for the device
-    graphs: bool = False  # whether steps may replay as CUDA graphs
+    bytes: int  # for the cache and working memory
+    micro_tokens: int  # the most tokens that are prefilled in one pass
+    tokens: int = 2**16  # the most that the KV cache holds, unless one sequence alone needs more
+    idle_tokens: int = 4096  # the most of those that stay cached while no sequence uses them
+    graphs: bool = False  # whether decoding replays as CUDA graphs
+    steps_at_once: int = 1  # replays between two waits for the device
+    # The cost of a forward pass apart from its tokens, in units of one more token's cost. It decides how much is
+    # drafted: nothing at zero.
+    pass_overhead: float = 0.0
     # Whether the weights stay whole and in the compute dtype for a round. If not, one block at a time is gathered.
     holds_weights: bool = True
     weight_bytes: int = 0  # for those copies of the weights, besides the weights as they train

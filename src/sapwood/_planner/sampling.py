@@ -1,8 +1,9 @@
-"""Sizes the sampler's cache from the memory that the weights leave."""
+"""Sizes the engine's cache from the memory that the weights leave."""
 
 import math
 from typing import NamedTuple
 
+from sapwood._config.values import Auto
 from sapwood._models.cache_shapes import CacheSize
 from sapwood._models.causal_lm import CausalLM, Feature
 from sapwood._plan.plan import SamplingPlan
@@ -10,6 +11,14 @@ from sapwood._planner.hardware import Hardware
 from sapwood._planner.settings import PlanSettings
 
 _STEPS_BETWEEN_WAITS = 8
+_MIN_MICRO_TOKENS = 256
+_SPARE_TOKENS_PER_ROW = 32  # a row takes its slots a page at a time, and the next page is kept free
+# What a forward pass costs apart from its tokens, in units of one more token's cost: mostly, reading the weights.
+_CPU_PASS_OVERHEAD = 6.0
+_GPU_PASS_OVERHEAD = 150.0
+_IDLE_TOKENS = 4096  # enough for a system prompt, or for the chat that goes on next
+_MAX_IDLE_TOKENS_ON_A_CPU = 2**16  # of a server, whose idle prefixes may also take only twice the bytes of its weights
+_MIN_IDLE_BYTES_ON_A_CPU = 2**25
 
 
 class SamplingLoad(NamedTuple):
@@ -19,6 +28,7 @@ class SamplingLoad(NamedTuple):
     prompt_length: int
     reply_length: int
     is_open_ended: bool = False  # longer ones may come, so the cache may take all that is spare
+    is_serving: bool = False  # many clients may come back to their chats
 
 
 class WeightCopies(NamedTuple):
@@ -53,27 +63,58 @@ def plan_sampling(
     if micro_tokens == "auto":
         micro_tokens = 2048 if is_cpu else 8192
 
-    def bytes_needed(rows: int, prefilled: int) -> int:
-        size = CacheSize(rows, rows, load.prompt_length, load.prompt_length, load.reply_length, prefilled)
-        return model.cache_shapes().bytes_for(size, itemsize)
+    shapes = model.cache_shapes()
+    length = load.prompt_length + load.reply_length
 
-    min_bytes = bytes_needed(1, load.prompt_length)
+    def bytes_needed(rows: int, tokens: int, prefilled: int) -> int:
+        if not model.supports(Feature.DECODING):  # a transformers class prefills all its rows at once
+            prefilled = rows * load.prompt_length
+        return shapes.bytes_for(CacheSize(rows, tokens, prefilled), itemsize)
+
+    min_bytes = bytes_needed(1, length, min(micro_tokens, _MIN_MICRO_TOKENS))
     holds_weights = copies.resident + min_bytes <= free_bytes
     weight_bytes = copies.resident if holds_weights else copies.streamed
     usable_fraction = 0.5 if is_cpu else 0.85  # a CPU's memory isn't ours alone
-    spare_bytes = (free_bytes - weight_bytes) * usable_fraction
-    while micro_tokens > load.prompt_length and bytes_needed(1, micro_tokens) > spare_bytes / 2:
-        micro_tokens = max(micro_tokens // 2, load.prompt_length)
+    spare_bytes = max((free_bytes - weight_bytes) * usable_fraction, min_bytes)
+    while micro_tokens > _MIN_MICRO_TOKENS and bytes_needed(1, length, micro_tokens) > spare_bytes / 2:
+        micro_tokens = max(micro_tokens // 2, _MIN_MICRO_TOKENS)
+    # Rows hold only what they use, which on average is far less than the longest prompt with the longest reply.
+    while rows > 1 and bytes_needed(rows, max(rows * length // 4, length), micro_tokens) > spare_bytes:
+        rows = rows * 7 // 8
 
-    max_bytes = math.inf if load.is_open_ended else bytes_needed(rows, max(micro_tokens, load.prompt_length))
-    cache_bytes = max(min(max_bytes, spare_bytes), min_bytes)
+    bytes_per_token = max(shapes.bytes_per_token(itemsize), 1)
+    tokens = max(int(spare_bytes - bytes_needed(rows, 0, micro_tokens)) // bytes_per_token, length)
+    if not load.is_open_ended:
+        tokens = min(tokens, rows * (length + _SPARE_TOKENS_PER_ROW))
+    idle_tokens = _IDLE_TOKENS
+    if load.is_serving:
+        idle_tokens = _idle_tokens_on_a_cpu(model, itemsize, bytes_per_token) if is_cpu else tokens
+
     can_replay_steps = model.supports(Feature.DECODING) and (holds_weights or not copies.streamed)
+    graphs = hardware.kind == "cuda" and can_replay_steps
     return SamplingPlan(
         rows=rows,
-        bytes=math.ceil(cache_bytes),
+        bytes=bytes_needed(rows, tokens, micro_tokens),
         micro_tokens=micro_tokens,
-        steps_at_once=1 if is_cpu else _STEPS_BETWEEN_WAITS,
-        graphs=hardware.kind == "cuda" and can_replay_steps,
+        tokens=tokens,
+        idle_tokens=min(idle_tokens, tokens),
+        graphs=graphs,
+        steps_at_once=_STEPS_BETWEEN_WAITS if graphs else 1,
+        pass_overhead=_pass_overhead(settings.sampling_speculate, is_cpu, rows),
         holds_weights=holds_weights,
         weight_bytes=math.ceil(weight_bytes),
     )
+
+
+def _idle_tokens_on_a_cpu(model: CausalLM, itemsize: int, bytes_per_token: int) -> int:
+    """Returns how many tokens a server keeps cached for later requests, in memory that other programs could use."""
+    model_bytes = sum(weight.numel() for weight in model.parameters()) * itemsize
+    idle_bytes = max(2 * model_bytes, _MIN_IDLE_BYTES_ON_A_CPU)
+    return min(idle_bytes // bytes_per_token, _MAX_IDLE_TOKENS_ON_A_CPU)
+
+
+def _pass_overhead(speculate: bool | Auto, is_cpu: bool, rows: int) -> float:
+    """Returns the plan's `pass_overhead`. `speculate=true` drafts for a full batch as a GPU would for one row."""
+    if speculate == "auto":
+        return _CPU_PASS_OVERHEAD if is_cpu else _GPU_PASS_OVERHEAD
+    return _GPU_PASS_OVERHEAD * rows if speculate else 0.0

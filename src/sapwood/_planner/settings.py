@@ -25,6 +25,7 @@ class PlanSettings:
     parallel_context: int
     parallel_tensor: int
     sampling_batch: int | Auto
+    sampling_speculate: bool | Auto
     data_cache: str | None
     vision_cache_size: str
 
@@ -48,6 +49,7 @@ class PlanSettings:
             parallel_context=config.parallel.context,
             parallel_tensor=config.parallel.tensor,
             sampling_batch=config.sampling.batch,
+            sampling_speculate=config.sampling.speculate,
             data_cache=config.data.cache,
             vision_cache_size=config.vision.cache_size,
         )

@@ -58,8 +58,8 @@ def evaluate_replies(
 
     runner = inference.runner()
     tallies = {name: _tally_loss(runner, dataset, config.eval.limit) for name, dataset in datasets.items()}
-    with runner.sampling(inference.sampling()) as (model, plan):
-        generator = generation.generator(model, plan)
+    with runner.sampling(inference.sampling()) as engine:
+        generator = generation.generator(engine)
         for name, tally in tallies.items():
             questions = questions_by_set[name]
             only_matches = generation.only_matches(questions) and not keeps_replies

@@ -33,7 +33,7 @@ def evaluate_rewards(
     inference = InferenceSetup.here(files)
     setup = RolloutSetup(files, GenerationSetup(files), reward_models(files), list(datasets.values()), steps=0)
     setup.try_rewards()
-    generator = setup.generator(inference.load(), inference.sampling(), is_training=False)
+    generator = setup.generator(inference.engine(), is_training=False)
     limit = files.config.eval.limit
     sampled_by_set = {name: _sample(setup.rollouts, generator, dataset, limit) for name, dataset in datasets.items()}
 

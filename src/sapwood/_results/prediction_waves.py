@@ -17,6 +17,7 @@ from sapwood._data.prompts import Prompts, fingerprint_of
 from sapwood._errors import Refused, Stopped
 from sapwood._export.journal import Journal
 from sapwood._hashing import digest
+from sapwood._inference.generator import open_engine
 from sapwood._kernels.compiling import Compiler
 from sapwood._models.causal_lm import CausalLM
 from sapwood._models.files.sources import TensorSource
@@ -64,7 +65,7 @@ def fill_journal(
             local_prompts = {number: prompts.prompt(row) for number, row in wave[world.rank :: world.size]}
             on_progress = partial(_show_progress, show, rows_done, world.size)
             with use_model() as model:
-                predictor = BatchPredictor(prompts, generation, generation.generator(model, plan), stop)
+                predictor = BatchPredictor(prompts, generation, generation.generator(open_engine(model, plan)), stop)
                 outcomes = predictor.predict(local_prompts, on_progress)
             local_entries = None  # if this rank was stopped before it finished
             if outcomes is not None:

@@ -94,9 +94,10 @@ class BatchPredictor:
 
     def _score(self, prompts: dict[int, Prompt]) -> list[tuple[int, Row]]:
         """Runs the scoring head. Returns each row's number, with the columns to add to it."""
+        engine = self._generator.engine
         labels = self._prompts.task.labels
         sequences = [tokens for prompt in prompts.values() for tokens in prompt.sequences]
-        logits_by_sequence = iter(head_outputs(self._generator.model, sequences, self._generator.plan.micro_tokens))
+        logits_by_sequence = iter(head_outputs(engine.model, sequences, engine.plan.micro_tokens))
         predictions = []
         for number, prompt in prompts.items():
             columns: Row

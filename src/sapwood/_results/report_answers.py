@@ -19,7 +19,7 @@ from sapwood._errors import Refused
 from sapwood._evaluation.labels import are_labels, label_results
 from sapwood._evaluation.questions import generate_answers, questions_in
 from sapwood._image import Image, images_in
-from sapwood._inference.generator import Generator
+from sapwood._inference.generator import Generator, open_engine
 from sapwood._inference.replies import Request
 from sapwood._kernels.sampling import Distribution
 from sapwood._models.files.sources import TensorSource
@@ -69,9 +69,8 @@ def answers_before_and_after(
     generation = GenerationSetup(setup.files, data.whole)
 
     def load_greedy_generator(weights: TensorSource) -> Generator:
-        plan = inference.sampling()
-        model = inference.load(weights)
-        generator = generation.generator(model, replace(plan, bytes=min(plan.bytes, free_bytes // 8)))
+        plan = inference.sampling(max_bytes=free_bytes // 8)
+        generator = generation.generator(open_engine(inference.load(weights), plan))
         greedy_params = replace(generator.params, distribution=Distribution(), samples=1)
         return replace(generator, params=greedy_params)
 

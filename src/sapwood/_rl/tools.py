@@ -87,8 +87,7 @@ class Tools:
 
         reply.messages.append(turn.message(self._reader.parser.reasoning_key))
         reply.messages.extend(map(_tool_message, turn.calls, results))
-        reply.coming = result_tokens
-        reply.is_done = False
+        reply.resume_with(result_tokens)
 
     def _run_calls(self, calls: Sequence[Call]) -> list[str]:
         """Runs some calls, and returns their results as TRL does: each as `str` spells it, and an error as a dict."""

@@ -11,12 +11,11 @@ from sapwood._data.store.dataset import TokenDataset
 from sapwood._data.store.findings import shared_format
 from sapwood._errors import Refused, first_line
 from sapwood._evaluation.questions import Question, questions_in
-from sapwood._inference.choices import Choices, answers_in, listed_choices
+from sapwood._inference.choices import answers_in, listed_choices
+from sapwood._inference.engine import Engine
 from sapwood._inference.generator import Generator
-from sapwood._inference.replies import ReplyReader, SamplingParams, StopCriteria
+from sapwood._inference.replies import Choices, ReplyReader, SamplingParams, StopCriteria
 from sapwood._kernels.sampling import Distribution
-from sapwood._models.causal_lm import CausalLM
-from sapwood._plan.plan import SamplingPlan
 from sapwood._setup.datasets import prepare_data
 from sapwood._setup.model_files import ModelFiles
 
@@ -33,7 +32,10 @@ class GenerationSetup:
         chat_format = files.chat_format
         stop_criteria = StopCriteria.of(files.base, files.template, chat_format.stop)
         distribution = Distribution(chat_format.temperature, chat_format.top_k, chat_format.top_p)
-        self.params = SamplingParams(stop_criteria, distribution, files.config.sampling.samples, files.config.seed)
+        sampling = files.config.sampling
+        self.params = SamplingParams(
+            stop_criteria, distribution, sampling.samples, files.config.seed, gives_probabilities=sampling.probabilities
+        )
 
         trained_on = list(trained_on)
         findings = [store.findings for dataset in trained_on for store in dataset.stores]
@@ -80,9 +82,9 @@ class GenerationSetup:
             ) from None
         return answers_in(trained_on, self._data_reader)
 
-    def generator(self, model: CausalLM, plan: SamplingPlan) -> Generator:
-        """Returns a generator that samples from a loaded model with these settings."""
-        return Generator(model, plan, self.params, self._files.base.context, self.choices)
+    def generator(self, engine: Engine) -> Generator:
+        """Returns a generator that asks an engine with these settings."""
+        return Generator(engine, self.params, self._files.base.context, self.choices)
 
     def questions(self, dataset: TokenDataset) -> list[Question]:
         """Returns an evaluation set's prompts with their expected replies, up to `eval.limit`."""

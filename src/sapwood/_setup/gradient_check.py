@@ -113,7 +113,7 @@ class GradientCheck:
         runner = self._runner(plan)
         max_new_tokens = min(config.training_max_new_tokens, 2 * _TOKENS_SAMPLED)
         rollouts = Rollouts({}, None, max_new_tokens, context, generation.reader)
-        sampler = Sampler(runner, rollouts, lambda model, sampling, _: Generator(model, sampling, params, context))
+        sampler = Sampler(runner, rollouts, lambda engine, _: Generator(engine, params, context))
         prompts = replace(self.batch, examples=self.batch.examples[:_PROMPTS_SAMPLED])
         self.batch = sampler.sample(prompts).batch
 
@@ -156,8 +156,8 @@ class GradientCheck:
         prompts = [_prompt_of(example) for example in self.batch.examples[:_PROMPTS_SAMPLED]]
         requests = [Request(prompt, _TOKENS_SAMPLED, row, self._images) for row, prompt in enumerate(prompts)]
         params = SamplingParams(StopCriteria(files.template.tokenizer), Distribution(temperature=1), samples=2)
-        with runner.sampling() as (model, sampling):
-            local_replies = Generator(model, sampling, params, files.base.context).replies(requests)
+        with runner.sampling() as engine:
+            local_replies = Generator(engine, params, files.base.context).replies(requests)
         rank0_replies = world.all_gather_object(local_replies)[0]
         replies = [reply for reply in rank0_replies if reply.tokens]
 

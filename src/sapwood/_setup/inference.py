@@ -1,5 +1,6 @@
 """Plans and loads a model that is used for inference, and doesn't train."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,6 +9,8 @@ import torch
 from sapwood._config.sampling import DEFAULT_MAX_NEW_TOKENS
 from sapwood._config.values import size_in_bytes
 from sapwood._console import warn
+from sapwood._inference.engine import Engine
+from sapwood._inference.generator import open_engine
 from sapwood._kernels.grouped import fused_forward_agrees
 from sapwood._models.causal_lm import CausalLM
 from sapwood._models.execution import DTYPES, Execution
@@ -92,13 +95,16 @@ class InferenceSetup:
         """Returns the bytes that are left beside the libraries, the driver and one of `shards` parts of the weights."""
         return self.limit - self.weight_bytes / shards - 0.8 * GIB
 
-    def sampling(self, shards: int = 1) -> SamplingPlan:
-        """Returns the plan for sampling. The prompts aren't known yet, so the cache may take all the spare memory."""
+    def sampling(self, shards: int = 1, max_bytes: float = math.inf, is_serving: bool = False) -> SamplingPlan:
+        """Returns the plan for sampling. The prompts aren't known yet, so the cache may grow into the spare memory.
+
+        It takes at most `max_bytes` of that. While `is_serving`, many more prefixes stay cached.
+        """
         model = self.spec.meta_model
         context = self.files.base.context
         prompt_length = min(_USUAL_PROMPT_TOKENS, context)
         reply_length = min(DEFAULT_MAX_NEW_TOKENS, context)
-        load = SamplingLoad(2**31, prompt_length, reply_length, is_open_ended=True)
+        load = SamplingLoad(2**31, prompt_length, reply_length, is_open_ended=True, is_serving=is_serving)
 
         # Streaming a sharded model takes room for two whole blocks, and for all that is outside the blocks.
         block_parameters = sum(weight.numel() for block in model.blocks for weight in block.parameters())
@@ -108,7 +114,12 @@ class InferenceSetup:
 
         itemsize = DTYPES[self.precision].itemsize
         settings = PlanSettings.of(self.files.config)
-        return plan_sampling(settings, self.hardware, model, itemsize, load, self.room(shards), copies)
+        free_bytes = min(self.room(shards), max_bytes)
+        return plan_sampling(settings, self.hardware, model, itemsize, load, free_bytes, copies)
+
+    def engine(self) -> Engine:
+        """Loads the whole model on one device, and returns an engine for it."""
+        return open_engine(self.load(), self.sampling())
 
     def load(self, weights: TensorSource | None = None, device: torch.device | None = None) -> CausalLM:
         """Loads the whole model on one device. If `weights` are given, they stand in for the model's own."""

@@ -7,9 +7,8 @@ from sapwood._data.prepare import rules_for
 from sapwood._data.store.dataset import TokenDataset
 from sapwood._data.store.originals import all_originals, columns_fingerprint, places_in
 from sapwood._hashing import digest
+from sapwood._inference.engine import Engine
 from sapwood._inference.generator import Generator
-from sapwood._models.causal_lm import CausalLM
-from sapwood._plan.plan import SamplingPlan
 from sapwood._rl.rewards import Rewards
 from sapwood._rl.rollouts import Rollouts
 from sapwood._rl.tools import Tools
@@ -77,12 +76,12 @@ class RolloutSetup:
             examples = next(dataset.in_order(_ROWS_TRIED, _ROWS_TRIED))
             rewards.try_on(self.rollouts.questions(examples), self.rollouts.answer_with)
 
-    def generator(self, model: CausalLM, plan: SamplingPlan, is_training: bool) -> Generator:
+    def generator(self, engine: Engine, is_training: bool) -> Generator:
         """Returns a generator that can call the tools. Unless `is_training`, it samples as `sapwood eval` does."""
-        generator = self._generation.generator(model, plan)
+        generator = self._generation.generator(engine)
         params = replace(generator.params, respond=self._tools.respond if self._tools else None)
         if is_training:
             distribution = params.distribution._replace(temperature=self._files.config.training_temperature)
             samples = self._grpo.group_size if self._grpo else 1
-            params = replace(params, distribution=distribution, samples=samples, measures_entropy=True)
+            params = replace(params, distribution=distribution, samples=samples)
         return replace(generator, params=params)

@@ -22,6 +22,8 @@ from sapwood._data.batching.batches import Batch
 from sapwood._data.batching.packer import ForestPacker
 from sapwood._forest import Array, Forest
 from sapwood._hashing import seed_of
+from sapwood._inference.engine import Engine
+from sapwood._inference.generator import open_engine
 from sapwood._kernels.compiling import Compiler
 from sapwood._models.causal_lm import CausalLM, ModelInputs
 from sapwood._models.files.sources import TensorSource
@@ -308,12 +310,16 @@ class ModelRunner:
         return biases
 
     @contextmanager
-    def sampling(self, plan: SamplingPlan | None = None) -> Iterator[tuple[CausalLM, SamplingPlan]]:
-        """Yields a whole model on this device with the current weights, and the plan for sampling from it."""
+    def sampling(self, plan: SamplingPlan | None = None) -> Iterator[Engine]:
+        """Yields an engine that samples on this device from a whole model with the current weights."""
         plan = plan or self.plan.sampling
         assert plan is not None
         with whole_model(self._spec, self.pipeline, plan.holds_weights) as model:
-            yield model, plan
+            engine = open_engine(model, plan)
+            try:
+                yield engine
+            finally:
+                engine.reset()
 
     @torch.no_grad()
     def score(self, batch: Batch) -> Array:

@@ -11,9 +11,8 @@ import numpy as np
 
 from sapwood._data.batching.batches import Batch, BatchSource
 from sapwood._data.examples import Example
+from sapwood._inference.engine import Engine
 from sapwood._inference.generator import Generator
-from sapwood._models.causal_lm import CausalLM
-from sapwood._plan.plan import SamplingPlan
 from sapwood._rl.rollouts import Rollouts, Sampled
 from sapwood._training.runner import ModelRunner
 
@@ -24,7 +23,7 @@ class Sampler:
 
     runner: ModelRunner
     rollouts: Rollouts
-    generator_for: Callable[[CausalLM, SamplingPlan, bool], Generator]  # the bool says whether it is for training
+    generator_for: Callable[[Engine, bool], Generator]  # the bool says whether it is for training
 
     def sample(self, prompts: Batch, first: int = 0) -> Sampled:
         """Samples replies to a batch of prompts, which are numbered from `first`."""
@@ -40,8 +39,8 @@ class Sampler:
 
     @contextmanager
     def _generator(self, is_training: bool) -> Iterator[Generator]:
-        with self.runner.sampling() as (model, plan):
-            yield self.generator_for(model, plan, is_training)
+        with self.runner.sampling() as engine:
+            yield self.generator_for(engine, is_training)
 
 
 class SampledBatches:

@@ -7,10 +7,9 @@ from itertools import chain
 from sapwood._console import progress
 from sapwood._evaluation.questions import Answer, Question, QuestionSet, generate_answers
 from sapwood._evaluation.scorers import Scorers, mean_of
+from sapwood._inference.engine import Engine
 from sapwood._inference.generator import Generator
 from sapwood._inference.replies import ReplyReader
-from sapwood._models.causal_lm import CausalLM
-from sapwood._plan.plan import SamplingPlan
 from sapwood._training.runner import ModelRunner
 
 
@@ -20,7 +19,7 @@ class ReplyScoring:
 
     sets: dict[str, QuestionSet]
     scorers: Scorers
-    generator_for: Callable[[CausalLM, SamplingPlan], Generator]
+    generator_for: Callable[[Engine], Generator]
     reader: ReplyReader
 
     def run(self, runner: ModelRunner) -> dict[str, float]:
@@ -33,8 +32,8 @@ class ReplyScoring:
         """Returns the answers to this rank's share of each set's questions, ready to be sent to the other ranks."""
         world = runner.mesh.world
         answers_by_set = {}
-        with runner.sampling() as (model, plan):
-            generator = self.generator_for(model, plan)
+        with runner.sampling() as engine:
+            generator = self.generator_for(engine)
             for name, question_set in self.sets.items():
                 questions = question_set.questions[world.rank :: world.size]
                 with progress("Answering", len(questions) * generator.params.samples) as show:

@@ -5,7 +5,7 @@ a run of nodes with negative tokens, each of which says which image it belongs t
 """
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -39,17 +39,16 @@ class ImageInputs:
     cached: dict[Image, Tensor] = field(default_factory=dict)  # features that were read ahead from disk
 
 
-def image_nodes(forest: Forest, nodes: Array) -> tuple[list[Image], Array, Array]:
-    """Finds the images among the given nodes of a forest.
+def image_nodes(tokens: Array, known: Iterable[Image]) -> tuple[list[Image], Array, Array]:
+    """Finds the `known` images among some tokens.
 
-    Returns the distinct images, the indices in `nodes` that belong to one, and for each such index its row among all
+    Returns the distinct images, the indices in `tokens` that belong to one, and for each such index its row among all
     those images' features.
     """
-    tokens = forest.tokens[nodes]
     node_indices = np.flatnonzero(tokens < 0)
     keys, places = decode_image_tokens(tokens[node_indices])
     distinct_keys, image_of_node = np.unique(keys, return_inverse=True)
-    known_images = images_by_key(forest.images)
+    known_images = images_by_key(known)
     images = [known_images[key] for key in distinct_keys.tolist()]
     first_rows = np.cumsum([0, *(image.tokens for image in images)])
     return images, node_indices, first_rows[image_of_node] + places

@@ -1,0 +1,204 @@
+"""The engine for Sapwood's own decoder: continuous batching over a paged cache, with prefix caching and drafting.
+
+Each step runs one forward pass for each adapter in use. A pass takes a "chain" of new tokens from each running
+sequence: a piece of its prompt, or its reply's latest token with any drafts.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sapwood._forest import Array
+from sapwood._inference.cache import Cache
+from sapwood._inference.choice_search import ChoiceSearch
+from sapwood._inference.drafts import Drafter
+from sapwood._inference.drawing import TokenSampler
+from sapwood._inference.engine import Engine
+from sapwood._inference.graphs import DecodeGraphs
+from sapwood._inference.passes import ForwardPass
+from sapwood._inference.replies import Reply, Request, SamplingParams, Watch
+from sapwood._inference.scheduler import Scheduler
+from sapwood._inference.sequences import Chain, Drawn, SampledSequence, ScoredSequence
+from sapwood._models.causal_lm import CausalLM
+from sapwood._plan.plan import SamplingPlan
+
+
+class PagedEngine(Engine):
+    """Runs requests together, and keeps their prefixes cached for later ones until it is `reset`."""
+
+    def __init__(self, model: CausalLM, plan: SamplingPlan) -> None:
+        super().__init__(model, plan)
+        self._cache = Cache(model.cache_shapes(), model.execution.dtype, model.execution.device)
+        # A loop over the experts would wait for the device, which a graph can't do.
+        self._uses_graphs = plan.graphs and (model.execution.grouped_experts or not model.config.has_experts)
+        self._graphs: dict[CausalLM, DecodeGraphs] = {}
+        self.reset()
+
+    def reset(self) -> None:
+        self._cache.clear()
+        self._scheduler = Scheduler(self._cache, self.plan)
+        self._drafter = Drafter(self.plan)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._scheduler.waiting or self._scheduler.running)
+
+    def _queue(
+        self, model: CausalLM, request: Request, params: SamplingParams, replies: list[Reply], watch: Watch
+    ) -> None:
+        if request.choices:
+            search = ChoiceSearch(model, request, params, replies, watch, self._hurry)
+            self._scheduler.waiting += search.next_round()
+        else:
+            self._scheduler.waiting += SampledSequence.group_of(model, request, params, replies, watch)
+
+    def _hurry(self, sequences: Sequence[ScoredSequence]) -> None:
+        """Puts sequences at the front of the queue, so that they start while their prefixes are still cached."""
+        self._scheduler.waiting.extendleft(reversed(sequences))
+
+    def _drop_aborted(self) -> None:
+        self._scheduler.drop_aborted()
+
+    def _step(self) -> None:
+        chains_by_model = defaultdict[CausalLM, list[Chain]](list)
+        for chain in self._scheduler.schedule():
+            chains_by_model[chain.sequence.model].append(chain)
+        for model, chains in chains_by_model.items():
+            if any(chain.prefilled for chain in chains):
+                self._run_eagerly(model, chains)
+            else:
+                self._decode(model, chains)
+
+        self._drafter.keep_only(self._scheduler.running)
+        in_use = {*self._models.values(), *chains_by_model}
+        self._scheduler.keep_only(in_use)
+        self._graphs = {model: graphs for model, graphs in self._graphs.items() if model in in_use}
+
+    def _decode(self, model: CausalLM, chains: list[Chain]) -> None:
+        """Runs chains that prefill nothing: with drafts where they pay, and as a graph where there can be one."""
+        reserve = self._scheduler.reserve
+        # A graph takes each draft as a row of its own, which a recurrence can't.
+        if not (self._uses_graphs and self._cache.states):
+            drafted = zip(chains, self._drafter.with_drafts(chains), strict=True)
+            chains = [
+                longer if reserve(chain.sequence, chain.start + longer.length) else chain for chain, longer in drafted
+            ]
+        if not self._uses_graphs:
+            self._run_eagerly(model, chains)
+            return
+
+        sequences = [chain.sequence for chain in chains if isinstance(chain.sequence, SampledSequence)]
+        steps = min(self.plan.steps_at_once, *(sequence.tokens_left for sequence in sequences))
+        needs_the_host = any(chain.drafts for chain in chains) or any(sequence.matcher for sequence in sequences)
+        if needs_the_host or not all(reserve(chain.sequence, chain.start + steps) for chain in chains):
+            steps = 1
+        if model not in self._graphs:
+            self._graphs[model] = DecodeGraphs(model, self._cache, self._drafter.max_rows)
+        graphs = self._graphs[model]
+        graphs.load(chains)
+        sampler = TokenSampler(sequences, [chain.length for chain in chains], model.execution.device)
+        for _ in range(steps):
+            graphs.advance(sampler.draw(model.logits(graphs.run())))
+
+        results = iter(sampler.results())
+        for chain in chains:
+            drawn = list(islice(results, chain.length * steps))
+            kept = self._extend(chain, drawn)
+            self._report(chain, is_state_exact=kept == steps)
+
+    def _run_eagerly(self, model: CausalLM, chains: list[Chain]) -> None:
+        """Runs any chains in one pass, and samples or scores where they ask for it."""
+        chains = sorted(chains, key=lambda chain: chain.length > 1)
+        forward_pass = ForwardPass(model, self._cache, chains)
+        hidden = forward_pass.run()
+        counts = [chain.outputs for chain in chains]
+        is_sampled = np.repeat([isinstance(chain.sequence, SampledSequence) for chain in chains], counts)
+        drawn = _draw(model, chains, _select(model, hidden, is_sampled))
+        scores = self._score(model, chains, _select(model, hidden, ~is_sampled))
+
+        kept_lengths = []
+        for chain, count in zip(chains, counts, strict=True):
+            sequence = chain.sequence
+            sequence.computed = chain.end
+            if isinstance(sequence, ScoredSequence):
+                sequence.log_probs += islice(scores, count)
+            elif count:
+                self._extend(chain, list(islice(drawn, count)))
+            kept_lengths.append(sequence.computed - chain.start)
+        forward_pass.commit(kept_lengths)
+        self._scheduler.take_snapshots(model)
+        for chain, count in zip(chains, counts, strict=True):
+            if count:
+                self._report(chain)
+
+    def _score(self, model: CausalLM, chains: list[Chain], hidden: Tensor) -> Iterator[list[float]]:
+        """Returns the log-probs of the candidates at each position that the chains score. `hidden` has those rows."""
+        candidates: list[list[int]] = []
+        for chain in chains:
+            if isinstance(chain.sequence, ScoredSequence):
+                done = len(chain.sequence.log_probs)
+                candidates += chain.sequence.candidates[done : done + chain.outputs]
+        log_probs = []
+        for first in range(0, len(candidates), self._drafter.max_rows):  # the plan has room for so many rows of logits
+            rows = slice(first, first + self._drafter.max_rows)
+            pairs = np.array([(row, token) for row, tokens in enumerate(candidates[rows]) for token in tokens])
+            row_indices, tokens = model.put(pairs.T)
+            log_probs.append(model.logits(hidden[rows]).log_softmax(1)[row_indices, tokens])
+        values = iter(torch.cat(log_probs).tolist() if log_probs else ())
+        return iter([list(islice(values, len(tokens))) for tokens in candidates])
+
+    def _extend(self, chain: Chain, drawn: list[Drawn]) -> int:
+        """Adds a chain's drawn tokens to its reply, up to the first wrong draft or the turn's end. Returns how many."""
+        sequence = chain.sequence
+        assert isinstance(sequence, SampledSequence)
+        for count, token in enumerate(drawn, 1):
+            self._drafter.observe(sequence, token.token)
+            is_after_a_wrong_draft = count <= len(chain.drafts) and chain.drafts[count - 1] != token.token
+            if not sequence.append(token) or is_after_a_wrong_draft:
+                break
+        sequence.computed = chain.end - 1 + count
+        return count
+
+    def _report(self, chain: Chain, is_state_exact: bool = True) -> None:
+        """Passes on what a chain has given, and releases its sequence if that has ended or has a tool's result.
+
+        Unless `is_state_exact`, the recurrent state has run on beyond the reply's end.
+        """
+        sequence = chain.sequence
+        if isinstance(sequence, ScoredSequence):
+            if sequence.computed == len(sequence.tokens):
+                self._scheduler.release(sequence, keeps_state=False)
+                sequence.on_scored(sequence.log_probs)
+            return
+        assert isinstance(sequence, SampledSequence)
+        if sequence.reply.is_done:
+            self._scheduler.release(sequence, is_state_exact)
+        elif sequence.computed < len(sequence.tokens) - 1:
+            self._scheduler.requeue(sequence, is_state_exact)
+        sequence.watch(sequence.reply)
+
+
+def _select(model: CausalLM, hidden: Tensor, is_selected: Array) -> Tensor:
+    """Returns some rows of the hidden states, without waiting for the device."""
+    if is_selected.all():
+        return hidden
+    return hidden.index_select(0, model.put(np.flatnonzero(is_selected)))
+
+
+def _draw(model: CausalLM, chains: list[Chain], hidden: Tensor) -> Iterator[Drawn]:
+    """Returns a token for each output of the chains that sample. `hidden` has those rows."""
+    if not len(hidden):
+        return iter(())
+    sequences = []
+    lengths = []
+    for chain in chains:
+        if isinstance(chain.sequence, SampledSequence):
+            sequences.append(chain.sequence)
+            lengths.append(chain.outputs)
+    sampler = TokenSampler(sequences, lengths, model.execution.device)
+    sampler.draw(model.logits(hidden))
+    return iter(sampler.results())
