@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cached_property
+from typing import Any
 
 from sapwood._config.sampling import DEFAULT_MAX_NEW_TOKENS
 from sapwood._data.chat.reply_parser import ReplyParser
@@ -14,6 +16,7 @@ from sapwood._evaluation.questions import Question, questions_in
 from sapwood._inference.choices import answers_in, listed_choices
 from sapwood._inference.engine import Engine
 from sapwood._inference.generator import Generator
+from sapwood._inference.grammars import JsonGrammars
 from sapwood._inference.replies import Choices, ReplyReader, SamplingParams, StopCriteria
 from sapwood._kernels.sampling import Distribution
 from sapwood._setup.datasets import prepare_data
@@ -46,6 +49,12 @@ class GenerationSetup:
         # The replies in the data are read without `sampling.stop`.
         self._data_reader = replace(self.reader, stop_criteria=StopCriteria.of(files.base, files.template))
         self.choices = self._choices(trained_on)
+        self.json_schema: dict[str, Any] | None = None  # unless it is the same for every row
+
+    @cached_property
+    def grammars(self) -> JsonGrammars:
+        """The compiler of JSON schemas for this model."""
+        return JsonGrammars(self._files.template, self.reader)
 
     def _choices(self, trained_on: list[TokenDataset]) -> Choices | None:
         """Returns the only replies that `sampling.choices` allows, or None if the model replies freely."""

@@ -165,6 +165,15 @@ class _CallSupport(NamedTuple):
     fault: str | None  # why not every call that the template writes can be read back
 
 
+class TurnMarks(NamedTuple):
+    """What a model writes around its reasoning and its answer, apart from the end of its turn."""
+
+    before_reasoning: str = "<think>"
+    after_reasoning: str = "</think>"  # as far as the answer
+    before_answer: str = ""  # in a turn that has no reasoning
+    after_answer: str = ""
+
+
 class ReplyParser:
     """Parses the replies of one chat template. It finds their formats by parsing back what the template writes."""
 
@@ -189,6 +198,18 @@ class ReplyParser:
     def why_no_calls(self) -> str | None:
         """The reason why the template can't carry tool calls, or None if it can."""
         return self._call_support.fault
+
+    @cached_property
+    def marks(self) -> TurnMarks:
+        """The marks in a turn, as the template writes them. One with no form for reasoning gets `<think>` tags."""
+        marks = TurnMarks()
+        with suppress(BadRow):
+            before_answer, _, after_answer = self._render_reply(ANSWER).partition("ANSWER")
+            marks = marks._replace(before_answer=before_answer, after_answer=after_answer)
+            with_reason = self._render_reply(with_reasoning(ANSWER, "REASON"))
+            if match := re.match(r"(?s)(\s*\S.*)REASON(\s*\S.*)ANSWER", with_reason):
+                marks = marks._replace(before_reasoning=match[1], after_reasoning=match[2])
+        return marks
 
     def opening(self, context: Sequence[int]) -> str:
         """Returns as much of the model's turn as a prompt has written, such as the start of its reasoning."""
