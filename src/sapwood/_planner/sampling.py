@@ -62,6 +62,8 @@ def plan_sampling(
     micro_tokens = settings.micro_tokens
     if micro_tokens == "auto":
         micro_tokens = 2048 if is_cpu else 8192
+        if load.is_serving:  # every running reply waits for a pass that prefills
+            micro_tokens //= 4
 
     shapes = model.cache_shapes()
     length = load.prompt_length + load.reply_length
