@@ -56,7 +56,7 @@ def group():
 def test_every_hand_written_backward_pass_has_a_case():
     for package in "_kernels", "_models", "_parallel", "_training", "_verify", "_inference", "_objectives":
         for module in pkgutil.walk_packages([f"{sapwood.__path__[0]}/{package}"], f"sapwood.{package}."):
-            if not module.name.endswith("_triton"):
+            if not module.name.endswith("_triton") and "._kernels.cuda." not in module.name:
                 importlib.import_module(module.name)
     ours = [kind for kind in torch.autograd.Function.__subclasses__() if kind.__module__.startswith("sapwood.")]
     assert {kind.__name__ for kind in ours} == FUNCTIONS.keys()

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from sapwood import _compat
+from sapwood._kernels import cuda
 from sapwood._kernels.matmul import LowRank, Matmuls
 
 MULTIPLE = 16  # the hardware needs a multiple of this in every dimension but the rows of a matmul's left side
@@ -138,12 +139,19 @@ class _WeightOnly(Matmuls):
 
     def __init__(self, stored_as: torch.dtype, scales: Tensor, has_casts: bool) -> None:
         self._stored_as = stored_as
-        self._scales = scales
+        self._scales = torch.atleast_2d(scales)  # a GPU would round a scale with no dimensions to the weight's dtype
         self._has_casts = has_casts  # whether the weight has a last dimension of casts, as `FrozenFP8` packs it
 
     def unpack(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
         raw = weight.view(torch.int16)[..., 0].contiguous() if self._has_casts else weight
         return raw.view(self._stored_as).to(dtype).mul_(self._scales)
+
+    def forward(self, x: Tensor, weight: Tensor, term: LowRank | None) -> Tensor:
+        if not self._has_casts or not cuda.reads_packed_weights(x):
+            return super().forward(x, weight, term)
+        from sapwood._kernels.cuda.matmul import fp8_matmul
+
+        return _add_low_rank(fp8_matmul(x, weight, self._scales, self._stored_as), term)
 
 
 class FrozenFP8(FP8):

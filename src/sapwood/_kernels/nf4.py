@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from sapwood._errors import Refused
-from sapwood._kernels.matmul import Matmuls
+from sapwood._kernels import cuda
+from sapwood._kernels.matmul import LowRank, Matmuls
 
 _ROWS_AT_A_TIME = 256
 
@@ -103,3 +104,27 @@ class NF4(Matmuls):
         values = pairs.index_select(0, codes.int().flatten())
         values = values.view(dtype).view(*raw.shape[:-1], self._block)
         return values.mul_(scales.to(dtype)).flatten(-2)
+
+    def for_sampling(self) -> Matmuls:
+        return _NF4ForSampling(self._block, self._pairs.device, self._is_masked)
+
+
+class _NF4ForSampling(NF4):
+    """NF4's matmuls for generating. On a GPU, a few rows read the weight as it is packed."""
+
+    def __init__(self, block: int, device: torch.device, is_masked: bool) -> None:
+        super().__init__(block, device, is_masked)
+        self._levels: dict[torch.dtype, Tensor] = {}
+
+    def forward(self, x: Tensor, weight: Tensor, term: LowRank | None) -> Tensor:
+        if self._block % 4 or not cuda.reads_packed_weights(x):
+            return super().forward(x, weight, term)
+        from sapwood._kernels.cuda.matmul import nf4_matmul
+
+        if x.dtype not in self._levels:
+            self._levels[x.dtype] = self._pairs[:16, 1].to(x.dtype).contiguous()
+        y = nf4_matmul(x, weight, self._levels[x.dtype], self._block, self._is_masked)
+        return y if term is None else term.added_to(y)
+
+    def for_sampling(self) -> Matmuls:
+        return self

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from sapwood._forest import Array
+from sapwood._kernels import cuda
 from sapwood._kernels.matmul import fp32_bmm
 from sapwood._kernels.scores import ScoreConfig
 from sapwood._kernels.tiling import TILE
@@ -63,6 +64,10 @@ class PagedAttention(Protocol):
 
 def prepare(queries: PagedQueries, window: int | None, dtype: torch.dtype) -> PagedAttention:
     """Returns the fastest kernel for the queries' device and the model's dtype."""
+    if cuda.takes(queries.positions):
+        from sapwood._kernels.cuda.paged import TritonPagedAttention
+
+        return TritonPagedAttention(queries, window)
     return PlainPagedAttention(queries, window)
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from sapwood._kernels import cuda
 from sapwood._kernels.transfer import to_device
 
 _BLOCK = 256
@@ -51,6 +52,10 @@ class Samples(NamedTuple):
 
 def sample(logits: Tensor, seeds: Tensor, positions: Tensor, distributions: RowDistributions) -> Samples:
     """Samples a token for each row. logits: [rows, vocab_size] in fp32; seeds, positions: [rows]."""
+    if cuda.takes(logits):
+        from sapwood._kernels.cuda import sampling
+
+        return Samples(*sampling.sample(logits, seeds, positions, distributions[:3], distributions.is_filtered, _BLOCK))
     return plain_sample(logits, seeds, positions, distributions)
 
 

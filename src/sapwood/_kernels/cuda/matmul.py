@@ -1,0 +1,135 @@
+"""Matmuls for a GPU that read NF4 and FP8 weights as they are packed, and unpack each tile in registers.
+
+A few rows take as long as reading the weight does, so this is faster than unpacking the weight to memory first. Each
+value is rounded as `unpack` rounds it.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from sapwood._kernels.cuda.launching import dense_rows, gpu_of
+
+
+def nf4_matmul(x: Tensor, weight: Tensor, levels: Tensor, block: int, is_masked: bool) -> Tensor:
+    """Returns `x @ unpacked.T`. x: [rows, inputs]; weight: [outputs, blocks, words], as `nf4.pack` gives it.
+
+    levels: [16] are the codes' values in x's dtype. The block size must be a multiple of four.
+    """
+    words = weight.contiguous().view(torch.int16)
+    return _matmul(x, words, levels, 0, nf4_block=block, is_masked=is_masked)
+
+
+def fp8_matmul(x: Tensor, weight: Tensor, scales: Tensor, stored_as: torch.dtype) -> Tensor:
+    """Returns `x @ unpacked.T`. x: [rows, inputs]; weight: [outputs, inputs / 2, casts], as `FrozenFP8` packs it.
+
+    scales: [outputs or 1, 1] in fp32. `stored_as` is one of the two E4M3 dtypes.
+    """
+    words = weight.contiguous().view(torch.int16)
+    # E4M3's bits are read as those of fp16, whose least normal value is smaller by this factor.
+    fp8_factor = torch.finfo(stored_as).smallest_normal / torch.finfo(torch.float16).smallest_normal
+    return _matmul(x, words, scales, scales.stride(0) if len(scales) > 1 else 0, fp8_factor=fp8_factor)
+
+
+def _matmul(
+    x: Tensor,
+    words: Tensor,
+    factors: Tensor,
+    factor_stride: int,
+    nf4_block: int = 0,
+    is_masked: bool = False,
+    fp8_factor: float = 0.0,
+) -> Tensor:
+    x = dense_rows(x)
+    rows, inputs = x.shape
+    outputs = len(words)
+    out = x.new_empty(rows, outputs)
+    # Narrow tiles give every processor some of the weight to read, and deep ones keep many loads in flight.
+    if not gpu_of(x.device).uses_tensor_cores(x.dtype):
+        tile = (4, 32, 64) if rows <= 4 else (32, 32, 32)
+    else:
+        tile = (16, 16, 512) if rows <= 16 else (64, 32, 128)
+    tile_rows, tile_outputs, _ = tile
+    tensors = out, x, x.stride(0), words, factors, factor_stride
+    sizes = rows, inputs, outputs, words.stride(0), words.shape[2]
+    grid = -(-rows // tile_rows), -(-outputs // tile_outputs)
+    _packed_matmul[grid](*tensors, *sizes, nf4_block, is_masked, fp8_factor, *tile, num_stages=1)
+    return out
+
+
+@triton.jit
+def _nf4_values(
+    weight_rows: tl.tensor,
+    word: tl.tensor,
+    exists: tl.tensor,
+    levels: tl.tensor,
+    block: tl.constexpr,
+    block_words: tl.constexpr,
+    is_masked: tl.constexpr,
+) -> tl.tensor:
+    """Returns the four values of each 16-bit word of codes in turn. A byte's first code is in its high bits."""
+    block_start = weight_rows + word // (block // 4) * block_words
+    codes = tl.load(block_start + word % (block // 4), exists, 0).to(tl.int32)
+    if is_masked:
+        codes ^= tl.load(block_start + (block_words - 2), exists, 0).to(tl.int32)
+    scale_bits = tl.load(block_start + (block_words - 1), exists, 0).to(tl.int32) << 16  # bf16 is fp32's high half
+    dtype: tl.constexpr = levels.dtype.element_ty
+    scales = scale_bits.to(tl.float32, bitcast=True).to(dtype)
+    first = (tl.load(levels + ((codes >> 4) & 15)) * scales).to(dtype)
+    second = (tl.load(levels + (codes & 15)) * scales).to(dtype)
+    third = (tl.load(levels + ((codes >> 12) & 15)) * scales).to(dtype)
+    fourth = (tl.load(levels + ((codes >> 8) & 15)) * scales).to(dtype)
+    return tl.interleave(tl.interleave(first, third), tl.interleave(second, fourth))
+
+
+@triton.jit
+def _fp8_value(bits: tl.tensor, fp8_factor: tl.constexpr) -> tl.tensor:
+    """Returns the value of the low byte in fp32. It moves the bits itself, which needs no GPU with FP8."""
+    fp16_bits = ((bits & 0x80) << 8) | ((bits & 0x7F) << 7)
+    return fp16_bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * fp8_factor
+
+
+@triton.jit(do_not_specialize=["rows", "factor_stride"])
+def _packed_matmul(
+    out: tl.tensor,
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    words: tl.tensor,
+    factors: tl.tensor,  # NF4's levels, or FP8's scales
+    factor_stride: tl.tensor,
+    rows: tl.tensor,
+    inputs: tl.tensor,
+    outputs: tl.tensor,
+    words_per_output: tl.tensor,
+    last_dimension: tl.constexpr,  # of the words: a block's in NF4, and the casts in FP8
+    nf4_block: tl.constexpr,
+    is_masked: tl.constexpr,
+    fp8_factor: tl.constexpr,
+    tile_rows: tl.constexpr,
+    tile_outputs: tl.constexpr,
+    depth: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * tile_rows + tl.arange(0, tile_rows)[:, None]
+    output = tl.program_id(1).to(tl.int64) * tile_outputs + tl.arange(0, tile_outputs)
+    has_output = output < outputs
+    weight_rows = words + output[:, None] * words_per_output
+    total = tl.zeros((tile_outputs, tile_rows), tl.float32)
+    for step in range(tl.cdiv(inputs, depth)):
+        column = step * depth + tl.arange(0, depth)[None, :]
+        activations = tl.load(x + row * x_stride + column, (row < rows) & (column < inputs), 0.0)
+        if nf4_block > 0:
+            word = step * (depth // 4) + tl.arange(0, depth // 4)[None, :]
+            exists = has_output[:, None] & (word < inputs // 4)
+            weights = _nf4_values(weight_rows, word, exists, factors, nf4_block, last_dimension, is_masked)
+        else:
+            word = step * (depth // 2) + tl.arange(0, depth // 2)[None, :]
+            exists = has_output[:, None] & (word < inputs // 2)
+            bits = tl.load(weight_rows + word * last_dimension, exists, 0).to(tl.int32)
+            scales = tl.load(factors + output * factor_stride, has_output, 0.0)[:, None]
+            first = (_fp8_value(bits, fp8_factor) * scales).to(activations.dtype)
+            second = (_fp8_value(bits >> 8, fp8_factor) * scales).to(activations.dtype)
+            weights = tl.interleave(first, second)
+        # The weights go on the left: on the right of Hopper's matmul, Triton 3.6 can't compile interleaved values.
+        total = tl.dot(weights, tl.trans(activations), total, input_precision="ieee")
+    tl.store(out + row * outputs + output[None, :], tl.trans(total), (row < rows) & has_output[None, :])
