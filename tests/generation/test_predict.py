@@ -122,7 +122,8 @@ def test_choices_have_transformers_probabilities_and_are_drawn_by_them(model, tm
         return logits.log_softmax(1)[range(len(reply)), reply].sum()
 
     expected = dict(zip(choices, torch.stack(list(map(log_prob, choices))).softmax(0).tolist(), strict=True))
-    sapwood.predict(model, f"sampling.choices=[{','.join(choices)}]", input=source, to=tmp_path / "best.jsonl")
+    settings = f"sampling.choices=[{','.join(choices)}]", "sampling.probabilities=true"
+    sapwood.predict(model, *settings, input=source, to=tmp_path / "best.jsonl")
     (row,) = read(tmp_path / "best.jsonl")
     assert row["probabilities"] == pytest.approx(expected, rel=1e-4)
     assert (row["reply"], row["probability"]) == (max(expected, key=expected.get), max(row["probabilities"].values()))
@@ -205,7 +206,10 @@ def test_going_on_keeps_no_reply_to_a_prompt_that_has_changed(tmp_path, monkeypa
     seeing.make("smolvlm", model := tmp_path / "base")
     source = tiny.write_jsonl(tmp_path / "in.jsonl", [row | {"image": "a.png"} for row in NUMBERED[:9]])
     code = "def worded(row):\n    return row | {{'prompt': '{} ' + row['prompt']}}\n"
-    settings = {"sampling": {"choices": ["oak", "ash"], "batch": 1}, "data.transform": f"{tmp_path}/own.py:worded"}
+    settings = {
+        "sampling": {"choices": ["oak", "ash"], "probabilities": True, "batch": 1},
+        "data.transform": f"{tmp_path}/own.py:worded",
+    }
     (tmp_path / "own.py").write_text(code.format("old"))
     seeing.picture(0).save(tmp_path / "a.png")
     in_the_second_wave(monkeypatch, lambda: 1 / 0)

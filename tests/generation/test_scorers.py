@@ -165,7 +165,9 @@ def test_labels_get_precision_recall_confusions_and_wrong_rows(classifier, tmp_p
     page = sapwood.report(trained["output"]).read_text()
     assert "3 of 7 held-out examples are wrong" in page and "&lt;b&gt;" in page and "33%" in page
 
-    sapwood.predict(trained["output"], "sampling.choices=auto", input=test, to=tmp_path / "out.jsonl")
+    sapwood.predict(
+        trained["output"], "sampling.choices=auto", "sampling.probabilities=true", input=test, to=tmp_path / "out.jsonl"
+    )
     rows = list(map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines()))
     assert [row["reply"] for row in rows] == ["old"] * 5 + ["tall", "old"]
     assert all(list(row["probabilities"]) == ["old", "tall"] and row["probability"] > 0.5 for row in rows)

@@ -73,13 +73,6 @@ def test_the_result_of_a_run_that_was_extended_and_killed_is_not_taken_in_silenc
     assert sapwood.predict(run, input=source, to=tmp_path / "out.csv", step=5)["rows"] == 1
 
 
-@pytest.mark.parametrize("choices", ["{options}", '["{a}", "{b}"]'])
-def test_a_column_is_never_taken_for_the_only_choice(model, tmp_path, choices):
-    source = tiny.write_jsonl(tmp_path / "in.jsonl", [{"prompt": "oak", "options": ["a", "b"]}])
-    with pytest.raises(sapwood.Refused, match="no column is filled in"):
-        sapwood.predict(model, f"sampling.choices={choices}", input=source, to=tmp_path / "out.csv")
-
-
 def test_the_scores_outlast_a_disk_that_is_too_full_for_the_predictions(job, tmp_path, monkeypatch):
     result = sapwood.train(job, {"data.eval": 0.3, "eval.max_new_tokens": 2})
 

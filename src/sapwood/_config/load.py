@@ -31,6 +31,7 @@ from sapwood._errors import Refused, first_line
 Argument = str | os.PathLike[str] | Mapping[str, Any]
 _YAML_SUFFIXES = (".yaml", ".yml")
 _LISTS_OF_TEXT = ("sampling.stop", "sampling.choices")  # in which `no` and `1.50` stay as typed
+_NEVER_MERGED = (("grpo", "rewards"), ("sampling", "choices"), ("sampling", "json_schema"))
 _SOURCE_KEYS = (("data", "train"), ("data", "eval"))
 
 
@@ -242,7 +243,7 @@ def _merge_value(tree: dict[str, Any], path: tuple[str, ...], value: Any) -> Non
         elif not isinstance(section.get(name), dict):
             section[name] = {}
         section = section[name]
-    if not isinstance(value, Mapping) or path == ("grpo", "rewards"):
+    if not isinstance(value, Mapping) or path in _NEVER_MERGED:
         section[path[-1]] = value
         return
     if path in _SOURCE_KEYS or not isinstance(section.get(path[-1]), dict):

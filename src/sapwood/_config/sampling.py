@@ -1,11 +1,14 @@
 """The settings for generating replies, and for evaluating."""
 
+import json
+from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from sapwood._config.json_schema import as_json_text
 from sapwood._config.scorers import BUILT_IN, Scorer, title_of
-from sapwood._config.values import Amount, Auto, Count, Section, Share, Text, Whole, listed, names
+from sapwood._config.values import COLUMN_FIELD, Amount, Auto, Count, Section, Share, Text, Whole, listed, names
 
 MAX_CHOICES = 2048
 DEFAULT_MAX_NEW_TOKENS = 512
@@ -14,6 +17,21 @@ _RESERVED_TITLES = (
     *("examples", "loss", "perplexity", "sets", "metrics", "labels", "reward_accuracy", "reward_margin"),
     *("set", "file", "line", "sample", "prompt", "expected", "prediction", "match", "finish_reason", "cut_replies"),
 )
+
+
+def column_in(setting: str) -> str | None:
+    """Returns the column that a setting names, if the whole setting is one `{column}` field."""
+    match = COLUMN_FIELD.fullmatch(setting)
+    return match[1] if match else None
+
+
+def _with_braces_restored(given: Any) -> Any:
+    """Returns `{column}` for the mapping that YAML makes of that text without quotes, and any other value as it is."""
+    if isinstance(given, Mapping) and len(given) == 1:
+        ((name, value),) = given.items()
+        if value in (None, "") and name != "const" and column_in(f"{{{name}}}"):
+            return f"{{{name}}}"
+    return given
 
 
 class Sampling(Section):
@@ -32,7 +50,9 @@ class Sampling(Section):
     stop: Annotated[tuple[Text, ...], BeforeValidator(listed)] = ()
     """Strings that end a reply, as the model's stop tokens do. They aren't part of it."""
     choices: Auto | Annotated[tuple[Text, ...], Field(min_length=1, max_length=MAX_CHOICES)] | None = None
-    """The only replies that may be given. `auto`: the answers in `data.train`."""
+    """The only replies that may be given. `auto`: the answers in `data.train`. `{column}`: each row's own list."""
+    json_schema: Text | None = None
+    """The JSON schema that replies must follow: a file, a mapping, or `{column}` for each row's own."""
     probabilities: bool = False
     """With `choices`, `predict` adds each choice's probability. That costs all the choices' tokens for every row."""
     speculate: bool | Auto = "auto"
@@ -45,15 +65,44 @@ class Sampling(Section):
     def _parse_choices(cls, given: Any) -> Any:
         if given in (None, "auto"):
             return given
+        if not isinstance(given, str):
+            given = [_with_braces_restored(choice) for choice in listed(given)]
         if any(isinstance(choice, bool) for choice in listed(given)):
             raise ValueError("should have yes, no, true and false in quotes, or YAML forgets how they were spelled")
         return names(given)
 
+    @field_validator("json_schema", mode="before")
+    @classmethod
+    def _parse_json_schema(cls, given: Any) -> Any:
+        """Keeps a schema as its JSON text, so that a run's config has the schema itself, and needs no file."""
+        given = _with_braces_restored(given)
+        if given is None or (isinstance(given, str) and column_in(given)):
+            return given
+        return as_json_text(given)
+
     @model_validator(mode="after")
-    def _check_choices_or_stop(self) -> Self:
+    def _check_constraints(self) -> Self:
         if self.choices and self.stop:
             raise ValueError("takes choices or stop, not both")
+        if self.choices and self.json_schema:
+            raise ValueError("takes choices or json_schema, not both. Set one of them to null")
+        if self.probabilities and not self.choices:
+            raise ValueError("has probabilities=true, which needs choices, as in sampling.choices=[yes,no]")
         return self
+
+    @property
+    def constraint_key(self) -> str | None:
+        """The dotted key of the setting that restricts replies, if one does."""
+        if self.choices:
+            return "sampling.choices"
+        return "sampling.json_schema" if self.json_schema else None
+
+    @property
+    def fixed_json_schema(self) -> dict[str, Any] | None:
+        """The schema that every reply must follow, or None if there is none or each row has its own."""
+        if not self.json_schema or column_in(self.json_schema):
+            return None
+        return dict(json.loads(self.json_schema))
 
     @property
     def effective_temperature(self) -> float:

@@ -8,6 +8,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
+COLUMN_FIELD = re.compile(r"\{(\w[\w ./-]*)\}")  # in a setting, it stands for a row's cell
+
 
 class Section(BaseModel):
     """A group of settings, frozen, in which an unknown key is refused."""

@@ -4,7 +4,7 @@ Each source is made of parts, such as files, and each part is tokenized into a s
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import chain, islice
@@ -47,6 +47,7 @@ class Datasets:
     evals: dict[str, TokenDataset]
     shuffle: bool
     task: Task = field(default_factory=Task)
+    used_later: Collection[str] = ()  # the columns that give no tokens, and that sampling reads
 
     @property
     def fingerprint(self) -> str:
@@ -99,11 +100,13 @@ def prepare(
     asked_as: ChatFormat | None = None,
     eval_only: bool = False,
     quiet: bool = False,
+    used_later: Collection[str] = (),
 ) -> Datasets:
     """Tokenizes and checks a config's data.
 
     Evaluation sets get the chat format that the model is trained with: `asked_as`, or else the one that all the
     training rows share. With `is_literal`, every file, every row and every mark in a row is taken as it stands.
+    The columns in `used_later` aren't reported as unused.
     """
 
     def find_parts(sources: Sequence[Source], purpose: Purpose) -> list[tuple[Source, list[Part]]]:
@@ -142,7 +145,7 @@ def prepare(
 
     if not quiet:
         distinct_stores = {store.folder: store for store in chain(all_train_stores, *eval_stores.values())}
-        _report_findings(list(distinct_stores.values()), data.bad_rows == "skip", rules)
+        _report_findings(list(distinct_stores.values()), data.bad_rows == "skip", rules, used_later)
 
     train_sets = [TokenDataset(stores, data.shuffle) for stores in train_stores]
     eval_sets = {name: TokenDataset(stores) for name, stores in eval_stores.items()}
@@ -157,7 +160,7 @@ def prepare(
         _refuse_if_empty(source.path, dataset, data)
     for name, dataset in eval_sets.items():
         _refuse_if_empty(f"The evaluation set {name}", dataset, data)
-    return Datasets(train, eval_sets, data.shuffle, task)
+    return Datasets(train, eval_sets, data.shuffle, task, used_later)
 
 
 def _refuse_if_empty(name: str, dataset: TokenDataset, data: Data) -> None:
@@ -269,7 +272,7 @@ def _open_stores(
     return stores
 
 
-def _report_findings(stores: Sequence[Store], skip_bad_rows: bool, rules: Rules) -> None:
+def _report_findings(stores: Sequence[Store], skip_bad_rows: bool, rules: Rules, used_later: Collection[str]) -> None:
     """Tells the user of bad rows, truncated rows, notes and unused fields. Bad rows are refused unless skipped."""
     if stores_with_bad_rows := [store for store in stores if store.findings.bad]:
         listing = _list_bad_rows(stores_with_bad_rows)
@@ -283,14 +286,15 @@ def _report_findings(stores: Sequence[Store], skip_bad_rows: bool, rules: Rules)
     notes = sum((store.findings.notes for store in stores), Counter[str]())
     for note, rows in notes.items():
         say(f"In {count(rows, 'chat')}, {note}.")
-    if unused := list(unused_fields(stores)):
+    if unused := list(unused_fields(stores, used_later)):
         more = f" and {len(unused) - _NAMES_SHOWN:,} more" if len(unused) > _NAMES_SHOWN else ""
         say(f"Not used: {', '.join(unused[:_NAMES_SHOWN])}{more}.")
 
 
-def unused_fields(stores: Sequence[Store]) -> dict[str, int]:
+def unused_fields(stores: Sequence[Store], used_later: Collection[str]) -> dict[str, int]:
     """Returns the columns and keys that nothing read, with how many rows have each."""
-    return dict(sum((store.findings.unused for store in stores), Counter[str]()))
+    unused = sum((store.findings.unused for store in stores), Counter[str]())
+    return {name: rows for name, rows in unused.items() if name not in used_later}
 
 
 def _list_bad_rows(stores: Sequence[Store]) -> str:

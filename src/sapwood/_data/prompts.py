@@ -1,15 +1,18 @@
 """Reads the rows of a source as tokenized prompts, one at a time, for `predict`."""
 
+import json
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from sapwood._config.data import Columns
+from sapwood._config.sampling import Sampling
 from sapwood._data.chat.template import Template
 from sapwood._data.chat.template_tags import TemplateTags
 from sapwood._data.chat.tokenizer import MAX_CHARACTERS_PER_TOKEN
 from sapwood._data.read import forms
+from sapwood._data.read.constraints import RowConstraint, read_constraint
 from sapwood._data.read.fields import Account
 from sapwood._data.read.sources import Part
 from sapwood._data.read.transform import Transform
@@ -34,11 +37,16 @@ class Prompt(NamedTuple):
     sequences: list[list[int]]  # its context, or a preference pair's two sides
     images: Sequence[Image]
     chat: Chat | None = None  # unless it is plain text or a pair
+    constraint: RowConstraint = RowConstraint()
 
 
 def fingerprint_of(prompt: Prompt | BadRow) -> str:
     """Returns a digest of all that the model is asked. An image's tokens come from its content."""
-    return digest(prompt.cause if isinstance(prompt, BadRow) else prompt.sequences)
+    if isinstance(prompt, BadRow):
+        return digest(prompt.cause)
+    return digest(
+        prompt.sequences, json.dumps(prompt.constraint, default=str)
+    )  # in which a schema's keys keep their order
 
 
 @dataclass(frozen=True)
@@ -52,6 +60,7 @@ class Prompts:
     longest: int  # the most tokens that a prompt may have
     ignored: tuple[str, ...] = ()
     transform: Transform | None = None
+    sampling: Sampling = field(default_factory=Sampling)  # for the columns that constrain a row's reply
 
     def rows(self) -> Iterator[InputRow]:
         """Yields the rows of all the source's files, as they stand there."""
@@ -104,4 +113,5 @@ class Prompts:
             raise BadRow(f"the prompt is over the {self.longest:,} tokens that leave the model room to reply")
         images = rendered[0].images
         chat = record if isinstance(record, Chat) else None
-        return Prompt([self.template.with_image_tokens(tokens, images) for tokens in sequences], images, chat)
+        sequences = [self.template.with_image_tokens(tokens, images) for tokens in sequences]
+        return Prompt(sequences, images, chat, read_constraint(content, self.sampling))

@@ -71,7 +71,7 @@ def details(data: Datasets, batches: StoredBatches, share: bool) -> dict[str, An
         "examples_with_images": sum(dataset.images.examples for dataset in datasets),
         "image_tokens": sum(dataset.images.tokens for dataset in datasets),
         "estimated": one_in > 1,
-        "unused": unused_fields([store for dataset in datasets for store in dataset.stores]),
+        "unused": unused_fields([store for dataset in datasets for store in dataset.stores], data.used_later),
     }
 
 

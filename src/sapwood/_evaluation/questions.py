@@ -1,16 +1,18 @@
 """Turns the last turns of an evaluation set into questions, and generates a model's answers to them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from sapwood._console import warn
 from sapwood._data.chat.reply_parser import Call, ParsedReply
 from sapwood._data.records import Message
 from sapwood._data.store.dataset import TokenDataset
 from sapwood._data.store.originals import Original, originals
 from sapwood._forest import Array
 from sapwood._image import Image
+from sapwood._inference.constraints import Constraint, Constraints
 from sapwood._inference.generator import Generator
 from sapwood._inference.replies import Reply, ReplyReader, Request
 
@@ -31,15 +33,25 @@ class Question:
     images: Sequence[Image] = ()
     expected_calls: tuple[Call, ...] = ()
     expects_reasoning: bool = False
+    constraint: Constraint = field(default_factory=Constraint)
 
     def request(self, max_new_tokens: int, row: int) -> Request:
         """Returns the request that asks this question. `row` decides its samples, along with the seed."""
-        request = Request(self.context.tolist(), max_new_tokens, row, self.images)
+        request = self.constraint.applied_to(Request(self.context.tolist(), max_new_tokens, row, self.images))
         if not self.original:
             return request
         if chat := self.original.chat:
             return request._replace(tools=chat.tools, template_args=chat.template_args)
         return request._replace(is_chat=False)
+
+    def constrained(self, constraints: Constraints) -> "Question":
+        """Returns the question with its choices or its grammar. It must have its `original` if those come from rows."""
+        if not constraints.sampling.constraint_key:
+            return self
+        request = self.request(0, 0)
+        row = self.original.columns if self.original else {}
+        constraint = constraints.for_example(request.prompt, request.is_chat, row, self.file, self.line)
+        return replace(self, constraint=constraint)
 
 
 @dataclass(frozen=True)
@@ -80,7 +92,7 @@ class Answer:
 
 
 def questions_in(
-    dataset: TokenDataset, limit: int | None, reader: ReplyReader, with_rows: bool = False
+    dataset: TokenDataset, limit: int | None, reader: ReplyReader, constraints: Constraints, with_rows: bool = False
 ) -> list[Question]:
     """Returns the questions in a dataset's first `limit` examples. With `with_rows`, each has its original row.
 
@@ -99,7 +111,7 @@ def questions_in(
 
     # Tool calls need the rows too, since a row's tools give the types of the calls' arguments.
     rows: Sequence[Original | None] = [None] * len(turns)
-    if with_rows or any(reply.calls for reply in replies):
+    if with_rows or constraints.reads_rows or any(reply.calls for reply in replies):
         rows = originals(dataset, [(example.file, example.line, example.row_digest) for example in examples])
 
     questions = list[Question]()
@@ -118,7 +130,7 @@ def questions_in(
             expected_calls=expected.calls,
             expects_reasoning=bool(expected.reasoning),
         )
-        questions.append(question)
+        questions.append(question.constrained(constraints))
     return questions
 
 
@@ -130,6 +142,7 @@ def generate_answers(
     on_progress: Callable[[int], None],
 ) -> Iterator[Answer]:
     """Generates the answers to some questions, and yields them in order. `on_progress` is told how many are done."""
+    generator = replace(generator, params=replace(generator.params, gives_probabilities=False))  # no scorer reads them
     done_count = 0
 
     def count_if_done(reply: Reply) -> None:
@@ -146,4 +159,7 @@ def generate_answers(
         batch = questions[start : start + _QUESTIONS_PER_BATCH]
         requests = [question.request(max_new_tokens_for(question), question.number) for question in batch]
         for reply in generator.replies(requests, count_if_done):
-            yield Answer.of(batch[reply.request], reply, reader)
+            question = batch[reply.request]
+            if reply.error:
+                warn(f"{question.file}, line {question.line} is scored as far as its reply got: {reply.error}.")
+            yield Answer.of(question, reply, reader)

@@ -46,6 +46,8 @@ def model_card(
     with_lora = " with LoRA" if config.lora else ""
     text = f"---\n{_yaml(front_matter)}---\n\n"
     text += f"# Model card\n\nMade with Sapwood, by {method_of(record.identity)}{with_lora}.\n"
+    if key := config.sampling.constraint_key:
+        text += f"\nThe run restricts replies with `{key}`. These files don't: ask for that where you run the model.\n"
     if call:
         text += _code_section("Use", "python", call)
     for title, facts in sections.items():

@@ -8,29 +8,47 @@ import torch
 from sapwood._config.data import Columns
 from sapwood._config.sampling import MAX_CHOICES
 from sapwood._data.chat.template import Template
+from sapwood._data.records import BadRow
 from sapwood._data.store.dataset import TokenDataset
 from sapwood._data.store.encode import Encoder, Rules
 from sapwood._errors import Refused
 from sapwood._inference.replies import Choices, Reply, ReplyReader, Request, SamplingParams
 from sapwood._kernels.sampling import RowDistributions, plain_sample
 
+_CACHED_CHOICES = 2**14
 
-def listed_choices(texts: Sequence[str], template: Template, rules: Rules) -> Choices:
-    """Tokenizes the texts of `sampling.choices` as replies. Raises `Refused` if one of them can't be a reply."""
-    encoder = Encoder(template, Columns(prompt="prompt", response="reply"), rules)
-    numbered_rows = ((index, {"prompt": "?", "reply": text}) for index, text in enumerate(texts))
-    examples = list(encoder.examples(numbered_rows))
-    if first_bad := encoder.findings.first_bad:
-        cause, bad_rows = next(iter(first_bad.items()))
-        index, _ = bad_rows[0]
-        raise Refused(f'sampling.choices has "{texts[index][:60]}", which can\'t be a reply: {cause}.')
 
-    choices = {}
-    for example in examples:
-        if turn := example.last_reply():
-            _, reply_tokens = turn
-            choices[texts[example.line]] = reply_tokens
-    return choices
+class ChoiceEncoder:
+    """Tokenizes choices as the replies that they would be in training. It remembers those that rows repeat."""
+
+    def __init__(self, template: Template, rules: Rules) -> None:
+        self._template = template
+        self._rules = rules
+        self._known: Choices = {}
+
+    def encode(self, texts: Sequence[str]) -> Choices:
+        """Returns each text with its tokens. Raises `BadRow` if one of them can't be a reply."""
+        if len(self._known) > _CACHED_CHOICES:
+            self._known.clear()
+        if new_texts := [text for text in texts if text not in self._known]:
+            self._known |= self._tokenize(new_texts)
+        return {text: self._known[text] for text in texts}
+
+    def _tokenize(self, texts: list[str]) -> Choices:
+        encoder = Encoder(self._template, Columns(prompt="prompt", response="reply"), self._rules)
+        numbered_rows = ((index, {"prompt": "?", "reply": text}) for index, text in enumerate(texts))
+        examples = list(encoder.examples(numbered_rows))
+        if first_bad := encoder.findings.first_bad:
+            cause, bad_rows = next(iter(first_bad.items()))
+            index, _ = bad_rows[0]
+            raise BadRow(f'"{texts[index][:60]}" can\'t be a reply: {cause}')
+
+        choices = {}
+        for example in examples:
+            turn = example.last_reply()
+            assert turn
+            _, choices[texts[example.line]] = turn
+        return choices
 
 
 def answers_in(datasets: Iterable[TokenDataset], reader: ReplyReader) -> Choices:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from sapwood._config.json_schema import MAX_SCHEMA_CHARACTERS
 from sapwood._data.chat.template import Template
 from sapwood._errors import Refused, first_line
 from sapwood._forest import Array
@@ -22,13 +23,19 @@ from sapwood._inference.replies import Grammar, Matcher, Reply, ReplyReader, Sto
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-MAX_SCHEMA_CHARACTERS = 200_000
 _CACHED_GRAMMARS = 64
 _MAX_CAUSE_CHARACTERS = 200
 # Compact, spaced and indented JSON all fit this, and no run of white space that fits it is endless.
 _WHITE_SPACE = r"[ \t]{1,2}|[ \t]?(\r?\n){1,2}[ \t]{0,64}"
 # These replace any options for llguidance in the schema itself, with which keywords could be ignored in silence.
 _JSON_OPTIONS = {"whitespace_pattern": _WHITE_SPACE, "json_allow_general_unicode_escapes": True}
+_KEYWORDS_OF_SHAPE = {"type", "properties", "required", "items", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"}
+# Those of llguidance's causes that speak of its own options, by a phrase in each.
+_REWORDED_CAUSES = {
+    "does not fetch resources": "it has a $ref to another document, which is never fetched. Put that under $defs",
+    "oneOf constraints": "it has a oneOf whose alternatives may overlap. Use anyOf",
+    "regex parse error": "it has a pattern that is malformed, or that looks ahead or behind",
+}
 
 
 class JsonGrammars:
@@ -53,15 +60,19 @@ class JsonGrammars:
 
         parser = self._reader.parser
         opening = parser.opening(prompt_tokens)
-        matcher = self._compiled(schema_text, self._may_reason(prompt_tokens))
-        if not opening:
-            return _JsonGrammar(matcher, vocabulary)
-        opened = matcher.deep_copy()
-        if opened.consume_tokens(self._template.tokenizer.encode(opening, at_start=False)):
-            return _JsonGrammar(opened, vocabulary)
-        if parser.parse(opening).text.strip():
+        matcher = self._after(opening, self._compiled(schema_text, self._may_reason(prompt_tokens)))
+        if matcher.is_error():  # a prompt may close the reasoning in a way of its own
+            matcher = self._after(parser.parse(opening).text.lstrip(), self._compiled(schema_text, False))
+        if matcher.is_error():
             raise Refused("The prompt begins the reply with text that the JSON schema doesn't allow.")
-        return _JsonGrammar(self._compiled(schema_text, False), vocabulary)  # the prompt has closed the reasoning
+        return _JsonGrammar(matcher, vocabulary)
+
+    def _after(self, text: str, matcher: "LLMatcher") -> "LLMatcher":
+        """Returns a matcher that has taken in a text, and is in error if it couldn't. The given one isn't changed."""
+        if text:
+            matcher = matcher.deep_copy()
+            matcher.consume_tokens(self._template.tokenizer.encode(text, at_start=False))
+        return matcher
 
     def _loaded_vocabulary(self) -> "_Vocabulary":
         with self._lock:  # it takes about a second, which is to be spent once
@@ -88,22 +99,26 @@ class JsonGrammars:
         matcher = LLMatcher(self._loaded_vocabulary().tokenizer, lark, log_level=0, limits=limits)
         if matcher.is_error():
             raise Refused(f"The JSON schema can't be used: {_cause_in(matcher.get_error())}.")
+        keys = json.loads(schema_text).keys() - {"x-guidance"}
+        if keys and not keys & _KEYWORDS_OF_SHAPE:  # such as an example of a reply, or a request that holds the schema
+            raise Refused('The JSON schema would allow anything, since it has no keyword such as "type" at its top.')
         return matcher
 
     def _turn_in_lark(self, schema_text: str, may_reason: bool) -> str:
         """Returns the grammar of a turn, in llguidance's dialect of Lark."""
         marks = self._reader.parser.marks
-        # Without `no_forcing`, text that the schema fixes could be tokenized in only one way, and maybe not the model's.
+        # Without `no_forcing`, text that the schema fixes would have one tokenization, and maybe not the model's.
         rules = ['%llguidance {"no_forcing": true}', f"SPACE: /{_WHITE_SPACE}/", f"answer: %json {schema_text}"]
         beginnings = [self._symbols_of(marks.before_answer)]
         if may_reason:
             closing_mark, *after_closing = self._symbols_of(marks.after_reasoning)
             opening_marks = self._symbols_of(marks.before_reasoning)
-            if closing_mark.startswith('"'):
+            if closing_mark.startswith('"'):  # free text could run past a literal, but not past a special token
                 rules.append(f"reasoning[lazy]: /(?s:.*)/ {closing_mark}")
             else:
                 rules.append(f"reasoning: /(?s:.*)/ {closing_mark}")
             beginnings = [[*opening_marks, "reasoning", *after_closing]]
+            # A mark that closes reasoning may stand only at the end of some.
             if closing_mark not in self._symbols_of(marks.before_answer):
                 beginnings.append(self._symbols_of(marks.before_answer))
         elif marks.after_reasoning.strip() in marks.before_answer:
@@ -154,6 +169,9 @@ def _schema_text(schema: Any) -> str:
 
 def _cause_in(error: str) -> str:
     """Returns the cause in one of llguidance's errors, without its place in a grammar that the user never wrote."""
+    for phrase, cause in _REWORDED_CAUSES.items():
+        if phrase in error:
+            return cause
     cause = error.strip().partition("\n")[0]
     cause = re.sub(r"^(at \d+\(\d+\): |failed to (compile|parse) JSON schema: )+", "", cause)
     return cause[:_MAX_CAUSE_CHARACTERS].rstrip(". ")

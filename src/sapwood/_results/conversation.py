@@ -34,6 +34,7 @@ class Conversation:
     ) -> None:
         if files.base.labels:
             raise Refused("This model has a scoring head, and doesn't chat. Use `sapwood predict`.")
+        generation.refuse_constraints_from_rows("a chat")
         self._files = files
         self._generation = generation
         self._pending_images = _find_images(images, files.template)
@@ -69,7 +70,7 @@ class Conversation:
 
         `stream` is called with each piece of the answer as it comes.
         """
-        generator = replace(generator, params=replace(generator.params, samples=1))
+        generator = replace(generator, params=replace(generator.params, samples=1, gives_probabilities=False))
         context = self._files.base.context
         chat = Chat(link_calls(self.messages), self.tools)  # each tool result gets the id of the call that it answers
         with _refusing_bad_prompts():
@@ -79,10 +80,14 @@ class Conversation:
         max_new_tokens = min(self._generation.max_new_tokens(), context - len(prompt))
         # The number of messages is the request's `row`, which seeds its sampling, so each turn is seeded anew.
         request = Request(prompt, max_new_tokens, len(self.messages), chat.images, self.tools)
+        if self._generation.json_schema is not None:
+            request = request._replace(grammar=self._generation.grammars.compile(self._generation.json_schema, prompt))
 
         reader = self._generation.reader
         on_progress = ReplyStream(reader, request, stream) if stream else lambda _: None
         (reply,) = generator.replies([request], on_progress)
+        if reply.error:
+            warn(f"{reply.error}.")
         if reply.is_cut:
             length = count(len(reply.tokens), "token")
             warn(f"the reply was cut after {length}. sampling.max_new_tokens sets the limit.")

@@ -12,6 +12,7 @@ from sapwood._config.schema import Config
 from sapwood._console import progress, warn
 from sapwood._data.batching.batches import Batch
 from sapwood._data.chat.tokenizer import Tokenizer
+from sapwood._data.read.constraints import constraint_columns
 from sapwood._data.store.dataset import TokenDataset
 from sapwood._errors import Refused
 from sapwood._evaluation.labels import are_labels, label_results
@@ -149,10 +150,10 @@ def _metrics(config: Config, tokenizer: Tokenizer, *tallies: _Tally) -> dict[str
 
 
 def _has_labels(config: Config, answers: list[Answer]) -> bool:
-    """Returns whether the task is to pick a label: `sampling.choices` is set, or the expected replies are labels."""
+    """Returns whether the task is to pick a label: the choices are fixed, or the expected replies are labels."""
     if not answers:
         return False
-    if config.sampling.choices:
+    if config.sampling.choices and not constraint_columns(config.sampling):
         return True
     first_samples = [answer for answer in answers if not answer.sample]
     return are_labels([answer.question.expected for answer in first_samples])

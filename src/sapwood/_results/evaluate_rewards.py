@@ -32,6 +32,7 @@ def evaluate_rewards(
     """Returns the scores, over all sets and for each, and the rows for `--predictions`."""
     inference = InferenceSetup.here(files)
     setup = RolloutSetup(files, GenerationSetup(files), reward_models(files), list(datasets.values()), steps=0)
+    setup.check_constraints(files.config.eval.limit)
     setup.try_rewards()
     generator = setup.generator(inference.engine(), is_training=False)
     limit = files.config.eval.limit

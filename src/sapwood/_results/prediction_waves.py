@@ -119,7 +119,7 @@ def _work_identity(files: ModelFiles, prompts: Prompts, generation: GenerationSe
     if files.images:
         rows += (files.images.fingerprint,)
     rows += (bool(prompts.transform),)
-    sampling_settings = files.config.sampling.model_dump(exclude={"batch"})
+    sampling_settings = files.config.sampling.model_dump(exclude={"batch", "speculate"})
     sampling = (sampling_settings, files.config.seed, generation.max_new_tokens())
     return digest(model, precision, rows, sampling, generation.choices)
 

@@ -34,7 +34,9 @@ def make_prompts(parts: list[Part], files: ModelFiles, generation: GenerationSet
     transform = Transform(transform_name) if transform_name else None
     task = files.task if files.base.labels else Task()  # with no tools, which `predict` doesn't run
     max_prompt_tokens = files.base.context - room_to_reply
-    return Prompts(parts, files.columns, files.template, task, max_prompt_tokens, ignored, transform)
+    return Prompts(
+        parts, files.columns, files.template, task, max_prompt_tokens, ignored, transform, files.config.sampling
+    )
 
 
 def check_and_count_rows(prompts: Prompts, source: str) -> int:
@@ -64,6 +66,7 @@ class BatchPredictor:
     def __init__(self, prompts: Prompts, generation: GenerationSetup, generator: Generator, stop: StopRequest) -> None:
         self._prompts = prompts
         self._reader = generation.reader
+        self._constraints = generation.constraints
         self._max_new_tokens = generation.max_new_tokens()
         self._generator = generator
         self._stop = stop
@@ -114,7 +117,13 @@ class BatchPredictor:
 
     def _generate(self, prompts: dict[int, Prompt], on_progress: Callable[[float], None]) -> list[tuple[int, Row]]:
         """Generates the replies. Returns, for each sample, its row's number and the columns to add to that row."""
-        requests = [self._request(number, prompt) for number, prompt in prompts.items()]
+        predictions: list[tuple[int, Row]] = []
+        requests = []
+        for number, prompt in prompts.items():
+            try:
+                requests.append(self._request(number, prompt))
+            except BadRow as bad:
+                predictions.append((number, {"reply": None, "error": str(bad)}))
         replies_done = 0
 
         def on_reply(reply: Reply) -> None:
@@ -125,17 +134,22 @@ class BatchPredictor:
                 if self._stop.signal:
                     raise _Interrupted
 
-        predictions = []
         for reply in self._generator.replies(requests, on_reply):
             request = requests[reply.request]
             predictions.append((request.row, self._reply_columns(request, reply)))
         return predictions
 
     def _request(self, number: int, prompt: Prompt) -> Request:
+        """Returns a row's request. Raises `BadRow` if its own choices or schema can't be used."""
         (tokens,) = prompt.sequences
-        max_new_tokens = min(self._max_new_tokens, self._generator.context - len(tokens))
+        room = self._generator.context - len(tokens)
+        is_chat = prompt.chat is not None
+        constraint = self._constraints.for_prompt(tokens, is_chat, prompt.constraint)
+        if constraint.choices and max(map(len, constraint.choices.values())) > room:
+            raise BadRow(f"the prompt and its longest choice are over the model's {self._generator.context:,} tokens")
         tools = prompt.chat.tools if prompt.chat else None
-        return Request(tokens, max_new_tokens, number, prompt.images, tools, is_chat=prompt.chat is not None)
+        request = Request(tokens, min(self._max_new_tokens, room), number, prompt.images, tools, is_chat=is_chat)
+        return constraint.applied_to(request)
 
     def _reply_columns(self, request: Request, reply: Reply) -> Row:
         """Returns the columns that one sampled reply adds to its row."""
@@ -143,6 +157,8 @@ class BatchPredictor:
         columns: Row = {}
         if self._generator.params.samples > 1:
             columns["sample"] = reply.sample
+        if reply.error:
+            return columns | {"reply": None, "error": reply.error}
         columns["reply"] = parsed.text.strip()
         columns["finish_reason"] = finish_reason(reply.is_cut)
         if parsed.reasoning:

@@ -19,6 +19,7 @@ from sapwood._errors import Refused
 from sapwood._evaluation.labels import are_labels, label_results
 from sapwood._evaluation.questions import generate_answers, questions_in
 from sapwood._image import Image, images_in
+from sapwood._inference.constraints import Constraint, Constraints
 from sapwood._inference.generator import Generator, open_engine
 from sapwood._inference.replies import Request
 from sapwood._kernels.sampling import Distribution
@@ -68,17 +69,18 @@ def answers_before_and_after(
     max_new_tokens = min(asked_limit, room_to_reply)
     generation = GenerationSetup(setup.files, data.whole)
 
+    requests = []
+    for example, context, context_images in zip(examples, contexts, images, strict=True):
+        constraint = _constraint_of(example, context, dataset, generation.constraints)
+        requests.append(constraint.applied_to(Request(context, max_new_tokens, 0, context_images)))
+
     def load_greedy_generator(weights: TensorSource) -> Generator:
         plan = inference.sampling(max_bytes=free_bytes // 8)
         generator = generation.generator(open_engine(inference.load(weights), plan))
-        greedy_params = replace(generator.params, distribution=Distribution(), samples=1)
+        greedy_params = replace(generator.params, distribution=Distribution(), samples=1, gives_probabilities=False)
         return replace(generator, params=greedy_params)
 
     def generate_texts(generator: Generator) -> list[str]:
-        requests = [
-            Request(context, max_new_tokens, 0, context_images)
-            for context, context_images in zip(contexts, images, strict=True)
-        ]
         return [generator.params.stop_criteria.text(reply.tokens) for reply in generator.replies(requests)]
 
     # The first model has no name, so that it can be freed before the second loads.
@@ -112,6 +114,16 @@ def prompt_messages(dataset: TokenDataset, example: Example) -> list[Message]:
     return originals(dataset, [place])[0].messages
 
 
+def _constraint_of(example: Example, context: list[int], dataset: TokenDataset, constraints: Constraints) -> Constraint:
+    """Returns what restricts the reply to an example. Plain text has no row to read that from."""
+    is_plain_text = example.targets and not example.last_reply()
+    row = {}
+    if constraints.reads_rows and not is_plain_text:
+        (original,) = originals(dataset, [(example.file, example.line, example.row_digest)])
+        row = original.columns
+    return constraints.for_example(context, not is_plain_text, row, example.file, example.line)
+
+
 def _context_and_reply(example: Example) -> tuple[list[int], list[int]]:
     """Returns the tokens that the model is given, and those expected of it. Plain text is cut after its opening."""
     token_ids, _ = example.sequences()[0]
@@ -141,7 +153,7 @@ def _results_by_label(
     limit = min(limit or _MAX_LABELLED_EXAMPLES, _MAX_LABELLED_EXAMPLES)
     reader = generation.reader
     dataset = next(iter(data.evals.values()))
-    questions = questions_in(dataset, limit, reader, with_rows=True)
+    questions = questions_in(dataset, limit, reader, generation.constraints, with_rows=True)
     if not questions:
         return None
     if not generator.choices and not are_labels([question.expected for question in questions]):

@@ -15,6 +15,7 @@ from sapwood._data.records import Chat
 from sapwood._data.store.originals import Original, Place
 from sapwood._evaluation.questions import Answer, Question
 from sapwood._forest import Array
+from sapwood._inference.constraints import Constraints
 from sapwood._inference.generator import Generator
 from sapwood._inference.replies import Reply, ReplyReader, Request
 from sapwood._rl.rewards import Rewards
@@ -34,16 +35,18 @@ class Sampled(NamedTuple):
 class Rollouts:
     """Samples replies to prompts and rewards them. The ranks divide the prompts, and rank 0 calls the rewards."""
 
-    rows: dict[Place, Original]  # every prompt's row of data, if there are rewards
+    rows: dict[Place, Original]  # every prompt's row of data, if there are rewards or constraints to read it
     rewards: Rewards | None
     max_new_tokens: int
     max_length: int
     reader: ReplyReader
+    constraints: Constraints  # which only `sapwood eval` can have any of
     tools: Definitions = None  # the tools that the run calls
 
     def questions(self, prompts: Sequence[Example], first: int = 0) -> list[Question]:
         """Returns a question for each prompt, numbered from `first`."""
-        return [self._question(number, prompt) for number, prompt in enumerate(prompts, first)]
+        questions = (self._question(number, prompt) for number, prompt in enumerate(prompts, first))
+        return [question.constrained(self.constraints) for question in questions]
 
     def _question(self, number: int, prompt: Example) -> Question:
         """Returns a prompt as a question, with the answer and the tool calls that its row expects if it has a row."""

@@ -4,6 +4,7 @@ from sapwood._config.schema import Config
 from sapwood._console import warn
 from sapwood._data.batching.batches import StoredBatches
 from sapwood._data.prepare import Datasets, prepare, rules_for
+from sapwood._data.read.constraints import constraint_columns
 from sapwood._errors import Refused
 from sapwood._setup.model_files import ModelFiles
 
@@ -32,6 +33,7 @@ def prepare_data(files: ModelFiles, eval_only: bool = False, quiet: bool = False
         asked_as=files.recorded_format,  # the chat format for evaluation sets, if a run has recorded one
         eval_only=eval_only,
         quiet=quiet,
+        used_later=constraint_columns(files.config.sampling),
     )
 
 

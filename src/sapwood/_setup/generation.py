@@ -2,18 +2,17 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import cached_property
-from typing import Any
 
 from sapwood._config.sampling import DEFAULT_MAX_NEW_TOKENS
 from sapwood._data.chat.reply_parser import ReplyParser
 from sapwood._data.prepare import rules_for
-from sapwood._data.read.patterns import fields_in
+from sapwood._data.records import BadRow
 from sapwood._data.store.dataset import TokenDataset
 from sapwood._data.store.findings import shared_format
 from sapwood._errors import Refused, first_line
 from sapwood._evaluation.questions import Question, questions_in
-from sapwood._inference.choices import answers_in, listed_choices
+from sapwood._inference.choices import ChoiceEncoder, answers_in
+from sapwood._inference.constraints import Constraints
 from sapwood._inference.engine import Engine
 from sapwood._inference.generator import Generator
 from sapwood._inference.grammars import JsonGrammars
@@ -48,33 +47,36 @@ class GenerationSetup:
         self.reader = ReplyReader(stop_criteria, ReplyParser(files.template))
         # The replies in the data are read without `sampling.stop`.
         self._data_reader = replace(self.reader, stop_criteria=StopCriteria.of(files.base, files.template))
-        self.choices = self._choices(trained_on)
-        self.json_schema: dict[str, Any] | None = None  # unless it is the same for every row
 
-    @cached_property
-    def grammars(self) -> JsonGrammars:
-        """The compiler of JSON schemas for this model."""
-        return JsonGrammars(self._files.template, self.reader)
+        if sampling.constraint_key and files.base.labels:
+            raise Refused(f"{sampling.constraint_key} is for a language model. A scoring head has its own labels.")
+        self.grammars = JsonGrammars(files.template, self.reader)  # which does no work until it has a schema
+        self.json_schema = sampling.fixed_json_schema
+        if self.json_schema is not None:
+            self.grammars.compile(self.json_schema)  # so that a bad one is refused before any weights load
+        rules = rules_for(self._config.data, files.base.context, files.base.text_config.vocab_size)
+        self.constraints = Constraints(sampling, ChoiceEncoder(files.template, rules), self.grammars)
+        self.choices = self._choices(trained_on)
 
     def _choices(self, trained_on: list[TokenDataset]) -> Choices | None:
-        """Returns the only replies that `sampling.choices` allows, or None if the model replies freely."""
-        files = self._files
+        """Returns the choices that are the same for every prompt, or None if there are none or each row has its own."""
         choices = self._config.sampling.choices
-        if choices is None:
+        if choices is None or self.constraints.reads_rows:
             return None
-        if files.base.labels:
-            raise Refused("sampling.choices is for a language model. A scoring head has its own labels.")
         if choices == "auto":
             return self._choices_from_training(trained_on)
+        try:
+            return self.constraints.choice_encoder.encode(choices)
+        except BadRow as bad:
+            raise Refused(f"In sampling.choices, {bad}.") from None
 
-        columns = [name for choice in choices for name in fields_in(choice)]
-        if columns:
+    def refuse_constraints_from_rows(self, asker: str) -> None:
+        """Refuses choices or a schema that come from a column, for an `asker` such as "a chat" that has no rows."""
+        if self.constraints.reads_rows:
+            key = self._config.sampling.constraint_key
             raise Refused(
-                f"sampling.choices has {{{columns[0]}}}, but no column is filled in: the choices are the same for "
-                "every row. List them, as in sampling.choices=[yes,no], or take those in data.train with auto."
+                f"{key} names a column, and {asker} has no rows. Give one for all prompts, or set {key}=null."
             )
-        rules = rules_for(self._config.data, files.base.context, files.base.text_config.vocab_size)
-        return listed_choices(choices, files.template, rules)
 
     def _choices_from_training(self, trained_on: list[TokenDataset]) -> Choices:
         """Returns the answers in the training data as choices. It prepares that data if `trained_on` is empty."""
@@ -98,7 +100,7 @@ class GenerationSetup:
     def questions(self, dataset: TokenDataset) -> list[Question]:
         """Returns an evaluation set's prompts with their expected replies, up to `eval.limit`."""
         settings = self._config.eval
-        return questions_in(dataset, settings.limit, self._data_reader, with_rows=bool(settings.code))
+        return questions_in(dataset, settings.limit, self._data_reader, self.constraints, with_rows=bool(settings.code))
 
     def max_new_tokens(self) -> int:
         """Returns the most tokens that a reply to a prompt may have."""

@@ -112,7 +112,7 @@ class GradientCheck:
         context = self._setup.model.files.base.context
         runner = self._runner(plan)
         max_new_tokens = min(config.training_max_new_tokens, 2 * _TOKENS_SAMPLED)
-        rollouts = Rollouts({}, None, max_new_tokens, context, generation.reader)
+        rollouts = Rollouts({}, None, max_new_tokens, context, generation.reader, generation.constraints)
         sampler = Sampler(runner, rollouts, lambda engine, _: Generator(engine, params, context))
         prompts = replace(self.batch, examples=self.batch.examples[:_PROMPTS_SAMPLED])
         self.batch = sampler.sample(prompts).batch

@@ -147,8 +147,11 @@ def check_scorers(config: Config, task: Task) -> None:
 
 def _check_sampling(config: Config) -> None:
     """Refuses `sampling` settings with which a run couldn't train on its own samples."""
-    if config.samples_to_train and config.sampling.choices:
-        raise Refused("sampling.choices is for eval and predict. Training samples freely.")
+    if config.samples_to_train and config.sampling.constraint_key:
+        raise Refused(
+            f"{config.sampling.constraint_key} is for eval and predict. Training samples freely, since it can learn "
+            "only from samples that follow the model's own probabilities."
+        )
     if config.grpo and not config.training_temperature:
         raise Refused("At sampling.temperature=0 a group's samples are all the same, so GRPO would learn nothing.")
 

@@ -46,9 +46,11 @@ class RolloutSetup:
         rewards = Rewards(grpo, self._reward_models, steps) if grpo else None
         rules = rules_for(config.data, files.base.context, 0)
         max_length = min(rules.max_length, files.base.context)
-        rows = all_originals(self._datasets) if grpo else {}
+        rows = all_originals(self._datasets) if grpo or generation.constraints.reads_rows else {}
         tools = self._tools.definitions if self._tools else None
-        self.rollouts = Rollouts(rows, rewards, config.training_max_new_tokens, max_length, generation.reader, tools)
+        self.rollouts = Rollouts(
+            rows, rewards, config.training_max_new_tokens, max_length, generation.reader, generation.constraints, tools
+        )
 
     def columns_fingerprint(self, datasets: Sequence[TokenDataset]) -> str | None:
         """Returns a digest of the answers and other columns that the rewards are given for these rows."""
@@ -75,6 +77,13 @@ class RolloutSetup:
         for dataset in self._datasets:
             examples = next(dataset.in_order(_ROWS_TRIED, _ROWS_TRIED))
             rewards.try_on(self.rollouts.questions(examples), self.rollouts.answer_with)
+
+    def check_constraints(self, limit: int | None) -> None:
+        """Refuses, before any weights load, a row whose own choices or schema can't be used."""
+        if self._generation.constraints.reads_rows:
+            for dataset in self._datasets:
+                for examples in dataset.in_order(_ROWS_TRIED, limit):
+                    self.rollouts.questions(examples)
 
     def generator(self, engine: Engine, is_training: bool) -> Generator:
         """Returns a generator that can call the tools. Unless `is_training`, it samples as `sapwood eval` does."""

@@ -84,6 +84,8 @@ def set_up_run(
 
     generates = config.samples_to_train or (config.eval.scorers and data.task.kind == "replies")
     generation = GenerationSetup(files, data.whole) if generates else None
+    if config.sampling.json_schema and not generates:
+        GenerationSetup(files, data.whole)  # which refuses a schema that the run's result couldn't be asked with
     questions = questions_for_training(generation, data) if generation and config.eval.scorers else {}
     method = choose_method(config, data)
     frozen = frozen_model(model, method.needs)

@@ -3,22 +3,20 @@
 Such a setting holds a pattern: a column's name, a dotted path into a column, or text with `{column}` fields.
 """
 
-import re
 from collections.abc import Iterable
 from typing import Any
 
 from sapwood._config.data import Columns
+from sapwood._config.values import COLUMN_FIELD
 from sapwood._data.read.fields import Account, Fields, is_empty, structured
 from sapwood._data.read.messages import TYPED_MARK
 from sapwood._data.records import BadRow, as_text
 from sapwood._errors import did_you_mean
 
-_FIELD = re.compile(r"\{(\w[\w ./-]*)\}")
-
 
 def fields_in(pattern: str | None) -> list[str]:
     """Returns the names in a pattern's `{column}` fields, each once."""
-    return list(dict.fromkeys(_FIELD.findall(pattern or "")))
+    return list(dict.fromkeys(COLUMN_FIELD.findall(pattern or "")))
 
 
 def cells_filled_in(row: Any, columns: Columns) -> list[Any]:
@@ -26,7 +24,7 @@ def cells_filled_in(row: Any, columns: Columns) -> list[Any]:
     if not (columns.text or columns.prompt):
         return []
     patterns = [pattern for pattern in (columns.text, columns.prompt, columns.response) if pattern]
-    if not any(_FIELD.search(pattern) or TYPED_MARK in pattern for pattern in patterns):
+    if not any(COLUMN_FIELD.search(pattern) or TYPED_MARK in pattern for pattern in patterns):
         return []
     fields = Fields(row, "the row", Account())
     cells = []
@@ -51,7 +49,7 @@ def in_pattern(pattern: str | None, text: str) -> str:
 
 def _columns_in(pattern: str) -> list[str]:
     """Returns the columns that a pattern reads."""
-    if names := _FIELD.findall(pattern):
+    if names := COLUMN_FIELD.findall(pattern):
         return names
     if TYPED_MARK in pattern:  # a question about an image may be the same for every row
         return []
@@ -106,7 +104,7 @@ def _children_of(value: Any) -> dict[str, Any]:
 
 def fill_in(pattern: str, fields: Fields) -> str:
     """Returns a pattern with each of its `{column}` fields replaced by the row's cell."""
-    return _FIELD.sub(lambda match: as_text(cell_at(fields, match[1])), pattern)
+    return COLUMN_FIELD.sub(lambda match: as_text(cell_at(fields, match[1])), pattern)
 
 
 def text_of(pattern: str, fields: Fields, what: str) -> str:
