@@ -4,7 +4,7 @@ import ctypes
 import importlib.util
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
@@ -29,6 +29,17 @@ def scaled_mm(
 def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
     """Returns `x @ weight.T`, computed by oneDNN."""
     return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+
+
+def clear_cublas_workspaces() -> None:
+    """Frees the scratch memory that PyTorch keeps for cuBLAS on each stream. The next matmul allocates it again."""
+    torch._C._cuda_clearCublasWorkspaces()
+
+
+def stop_allocating_to_pool(pool: tuple[int, int]) -> None:
+    """Tells CUDA's allocator that a capture is over. PyTorch 2.11 doesn't if the capture has failed."""
+    with suppress(RuntimeError):  # it has been told
+        torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
 
 
 def parallel_for_address() -> int:

@@ -4,7 +4,9 @@ A graph reads its inputs from fixed tensors, and takes each token as a row of it
 to one of a few sizes, and lengths are not: a kernel reads only the keys that a row has.
 """
 
-from collections.abc import Callable, Sequence
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sapwood import _compat
 from sapwood._console import warn
 from sapwood._errors import first_line
 from sapwood._inference.cache import PADDING_SLOT, PADDING_STATE, Cache
@@ -22,6 +25,8 @@ from sapwood._kernels.resumed_recurrence import RecurrentChains, ResumedRecurren
 from sapwood._models.causal_lm import CausalLM, GenerationInputs
 
 _MIN_TABLE_LENGTH = 2**20
+_MIN_FREE_BYTES = 2**31  # for a graph's pool, and for the driver's copy of it
+_FAILED_GRAPHS: list[Any] = []  # never freed, since PyTorch's allocator of pinned memory still points to them
 
 
 class _Rows(NamedTuple):
@@ -83,8 +88,10 @@ class DecodeGraphs:
         if size in self._replays:
             self._replays[size]()
         else:
-            states = RecurrentChains(np.ones(size, np.int64), _Rows(*self._rows).states[:size])
-            forward = partial(self._forward, size, states)
+            rows = _Rows(*self._rows[:, :size])
+            states = RecurrentChains(np.ones(size, np.int64), rows.states)
+            # It doesn't refer to `self`: in a cycle, dropped graphs would keep the weights until the next collection.
+            forward = partial(_forward, self._model, self._cache, self._table, rows, states, self._hidden[:size])
             forward()  # capturing runs nothing, and needs the kernels to have run before
             self._replays[size] = self._captured(forward)
         return self._hidden[: self._row_count]
@@ -96,13 +103,6 @@ class DecodeGraphs:
         rows.positions.add_(rows.increments)
         rows.rope_positions.add_(rows.increments)
 
-    def _forward(self, size: int, states: RecurrentChains) -> None:
-        rows = _Rows(*self._rows[:, :size])
-        queries = PagedQueries(self._table, rows.starts, rows.positions, rows.positions, states.lengths)
-        kernels = attention_kernels(self._model, self._cache, queries, queries)
-        kernels |= {layer: ResumedRecurrence(states, stored) for layer, stored in self._cache.states.items()}
-        self._hidden[:size] = self._model.advance(GenerationInputs(rows.tokens, rows.rope_positions, kernels))
-
     def _captured(self, forward: Callable[[], None]) -> Callable[[], None]:
         """Returns a function that replays `forward`, or `forward` itself if graphs can't be captured."""
         if self._capture is None:
@@ -113,6 +113,16 @@ class DecodeGraphs:
             warn(f"decoding can't be captured as a CUDA graph, and so is slower: {first_line(error)[:200]}")
             self._capture = None
             return forward
+
+
+def _forward(
+    model: CausalLM, cache: Cache, table: Tensor, rows: _Rows, states: RecurrentChains, hidden: Tensor
+) -> None:
+    """Runs the rows through the model, and writes their hidden states to `hidden`."""
+    queries = PagedQueries(table, rows.starts, rows.positions, rows.positions, states.lengths)
+    kernels = attention_kernels(model, cache, queries, queries)
+    kernels |= {layer: ResumedRecurrence(states, stored) for layer, stored in cache.states.items()}
+    hidden.copy_(model.advance(GenerationInputs(rows.tokens, rows.rope_positions, kernels)))
 
 
 def padded_rows(rows: int) -> int:
@@ -134,16 +144,54 @@ class _GraphCapture:
 
     def __call__(self, function: Callable[[], None]) -> Callable[[], None]:
         """Returns a function that replays this one. It keeps this one, and so the tensors that the graph reads."""
+        free_bytes, _ = torch.cuda.mem_get_info()
+        if free_bytes < _MIN_FREE_BYTES:  # during a capture the allocator can't give back what it has cached
+            torch.cuda.empty_cache()
         graph = torch.cuda.CUDAGraph()
         self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
+        with torch.cuda.stream(self._stream), _undisturbed():
             # Other threads, which fetch batches and save checkpoints, go on using the device meanwhile.
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 function()
-            finally:
-                graph.capture_end()
+            except BaseException:
+                with suppress(RuntimeError):  # which would hide the cause
+                    self._end(graph)
+                raise
+            self._end(graph)
         return partial(_replay, graph, function)
+
+    def _end(self, graph: Any) -> None:
+        """Ends a capture. If the driver has refused it, this undoes what PyTorch leaves as if it were still going."""
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            _FAILED_GRAPHS.append(graph)
+            _compat.stop_allocating_to_pool(self._pool)
+            # The random generator refuses to draw until some capture has ended well.
+            empty_graph = torch.cuda.CUDAGraph()
+            empty_graph.capture_begin(capture_error_mode="thread_local")
+            torch.zeros(1, device=self._stream.device)
+            empty_graph.capture_end()
+            raise
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Keeps other graphs from harming the one that is captured.
+
+    The garbage collector could destroy one, which ends a capture with an error. And cuBLAS's workspace, which PyTorch
+    keeps for each stream, could be in the pool of one that is dropped first. So each capture gets its own.
+    """
+    was_collecting = gc.isenabled()
+    gc.disable()
+    _compat.clear_cublas_workspaces()
+    try:
+        yield
+    finally:
+        _compat.clear_cublas_workspaces()
+        if was_collecting:
+            gc.enable()
 
 
 def _replay(graph: Any, captured: Callable[[], None]) -> None:

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from sapwood._config.values import Auto
+from sapwood._kernels import cuda
 from sapwood._models.cache_shapes import CacheSize
 from sapwood._models.causal_lm import CausalLM, Feature
 from sapwood._plan.plan import SamplingPlan
@@ -93,7 +94,7 @@ def plan_sampling(
         idle_tokens = _idle_tokens_on_a_cpu(model, itemsize, bytes_per_token) if is_cpu else tokens
 
     can_replay_steps = model.supports(Feature.DECODING) and (holds_weights or not copies.streamed)
-    graphs = hardware.kind == "cuda" and can_replay_steps
+    graphs = hardware.kind == "cuda" and can_replay_steps and not cuda.lacks_triton()  # the plain attention waits
     return SamplingPlan(
         rows=rows,
         bytes=bytes_needed(rows, tokens, micro_tokens),

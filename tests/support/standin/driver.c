@@ -23,7 +23,7 @@
 #define HANDLE(name) GIVES(name, uintptr_t, next_handle += 16)
 
 /* What Python reads. */
-atomic_long standin_launches, standin_waits, standin_replays;
+atomic_long standin_launches, standin_waits, standin_replays, standin_captures;
 
 static atomic_uintptr_t next_handle = 0x1000;
 static __thread int last_error, current_device;
@@ -32,9 +32,16 @@ static int fail(int error) { return last_error = error; }
 
 static __thread void *capturing; /* the stream whose work goes into a graph */
 
+static __thread int capture_has_failed;
+
+static int fail_capture() {
+  capture_has_failed = 1;
+  return fail(cudaErrorStreamCaptureUnsupported);
+}
+
 static int wait_for_device() {
   standin_waits++;
-  return capturing ? fail(cudaErrorStreamCaptureUnsupported) : 0;
+  return capturing ? fail_capture() : 0;
 }
 
 /* The device */
@@ -180,8 +187,7 @@ int cuPointerGetAttribute(char **on_device, int which, char *address) {
 
 /* Whatever is read back is zero. */
 int cudaMemcpyAsync(char *to, const char *from, size_t bytes) {
-  if (capturing && !(is_within(device_arena, to) && is_within(device_arena, from)))
-    return fail(cudaErrorStreamCaptureUnsupported);
+  if (capturing && !(is_within(device_arena, to) && is_within(device_arena, from))) return fail_capture();
   if (!is_within(device_arena, to)) memset(to, 0, bytes);
   standin_launches++;
   return 0;
@@ -205,14 +211,18 @@ SUCCEEDS(cudaThreadExchangeStreamCaptureMode)
 
 /* Graphs. A capture refuses a wait, as a GPU does, and a copy from the host, whose memory a replay would find changed. */
 
-static atomic_ulong captures;
+int cudaStreamBeginCapture(void *stream) { capturing = stream, capture_has_failed = 0; standin_captures++; return 0; }
 
-int cudaStreamBeginCapture(void *stream) { capturing = stream; captures++; return 0; }
-int cudaStreamEndCapture(void *stream, uintptr_t *graph) { capturing = NULL; *graph = next_handle += 16; return 0; }
+int cudaStreamEndCapture(void *stream, uintptr_t *graph) {
+  capturing = NULL;
+  *graph = capture_has_failed ? 0 : (next_handle += 16);
+  return capture_has_failed ? fail(cudaErrorStreamCaptureInvalidated) : 0;
+}
+
 int cudaStreamIsCapturing(void *stream, int *status) { *status = capturing && stream == capturing; return 0; }
 
 int cudaStreamGetCaptureInfo(void *stream, int *status, unsigned long long *id) {
-  if (id) *id = captures;
+  if (id) *id = standin_captures;
   return cudaStreamIsCapturing(stream, status);
 }
 

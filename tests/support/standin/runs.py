@@ -17,7 +17,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import sapwood
 import standin
 from sapwood._errors import SapwoodError
-from sapwood._inference.decode import Decoding
+from sapwood._inference import graphs
+from sapwood._inference.paged_engine import PagedEngine
 from sapwood._parallel import expert
 from sapwood._process import spare_the_collector
 from sapwood._runs.checkpointer import Checkpointer
@@ -66,25 +67,27 @@ def fake_ranks(ranks):
         dist.destroy_process_group()
 
 
+def counted(*names):
+    return {name: standin.counter(name) for name in names}
+
+
 def run(settings):
     """The counts at the start of each step, and any word of a fallback."""
-    counts, bursts, warnings, start, decode = [], [], [], Meter.start, Decoding.run
+    counts, bursts, warnings, start, decode = [], [], [], Meter.start, PagedEngine._decode
 
     def counting(meter):
-        counts.append({"waits": standin.counter("waits"), "graphs": counters["stats"]["unique_graphs"]})
+        counts.append(counted("waits", "captures") | {"graphs": counters["stats"]["unique_graphs"]})
         start(meter)
 
-    def decoding(self, rows, steps):
-        before, graphs = {name: standin.counter(name) for name in ("waits", "replays")}, len(self._graphs or ())
-        found = decode(self, rows, steps)
-        if len(self._graphs or ()) == graphs:  # a capture waits
-            bursts.append({"steps": steps} | {name: standin.counter(name) - before[name] for name in before})
-        return found
+    def decoding(*arguments):
+        before = counted("waits", "replays", "captures")
+        decode(*arguments)
+        bursts.append({name: standin.counter(name) - count for name, count in before.items()})
 
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(Decoding, "run", decoding))
+        stack.enter_context(mock.patch.object(PagedEngine, "_decode", decoding))
         stack.enter_context(mock.patch.object(Meter, "start", counting))
-        for module in selfcheck, runner:
+        for module in selfcheck, runner, graphs:
             stack.enter_context(mock.patch.object(module, "warn", warnings.append))
         if settings.get("parallel.devices", 1) > 1:
             stack.enter_context(fake_ranks(settings["parallel.devices"]))

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from sapwood._kernels.cuda.launching import dense_rows, gpu_of
 
+_PROGRAMS_PER_PROCESSOR = 4
+
 
 def nf4_matmul(x: Tensor, weight: Tensor, levels: Tensor, block: int, is_masked: bool) -> Tensor:
     """Returns `x @ unpacked.T`. x: [rows, inputs]; weight: [outputs, blocks, words], as `nf4.pack` gives it.
@@ -44,38 +46,56 @@ def _matmul(
     x = dense_rows(x)
     rows, inputs = x.shape
     outputs = len(words)
-    out = x.new_empty(rows, outputs)
-    # Narrow tiles give every processor some of the weight to read, and deep ones keep many loads in flight.
-    if not gpu_of(x.device).uses_tensor_cores(x.dtype):
-        tile = (4, 32, 64) if rows <= 4 else (32, 32, 32)
+    gpu = gpu_of(x.device)
+    if gpu.uses_tensor_cores(x.dtype):
+        tile = 16 if rows <= 16 else 64, 64, 128
     else:
-        tile = (16, 16, 512) if rows <= 16 else (64, 32, 128)
-    tile_rows, tile_outputs, _ = tile
-    tensors = out, x, x.stride(0), words, factors, factor_stride
+        tile = 4 if rows <= 4 else 32, 32, 64
+    tile_rows, tile_outputs, depth = tile
+    row_tiles = -(-rows // tile_rows)
+    output_tiles = -(-outputs // tile_outputs)
+    # So few tiles would leave most processors idle, so the inputs are split too, and each part's sum is kept in fp32.
+    splits = min(max(_PROGRAMS_PER_PROCESSOR * gpu.processors // (row_tiles * output_tiles), 1), -(-inputs // depth))
+    sums = x.new_empty(splits, rows, outputs, dtype=torch.float32)
+
+    tensors = sums, x, x.stride(0), words, factors, factor_stride
     sizes = rows, inputs, outputs, words.stride(0), words.shape[2]
-    grid = -(-rows // tile_rows), -(-outputs // tile_outputs)
-    _packed_matmul[grid](*tensors, *sizes, nf4_block, is_masked, fp8_factor, *tile, num_stages=1)
-    return out
+    packing = nf4_block, is_masked, fp8_factor
+    _packed_matmul[row_tiles, output_tiles, splits](*tensors, *sizes, *packing, *tile, num_stages=1)
+    return (sums.sum(0) if splits > 1 else sums[0]).to(x.dtype)
 
 
 @triton.jit
-def _nf4_values(
+def _for_each_word(values: tl.tensor, words: tl.constexpr) -> tl.tensor:
+    """Repeats values: [outputs, blocks] for each of a block's words."""
+    repeated = tl.broadcast_to(values[:, :, None], (values.shape[0], values.shape[1], words))
+    return tl.reshape(repeated, (values.shape[0], values.shape[1] * words))
+
+
+@triton.jit
+def _nf4_tile(
     weight_rows: tl.tensor,
-    word: tl.tensor,
-    exists: tl.tensor,
+    step: tl.tensor,
+    inputs: tl.tensor,
     levels: tl.tensor,
     block: tl.constexpr,
     block_words: tl.constexpr,
     is_masked: tl.constexpr,
+    depth: tl.constexpr,
 ) -> tl.tensor:
-    """Returns the four values of each 16-bit word of codes in turn. A byte's first code is in its high bits."""
-    block_start = weight_rows + word // (block // 4) * block_words
-    codes = tl.load(block_start + word % (block // 4), exists, 0).to(tl.int32)
+    """Returns [outputs, depth] of the weight. A 16-bit word has four codes, and a byte's first is in its high bits."""
+    code_words: tl.constexpr = block // 4
+    word = step * (depth // 4) + tl.arange(0, depth // 4)[None, :]
+    codes = tl.load(weight_rows + word // code_words * block_words + word % code_words, word < inputs // 4, 0)
+    blocks = step * (depth // block) + tl.arange(0, depth // block)[None, :]
+    last_words = weight_rows + (blocks + 1) * block_words - 1
     if is_masked:
-        codes ^= tl.load(block_start + (block_words - 2), exists, 0).to(tl.int32)
-    scale_bits = tl.load(block_start + (block_words - 1), exists, 0).to(tl.int32) << 16  # bf16 is fp32's high half
+        codes ^= _for_each_word(tl.load(last_words - 1, blocks < inputs // block, 0), code_words)
+    scale_bits = tl.load(last_words, blocks < inputs // block, 0).to(tl.int32) << 16  # bf16 is fp32's high half
     dtype: tl.constexpr = levels.dtype.element_ty
-    scales = scale_bits.to(tl.float32, bitcast=True).to(dtype)
+    scales = _for_each_word(scale_bits.to(tl.float32, bitcast=True).to(dtype), code_words)
+
+    codes = codes.to(tl.int32)
     first = (tl.load(levels + ((codes >> 4) & 15)) * scales).to(dtype)
     second = (tl.load(levels + (codes & 15)) * scales).to(dtype)
     third = (tl.load(levels + ((codes >> 12) & 15)) * scales).to(dtype)
@@ -92,7 +112,7 @@ def _fp8_value(bits: tl.tensor, fp8_factor: tl.constexpr) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["rows", "factor_stride"])
 def _packed_matmul(
-    out: tl.tensor,
+    sums: tl.tensor,
     x: tl.tensor,
     x_stride: tl.tensor,
     words: tl.tensor,
@@ -110,26 +130,25 @@ def _packed_matmul(
     tile_outputs: tl.constexpr,
     depth: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64) * tile_rows + tl.arange(0, tile_rows)[:, None]
-    output = tl.program_id(1).to(tl.int64) * tile_outputs + tl.arange(0, tile_outputs)
-    has_output = output < outputs
-    weight_rows = words + output[:, None] * words_per_output
+    row = tl.program_id(0).to(tl.int64) * tile_rows + tl.arange(0, tile_rows)
+    output = tl.program_id(1).to(tl.int64) * tile_outputs + tl.arange(0, tile_outputs)[:, None]
+    split = tl.program_id(2)
+    read_output = tl.minimum(output, outputs - 1)  # those beyond the weight's end aren't stored
+    weight_rows = words + read_output * words_per_output
     total = tl.zeros((tile_outputs, tile_rows), tl.float32)
-    for step in range(tl.cdiv(inputs, depth)):
+    for step in range(split, tl.cdiv(inputs, depth), tl.num_programs(2)):
         column = step * depth + tl.arange(0, depth)[None, :]
-        activations = tl.load(x + row * x_stride + column, (row < rows) & (column < inputs), 0.0)
+        activations = tl.load(x + row[:, None] * x_stride + column, (row[:, None] < rows) & (column < inputs), 0.0)
         if nf4_block > 0:
-            word = step * (depth // 4) + tl.arange(0, depth // 4)[None, :]
-            exists = has_output[:, None] & (word < inputs // 4)
-            weights = _nf4_values(weight_rows, word, exists, factors, nf4_block, last_dimension, is_masked)
+            weights = _nf4_tile(weight_rows, step, inputs, factors, nf4_block, last_dimension, is_masked, depth)
         else:
             word = step * (depth // 2) + tl.arange(0, depth // 2)[None, :]
-            exists = has_output[:, None] & (word < inputs // 2)
-            bits = tl.load(weight_rows + word * last_dimension, exists, 0).to(tl.int32)
-            scales = tl.load(factors + output * factor_stride, has_output, 0.0)[:, None]
+            bits = tl.load(weight_rows + word * last_dimension, word < inputs // 2, 0).to(tl.int32)
+            scales = tl.load(factors + read_output * factor_stride)
             first = (_fp8_value(bits, fp8_factor) * scales).to(activations.dtype)
             second = (_fp8_value(bits >> 8, fp8_factor) * scales).to(activations.dtype)
             weights = tl.interleave(first, second)
         # The weights go on the left: on the right of Hopper's matmul, Triton 3.6 can't compile interleaved values.
         total = tl.dot(weights, tl.trans(activations), total, input_precision="ieee")
-    tl.store(out + row * outputs + output[None, :], tl.trans(total), (row < rows) & has_output[None, :])
+    target = sums + (split * rows + row[None, :]) * outputs + output
+    tl.store(target, total, (row[None, :] < rows) & (output < outputs))

@@ -1,0 +1,46 @@
+"""The Triton kernels of generation, where there is no GPU: their values, and that they compile and fit."""
+
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import standin
+import torch
+import triton_checks
+
+from sapwood._kernels import cuda
+
+KERNELS = ["pointwise", "attention", "sampling", "packed_matmuls"]
+
+
+def run_checks(environment, *arguments):
+    command = [sys.executable, "-m", "triton_checks", *arguments]
+    folder = Path(triton_checks.__file__).parent
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not find_spec("triton"), reason="Triton comes with PyTorch's GPU builds")
+def test_the_kernels_give_the_plain_ones_values_in_the_interpreter():
+    """The interpreter has to be chosen before Triton is imported, and has no arithmetic in bf16."""
+    run_checks(os.environ | {"TRITON_INTERPRET": "1"}, "cpu", "float16", *KERNELS)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not standin.is_possible(), reason="needs a CUDA 13 build of PyTorch, as `make test-oldest` has")
+@pytest.mark.parametrize(
+    ("gpu", "dtype", "kernels"), [("H100", "bfloat16", KERNELS), ("T4", "float32", ["attention"])], ids=["H100", "T4"]
+)
+def test_the_kernels_compile_and_fit_in_shared_memory(gpu, dtype, kernels):
+    run_checks(standin.environment(gpu), "cuda", dtype, *kernels)
+
+
+def test_a_gpu_without_triton_is_noticed_and_said(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setitem(sys.modules, "triton", None)
+    assert cuda.lacks_triton.__wrapped__()
+    assert "Triton can't run here" in capsys.readouterr().err
