@@ -47,7 +47,7 @@ test-oldest test-newest: test-%: build/%/.ready
 
 # By its path, since the other test files import packages that the wheels leave out.
 test-gpu: $(GPU_SETUP)
-	$(GPU_PYTHON) -m pytest tests/cuda/test_gpu.py $(ARGS)
+	$(GPU_PYTHON) -m pytest tests/cuda/test_gpu.py tests/cuda/test_gpu_decoding.py $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -66,6 +66,10 @@ bench-counts: build/oldest/.ready
 
 bench-gpu: $(GPU_SETUP)
 	$(GPU_PYTHON) -m bench.gpu $(ARGS)
+
+.PHONY: bench-gpu-decoding
+bench-gpu-decoding: $(GPU_SETUP)
+	$(GPU_PYTHON) -m bench.gpu_decoding $(ARGS)
 
 wheels:
 	$(PYTHON) tools/wheels.py gather --python $(WHEELS_PYTHON) --machine $(WHEELS_MACHINE)

@@ -191,7 +191,7 @@ def test_decoding_replays_as_a_graph_with_one_wait_for_eight_tokens(models, chat
         | {"model": str(models(family)), "data": {"train": str(chats), "eval": 0.5}, "steps": 1, "attention": "tiled"}
         | {
             "eval.metrics": "exact_match",
-            "sampling": {"max_new_tokens": 24, "samples": 2, "top_p": 0.9, "top_k": top_k},
+            "sampling": {"max_new_tokens": 24, "samples": 2, "top_p": 0.9, "top_k": top_k, "speculate": False},
         }
         | {f"parallel.{key}": value for key, value in LAYOUTS[layout].items()}
         | {"precision": "fp8_rowwise" if family == "gemma4-moe" else "auto", "compile": family == "gemma2"}
@@ -199,7 +199,33 @@ def test_decoding_replays_as_a_graph_with_one_wait_for_eight_tokens(models, chat
     ]
     for case, result in zip(cases, train_on(gpu, cases, tmp_path), strict=True):
         assert "error" not in result, f"{case}\n{result['error']}"
-        assert result["bursts"] and all(one == {"steps": 8, "waits": 1, "replays": 8} for one in result["bursts"]), case
+        assert not result["warnings"], f"{case}\n{result['warnings']}"
+        replayed = [burst for burst in result["bursts"] if not burst["captures"]]
+        assert {burst["waits"] for burst in replayed} == {1}, case
+        assert max(burst["replays"] for burst in replayed) == 8, case
+
+
+def test_a_layer_decodes_in_fourteen_kernels_and_lora_is_captured_only_once(models, tmp_path):
+    """They are two each of norms, rotations and residual adds, four matmuls, the gate, and three for attention."""
+    grpo = methods.settings("grpo", tmp_path, None) | {"steps": 3, "batch.examples": 4, "attention": "tiled"}
+    cases = [
+        grpo | trained | {"model": str(models("llama", num_hidden_layers=layers))}
+        for trained in ({}, {"lora.rank": 8})
+        for layers in (2, 3)
+    ]
+    results = train_on("H100", cases, tmp_path)
+    assert not any("error" in result for result in results), results
+    for shallow, deep in results[:2], results[2:]:
+        assert deep["kernels"][0] - shallow["kernels"][0] <= 14
+    assert by_step(results[2], "captures")[1:] == [0]
+
+
+def test_a_run_goes_on_after_a_failed_capture():
+    """The GPU's own test. Its replies are all zeros here, but the stream, the allocator and the generator are real."""
+    root = Path(__file__).parents[2]
+    command = [sys.executable, "-m", "pytest", "tests/cuda/test_gpu_decoding.py", "-k", "failed_capture"]
+    done = subprocess.run(command, cwd=root, env=standin.environment("H100"), capture_output=True, text=True)
+    assert "1 passed" in done.stdout, done.stdout[-6000:]
 
 
 def test_every_method_takes_its_steps(models, tmp_path):

@@ -80,5 +80,5 @@ def _built(gpu):
 
 
 def counter(name):
-    """In a process on the stand-in: its `launches`, its graphs' `captures` and `replays`, or the host's `waits`, so far."""
+    """In a process on the stand-in: its `launches`, graph `captures` and `replays`, or the host's `waits`, so far."""
     return ctypes.c_long.in_dll(ctypes.CDLL(LIBRARY), f"standin_{name}").value

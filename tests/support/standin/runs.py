@@ -72,7 +72,7 @@ def counted(*names):
 
 
 def run(settings):
-    """The counts at the start of each step, and any word of a fallback."""
+    """The counts at the start of each step and in each burst of decoding, each graph's kernels, and any fallback."""
     counts, bursts, warnings, start, decode = [], [], [], Meter.start, PagedEngine._decode
 
     def counting(meter):
@@ -84,7 +84,16 @@ def run(settings):
         decode(*arguments)
         bursts.append({name: standin.counter(name) - count for name, count in before.items()})
 
+    kernels, capture = [], graphs._GraphCapture.__call__
+
+    def capturing(self, function):
+        before = standin.counter("launches")
+        replay = capture(self, function)
+        kernels.append(standin.counter("launches") - before)
+        return replay
+
     with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(graphs._GraphCapture, "__call__", capturing))
         stack.enter_context(mock.patch.object(PagedEngine, "_decode", decoding))
         stack.enter_context(mock.patch.object(Meter, "start", counting))
         for module in selfcheck, runner, graphs:
@@ -92,7 +101,8 @@ def run(settings):
         if settings.get("parallel.devices", 1) > 1:
             stack.enter_context(fake_ranks(settings["parallel.devices"]))
         sapwood.train(settings)
-    return {"counts": counts[1:], "bursts": bursts, "warnings": warnings}  # a meter starts when it is made, too
+    counts = counts[1:]  # a meter starts when it is made, too
+    return {"counts": counts, "bursts": bursts, "kernels": kernels, "warnings": warnings}
 
 
 def main(folder):

@@ -12,6 +12,9 @@ from torch import Tensor
 from sapwood._kernels.cuda.launching import dense_rows, gpu_of
 
 _PROGRAMS_PER_PROCESSOR = 4
+# A tile's rows, outputs and inputs, for few rows and for more.
+_TENSOR_CORE_TILES = (16, 64, 128), (64, 64, 128)
+_PLAIN_TILES = (4, 32, 64), (32, 32, 64)
 
 
 def nf4_matmul(x: Tensor, weight: Tensor, levels: Tensor, block: int, is_masked: bool) -> Tensor:
@@ -47,10 +50,8 @@ def _matmul(
     rows, inputs = x.shape
     outputs = len(words)
     gpu = gpu_of(x.device)
-    if gpu.uses_tensor_cores(x.dtype):
-        tile = 16 if rows <= 16 else 64, 64, 128
-    else:
-        tile = 4 if rows <= 4 else 32, 32, 64
+    small_tile, large_tile = _TENSOR_CORE_TILES if gpu.uses_tensor_cores(x.dtype) else _PLAIN_TILES
+    tile = small_tile if rows <= small_tile[0] else large_tile
     tile_rows, tile_outputs, depth = tile
     row_tiles = -(-rows // tile_rows)
     output_tiles = -(-outputs // tile_outputs)
