@@ -97,7 +97,8 @@ def test_cross_entropy_with_rows_that_have_no_target_or_several(dtype, lead):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names an x86 processor")
 def test_the_kernels_as_compiled_for_a_processor_without_avx512():
     environment = os.environ | {"NUMBA_CPU_NAME": "x86-64-v3", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
-    files = [Path(__file__), Path(__file__).with_name("test_tiled.py")]
+    names = ["test_cpu_kernels.py", "test_tiled.py", "test_cpu_paged.py", "test_cpu_sampling.py"]
+    files = [Path(__file__).with_name(name) for name in names]
     command = [sys.executable, "-m", "pytest", "-q", "-m", "not slow", "-k", "not other", *files]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:]

@@ -68,6 +68,10 @@ def prepare(queries: PagedQueries, window: int | None, dtype: torch.dtype) -> Pa
         from sapwood._kernels.cuda.paged import TritonPagedAttention
 
         return TritonPagedAttention(queries, window)
+    if queries.table.is_cpu and dtype in (torch.float32, torch.bfloat16):
+        from sapwood._kernels.cpu.paged import CpuPagedAttention
+
+        return CpuPagedAttention(*queries, window)
     return PlainPagedAttention(queries, window)
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sapwood._kernels import cuda
+from sapwood._kernels import cpu, cuda
 from sapwood._kernels.transfer import to_device
 
 _BLOCK = 256
@@ -56,6 +56,10 @@ def sample(logits: Tensor, seeds: Tensor, positions: Tensor, distributions: RowD
         from sapwood._kernels.cuda import sampling
 
         return Samples(*sampling.sample(logits, seeds, positions, distributions[:3], distributions.is_filtered, _BLOCK))
+    if cpu.takes(logits):
+        from sapwood._kernels.cpu import sampling
+
+        return Samples(*sampling.sample(logits, seeds, positions, distributions[:3], _BLOCK))
     return plain_sample(logits, seeds, positions, distributions)
 
 
