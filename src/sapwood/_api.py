@@ -10,8 +10,10 @@ import itertools
 import math
 import os
 import re
+import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from shlex import quote
 from typing import TYPE_CHECKING, Any
@@ -159,13 +161,55 @@ def chat(
     of them.
     """
     with _config(arguments, settings, trust_code, (), to_reply=True) as config:
-        if config.sampling.choices == "auto" and not trust_code:  # which reads the training data
-            configs.refuse_untrusted_code(config, arguments, settings, ["data.transform"])
+        _refuse_untrusted_choices(config, arguments, settings, trust_code)
         from sapwood._commands.chat import chat
 
         images = [] if image is None else listed(image)
         tools_file = Path(tools) if tools else None
         return chat(config, run_folder(arguments), prompt, tools_file, stream, images, step)
+
+
+def _refuse_untrusted_choices(
+    config: Config, arguments: Sequence[Argument], settings: Mapping[str, Any], trust_code: bool
+) -> None:
+    """Refuses the code that `sampling.choices=auto` would run as it reads the training data, unless that is trusted."""
+    if config.sampling.choices == "auto" and not trust_code:
+        configs.refuse_untrusted_code(config, arguments, settings, ["data.transform"])
+
+
+def serve(
+    *arguments: Argument,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    allow_adapters: Pathish | None = None,
+    on_ready: Callable[[str], None] = lambda _: None,
+    stop: threading.Event | None = None,
+    trust_code: bool = False,
+    **settings: Any,
+) -> None:
+    """Serves OpenAI's API for a run or a model, or for several on one base, until a signal comes or `stop` is set.
+
+    `on_ready` is given the base URL. Clients may load the adapters that lie under the folder `allow_adapters`.
+    """
+    if not find_spec("starlette") or not find_spec("uvicorn"):
+        raise Refused("Serving needs an extra: pip install 'sapwood[serve]'")
+    targets = list(itertools.takewhile(_names_a_model, arguments))
+    overrides = arguments[len(targets) :]
+    with ExitStack() as stack:
+        models = []
+        for model_arguments in [(target, *overrides) for target in targets] or [overrides]:
+            config = stack.enter_context(_config(model_arguments, settings, trust_code, (), to_reply=True))
+            _refuse_untrusted_choices(config, model_arguments, settings, trust_code)
+            models.append((config, run_folder(model_arguments)))
+        from sapwood._commands.serve import serve
+
+        folder = None if allow_adapters is None else Path(allow_adapters)
+        serve(models, (*overrides, settings), host, port, folder, on_ready, stop or threading.Event())
+
+
+def _names_a_model(argument: Argument) -> bool:
+    """Returns whether a positional argument is a run, a model or a YAML file, and not a setting."""
+    return not isinstance(argument, Mapping) and ("=" not in os.fspath(argument) or os.path.exists(argument))
 
 
 def predict(

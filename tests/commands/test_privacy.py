@@ -42,7 +42,7 @@ def strangers_run(job, tmp_path):
 def test_a_runs_own_config_cannot_let_its_model_run_code(strangers_run, tmp_path):
     run, ran = strangers_run, tmp_path / "ran"
     source = tiny.write_jsonl(tmp_path / "in.jsonl", [{"prompt": "oak"}])
-    commands = {name: {} for name in ("train", "data", "plan", "verify", "eval", "load")}
+    commands = {name: {} for name in ("train", "data", "plan", "verify", "eval", "load", "serve")}
     commands |= {"chat": {"prompt": "oak"}, "export": {"to": tmp_path / "out"}}
     commands |= {"predict": {"input": source, "to": tmp_path / "out.csv"}, "sweep": {"over": {"seed": [1]}}}
     for name, options in commands.items():

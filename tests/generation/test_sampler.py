@@ -1,6 +1,5 @@
 """The sampler against transformers, the training pass and the softmax."""
 
-import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -15,7 +14,7 @@ from sapwood._data.batching.packer import ForestPacker
 from sapwood._data.chat.tokenizer import Tokenizer
 from sapwood._data.examples import Example
 from sapwood._inference.generator import Generator, open_engine
-from sapwood._inference.replies import Reply, Request, SamplingParams, StopCriteria
+from sapwood._inference.replies import Request, SamplingParams, StopCriteria
 from sapwood._kernels.sampling import Distribution, RowDistributions, sample
 from sapwood._plan.plan import SamplingPlan
 
@@ -146,13 +145,3 @@ def test_a_stop_string_ends_a_reply_at_the_token_that_completes_it(model):
     (reply,) = stopping.replies([asked])
     assert (reply.tokens, reply.is_cut) == (whole.tokens[: count + 1], False)
     assert stopping.params.stop_criteria.text(reply.tokens) == text[: ends[count] - 1]
-
-
-def test_streamed_text_is_never_taken_back():
-    tokenizer = tiny.tokenizer()
-    stop_criteria, reply, shown = StopCriteria(Tokenizer(tokenizer), strings=("STOP",)), Reply(0), [""]
-    for token in tokenizer.encode("é STO 木 STOP more"):
-        if not reply.is_done:
-            stop_criteria.extend(reply, token, 0.0, 99)
-            shown.append(stop_criteria.settled_text(reply))
-    assert all(later.startswith(earlier) for earlier, later in itertools.pairwise(shown)) and shown[-1] == "é STO 木 "

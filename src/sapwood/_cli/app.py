@@ -41,6 +41,7 @@ def _arguments(first: str, meaning: str) -> Any:
 
 Settings = Annotated[list[str] | None, _arguments("[CONFIG]", "A YAML file or a run's folder")]
 Target = Annotated[list[str], _arguments("RUN_OR_MODEL", "A run's folder, a model or a YAML file")]
+Targets = Annotated[list[str], _arguments("RUN_OR_MODEL...", "A run or a model, or several on one base")]
 Run = Annotated[list[str], _arguments("RUN", "A run's folder")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on standard output.")]
 TrustCode = Annotated[bool, typer.Option("--trust-code", help="Run the code that a run folder's config names.")]
@@ -199,6 +200,21 @@ def chat(
     _api.chat(*settings, prompt=prompt, image=image, tools=tools, stream=stream, step=step, trust_code=trust_code)
     if prompt is not None:
         print()
+
+
+@app.command()
+def serve(
+    settings: Targets,
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="Any but loopback needs SAPWOOD_API_KEY.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(metavar="N", help="0 takes any that is free.")] = 8000,
+    allow_adapters: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Let clients load the adapters under this folder.")
+    ] = None,
+    trust_code: TrustCode = False,
+) -> None:
+    """Serve OpenAI's API until Ctrl-C. Prints the base URL once it is ready."""
+    on_ready = partial(print, flush=True)
+    _api.serve(*settings, host=host, port=port, allow_adapters=allow_adapters, on_ready=on_ready, trust_code=trust_code)
 
 
 @app.command()

@@ -148,22 +148,6 @@ class StopCriteria:
         stop_string_starts = [text.index(string) for string in self.strings if string in text]
         return text[: min(stop_string_starts, default=len(text))]
 
-    def settled_text(self, reply: Reply) -> str:
-        """Returns the part of a reply's text that later tokens can't take back.
-
-        Until the reply is done, that leaves out half of a character, and what may be the start of a stop string.
-        """
-        text = self.text(reply.tokens, self.tokenizer.decode_escaped)
-        if reply.is_done:
-            return text
-        text = text.rstrip("\N{REPLACEMENT CHARACTER}")
-        unsettled_length = 0
-        for string in self.strings:
-            for length in range(1, len(string)):
-                if text.endswith(string[:length]):
-                    unsettled_length = max(unsettled_length, length)
-        return text[: len(text) - unsettled_length]
-
 
 @dataclass(frozen=True)
 class ReplyReader:

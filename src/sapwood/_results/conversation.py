@@ -10,11 +10,12 @@ from sapwood._console import count, say, warn
 from sapwood._data.chat.reply_parser import ParsedReply
 from sapwood._data.chat.template import Template
 from sapwood._data.read.fields import Account, structured
-from sapwood._data.read.messages import link_calls, read_messages, read_tools, with_images
+from sapwood._data.read.messages import link_calls, read_tools, with_images
 from sapwood._data.read.patterns import fields_in, in_pattern
 from sapwood._data.records import BadRow, Chat, Message
 from sapwood._errors import Refused, first_line
 from sapwood._image import Image
+from sapwood._inference.chats import chat_tokens, given_messages
 from sapwood._inference.generator import Generator
 from sapwood._inference.replies import Request
 from sapwood._inference.streaming import ReplyStream
@@ -58,12 +59,7 @@ class Conversation:
         """Starts the chat from a list of messages, as they are. They get the run's system prompt if they have none."""
         images = self._take_pending_images()
         with _refusing_bad_prompts():
-            account = Account(find_image=self._find_image)  # these messages may name images that are yet to be found
-            given = with_images(read_messages(messages, account), images, account)
-        if given[0]["role"] == "system":
-            self.messages = given
-        else:
-            self.messages = self.messages + given
+            self.messages = given_messages(messages, self._files.chat_format.system, self._find_image, images)
 
     def reply(self, generator: Generator, stream: Callable[[str], None] | None) -> ParsedReply:
         """Generates the model's reply to the messages so far, and returns it without adding it to them.
@@ -74,9 +70,7 @@ class Conversation:
         context = self._files.base.context
         chat = Chat(link_calls(self.messages), self.tools)  # each tool result gets the id of the call that it answers
         with _refusing_bad_prompts():
-            prompt = self._files.template.prompt_tokens(chat)
-        if not 0 < len(prompt) < context:
-            raise Refused(f"The chat has {len(prompt):,} tokens, and the model takes 1 to {context - 1:,}.")
+            prompt = chat_tokens(self._files.template, chat, context)
         max_new_tokens = min(self._generation.max_new_tokens(), context - len(prompt))
         # The number of messages is the request's `row`, which seeds its sampling, so each turn is seeded anew.
         request = Request(prompt, max_new_tokens, len(self.messages), chat.images, self.tools)

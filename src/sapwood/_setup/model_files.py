@@ -69,26 +69,34 @@ class ModelFiles:
         rules: RunRules | None = None,
         recorded: Recorded | None = None,
         is_sketch: bool = False,
+        stored: PretrainedModel | None = None,
     ) -> None:
         """Finds the model now only if the run may be continuing an adapter.
 
         `revisions` pins hub models to commits by name, and gains the commits of those that are found. With `is_sketch`,
-        the model is only planned for, so one that is only an architecture needs no tokenizer.
+        the model is only planned for, so one that is only an architecture needs no tokenizer. `stored` is the
+        model, if it has been found already.
         """
         self.config = config
         self.revisions = {} if revisions is None else revisions
         self.rules = rules or RunRules()
         self._recorded = recorded or Recorded()
         self._is_sketch = is_sketch
+        self._already_found = stored
         self._must_tie = self.rules.must_tie or config.overrides.get("tie_word_embeddings") is True
         self._is_a_runs_result = is_a_runs_result(config.model)
-        if config.lora and config.init == "pretrained" and self._stored.adapter:
-            lora = continued_lora(config.lora, self._stored, self.rules.is_plain_transformers)
+        if config.lora and config.init == "pretrained" and self.stored.adapter:
+            lora = continued_lora(config.lora, self.stored, self.rules.is_plain_transformers)
             self.config = config.model_copy(update={"lora": lora})
 
     @classmethod
     def of_result(
-        cls, config: Config, run: Path | None, result: Path | None = None, recorded: Recorded | None = None
+        cls,
+        config: Config,
+        run: Path | None,
+        result: Path | None = None,
+        recorded: Recorded | None = None,
+        stored: PretrainedModel | None = None,
     ) -> "ModelFiles":
         """Returns the files of a model that is to be used for inference, and prompted as `run` prompted it.
 
@@ -98,7 +106,7 @@ class ModelFiles:
         if run is None:
             if config.lora or config.init == "random" or config.head:
                 raise Refused("lora, init and head say how to train. To use the result, name the run's folder instead.")
-            return cls(config)
+            return cls(config, stored=stored)
         rules = None
         if record := Run(run).find_record():
             # Only the rules for data carry over, since a result is built as any model is.
@@ -106,11 +114,11 @@ class ModelFiles:
             recorded = recorded or Recorded(record.chat_format)
         changes: dict[str, object] = {"lora": None, "init": "pretrained"}
         if not is_same_place(config.model, run):
-            return cls(config.model_copy(update=changes), rules=rules, recorded=recorded)
+            return cls(config.model_copy(update=changes), rules=rules, recorded=recorded, stored=stored)
 
         run_config = load([run])
         changes |= _settings_for_result(config, run_config, run, result)
-        files = cls(config.model_copy(update=changes), rules=rules, recorded=recorded)
+        files = cls(config.model_copy(update=changes), rules=rules, recorded=recorded, stored=stored)
         files._is_a_runs_result = True
         if config.precision == run_config.precision and files.needs_fp32:  # that precision was chosen for training
             files.config = files.config.model_copy(update={"precision": "auto"})
@@ -128,7 +136,7 @@ class ModelFiles:
         return model
 
     @cached_property
-    def _stored(self) -> PretrainedModel:
+    def stored(self) -> PretrainedModel:
         """The model as it is stored, or a bare architecture."""
         from transformers import CONFIG_MAPPING
 
@@ -140,13 +148,13 @@ class ModelFiles:
             and not Path(config.model).exists()
         ):
             return PretrainedModel(config.model, NOWHERE, changes={"model_type": config.model})
-        return self._find(config.model)
+        return self._already_found or self._find(config.model)
 
     @cached_property
     def base(self) -> PretrainedModel:
         """The model with the config's changes, and with room in its embedding for every new token."""
         config = self.config
-        base = self._stored
+        base = self.stored
         if base.folder == NOWHERE:
             base = base.changed(self._settings_for_an_architecture(base))
         base = overridden(base, config.overrides)
@@ -232,9 +240,9 @@ class ModelFiles:
         """The tokenizer's folder, or its file if `tokenizer` names one that isn't JSON."""
         name = self.config.tokenizer
         if not name:
-            if self._stored.folder == NOWHERE:
+            if self.stored.folder == NOWHERE:
                 raise Refused("A model that is only an architecture has no tokenizer. Name one with tokenizer=...")
-            return self._stored.tokenizer_folder
+            return self.stored.tokenizer_folder
         if _files.path_of(name).is_file():
             file = _files.path_of(name).absolute()
             return file.parent if file.suffix == ".json" else file
@@ -243,7 +251,7 @@ class ModelFiles:
     @property
     def lacks_tokenizer(self) -> bool:
         """Whether the model has no tokenizer, and the config names none."""
-        return not self.config.tokenizer and not has_tokenizer(self._stored.tokenizer_folder)
+        return not self.config.tokenizer and not has_tokenizer(self.stored.tokenizer_folder)
 
     @cached_property
     def _tokenizer(self) -> ConfiguredTokenizer:
@@ -323,7 +331,7 @@ class ModelFiles:
     @property
     def _export_notes(self) -> dict[str, Any]:
         """What an export by Sapwood noted in the model's generation_config.json, if anything."""
-        return dict(generation_settings(self._stored).get(SAPWOOD_SECTION, {}))
+        return dict(generation_settings(self.stored).get(SAPWOOD_SECTION, {}))
 
     @property
     def needs_fp32(self) -> bool:

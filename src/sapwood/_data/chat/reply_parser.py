@@ -11,6 +11,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import regex
+
 from sapwood._data.chat.renderer import ANSWER, QUESTION
 from sapwood._data.chat.reply_formats import (
     CALL_FORMATS,
@@ -174,6 +176,22 @@ class TurnMarks(NamedTuple):
     after_answer: str = ""
 
 
+class MarkPatterns(NamedTuple):
+    """Patterns for the marks that may come next in a turn. Unlike `re`'s, they can match the start of a mark."""
+
+    in_reasoning: list[regex.Pattern[str]]
+    in_answer: list[regex.Pattern[str]]
+    of_calls: list[regex.Pattern[str]]
+
+
+def _compiled(field: ResponseField, side: str, *others: str) -> list[regex.Pattern[str]]:
+    """Returns patterns for what a field has on one `side`, which is "open" or "close", and then the `others`."""
+    literals = field.get(side) or []
+    patterns = list(map(re.escape, [literals] if isinstance(literals, str) else literals))
+    patterns += [field.get(f"{side}_pattern"), *others]
+    return [regex.compile(pattern, regex.DOTALL) for pattern in patterns if pattern and pattern != "(?!)"]
+
+
 class ReplyParser:
     """Parses the replies of one chat template. It finds their formats by parsing back what the template writes."""
 
@@ -210,6 +228,20 @@ class ReplyParser:
             if match := re.match(r"(?s)(\s*\S.*)REASON(\s*\S.*)ANSWER", with_reason):
                 marks = marks._replace(before_reasoning=match[1], after_reasoning=match[2])
         return marks
+
+    @cached_property
+    def mark_patterns(self) -> MarkPatterns:
+        """The patterns by which a turn that is still growing is seen to go on from one of its parts to another."""
+        format, _ = self._reasoning
+        header = (
+            self._template.reply_header if self._tokenizer.through_last_special(self._template.reply_header) else ""
+        )
+        # The field's own pattern may look ahead for the reasoning's end, and so could never be ruled out.
+        opening = {"open": format.field.get("open") or self.marks.before_reasoning.strip()}
+        in_answer = _compiled(opening, "open", format.framing, re.escape(header))
+        reader = self._call_support.reader
+        of_calls = _compiled(reader.format.field, "open", reader.format.framing) if reader else []
+        return MarkPatterns(_compiled(format.field, "close"), in_answer, of_calls)
 
     def opening(self, context: Sequence[int]) -> str:
         """Returns as much of the model's turn as a prompt has written, such as the start of its reasoning."""

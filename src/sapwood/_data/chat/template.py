@@ -8,7 +8,7 @@ import copy
 import json
 import re
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from itertools import pairwise
@@ -142,10 +142,11 @@ class Template:
         """Returns whether the template has a place for tools, so that offering these changes the prompt."""
         return self.prompt(Chat([QUESTION], tools)) != self.prompt(Chat([QUESTION]))
 
-    def prompt_tokens(self, chat: Chat) -> list[int]:
-        """Returns the token ids of a chat's prompt, with its images' tokens in place."""
-        ids = self.tokenizer.encode(self.prompt(chat))
-        return self.with_image_tokens(ids, chat.images)
+    def prompt_tokens(self, chat: Chat, check: Callable[[str], None] = lambda _: None) -> list[int]:
+        """Returns the token ids of a chat's prompt, with its images' tokens in place. `check` may refuse its text."""
+        text = self.prompt(chat)
+        check(text)
+        return self.with_image_tokens(self.tokenizer.encode(text), chat.images)
 
     def with_image_tokens(self, ids: list[int], images: Sequence[Image]) -> list[int]:
         """Returns the ids with each image's own tokens in place of the placeholder token."""

@@ -7,7 +7,7 @@ a run of nodes with negative tokens, each of which says which image it belongs t
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -186,7 +186,7 @@ class Tower:
 
     def _cache_on_device(self, image: Image, features: Tensor) -> None:
         """Keeps an image's features on the device, and evicts the least recently used to stay within the budget."""
-        self._device_cache[image] = features
+        self._device_cache[replace(image, source=None)] = features  # its file's bytes aren't in the budget
         self._device_cache_bytes += features.nbytes
         while self._device_cache_bytes > DEVICE_CACHE_BYTES:
             _, oldest = self._device_cache.popitem(last=False)
