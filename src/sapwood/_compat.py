@@ -1,5 +1,6 @@
 """Wraps PyTorch's private and version-dependent interfaces, so that a change to one affects only this file."""
 
+import copy
 import ctypes
 import importlib.util
 import sys
@@ -40,6 +41,13 @@ def stop_allocating_to_pool(pool: tuple[int, int]) -> None:
     """Tells CUDA's allocator that a capture is over. PyTorch 2.11 doesn't if the capture has failed."""
     with suppress(RuntimeError):  # it has been told
         torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+
+
+def copy_with_children(module: Any, children: dict[str, Any]) -> Any:
+    """Returns a copy of a module that shares its parameters, buffers and hooks, with these children replaced."""
+    copied = copy.copy(module)
+    vars(copied)["_modules"] = module._modules | children
+    return copied
 
 
 def parallel_for_address() -> int:

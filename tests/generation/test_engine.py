@@ -289,7 +289,7 @@ def test_idle_prefixes_are_bounded_so_memory_does_not_grow_with_the_requests(mod
 
 
 def test_graphs_are_captured_once_for_each_size_and_outlive_a_reset(model, captured):
-    engine = open_engine(ours(model), replace(PLAN, graphs=True, steps_at_once=4))
+    engine = open_engine(ours(model), replace(PLAN, graphs=True, steps_at_once=4, copies_base=False))
     generator = Generator(engine, params(), 512)
     requests = [Request([5 + row] * 4, 5 + 9 * row) for row in range(5)]
     first_round = generator.replies(requests)
@@ -304,7 +304,7 @@ def test_an_engine_whose_step_raises_is_left_empty_and_usable(model, monkeypatch
     request = Request(list(range(3, 40)), 4)
     engine.add(request, params())
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(decoder, "advance", lambda _: 1 / 0)
+        patch.setattr(type(decoder), "advance", lambda *_: 1 / 0)
         engine.step()
     assert not engine.has_work
     (reply,) = ask(engine, request)

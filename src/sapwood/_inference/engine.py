@@ -78,6 +78,10 @@ class Engine(ABC):
     def reset(self) -> None:
         """Drops all requests and all that is cached, and frees the cache. It must be called when the weights change."""
 
+    def clear(self) -> None:
+        """Does what `reset` does for weights that haven't changed, and so keeps what was derived from them."""
+        self.reset()
+
     @abstractmethod
     def _queue(
         self, model: CausalLM, request: Request, params: SamplingParams, replies: list[Reply], watch: Watch

@@ -24,6 +24,7 @@ from sapwood._inference.replies import Reply, Request, SamplingParams, Watch
 from sapwood._inference.scheduler import Scheduler
 from sapwood._inference.sequences import Chain, Drawn, SampledSequence, ScoredSequence
 from sapwood._models.causal_lm import CausalLM
+from sapwood._models.sampling_weights import SamplingWeights
 from sapwood._plan.plan import SamplingPlan
 
 
@@ -36,9 +37,23 @@ class PagedEngine(Engine):
         # A loop over the experts would wait for the device, which a graph can't do.
         self._uses_graphs = plan.graphs and (model.execution.grouped_experts or not model.config.has_experts)
         self._graphs: dict[CausalLM, DecodeGraphs] = {}
-        self.reset()
+        self._weights = SamplingWeights(model.execution.dtype, model.execution.device, plan.copies_base)
+        self.clear()
+        self._models[None] = self._prepared(model)
+
+    def add_adapter(self, name: str, model: CausalLM) -> None:
+        super().add_adapter(name, self._prepared(model))
+
+    def _prepared(self, model: CausalLM) -> CausalLM:
+        """Returns a model readied for sampling, unless its weights come and go a block at a time."""
+        return self._weights.prepare(model) if self.plan.holds_weights else model
 
     def reset(self) -> None:
+        self.clear()
+        if self._weights.release():  # the graphs hold the addresses of what was freed
+            self._graphs.clear()
+
+    def clear(self) -> None:
         self._cache.clear()
         self._scheduler = Scheduler(self._cache, self.plan)
         self._drafter = Drafter(self.plan)
@@ -64,6 +79,7 @@ class PagedEngine(Engine):
         self._scheduler.drop_aborted()
 
     def _step(self) -> None:
+        self._weights.refresh()
         chains_by_model = defaultdict[CausalLM, list[Chain]](list)
         for chain in self._scheduler.schedule():
             chains_by_model[chain.sequence.model].append(chain)

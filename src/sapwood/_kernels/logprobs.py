@@ -189,5 +189,9 @@ class _Unweighted(torch.autograd.Function):
 
 def capped_logits(hidden: Tensor, weight: Tensor, cap: float) -> Tensor:
     """Returns the logits, [rows, vocab_size] in fp32, soft-capped unless `cap` is 0."""
-    logits = matmul(hidden, weight).float()
+    return soft_capped(matmul(hidden, weight).float(), cap)
+
+
+def soft_capped(logits: Tensor, cap: float) -> Tensor:
+    """Soft-caps the logits in place unless `cap` is 0, and returns them."""
     return logits.div_(cap).tanh_().mul_(cap) if cap else logits

@@ -1,18 +1,19 @@
 """RMSNorm, RoPE and gated activations, with backward passes that save and touch less than autograd's would.
 
-The CPU has a kernel for each. Elsewhere, and under the compiler, they are PyTorch's operations.
+The CPU has a kernel for each, and a GPU has one for passes without gradients. Otherwise, and under the compiler, they
+are PyTorch's operations. Without gradients `autograd.Function` is skipped, since decoding makes hundreds of calls.
 """
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sapwood._kernels import cpu
+from sapwood._kernels import cpu, cuda
 from sapwood._kernels.compiling import unaliased
 
 _ROWS_SUMMED_TOGETHER = 32
@@ -39,6 +40,11 @@ def rms_norm(x: Tensor, weight: Tensor | float, eps: float) -> Tensor:
 
     The weight has x's last dimensions, or is a constant.
     """
+    if not torch.is_grad_enabled():
+        if cpu.takes(x):
+            return _cpu_kernels().rms_norm_forward(x, weight, eps)
+        if cuda.takes(x):
+            return _cuda_kernels().rms_norm(x, weight, eps)
     return _RMSNorm.apply(x, weight, eps)
 
 
@@ -47,11 +53,21 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
     x: [nodes, heads, head_dim]; cos: [nodes, 1, head_dim]; sin: [nodes, 1, half the rotated width].
     """
+    if not torch.is_grad_enabled():
+        if cpu.takes(x):
+            return _cpu_kernels().rotate(x, cos, sin, 1)
+        if cuda.takes(x):
+            return _cuda_kernels().rotate(x, cos, sin)
     return _Rotate.apply(x, cos, sin)
 
 
 def gate(gates: Tensor, values: Tensor, activation: str) -> Tensor:
     """Returns `activation(gates) * values`, as in SwiGLU."""
+    if not torch.is_grad_enabled():
+        if cpu.takes(gates):
+            return _gated(gates, values, activation)
+        if cuda.takes(gates) and activation in _cuda_kernels().ACTIVATIONS:
+            return _cuda_kernels().gate(gates, values, activation)
     return _Gate.apply(gates, values, activation)
 
 
@@ -60,6 +76,12 @@ def gate_halves(both: Tensor, activation: str) -> Tensor:
 
     The gradient comes in one piece too.
     """
+    if not torch.is_grad_enabled():
+        if _has_cpu_gate(both, activation):
+            return _cpu_kernels().gate_halves(both, _SIGMOID_POLYNOMIALS[activation])
+        if cuda.takes(both):
+            gates, values = both.chunk(2, dim=1)
+            return gate(gates, values, activation)
     return _GateHalves.apply(both, activation)
 
 
@@ -68,9 +90,18 @@ def clamped_gate(gates: Tensor, values: Tensor, limit: float, sharpness: float) 
     return _ClampedGate.apply(gates, values, limit, sharpness)
 
 
+@cache
 def _cpu_kernels() -> Any:
     """Returns the module of the CPU's kernels. It imports Numba, so it is imported only when it is needed."""
     from sapwood._kernels.cpu import pointwise
+
+    return pointwise
+
+
+@cache
+def _cuda_kernels() -> Any:
+    """Returns the module of the GPU's kernels, which imports Triton."""
+    from sapwood._kernels.cuda import pointwise
 
     return pointwise
 

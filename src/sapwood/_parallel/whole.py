@@ -16,9 +16,11 @@ from torch import Tensor, nn
 
 from sapwood._kernels.logprobs import HeadConfig
 from sapwood._kernels.matmul import Matmuls, local
-from sapwood._models.causal_lm import CausalLM
+from sapwood._models.causal_lm import CausalLM, Feature
 from sapwood._models.execution import Execution
+from sapwood._models.nn.fusion import move_side_by_side
 from sapwood._models.nn.layers import Projection, TokenTable, projections
+from sapwood._models.nn.lora import NEW_ROWS
 from sapwood._models.spec import ModelSpec
 from sapwood._models.weights.loading import ties_in
 from sapwood._parallel.parts import dim_shards_of, gathered
@@ -34,8 +36,10 @@ def whole_model(spec: ModelSpec, pipeline: Pipeline, holds_weights: bool) -> Ite
     shared = _SharedWeights(spec, pipeline, casts=holds_weights)
     world = pipeline.mesh.world
     model = shared.model
-    if holds_weights or shared.is_all_local:
+    if holds_weights or is_all_local(pipeline):
         shared.attach(model.modules())
+        if holds_weights:
+            move_side_by_side(model, shared.is_a_copy)
         yield model
         return
 
@@ -58,6 +62,13 @@ def whole_model(spec: ModelSpec, pipeline: Pipeline, holds_weights: bool) -> Ite
         for block in model.blocks:
             shared.attach(block.modules())
             _free_weights(block)
+
+
+def is_all_local(pipeline: Pipeline) -> bool:
+    """Returns whether this rank has every weight whole, so that nothing needs gathering."""
+    if pipeline.mesh.layout.pipeline != 1:
+        return False
+    return not any(dim_shards_of(weight) for weight in pipeline.models[0].parameters())
 
 
 class _WeightInfo(NamedTuple):
@@ -131,13 +142,6 @@ class _SharedWeights:
                     by_stage = torch.load(io.BytesIO(payload), map_location=world.device, weights_only=False) | by_stage
         return [by_stage[number] for number in sorted(by_stage)]
 
-    @property
-    def is_all_local(self) -> bool:
-        """Whether this rank has every weight whole, so that nothing needs gathering."""
-        if self._mesh.layout.pipeline != 1:
-            return False
-        return not any(dim_shards_of(weight) for weight in self._pipeline.models[0].parameters())
-
     @torch.no_grad()
     def attach(self, modules: Iterable[nn.Module]) -> None:
         """Gives these modules of the one-device model their whole weights. Every rank calls it."""
@@ -147,6 +151,12 @@ class _SharedWeights:
                 if info not in fetched:
                     fetched[info] = nn.Parameter(self._fetch(info), requires_grad=False)
                 setattr(module, attribute, fetched[info])
+
+    def is_a_copy(self, projection: Projection) -> bool:
+        """Returns whether a projection's weight was gathered or cast, and so isn't the tensor that trains."""
+        info = self._weights_by_module[projection]["weight"]
+        stage = self._pipeline.stages.get(info.stage)
+        return stage is None or local(stage.model.get_parameter(info.name)).data_ptr() != projection.weight.data_ptr()
 
     def _fetch(self, info: _WeightInfo) -> Tensor:
         """Returns a whole weight. The ranks of its stage gather it, and broadcast it to the other stages."""
@@ -166,6 +176,13 @@ def _stage_contents(stage: int, model: CausalLM, casts: bool) -> _StageContents:
     for module in model.modules():
         if casts and isinstance(module, Projection | TokenTable):
             cast_weights.update(weight for weight in module.parameters() if weight.ndim > 1)
+
+    if model.supports(Feature.DECODING):  # its engine casts these itself, and can then be kept for the next round
+        for projection in projections(model).values():
+            if projection.rank and not projection.stack:
+                matrices = projection.lora_A.weight, projection.lora_B.weight
+                cast_weights.difference_update(weight for weight in matrices if not dim_shards_of(weight))
+        cast_weights.difference_update(weight for name, weight in model.named_parameters() if name.endswith(NEW_ROWS))
 
     first_names = ties_in(model)
     weights = {}

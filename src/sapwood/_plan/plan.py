@@ -32,6 +32,8 @@ class SamplingPlan:
     pass_overhead: float = 0.0
     # Whether the weights stay whole and in the compute dtype for a round. If not, one block at a time is gathered.
     holds_weights: bool = True
+    # Whether matrices are copied into their fastest form for a round: panels on a CPU, or unpacked from NF4 or FP8.
+    copies_base: bool = True
     weight_bytes: int = 0  # for those copies of the weights, besides the weights as they train
 
     @property

@@ -420,4 +420,4 @@ def weight_copies(stats: ParamStats, plan: Plan) -> WeightCopies:
     resident = outside_blocks + sum(block_bytes[kind] for kind in stats.kind_of_layer)
     # Weights that are streamed aren't cast, and a block is in pieces before it is whole.
     streamed = 2 * (outside_blocks + 2 * max(block_bytes.values())) if is_any_divided else 0.0
-    return WeightCopies(resident, streamed)
+    return WeightCopies(resident, streamed, is_low_bit=plan.weight_format != "plain")

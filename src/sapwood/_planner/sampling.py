@@ -7,6 +7,7 @@ from sapwood._config.values import Auto
 from sapwood._kernels import cuda
 from sapwood._models.cache_shapes import CacheSize
 from sapwood._models.causal_lm import CausalLM, Feature
+from sapwood._models.sampling_weights import derived_bytes
 from sapwood._plan.plan import SamplingPlan
 from sapwood._planner.hardware import Hardware
 from sapwood._planner.settings import PlanSettings
@@ -17,6 +18,7 @@ _SPARE_TOKENS_PER_ROW = 32  # a row takes its slots a page at a time, and the ne
 # What a forward pass costs apart from its tokens, in units of one more token's cost: mostly, reading the weights.
 _CPU_PASS_OVERHEAD = 6.0
 _GPU_PASS_OVERHEAD = 150.0
+_MAX_SHARE_FOR_BASE_COPY = 0.5  # of the spare memory; the cache needs the rest
 _IDLE_TOKENS = 4096  # enough for a system prompt, or for the chat that goes on next
 _MAX_IDLE_TOKENS_ON_A_CPU = 2**16  # of a server, whose idle prefixes may also take only twice the bytes of its weights
 _MIN_IDLE_BYTES_ON_A_CPU = 2**25
@@ -40,6 +42,7 @@ class WeightCopies(NamedTuple):
 
     resident: float = 0  # if all of them are kept for a round of sampling
     streamed: float = 0  # if one block at a time is gathered, for each token
+    is_low_bit: bool = False  # whether the projections are kept in NF4 or FP8, which sampling may unpack
 
 
 def plan_sampling(
@@ -75,8 +78,12 @@ def plan_sampling(
         return shapes.bytes_for(CacheSize(rows, tokens, prefilled), itemsize)
 
     min_bytes = bytes_needed(1, length, min(micro_tokens, _MIN_MICRO_TOKENS))
-    holds_weights = copies.resident + min_bytes <= free_bytes
-    weight_bytes = copies.resident if holds_weights else copies.streamed
+    adapter_bytes, base_bytes = derived_bytes(model, itemsize, is_cpu, copies.is_low_bit)
+    holds_weights = copies.resident + adapter_bytes + min_bytes <= free_bytes
+    weight_bytes = copies.resident + adapter_bytes if holds_weights else copies.streamed
+    copies_base = holds_weights and base_bytes <= (free_bytes - weight_bytes - min_bytes) * _MAX_SHARE_FOR_BASE_COPY
+    if copies_base:
+        weight_bytes += base_bytes
     usable_fraction = 0.5 if is_cpu else 0.85  # a CPU's memory isn't ours alone
     spare_bytes = max((free_bytes - weight_bytes) * usable_fraction, min_bytes)
     while micro_tokens > _MIN_MICRO_TOKENS and bytes_needed(1, length, micro_tokens) > spare_bytes / 2:
@@ -105,6 +112,7 @@ def plan_sampling(
         steps_at_once=_STEPS_BETWEEN_WAITS if graphs else 1,
         pass_overhead=_pass_overhead(settings.sampling_speculate, is_cpu, rows),
         holds_weights=holds_weights,
+        copies_base=copies_base,
         weight_bytes=math.ceil(weight_bytes),
     )
 

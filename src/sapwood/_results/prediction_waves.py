@@ -17,14 +17,13 @@ from sapwood._data.prompts import Prompts, fingerprint_of
 from sapwood._errors import Refused, Stopped
 from sapwood._export.journal import Journal
 from sapwood._hashing import digest
+from sapwood._inference.engine import Engine
 from sapwood._inference.generator import open_engine
 from sapwood._kernels.compiling import Compiler
-from sapwood._models.causal_lm import CausalLM
 from sapwood._models.files.sources import TensorSource
 from sapwood._models.weights.initial_weights import initial_weights
 from sapwood._parallel.mesh import Mesh
 from sapwood._parallel.pipeline import Pipeline
-from sapwood._parallel.whole import whole_model
 from sapwood._plan.parallel_dims import ParallelDims
 from sapwood._plan.plan import Plan, SamplingPlan
 from sapwood._results.predictor import BatchPredictor
@@ -33,6 +32,7 @@ from sapwood._runtime.world import World
 from sapwood._setup.generation import GenerationSetup
 from sapwood._setup.inference import InferenceSetup
 from sapwood._setup.model_files import ModelFiles
+from sapwood._training.round_engines import RoundEngines
 
 _BATCHES_IN_A_WAVE = 4  # enough that finished rows usually have others to make way for
 
@@ -51,7 +51,7 @@ def fill_journal(
     if rows_done:
         say(f"Going on after {count(rows_done, 'row')}.")
 
-    use_model = _load_model(inference, weights, plan, world, shards)
+    use_engine = _load_model(inference, weights, plan, world, shards)
     rows_per_rank = max(_BATCHES_IN_A_WAVE * plan.rows // generation.params.samples, 1)
     wave_size = world.size * rows_per_rank
     remaining = islice(enumerate(prompts.rows()), rows_done, None)
@@ -64,8 +64,8 @@ def fill_journal(
 
             local_prompts = {number: prompts.prompt(row) for number, row in wave[world.rank :: world.size]}
             on_progress = partial(_show_progress, show, rows_done, world.size)
-            with use_model() as model:
-                predictor = BatchPredictor(prompts, generation, generation.generator(open_engine(model, plan)), stop)
+            with use_engine() as engine:
+                predictor = BatchPredictor(prompts, generation, generation.generator(engine), stop)
                 outcomes = predictor.predict(local_prompts, on_progress)
             local_entries = None  # if this rank was stopped before it finished
             if outcomes is not None:
@@ -139,13 +139,19 @@ def _choose_shards(inference: InferenceSetup, ranks: int) -> int:
 
 def _load_model(
     inference: InferenceSetup, weights: TensorSource, plan: SamplingPlan, world: World, shards: int
-) -> Callable[[], AbstractContextManager[CausalLM]]:
-    """Loads the weights. Returns a function that opens a context for a wave, in which this rank has a whole model."""
+) -> Callable[[], AbstractContextManager[Engine]]:
+    """Loads the weights. Returns a function that opens a context for a wave, in which this rank has an empty engine."""
     if shards == 1:
         with world.sync_errors():
-            model = inference.load(weights, world.device)
-        return lambda: nullcontext(model)
+            engine = open_engine(inference.load(weights, world.device), plan)
+        return partial(_cleared, engine)
     say(f"The model is too large for one device, so its weights are sharded over {shards}, which is slow.")
     sharded_plan = Plan(ParallelDims(shards=shards), inference.precision, 0, grouped_experts=inference.groups_experts)
     pipeline = Pipeline.build(inference.spec, weights, sharded_plan, Mesh(world, sharded_plan.layout), Compiler(warn))
-    return partial(whole_model, inference.spec, pipeline, plan.holds_weights)
+    return partial(RoundEngines(inference.spec, pipeline).open, plan)
+
+
+def _cleared(engine: Engine) -> AbstractContextManager[Engine]:
+    """Empties an engine's cache, so that a wave makes the same passes whether or not others came before it."""
+    engine.clear()
+    return nullcontext(engine)

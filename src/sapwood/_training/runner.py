@@ -8,7 +8,7 @@ import gc
 import math
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from itertools import chain, compress, repeat
 from typing import NamedTuple
@@ -23,7 +23,6 @@ from sapwood._data.batching.packer import ForestPacker
 from sapwood._forest import Array, Forest
 from sapwood._hashing import seed_of
 from sapwood._inference.engine import Engine
-from sapwood._inference.generator import open_engine
 from sapwood._kernels.compiling import Compiler
 from sapwood._models.causal_lm import CausalLM, ModelInputs
 from sapwood._models.files.sources import TensorSource
@@ -34,11 +33,11 @@ from sapwood._objectives.base import Loss, sum_by_sequence, target_indices_in_ba
 from sapwood._parallel import gradients
 from sapwood._parallel.mesh import Mesh
 from sapwood._parallel.pipeline import Pipeline
-from sapwood._parallel.whole import whole_model
 from sapwood._plan.plan import Plan, SamplingPlan
 from sapwood._runtime.device import set_up_allocator
 from sapwood._runtime.failures import is_out_of_memory
 from sapwood._training.loads import ExpertLoads
+from sapwood._training.round_engines import RoundEngines
 from sapwood._verify.selfcheck import proven
 
 # Each time that memory runs out in a step, its forests shrink by the next of these factors. The last one repeats.
@@ -124,6 +123,7 @@ class ModelRunner:
         self._tower = {name: weight for name, weight in self.weights.items() if name in spec.vision_shapes}
 
         self._loads = ExpertLoads(self.pipeline)
+        self._engines = RoundEngines(spec, self.pipeline)
         self._metric_names: dict[Loss, list[str]] = {}
         self.loss_scale = LossScale() if plan.precision == "fp16" else None
         budget = plan.micro_tokens if self._can_pack() else 1
@@ -309,17 +309,11 @@ class ModelRunner:
             biases.update(stage.balancing_biases)
         return biases
 
-    @contextmanager
-    def sampling(self, plan: SamplingPlan | None = None) -> Iterator[Engine]:
-        """Yields an engine that samples on this device from a whole model with the current weights."""
+    def sampling(self, plan: SamplingPlan | None = None) -> AbstractContextManager[Engine]:
+        """Opens an engine that samples on this device from a whole model with the current weights."""
         plan = plan or self.plan.sampling
         assert plan is not None
-        with whole_model(self._spec, self.pipeline, plan.holds_weights) as model:
-            engine = open_engine(model, plan)
-            try:
-                yield engine
-            finally:
-                engine.reset()
+        return self._engines.open(plan)
 
     @torch.no_grad()
     def score(self, batch: Batch) -> Array:

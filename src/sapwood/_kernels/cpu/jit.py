@@ -6,11 +6,10 @@ A second pool of threads would compete for the cores with PyTorch's, which spin 
 import hashlib
 from collections.abc import Callable
 from pathlib import Path
-from types import FunctionType
+from types import FunctionType, NoneType
 from typing import Any
 
 import numba
-import numpy as np
 import torch
 from llvmlite import binding, ir
 from numba.core import cgutils, types
@@ -25,7 +24,7 @@ _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}  # 
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 _ELEMENT_TYPES = {torch.float32: types.float32, torch.bfloat16: types.uint16, torch.int64: types.int64}
 _ELEMENTS_PER_THREAD = 2**15
-_SCALAR_TYPES = {int: types.int64, float: types.float64, bool: types.boolean}
+_SCALAR_TYPES = {int: types.int64, float: types.float64, bool: types.boolean, NoneType: types.none}
 
 binding.add_symbol("torch_parallel_for", _compat.parallel_for_address())
 
@@ -51,10 +50,22 @@ class Kernel:
         self._compiled: dict[tuple[Any, ...], Callable[..., None]] = {}
 
     def __call__(self, workers: int, *arguments: Any) -> None:
-        kinds = tuple(map(_kind_of, arguments))
-        if kinds not in self._compiled:
-            self._compiled[kinds] = self._compile(kinds)
-        self._compiled[kinds](workers, tuple(map(_for_numba, arguments)))
+        # A step of decoding makes hundreds of calls, so this is one loop that calls no function of ours.
+        kinds: list[Any] = []  # what the kernel is specialized on
+        values: list[Any] = []
+        for argument in arguments:
+            if isinstance(argument, Tensor):
+                strides = argument.stride()
+                kinds.append((argument.dtype, len(strides), argument.is_cpu))
+                values.append((argument.data_ptr(), argument.shape, strides))
+            else:
+                kinds.append(type(argument))
+                values.append(argument)
+        variant = tuple(kinds)
+        launch = self._compiled.get(variant)
+        if launch is None:
+            launch = self._compiled[variant] = self._compile(variant)
+        launch(workers, tuple(values))
 
     def _compile(self, kinds: tuple[Any, ...]) -> Callable[..., None]:
         """Compiles the kernel for arguments of these kinds, or loads it from the disk.
@@ -62,6 +73,7 @@ class Kernel:
         Each variant has a cache file of its own, since processes that add to the same one can mix its entries up.
         """
         body = numba.njit(self._function, no_cpython_wrapper=True, **_OPTIONS)
+        body.argument_types = [_numba_type(kind) for kind in kinds]  # for `_parallel_for`
         launch = FunctionType(_launch.__code__, globals() | {"_body": body})
         variant = repr((self._function.__module__, kinds, binding.get_host_cpu_name(), FEATURES, numba.__version__))
         digest = hashlib.sha256(_SOURCES + variant.encode()).hexdigest()[:16]
@@ -70,8 +82,8 @@ class Kernel:
             dispatcher = numba.njit(launch, nogil=True, cache=True, **_OPTIONS)
         except RuntimeError:  # no folder for the cache can be written
             dispatcher = numba.njit(launch, nogil=True, **_OPTIONS)
-        argument_types = types.Tuple([_numba_type(kind) for kind in kinds])
-        return dispatcher.compile((types.int64, argument_types))
+        passed_types = types.Tuple([_passed_type(numba_type) for numba_type in body.argument_types])
+        return dispatcher.compile((types.int64, passed_types))
 
 
 def workers_for(tensor: Tensor) -> int:
@@ -90,27 +102,38 @@ def share_of(worker: int, workers: int, count: int) -> tuple[int, int]:
     return count * worker // workers, count * (worker + 1) // workers
 
 
-def _kind_of(argument: Any) -> Any:
-    """Returns what a kernel is specialized on: a tensor's dtype and number of dimensions, or a scalar's type."""
-    if isinstance(argument, Tensor):
-        return argument.dtype, argument.ndim
-    return type(argument)
-
-
 def _numba_type(kind: Any) -> Any:
     if kind in _SCALAR_TYPES:
         return _SCALAR_TYPES[kind]
-    dtype, ndim = kind
+    dtype, ndim, is_cpu = kind
+    assert is_cpu, "a CPU kernel was given a tensor on another device"
     return types.Array(_ELEMENT_TYPES[dtype], ndim, "A")
 
 
-def _for_numba(argument: Any) -> Any:
-    """Shares a tensor's memory through DLPack. `Tensor.numpy` would fix its size for good, so FSDP couldn't free it."""
-    if not isinstance(argument, Tensor):
-        return argument
-    if argument.dtype == torch.bfloat16:
-        return np.from_dlpack(argument.view(torch.uint16))
-    return np.from_dlpack(argument.detach())
+def _passed_type(numba_type: Any) -> Any:
+    """Returns the type in which Python passes an argument. A tensor comes as its address, shape and strides."""
+    if not isinstance(numba_type, types.Array):
+        return numba_type
+    dimensions = types.Tuple([types.int64] * numba_type.ndim)
+    return types.Tuple([types.int64, dimensions, dimensions])
+
+
+def _received(context: Any, builder: ir.IRBuilder, numba_type: Any, passed: ir.Value) -> ir.Value:
+    """Emits the code that makes an argument of this type from what Python has passed."""
+    if not isinstance(numba_type, types.Array):
+        return passed
+    address, shape, strides = cgutils.unpack_tuple(builder, passed)
+    array = context.make_array(numba_type)(context, builder)
+    itemsize = context.get_constant(types.intp, context.get_abi_sizeof(array.data.type.pointee))
+    context.populate_array(
+        array,
+        data=builder.inttoptr(address, array.data.type),
+        shape=cgutils.unpack_tuple(builder, shape),
+        strides=[builder.mul(stride, itemsize) for stride in cgutils.unpack_tuple(builder, strides)],
+        itemsize=itemsize,
+        meminfo=None,
+    )
+    return array._getvalue()  # noqa: SLF001
 
 
 _body: Any = None  # each copy of `_launch` has its own
@@ -124,7 +147,8 @@ def _launch(workers: int, arguments: tuple[Any, ...]) -> None:
 @intrinsic
 def _parallel_for(typing: Any, function: Any, count: Any, arguments: Any) -> Any:
     """Calls `function(number, *arguments)` for each number below `count`, through PyTorch's stable C interface."""
-    call_signature = typing.resolve_function_type(function, (types.int64, *arguments), {})
+    argument_types = types.int64, *function.dispatcher.argument_types  # the number of workers comes first
+    call_signature = typing.resolve_function_type(function, (types.int64, *argument_types), {})
 
     def generate(context: Any, builder: ir.IRBuilder, _: Any, values: list[Any]) -> None:
         integer = ir.IntType(64)
@@ -135,7 +159,10 @@ def _parallel_for(typing: Any, function: Any, count: Any, arguments: Any) -> Any
         start, stop, address = callback.args
 
         callback_builder = ir.IRBuilder(callback.append_basic_block())
-        unpacked = cgutils.unpack_tuple(callback_builder, callback_builder.load(address))
+        passed = zip(
+            argument_types, cgutils.unpack_tuple(callback_builder, callback_builder.load(address)), strict=True
+        )
+        unpacked = [_received(context, callback_builder, numba_type, value) for numba_type, value in passed]
         compiled = function.dispatcher.get_compile_result(call_signature)
         context.add_linking_libs([compiled.library])
         with cgutils.for_range(callback_builder, stop, start) as loop:

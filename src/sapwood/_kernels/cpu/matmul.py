@@ -54,8 +54,8 @@ def matmul(left: Tensor, right: Tensor, out: Tensor, adds: bool, term: tuple[Ten
     waiting_rows = min(len(out), rows_at_once) if len(right) > block_depth else 0
     sums = torch.empty(workers, waiting_rows + HEIGHT, COLUMNS, dtype=torch.float32)
 
-    right = _by_rows_or_columns(right)
-    term_right = _by_rows_or_columns(term_right)
+    right = by_rows_or_columns(right)
+    term_right = by_rows_or_columns(term_right)
     for start in range(0, len(out), rows_at_once):
         rows = slice(start, start + rows_at_once)
         operands = _with_whole_words(left[rows]), right, _with_whole_words(term_left[rows]), term_right
@@ -75,7 +75,7 @@ def _with_whole_words(left: Tensor) -> Tensor:
     return left if is_aligned else left.clone(memory_format=torch.contiguous_format)
 
 
-def _by_rows_or_columns(right: Tensor) -> Tensor:
+def by_rows_or_columns(right: Tensor) -> Tensor:
     """Returns the right side with either its rows or its columns contiguous, as packing needs."""
     return right if 1 in right.stride() else right.contiguous()
 
@@ -117,7 +117,10 @@ def _pack_columns(
 
 
 @inlined
-def _pack(packed: Pointer, panel_size: int, source: Buffer, first: int, depth: int, column: int, columns: int) -> None:
+def pack_block(
+    packed: Pointer, panel_size: int, source: Buffer, first: int, depth: int, column: int, columns: int
+) -> None:
+    """Packs a block of a right side into panels, whether its rows or its columns are contiguous."""
     if source.strides[1] == source.itemsize:
         _pack_rows(packed, panel_size, source, first, depth, column, columns)
     else:
@@ -199,11 +202,11 @@ def _matmul(
         tiles = min(last_tile - tile, tiles_down - tile % tiles_down)
         first_row = tile % tiles_down * HEIGHT
         if term_depth:
-            _pack(term_panels, panel_size, term_right, 0, term_depth, column, columns)
+            pack_block(term_panels, panel_size, term_right, 0, term_depth, column, columns)
         for first in range(0, left.shape[1], block_depth):
             depth = min(left.shape[1] - first, block_depth)
             is_last = first + depth == left.shape[1]
-            _pack(panels, panel_size, right, first, depth, column, columns)
+            pack_block(panels, panel_size, right, first, depth, column, columns)
             for row in range(first_row, first_row + tiles * HEIGHT, HEIGHT):
                 row_sums = at(sums, worker, row if blocks_deep > 1 else 0)
                 for start in range(0, columns, LANES):

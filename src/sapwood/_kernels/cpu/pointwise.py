@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sapwood._kernels.cpu.functions import sigmoid
 from sapwood._kernels.cpu.jit import Kernel, by_rows, inlined, share_of, workers_for
-from sapwood._kernels.cpu.vectors import LANES, Buffer, Vector, at, full, load, store, sum_of_lanes
+from sapwood._kernels.cpu.vectors import LANES, Buffer, Pointer, Vector, at, full, load, store, sum_of_lanes
 
 
 def rms_norm(x: Tensor, weight: Tensor | float, eps: float) -> tuple[Tensor, Tensor]:
@@ -21,6 +21,15 @@ def rms_norm(x: Tensor, weight: Tensor | float, eps: float) -> tuple[Tensor, Ten
     x = _by_groups(x)
     _rms_norm(workers_for(x), out.view(x.shape), scale.view(x.shape[:2]), x, _for_each_group(weight, x), float(eps))
     return out, scale
+
+
+def rms_norm_forward(x: Tensor, weight: Tensor | float, eps: float) -> Tensor:
+    """Returns the normalized x alone. The usual case, a matrix with a vector of weights, makes no views."""
+    if x.ndim != 2 or not isinstance(weight, Tensor) or weight.stride() != (1,) or weight.dtype == torch.float16:
+        return rms_norm(x, weight, eps)[0]
+    out = x.new_empty(x.shape)
+    _rms_norm_rows(workers_for(x), out, by_rows(x), weight, float(eps))
+    return out
 
 
 def rms_norm_backward(
@@ -43,7 +52,7 @@ def rms_norm_backward(
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
     """Applies RoPE to x: [nodes, heads, head_dim], forward if `direction` is 1, and back if it is -1."""
     out = x.new_empty(x.shape)
-    assert len(x) == len(cos) == len(sin) and cos.shape[2] == x.shape[2] >= 2 * sin.shape[2]
+    assert x.shape[0] == cos.shape[0] == sin.shape[0] and cos.shape[2] == x.shape[2] >= 2 * sin.shape[2]
     _rotate(workers_for(x), out, by_rows(x), by_rows(cos), by_rows(sin), float(direction))
     return out
 
@@ -55,7 +64,16 @@ def gate(gates: Tensor, values: Tensor, polynomial: tuple[float, float]) -> Tens
     """
     assert gates.shape == values.shape
     out = gates.new_empty(gates.shape)
-    _gate(workers_for(out), out, by_rows(gates), by_rows(values), *polynomial)
+    _gate(workers_for(out), out, by_rows(gates), by_rows(values), 0, *polynomial)
+    return out
+
+
+def gate_halves(both: Tensor, polynomial: tuple[float, float]) -> Tensor:
+    """Returns what `gate` does, from both: [rows, 2 * width], which holds the gates and then the values."""
+    rows, width = both.shape
+    out = both.new_empty((rows, width // 2))
+    both = by_rows(both)
+    _gate(workers_for(out), out, both, both, width // 2, *polynomial)
     return out
 
 
@@ -78,21 +96,34 @@ def _for_each_group(weight: Tensor | float, x: Tensor) -> Tensor:
     return torch.full(x.shape[1:], weight, dtype=torch.float32)
 
 
+@inlined
+def _normalize(out: Pointer, x: Pointer, weight: Pointer, width: int, eps: float) -> np.float32:
+    """Normalizes `width` values, and returns the reciprocal of their root mean square."""
+    squares = full(0.0)
+    for start in range(0, width, LANES):
+        values = load(x + start, width - start)
+        squares += values * values
+    scale = np.float32(1 / math.sqrt(sum_of_lanes(squares) / width + eps))
+    for start in range(0, width, LANES):
+        normed = load(x + start, width - start) * scale
+        store(out + start, normed * load(weight + start, width - start), width - start)
+    return scale
+
+
 @Kernel
 def _rms_norm(worker: int, workers: int, out: Buffer, scales: Buffer, x: Buffer, weight: Buffer, eps: float) -> None:
     rows, groups, width = x.shape
     first, last = share_of(worker, workers, rows)
     for row in range(first, last):
         for group in range(groups):
-            squares = full(0.0)
-            for start in range(0, width, LANES):
-                values = load(at(x, row, group, start), width - start)
-                squares += values * values
-            scale = np.float32(1 / math.sqrt(sum_of_lanes(squares) / width + eps))
-            scales[row, group] = scale
-            for start in range(0, width, LANES):
-                normed = load(at(x, row, group, start), width - start) * scale
-                store(at(out, row, group, start), normed * load(at(weight, group, start), width - start), width - start)
+            scales[row, group] = _normalize(at(out, row, group), at(x, row, group), at(weight, group), width, eps)
+
+
+@Kernel
+def _rms_norm_rows(worker: int, workers: int, out: Buffer, x: Buffer, weight: Buffer, eps: float) -> None:
+    first, last = share_of(worker, workers, len(x))
+    for row in range(first, last):
+        _normalize(at(out, row), at(x, row), at(weight, 0), x.shape[1], eps)
 
 
 @Kernel
@@ -148,7 +179,10 @@ def _gate_sigmoid(gates: Vector, linear: float, cubic: float) -> Vector:
 
 
 @Kernel
-def _gate(worker: int, workers: int, out: Buffer, gates: Buffer, values: Buffer, linear: float, cubic: float) -> None:
+def _gate(
+    worker: int, workers: int, out: Buffer, gates: Buffer, values: Buffer, offset: int, linear: float, cubic: float
+) -> None:
+    """Writes the gated values, which start at column `offset` of `values`."""
     rows, width = out.shape
     first, last = share_of(worker, workers, rows)
     for row in range(first, last):
@@ -156,7 +190,7 @@ def _gate(worker: int, workers: int, out: Buffer, gates: Buffer, values: Buffer,
             count = width - start
             inputs = load(at(gates, row, start), count)
             activated = inputs * _gate_sigmoid(inputs, linear, cubic)
-            store(at(out, row, start), activated * load(at(values, row, start), count), count)
+            store(at(out, row, start), activated * load(at(values, row, offset + start), count), count)
 
 
 @Kernel

@@ -25,7 +25,7 @@ HAS_AVX512 = "+avx512bw" in FEATURES
 HAS_BF16 = HAS_AVX512 and "+avx512bf16" in FEATURES
 LANES = 64 if HAS_AVX512 else 16  # four registers of AVX-512 or of NEON, or two of AVX2
 
-_CACHE_LINE = 64  # bytes
+CACHE_LINE = 64  # bytes
 
 # LLVM's types
 I16 = ir.IntType(16)
@@ -190,7 +190,7 @@ def prefetch(typing: Any, pointer: Any, count: Any) -> Any:
     def generate(context: Any, builder: ir.IRBuilder, _: Any, values: list[Any]) -> None:
         start = builder.bitcast(values[0], cgutils.voidptr_t)
         size = builder.mul(values[1], I64(pointer.dtype.bitwidth // 8))
-        with cgutils.for_range_slice(builder, I64(0), size, I64(_CACHE_LINE)) as (offset, _):
+        with cgutils.for_range_slice(builder, I64(0), size, I64(CACHE_LINE)) as (offset, _):
             call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.gep(start, [offset]), I32(0), I32(2), I32(1))
 
     return types.void(pointer, types.int64), generate

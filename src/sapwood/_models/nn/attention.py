@@ -168,7 +168,8 @@ class Attention(AttentionMixer, FusedProjections):
         # Separate projections ran as one matmul.
         widths = [projection.outputs for projection in self.colwise]
         parts = list(parts[0].split(widths, dim=1))
-        if self._layer.rope and not self.config.qk_norm:  # only the values are saved, and would keep the rest alive
+        saves_only_values = self._layer.rope and not self.config.qk_norm and torch.is_grad_enabled()
+        if saves_only_values:  # which would keep the rest alive
             parts[-1] = parts[-1].contiguous()
         return parts
 

@@ -82,7 +82,7 @@ class StackedProjection(Projection):
         filled = adapted.new_full((*self.stack, *adapted.shape[1:]), fill_value)
         return filled.index_copy(0, self.adapted_places, adapted)
 
-    def _matrix(self) -> Tensor:
+    def matrix(self) -> Tensor:
         """Returns the base weights of the experts that have an adapter."""
         weight = local(self.weight)
         return weight[self.adapted_places] if self.is_partly_adapted else weight

@@ -130,6 +130,15 @@ class NamedModule(nn.Module):
             return self._inline[role]
         return getattr(self, self._names[role])
 
+    @property
+    def roles(self) -> list[str]:
+        """Returns the roles of the children that were added."""
+        return [*self._names, *self._inline]
+
+    def pin_children(self, children: dict[str, nn.Module]) -> None:
+        """Makes `child` return these modules for their roles, without `nn.Module`'s slow lookup."""
+        self._inline = children
+
     def initial_values(self) -> dict[str, Tensor]:
         """Returns initial values for training from random weights, by parameter name.
 

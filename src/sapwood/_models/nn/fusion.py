@@ -5,7 +5,7 @@ their B matrices become the blocks of a diagonal. The projections that are fused
 """
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -107,6 +107,18 @@ def fuse_weights(model: nn.Module) -> None:
         sublayer.fused_weight = weights[0].new_empty(sum(heights), *weights[0].shape[1:])
         for weight, rows in zip(weights, sublayer.fused_weight.split(heights), strict=True):
             weight.data = rows
+
+
+@torch.no_grad()
+def move_side_by_side(model: nn.Module, may_move: Callable[[Projection], bool]) -> None:
+    """Moves each sublayer's plain weights, with their values, into one block of memory if all of them may move."""
+    for sublayer in _fusable_sublayers(model):
+        members = sublayer.colwise
+        is_plain = not any(member.is_packed or member.transposed for member in members)
+        if len(members) > 1 and is_plain and all(map(may_move, members)):
+            weights = [projection.weight for projection in members]
+            for weight, rows in zip(weights, torch.cat(weights).split(list(map(len, weights))), strict=True):
+                weight.data = rows
 
 
 class AdapterCaster:

@@ -132,7 +132,7 @@ class Projection(nn.Module):
 
     def forward(self, x: Tensor, noise: Tensor | None = None) -> Tensor:
         """Applies the layer and its adapter to x: [nodes, inputs]. noise: [nodes], while LoRA dropout is on."""
-        y = linear(x, self._matrix(), self.matmuls, self._adapter(x, noise) if self.rank else None)
+        y = linear(x, self.matrix(), self.matmuls, self._adapter(x, noise) if self.rank else None)
         if self.is_dora:
             y = y * self.dora_factors().to(y.dtype)
         if self.bias is None:
@@ -144,10 +144,10 @@ class Projection(nn.Module):
         """Returns DoRA's [outputs] factors: each row's trained magnitude, over the norm of the adapted row."""
         with torch.no_grad():  # as in PEFT, no gradient goes through the norm
             delta_weight = self.scale * (local(self.lora_B.weight) @ local(self.lora_A.weight))
-            norms = (self._matrix() + delta_weight).float().norm(dim=-1)
+            norms = (self.matrix() + delta_weight).float().norm(dim=-1)
         return local(self.lora_magnitude_vector) / norms
 
-    def _matrix(self) -> Tensor:
+    def matrix(self) -> Tensor:
         """Returns this device's part of the weight, as [outputs, inputs] unless it is packed."""
         return local(self.weight).T if self.transposed else local(self.weight)
 
