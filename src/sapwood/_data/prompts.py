@@ -44,9 +44,8 @@ def fingerprint_of(prompt: Prompt | BadRow) -> str:
     """Returns a digest of all that the model is asked. An image's tokens come from its content."""
     if isinstance(prompt, BadRow):
         return digest(prompt.cause)
-    return digest(
-        prompt.sequences, json.dumps(prompt.constraint, default=str)
-    )  # in which a schema's keys keep their order
+    constraint = json.dumps(prompt.constraint, default=str)  # as text, since the order of a schema's keys matters
+    return digest(prompt.sequences, constraint)
 
 
 @dataclass(frozen=True)
