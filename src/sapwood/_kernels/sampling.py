@@ -57,9 +57,9 @@ def sample(logits: Tensor, seeds: Tensor, positions: Tensor, distributions: RowD
 
         return Samples(*sampling.sample(logits, seeds, positions, distributions[:3], distributions.is_filtered, _BLOCK))
     if cpu.takes(logits):
-        from sapwood._kernels.cpu import sampling
+        from sapwood._kernels.cpu.sampling import sample as cpu_sample
 
-        return Samples(*sampling.sample(logits, seeds, positions, distributions[:3], _BLOCK))
+        return Samples(*cpu_sample(logits, seeds, positions, distributions[:3], _BLOCK))
     return plain_sample(logits, seeds, positions, distributions)
 
 
