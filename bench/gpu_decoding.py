@@ -107,9 +107,11 @@ class Bench:
 
     def nf4(self) -> None:
         runner = self._runner(Lora(rank=16, quantize="nf4"))
-        with self._engine(runner) as engine:
+        with self._engine(runner, copies_base=False) as engine:
             for rows in 1, 16, 64:
                 self._time_decoding("NF4 with LoRA, packed", engine, rows, profiles=rows == 1)
+        with self._engine(runner, copies_base=True) as engine:
+            self._time_decoding("NF4 with LoRA, unpacked for the round", engine, 1)
 
     def transformers(self) -> None:
         from transformers import AutoConfig, AutoModelForCausalLM

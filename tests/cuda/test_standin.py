@@ -78,6 +78,13 @@ def train_on(gpu, settings, folder):
     return json.loads((folder / "results.json").read_text())
 
 
+def varied_rewards(folder):
+    """All that is read back is zero, so every group's rewards are flat unless they go by the sample's number."""
+    file = folder / "mine.py"
+    file.write_text("def count(completions):\n    return list(range(len(completions)))\n")
+    return {"grpo.rewards": f"{file}:count"}
+
+
 def by_step(result, what):
     return [after[what] - before[what] for before, after in pairwise(result["counts"])]
 
@@ -205,9 +212,13 @@ def test_decoding_replays_as_a_graph_with_one_wait_for_eight_tokens(models, chat
         assert max(burst["replays"] for burst in replayed) == 8, case
 
 
-def test_a_layer_decodes_in_fourteen_kernels_and_lora_is_captured_only_once(models, tmp_path):
-    """They are two each of norms, rotations and residual adds, four matmuls, the gate, and three for attention."""
-    grpo = methods.settings("grpo", tmp_path, None) | {"steps": 3, "batch.examples": 4, "attention": "tiled"}
+def test_a_layer_decodes_in_few_kernels_and_lora_is_captured_only_once(models, tmp_path):
+    """A layer has two each of norms, rotations and residual adds, four matmuls, the gate, and three for attention.
+
+    LoRA adds two to each matmul.
+    """
+    grpo = methods.settings("grpo", tmp_path, None) | varied_rewards(tmp_path)
+    grpo |= {"steps": 3, "batch.examples": 4, "attention": "tiled"}
     cases = [
         grpo | trained | {"model": str(models("llama", num_hidden_layers=layers))}
         for trained in ({}, {"lora.rank": 8})
@@ -215,9 +226,10 @@ def test_a_layer_decodes_in_fourteen_kernels_and_lora_is_captured_only_once(mode
     ]
     results = train_on("H100", cases, tmp_path)
     assert not any("error" in result for result in results), results
-    for shallow, deep in results[:2], results[2:]:
-        assert deep["kernels"][0] - shallow["kernels"][0] <= 14
-    assert by_step(results[2], "captures")[1:] == [0]
+    full, deeper_full, lora, deeper_lora = (result["kernels"] for result in results)
+    assert deeper_full[0] - full[0] == 14
+    assert deeper_lora[0] - lora[0] == 14 + 8
+    assert len(lora) == 1 and len(results[2]["bursts"]) >= 3
 
 
 def test_a_run_goes_on_after_a_failed_capture():
@@ -229,8 +241,6 @@ def test_a_run_goes_on_after_a_failed_capture():
 
 
 def test_every_method_takes_its_steps(models, tmp_path):
-    """All that is read back is zero, so every group's rewards are flat unless they go by the sample's number."""
-    (file := tmp_path / "mine.py").write_text("def count(completions):\n    return list(range(len(completions)))\n")
     ways = zip(
         methods.NAMES, cycle(["lora", "all", "qlora"]), cycle(["alone", "sharded", "tensor", "context"]), strict=False
     )
@@ -239,7 +249,7 @@ def test_every_method_takes_its_steps(models, tmp_path):
         | {key: value for key, value in TRAINED[trained].items() if key != "new_tokens"}
         | {"model": str(models("llama")), "steps": 2, "batch.examples": 4, "attention": "tiled"}
         | {f"parallel.{key}": value for key, value in LAYOUTS["alone" if name in methods.SAMPLING else layout].items()}
-        | ({"grpo.rewards": f"{file}:count"} if name in ("grpo", "gspo-kl") else {})
+        | (varied_rewards(tmp_path) if name in ("grpo", "gspo-kl") else {})
         for name, trained, layout in ways
     ]
     for case, result in zip(cases, train_on("H100", cases, tmp_path), strict=True):

@@ -33,7 +33,9 @@ def test_the_kernels_give_the_plain_ones_values_in_the_interpreter():
 @pytest.mark.slow
 @pytest.mark.skipif(not standin.is_possible(), reason="needs a CUDA 13 build of PyTorch, as `make test-oldest` has")
 @pytest.mark.parametrize(
-    ("gpu", "dtype", "kernels"), [("H100", "bfloat16", KERNELS), ("T4", "float32", ["attention"])], ids=["H100", "T4"]
+    ("gpu", "dtype", "kernels"),
+    [("H100", "bfloat16", KERNELS), ("T4", "float32", ["attention"]), ("B200", "bfloat16", ["packed_matmuls"])],
+    ids=["H100", "T4", "B200"],
 )
 def test_the_kernels_compile_and_fit_in_shared_memory(gpu, dtype, kernels):
     run_checks(standin.environment(gpu), "cuda", dtype, *kernels)

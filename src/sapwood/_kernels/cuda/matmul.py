@@ -67,10 +67,10 @@ def _matmul(
 
 
 @triton.jit
-def _for_each_word(values: tl.tensor, words: tl.constexpr) -> tl.tensor:
-    """Repeats values: [outputs, blocks] for each of a block's words."""
-    repeated = tl.broadcast_to(values[:, :, None], (values.shape[0], values.shape[1], words))
-    return tl.reshape(repeated, (values.shape[0], values.shape[1] * words))
+def _repeat(values: tl.tensor, times: tl.constexpr) -> tl.tensor:
+    """Repeats each column of values: [outputs, blocks] in place."""
+    repeated = tl.broadcast_to(values[:, :, None], (values.shape[0], values.shape[1], times))
+    return tl.reshape(repeated, (values.shape[0], values.shape[1] * times))
 
 
 @triton.jit
@@ -91,17 +91,16 @@ def _nf4_tile(
     blocks = step * (depth // block) + tl.arange(0, depth // block)[None, :]
     last_words = weight_rows + (blocks + 1) * block_words - 1
     if is_masked:
-        codes ^= _for_each_word(tl.load(last_words - 1, blocks < inputs // block, 0), code_words)
+        codes ^= _repeat(tl.load(last_words - 1, blocks < inputs // block, 0), code_words)
     scale_bits = tl.load(last_words, blocks < inputs // block, 0).to(tl.int32) << 16  # bf16 is fp32's high half
     dtype: tl.constexpr = levels.dtype.element_ty
-    scales = _for_each_word(scale_bits.to(tl.float32, bitcast=True).to(dtype), code_words)
+    scales = _repeat(scale_bits.to(tl.float32, bitcast=True).to(dtype), block)
 
     codes = codes.to(tl.int32)
-    first = (tl.load(levels + ((codes >> 4) & 15)) * scales).to(dtype)
-    second = (tl.load(levels + (codes & 15)) * scales).to(dtype)
-    third = (tl.load(levels + ((codes >> 12) & 15)) * scales).to(dtype)
-    fourth = (tl.load(levels + ((codes >> 8) & 15)) * scales).to(dtype)
-    return tl.interleave(tl.interleave(first, third), tl.interleave(second, fourth))
+    even = tl.interleave(tl.load(levels + ((codes >> 4) & 15)), tl.load(levels + ((codes >> 12) & 15)))
+    odd = tl.interleave(tl.load(levels + (codes & 15)), tl.load(levels + ((codes >> 8) & 15)))
+    # The scales come last, since Triton 3.6 can't compile a matmul that directly follows an interleave on some GPUs.
+    return (tl.interleave(even, odd) * scales).to(dtype)
 
 
 @triton.jit
@@ -146,10 +145,7 @@ def _packed_matmul(
             word = step * (depth // 2) + tl.arange(0, depth // 2)[None, :]
             bits = tl.load(weight_rows + word * last_dimension, word < inputs // 2, 0).to(tl.int32)
             scales = tl.load(factors + read_output * factor_stride)
-            first = (_fp8_value(bits, fp8_factor) * scales).to(activations.dtype)
-            second = (_fp8_value(bits >> 8, fp8_factor) * scales).to(activations.dtype)
-            weights = tl.interleave(first, second)
-        # The weights go on the left: on the right of Hopper's matmul, Triton 3.6 can't compile interleaved values.
+            weights = (_fp8_value(tl.interleave(bits, bits >> 8), fp8_factor) * scales).to(activations.dtype)
         total = tl.dot(weights, tl.trans(activations), total, input_precision="ieee")
     target = sums + (split * rows + row[None, :]) * outputs + output
     tl.store(target, total, (row[None, :] < rows) & (output < outputs))
