@@ -99,28 +99,33 @@ def by_transformers(case: Case, all_prompts: Prompts, _: Path) -> Replier:
     return reply
 
 
-def by_llama_cpp(case: Case, all_prompts: Prompts, folder: Path) -> Replier:
-    """Its slots keep their last prompt, and take a prompt's samples as one request. The referee ends the server."""
+def start_llama_server(model: str, folder: Path, options: list[object]) -> str:
+    """Exports a model to GGUF in fp32, starts llama.cpp's server on it, and returns its URL. The referee ends it."""
     import sapwood
 
     (rows := folder / "rows.jsonl").write_text('{"prompt": "a", "completion": "b"}\n')
     untrained = {"data.train": rows, "optimizer.lr": 0, "lora.rank": 1, "export": {"merge": False, "dtype": "fp32"}}
-    run = sapwood.train(MODEL, untrained, output=folder / "run")["output"]
+    run = sapwood.train(model, untrained, output=folder / "run")["output"]
     file = sapwood.export(run, to=folder / "model.gguf", format="gguf")
-    context = case.slots * (max(map(len, all_prompts)) + case.max_new_tokens + 8)
-    options = ["-np", case.slots, "-c", context, "-t", torch.get_num_threads(), "--cache-ram", 0]
-    command = ["llama-server", "-m", file, "--host", "127.0.0.1", "--port", 0, *options]
+    command = ["llama-server", "-m", file, "--host", "127.0.0.1", "--port", 0, "-t", torch.get_num_threads(), *options]
     with (log := folder / "log").open("w") as output:
         server = subprocess.Popen(list(map(str, command)), stdout=output, stderr=output)
     while not (listening := re.search(r"listening on (http://\S+)\s", log.read_text(errors="replace"))):
         assert server.poll() is None, log.read_text()[-2000:]
         time.sleep(0.1)
+    return listening[1]
+
+
+def by_llama_cpp(case: Case, all_prompts: Prompts, folder: Path) -> Replier:
+    """Its slots keep their last prompt, and take a prompt's samples as one request."""
+    context = case.slots * (max(map(len, all_prompts)) + case.max_new_tokens + 8)
+    url = start_llama_server(MODEL, folder, ["-np", case.slots, "-c", context, "--cache-ram", 0])
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def ask(prompt: list[int]) -> int:
         body = {"prompt": prompt, "n_predict": case.max_new_tokens, "n_cmpl": case.samples}
         body |= {"temperature": case.temperature, "samplers": ["temperature"]}
-        found = json.load(opener.open(f"{listening[1]}/completion", json.dumps(body).encode()))
+        found = json.load(opener.open(f"{url}/completion", json.dumps(body).encode()))
         return sum(one["tokens_predicted"] for one in (found if isinstance(found, list) else [found]))
 
     clients = ThreadPoolExecutor(case.slots // case.samples)

@@ -102,7 +102,7 @@ def test_every_kind_of_model_shares_its_base(models, tmp_path, family):
 @pytest.mark.slow
 def test_qlora_runs_share_the_rounded_base_and_continued_adapters_the_first(models, runs, model, tmp_path):
     base = models("llama", hidden_size=64, intermediate_size=128)
-    qlora = LORA | {"lora.quantize": "nf4"}
+    qlora = LORA | {"lora.quantize": "nf4", "optimizer.lr": 3e-3}
     first = train(base, tmp_path / "first", qlora)
     second = train(base, tmp_path / "second", qlora | {"export.merge": False, "seed": 1})
     assert_served_together_as_predicted(first, second)

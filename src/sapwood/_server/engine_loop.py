@@ -78,7 +78,8 @@ class EngineLoop:
         def call_it() -> None:
             if future.set_running_or_notify_cancel():
                 try:
-                    future.set_result(function(self.engine))
+                    function(self.engine)
+                    future.set_result(None)
                 except Exception as error:
                     future.set_exception(error)
 

@@ -238,10 +238,11 @@ class ReplyParser:
         )
         # The field's own pattern may look ahead for the reasoning's end, and so could never be ruled out.
         opening = {"open": format.field.get("open") or self.marks.before_reasoning.strip()}
-        in_answer = _compiled(opening, "open", format.framing, re.escape(header))
+        closings = _compiled(format.field, "close")  # with which some turns begin, to say that they have no reasoning
+        in_answer = _compiled(opening, "open", format.framing, re.escape(header)) + closings
         reader = self._call_support.reader
         of_calls = _compiled(reader.format.field, "open", reader.format.framing) if reader else []
-        return MarkPatterns(_compiled(format.field, "close"), in_answer, of_calls)
+        return MarkPatterns(closings, in_answer, of_calls)
 
     def opening(self, context: Sequence[int]) -> str:
         """Returns as much of the model's turn as a prompt has written, such as the start of its reasoning."""
