@@ -1,8 +1,8 @@
 """Finds the reply to a request that is restricted to choices, by scoring the tree of the choices' tokens.
 
 A greedy reply is the choice that is likeliest as a whole. No choice is likelier than its own beginning, so a best-first
-search can leave out every branch that begins less likely than a choice that it has finished. That costs about as much
-as decoding one reply. Sampling among the choices, or giving their probabilities, needs the whole tree.
+search can leave out every branch that begins less likely than a choice that it has finished. If the model is sure,
+that costs as much as decoding one reply. Sampling among the choices, or giving probabilities, needs the whole tree.
 """
 
 import heapq
@@ -17,10 +17,11 @@ from sapwood._models.causal_lm import CausalLM
 
 Tokens = tuple[int, ...]
 _NARROW_ROUNDS = 3  # that follow one branch each; after those, each round follows twice as many as the last
+_TOKENS_OF_A_RIVAL = 2  # scored in a round, once a choice has been finished: most rivals fall behind it within those
 
 
 class ChoiceSearch:
-    """The search for one request. Each round scores some branches, each as far as its next fork."""
+    """The search for one request. Each round scores some branches, each at most as far as its next fork."""
 
     def __init__(
         self,
@@ -71,10 +72,11 @@ class ChoiceSearch:
         return [self._sequence_from(start) for start in starts]
 
     def _sequence_from(self, start: Tokens) -> ScoredSequence:
-        """Returns a sequence that scores what may follow a beginning, as far as the next fork or the choice's end."""
+        """Returns a sequence that scores what may follow a beginning, at most to the next fork or the choice's end."""
         beginnings = [start]
-        while len(next_tokens := self._next_tokens[beginnings[-1]]) == 1:
-            longer = (*beginnings[-1], *next_tokens)
+        max_tokens = math.inf if self._best[0] == -math.inf else _TOKENS_OF_A_RIVAL
+        while len(beginnings) < max_tokens and len(self._next_tokens[beginnings[-1]]) == 1:
+            longer = (*beginnings[-1], *self._next_tokens[beginnings[-1]])
             if longer not in self._next_tokens:
                 break
             beginnings.append(longer)
