@@ -42,6 +42,8 @@ class RoundEngines:
             yield engine
         finally:
             engine.reset()
+            if engine.model.tower:
+                engine.model.tower.free_device_cache()
         if self._has_the_training_tensors(engine.model):
             self._kept = engine
 

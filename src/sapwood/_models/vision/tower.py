@@ -184,6 +184,11 @@ class Tower:
         self._cache_on_device(image, features)
         return features
 
+    def free_device_cache(self) -> None:
+        """Frees the features that are kept on the device."""
+        self._device_cache.clear()
+        self._device_cache_bytes = 0
+
     def _cache_on_device(self, image: Image, features: Tensor) -> None:
         """Keeps an image's features on the device, and evicts the least recently used to stay within the budget."""
         self._device_cache[replace(image, source=None)] = features  # its file's bytes aren't in the budget
