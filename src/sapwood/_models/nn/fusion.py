@@ -116,7 +116,7 @@ def move_side_by_side(model: nn.Module, may_move: Callable[[Projection], bool]) 
         members = sublayer.colwise
         is_plain = not any(member.is_packed or member.transposed for member in members)
         if len(members) > 1 and is_plain and all(map(may_move, members)):
-            weights = [projection.weight for projection in members]
+            weights: list[Tensor] = [projection.weight for projection in members]
             for weight, rows in zip(weights, torch.cat(weights).split(list(map(len, weights))), strict=True):
                 weight.data = rows
 
