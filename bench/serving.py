@@ -197,7 +197,7 @@ def main() -> None:
     parser.add_argument("--model", help="SmolLM2 for chat, and a tiny one with its tokenizer for load")
     parser.add_argument("--clients", type=int, default=16)
     parser.add_argument("--turns", type=int, default=3, choices=range(1, len(FOLLOW_UPS) + 2))
-    parser.add_argument("--max-tokens", type=int, default=48)
+    parser.add_argument("--max-tokens", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--requests", type=int, default=5000)
     options = parser.parse_args()
