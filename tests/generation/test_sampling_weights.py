@@ -130,6 +130,15 @@ def test_nf4_weights_are_unpacked_once_and_not_for_each_token(model, monkeypatch
     assert len(sample(engine)[0].tokens) == 6
 
 
+def test_a_round_of_training_unpacks_nf4_weights_once_on_any_device(model, monkeypatch):
+    monkeypatch.setattr("sapwood._kernels.cpu.packs_weights", lambda _: False)
+    runner = Session(SETTINGS | {"model": str(model), "lora": {"rank": 2, "quantize": "nf4"}}).runner
+    with runner.sampling(PLAN) as engine, monkeypatch.context() as patch:
+        patch.setattr(NF4, "unpack", lambda *_: pytest.fail("a weight was unpacked again"))
+        replies = sample(engine)
+    assert_as_trained(runner, replies)
+
+
 def test_the_plan_counts_the_copies_and_does_without_the_bases_where_that_does_not_fit(model):
     session = Session(SETTINGS | {"model": str(model), "lora.rank": 16})
     decoder = session.runner.model

@@ -86,6 +86,7 @@ class _StageContents(NamedTuple):
     weights: dict[str, _WeightInfo]
     buffers: dict[str, Tensor]
     matmuls: dict[str, Matmuls]  # how each projection multiplies by its weight: plainly, or in NF4 or FP8
+    packed: set[str]  # the projections whose weights are raw bytes
 
 
 class _SharedWeights:
@@ -120,8 +121,9 @@ class _SharedWeights:
                 module, attribute = self._resolve(name)
                 setattr(module, attribute, buffer)
             for name, matmuls in contents.matmuls.items():
-                module, attribute = self._resolve(f"{name}.matmuls")
-                setattr(module, attribute, matmuls)
+                projection: Any = self.model.get_submodule(name)
+                projection.matmuls = matmuls
+                projection.is_packed = name in contents.packed
 
     def _resolve(self, name: str) -> tuple[nn.Module, str]:
         """Returns the module of the one-device model, and its attribute, that a dotted name stands for."""
@@ -192,7 +194,8 @@ def _stage_contents(stage: int, model: CausalLM, casts: bool) -> _StageContents:
     # The matmuls `for_sampling` take the whole weight, and don't round the input, whose scale depends on the batch.
     matmuls = {name: projection.matmuls.for_sampling() for name, projection in projections(model).items()}
     buffers = dict(model.named_buffers(remove_duplicate=False))
-    return _StageContents(weights, buffers, matmuls)
+    packed = {name for name, projection in projections(model).items() if projection.is_packed}
+    return _StageContents(weights, buffers, matmuls, packed)
 
 
 def _free_weights(block: nn.Module) -> None:
