@@ -198,7 +198,7 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=16)
     parser.add_argument("--turns", type=int, default=3, choices=range(1, len(FOLLOW_UPS) + 2))
     parser.add_argument("--max-tokens", type=int, default=32)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--requests", type=int, default=5000)
     options = parser.parse_args()
     if options.case == "chat":
