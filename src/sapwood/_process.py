@@ -31,6 +31,15 @@ def spare_the_collector() -> None:
     atexit.register(gc.freeze)
 
 
+def leave_cores_to_clients() -> None:
+    """Has OpenMP's threads sleep soon when they wait for each other. It must be called before PyTorch is imported.
+
+    A step of decoding has hundreds of short parallel calls. While another program has one of the cores, a thread that
+    spins keeps its partner off the other.
+    """
+    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+
+
 @contextmanager
 def command_settings() -> Iterator[None]:
     """Sets the libraries up for one command, and then puts back the environment and the logging that it found."""

@@ -20,7 +20,7 @@ from sapwood._config.explain import is_text, takes_a_list
 from sapwood._config.load import parse
 from sapwood._console import is_first_rank, printable
 from sapwood._errors import Refused, SapwoodError
-from sapwood._process import take_over_the_process
+from sapwood._process import leave_cores_to_clients, take_over_the_process
 
 app = typer.Typer(
     help="Train language models: pretraining, fine-tuning, LoRA, preference tuning, distillation and RL.\n\n"
@@ -213,6 +213,7 @@ def serve(
     trust_code: TrustCode = False,
 ) -> None:
     """Serve OpenAI's API until Ctrl-C. Prints the base URL once it is ready."""
+    leave_cores_to_clients()
     on_ready = partial(print, flush=True)
     _api.serve(*settings, host=host, port=port, allow_adapters=allow_adapters, on_ready=on_ready, trust_code=trust_code)
 
