@@ -142,7 +142,7 @@ def test_every_pair_of_options_takes_three_steps_with_one_wait_each(models, chat
 def test_compiled_kernels_wait_for_their_own_stores_and_take_their_inputs_as_aligned(
     models, chats, tmp_path, monkeypatch
 ):
-    """At this size, the backward pass of a norm before experts reads back what it wrote: a race, on an H100."""
+    """At this size, the backward pass of a norm before experts reads back what it wrote, in other threads."""
     cache = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
     environment = standin.environment("H100") | cache
     monkeypatch.setattr(standin, "environment", lambda _: environment)
