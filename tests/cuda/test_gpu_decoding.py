@@ -18,7 +18,6 @@ from sapwood._inference.generator import Generator, open_engine
 from sapwood._inference.paged_engine import PagedEngine
 from sapwood._inference.replies import Request, SamplingParams, StopCriteria
 from sapwood._inference.scheduler import Scheduler
-from sapwood._kernels import cuda
 from sapwood._kernels.paged import PagedKV
 from sapwood._kernels.sampling import Distribution
 from sapwood._models.execution import Execution
@@ -28,6 +27,7 @@ from sapwood._models.weights.initial_weights import initial_weights
 from sapwood._models.weights.loading import load_weights
 from sapwood._plan.plan import SamplingPlan
 from sapwood._runtime.device import set_up_allocator
+from sapwood._verify.triton_check import triton_agrees
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")]
 DEVICE = torch.device("cuda", 0)
@@ -45,8 +45,8 @@ def dtype(request):
     return getattr(torch, request.param)
 
 
-def test_triton_runs_here():
-    assert cuda.takes(torch.ones(1, device=DEVICE))
+def test_triton_runs_here_and_passes_the_start_up_check(model, dtype):
+    assert triton_agrees(load(model, dtype), reads_packed_weights=False)
 
 
 def test_the_pointwise_kernels(dtype):
@@ -76,10 +76,10 @@ def test_matmuls_of_packed_weights(dtype):
     triton_checks.check_packed_matmuls(DEVICE, dtype)
 
 
-def load(folder):
+def load(folder, dtype=torch.float32):
     set_up_allocator(DEVICE)
     spec = ModelSpec(find_pretrained(str(folder)), is_frozen=True)
-    model = spec.build(Execution(device=DEVICE, grouped_experts=True))
+    model = spec.build(Execution(dtype, device=DEVICE, grouped_experts=True))
     load_weights(model, initial_weights(spec))
     return model
 

@@ -11,7 +11,9 @@ import standin
 import torch
 import triton_checks
 
-from sapwood._kernels import cuda
+from sapwood._kernels import cuda, paged
+from sapwood._models.config import Heads
+from sapwood._verify import triton_check
 
 KERNELS = ["pointwise", "attention", "sampling", "packed_matmuls"]
 
@@ -39,6 +41,26 @@ def test_the_kernels_give_the_plain_ones_values_in_the_interpreter():
 )
 def test_the_kernels_compile_and_fit_in_shared_memory(gpu, dtype, kernels):
     run_checks(standin.environment(gpu), "cuda", dtype, *kernels)
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [(None, None), ("window", "attention disagreed with plain PyTorch"), ("raises", "attention failed: no room")],
+)
+def test_the_start_up_check_catches_a_kernel_that_is_wrong_or_fails(monkeypatch, fault, cause):
+    """The plain kernel stands in for Triton's, and the CPU's for the plain one."""
+    prepare = paged.prepare
+
+    def faulty(queries, window, dtype):
+        if not cuda._is_in_use.get():
+            return prepare(queries, window, dtype)
+        if fault == "raises":
+            raise RuntimeError("no room")
+        return paged.PlainPagedAttention(queries, 150 if fault else window)
+
+    monkeypatch.setattr(paged, "prepare", faulty)
+    heads = frozenset([Heads(4, 2, 16)])
+    assert triton_check._fault_at_sizes.__wrapped__(heads, 32, 300, torch.float32, torch.device("cpu")) == cause
 
 
 def test_a_gpu_without_triton_is_noticed_and_said(monkeypatch, capsys):

@@ -23,9 +23,11 @@ from sapwood._inference.passes import ForwardPass
 from sapwood._inference.replies import Reply, Request, SamplingParams, Watch
 from sapwood._inference.scheduler import Scheduler
 from sapwood._inference.sequences import Chain, Drawn, SampledSequence, ScoredSequence
+from sapwood._kernels import cuda
 from sapwood._models.causal_lm import CausalLM
 from sapwood._models.sampling_weights import SamplingWeights
 from sapwood._plan.plan import SamplingPlan
+from sapwood._verify.triton_check import triton_agrees
 
 
 class PagedEngine(Engine):
@@ -34,8 +36,11 @@ class PagedEngine(Engine):
     def __init__(self, model: CausalLM, plan: SamplingPlan) -> None:
         super().__init__(model, plan)
         self._cache = Cache(model.cache_shapes(), model.execution.dtype, model.execution.device)
-        # A loop over the experts would wait for the device, which a graph can't do.
-        self._uses_graphs = plan.graphs and (model.execution.grouped_experts or not model.config.has_experts)
+        self._uses_triton = triton_agrees(model, reads_packed_weights=plan.holds_weights and not plan.copies_base)
+        # A graph can't wait for the device, as plain attention on a GPU does, and a loop over the experts.
+        attention_waits = model.execution.device.type == "cuda" and not self._uses_triton
+        experts_wait = model.config.has_experts and not model.execution.grouped_experts
+        self._uses_graphs = plan.graphs and not attention_waits and not experts_wait
         self._graphs: dict[CausalLM, DecodeGraphs] = {}
         self._weights = SamplingWeights(model.execution.dtype, model.execution.device, plan.copies_base)
         self.clear()
@@ -83,11 +88,12 @@ class PagedEngine(Engine):
         chains_by_model = defaultdict[CausalLM, list[Chain]](list)
         for chain in self._scheduler.schedule():
             chains_by_model[chain.sequence.model].append(chain)
-        for model, chains in chains_by_model.items():
-            if any(chain.prefilled for chain in chains):
-                self._run_eagerly(model, chains)
-            else:
-                self._decode(model, chains)
+        with cuda.in_use(self._uses_triton):
+            for model, chains in chains_by_model.items():
+                if any(chain.prefilled for chain in chains):
+                    self._run_eagerly(model, chains)
+                else:
+                    self._decode(model, chains)
 
         self._drafter.keep_only(self._scheduler.running)
         in_use = {*self._models.values(), *chains_by_model}

@@ -26,7 +26,7 @@ from sapwood._runs.run import Run
 from sapwood._runtime.world import World
 from sapwood._training import runner
 from sapwood._training.meters import Meter
-from sapwood._verify import selfcheck
+from sapwood._verify import selfcheck, triton_check
 
 
 class Enough(SapwoodError):
@@ -96,7 +96,7 @@ def run(settings):
         stack.enter_context(mock.patch.object(graphs._GraphCapture, "__call__", capturing))
         stack.enter_context(mock.patch.object(PagedEngine, "_decode", decoding))
         stack.enter_context(mock.patch.object(Meter, "start", counting))
-        for module in selfcheck, runner, graphs:
+        for module in selfcheck, triton_check, runner, graphs:
             stack.enter_context(mock.patch.object(module, "warn", warnings.append))
         if settings.get("parallel.devices", 1) > 1:
             stack.enter_context(fake_ranks(settings["parallel.devices"]))

@@ -1,8 +1,11 @@
-"""Kernels for generating on a GPU, written in Triton. They have no backward passes.
+"""Kernels for generating on a GPU, written in Triton. They have no backward passes, and only an engine uses them.
 
 Each module here imports Triton, so callers import one only when a tensor on a GPU reaches them.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 
 import torch
@@ -13,12 +16,24 @@ from sapwood._errors import first_line
 
 _MAX_ROWS_FOR_PACKED_WEIGHTS = 256  # more rows make up for unpacking the weight to memory
 
+_is_in_use = ContextVar("is_in_use", default=False)
+
+
+@contextmanager
+def in_use(is_used: bool = True) -> Iterator[None]:
+    """Sends this thread's operations to these kernels. Elsewhere, a pass without gradients rounds as training does."""
+    token = _is_in_use.set(is_used)
+    try:
+        yield
+    finally:
+        _is_in_use.reset(token)
+
 
 def takes(tensor: Tensor) -> bool:
-    """Returns whether these kernels take the tensor: it has values, on a GPU, and no compiler is tracing it."""
+    """Returns whether these kernels are in use and take the tensor: it has values on a GPU, and isn't being traced."""
     if torch.compiler.is_compiling() or type(tensor) not in (Tensor, nn.Parameter):
         return False
-    return tensor.is_cuda and tensor.numel() > 0 and not lacks_triton()
+    return tensor.is_cuda and tensor.numel() > 0 and _is_in_use.get()
 
 
 def reads_packed_weights(x: Tensor) -> bool:
