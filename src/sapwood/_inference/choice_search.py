@@ -7,8 +7,9 @@ that costs as much as decoding one reply. Sampling among the choices, or giving 
 
 import heapq
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, lru_cache, partial
+from itertools import islice
 
 from sapwood._inference.choices import finish_with_choice, sample_choices
 from sapwood._inference.replies import Reply, Request, SamplingParams, Watch
@@ -18,6 +19,19 @@ from sapwood._models.causal_lm import CausalLM
 Tokens = tuple[int, ...]
 _NARROW_ROUNDS = 3  # that follow one branch each; after those, each round follows twice as many as the last
 _TOKENS_OF_A_RIVAL = 2  # scored in a round, once a choice has been finished: most rivals fall behind it within those
+_MAX_WIDTH = 64  # branches in a round, since each has its own copy of the prompt's tokens
+
+
+@lru_cache(maxsize=8)  # thousands of requests may wait with the same thousands of choices
+def _tree_of(
+    choices: tuple[tuple[str, Tokens], ...],
+) -> tuple[dict[str, Tokens], dict[Tokens, str], dict[Tokens, dict[int, None]]]:
+    """Returns the tokens by text, the texts by tokens, and the tokens that may follow each beginning of a choice."""
+    next_tokens: dict[Tokens, dict[int, None]] = {}
+    for _, tokens in choices:
+        for length, token in enumerate(tokens):
+            next_tokens.setdefault(tokens[:length], {})[token] = None
+    return dict(choices), {tokens: text for text, tokens in reversed(choices)}, next_tokens
 
 
 class ChoiceSearch:
@@ -44,12 +58,9 @@ class ChoiceSearch:
 
         # A table of learned positions may end before a choice does, and the rest of the choice then isn't scored.
         room = model.config.learned_positions - len(request.prompt) if model.config.learned_positions else None
-        self._choices = {text: tuple(tokens[:room]) for text, tokens in request.choices.items()}
-        self._text_of = {tokens: text for text, tokens in reversed(self._choices.items())}
-        self._next_tokens: dict[Tokens, dict[int, None]] = {}  # for each beginning of a choice
-        for tokens in self._choices.values():
-            for length, token in enumerate(tokens):
-                self._next_tokens.setdefault(tokens[:length], {})[token] = None
+        self._choices, self._text_of, self._next_tokens = _tree_of(
+            tuple((text, tuple(tokens[:room])) for text, tokens in request.choices.items())
+        )
 
         self._log_probs: dict[Tokens, float] = {}  # of the last token of each beginning that has been scored
         self._branches: list[tuple[float, Tokens]] = [(0.0, ())]  # a heap of those to go on from, by minus their totals
@@ -57,16 +68,20 @@ class ChoiceSearch:
         self._rounds = 0
         self._unanswered = 0
 
+    @cached_property
+    def _all_starts(self) -> Iterator[Tokens]:
+        """Where each branch starts. One comes after the branch that it goes on from, and shares its tokens."""
+        return iter(sorted(start for start in self._next_tokens if not start or len(self._next_tokens[start[:-1]]) > 1))
+
     def next_round(self) -> list[ScoredSequence]:
         """Returns the sequences to score next, or none if the search is over."""
-        starts: list[Tokens] = []
-        if not self._scores_all:
-            width = 2 ** max(self._rounds - _NARROW_ROUNDS + 1, 0)
+        if self._scores_all:
+            starts = list(islice(self._all_starts, _MAX_WIDTH if self._rounds else 1))
+        else:
+            starts = []
+            width = min(2 ** max(self._rounds - _NARROW_ROUNDS + 1, 0), _MAX_WIDTH)
             while self._branches and len(starts) < width and -self._branches[0][0] > self._best[0]:
                 starts.append(heapq.heappop(self._branches)[1])
-        elif not self._rounds:
-            after_forks = (start for start in self._next_tokens if not start or len(self._next_tokens[start[:-1]]) > 1)
-            starts = sorted(after_forks)  # a branch comes after the one that it goes on from, and shares its tokens
         self._rounds += 1
         self._unanswered = len(starts)
         return [self._sequence_from(start) for start in starts]

@@ -25,7 +25,7 @@ _TABLES = ["table", "starts", "positions", "last_seen"]
 
 
 class _Tiling(NamedTuple):
-    pairs: int
+    height: int  # in pairs of a query and a head
     keys: int
     warps: int
     stages: int
@@ -34,7 +34,7 @@ class _Tiling(NamedTuple):
 def _tiling(gpu: Gpu, dtype: torch.dtype, width: int, is_decoding: bool) -> _Tiling:
     """Returns the largest tiles that fit in registers and shared memory, for heads that are padded to `width`."""
     if not gpu.uses_tensor_cores(dtype):
-        return _Tiling(pairs=4 if is_decoding else min(2048 // width, 32), keys=16, warps=4, stages=1)
+        return _Tiling(height=4 if is_decoding else min(2048 // width, 32), keys=16, warps=4, stages=1)
     keys = min(max(8192 // width, 16), 64)
     stages = 3 if gpu.shared_bytes >= 2**17 else 2
     if is_decoding:
@@ -85,10 +85,10 @@ class TritonPagedAttention:
         tiles = None
         splits = 1
         if is_decoding:
-            tile_count = self._single_tokens * -(-group // tiling.pairs)
+            tile_count = self._single_tokens * -(-group // tiling.height)
             splits = min(max(_PROGRAMS_PER_PROCESSOR * gpu.processors // (tile_count * kv_heads), 1), _MAX_SPLITS)
         else:
-            tiles = self._tiles_of_longer_chains(group, tiling.pairs)
+            tiles = self._tiles_of_longer_chains(group, tiling.height)
             tile_count = len(tiles)
 
         split_rows = self._single_tokens * heads if splits > 1 else 0
@@ -112,7 +112,7 @@ class TritonPagedAttention:
             group,
             head_dim,
             width,
-            tiling.pairs,
+            tiling.height,
             tiling.keys,
             num_warps=tiling.warps,
             num_stages=tiling.stages,
