@@ -211,29 +211,10 @@ def configure_compiler(max_graphs: int) -> None:
 
     config.force_non_lazy_backward_lowering = True
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, max_graphs)
-    _mend_inductor()
+    _put_barriers_before_reading_back()
 
 
 @cache
-def _mend_inductor() -> None:
-    """Changes two things in the GPU code that Inductor generates, for the whole process."""
-    _put_barriers_before_reading_back()
-    _ignore_host_tensors_alignment()
-    torch.compiler.config.cache_key_tag += "sapwood-1"  # so that no code without the changes comes from the cache
-
-
-def _ignore_host_tensors_alignment() -> None:
-    """Lets the results of an operator that takes a tensor on the host, as flash attention does, count as aligned.
-
-    Inductor takes every such tensor as misaligned, and with it the results of every operator that follows from it.
-    The kernels that read those would load one element at a time.
-    """
-    from torch._inductor import ir
-
-    is_unaligned = ir.is_unaligned
-    ir.is_unaligned = lambda node: is_unaligned(node) and not ir.is_cpu(node)
-
-
 def _put_barriers_before_reading_back() -> None:
     """Makes Inductor's Triton kernels wait for their own stores before they load them again.
 
@@ -250,6 +231,7 @@ def _put_barriers_before_reading_back() -> None:
         return load(kernel, name, index)
 
     TritonKernel.load = load_after_barrier  # type: ignore[method-assign, assignment]
+    torch.compiler.config.cache_key_tag += "sapwood-barriers"  # so that no kernel without them comes from the cache
 
 
 def mark_dynamic(tensor: Tensor, dim: int) -> None:

@@ -139,9 +139,7 @@ def test_every_pair_of_options_takes_three_steps_with_one_wait_each(models, chat
     assert own and not wrong, "\n\n".join(wrong)
 
 
-def test_compiled_kernels_wait_for_their_own_stores_and_take_their_inputs_as_aligned(
-    models, chats, tmp_path, monkeypatch
-):
+def test_compiled_kernels_wait_for_their_own_stores(models, chats, tmp_path, monkeypatch):
     """At this size, the backward pass of a norm before experts reads back what it wrote, in other threads."""
     cache = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
     environment = standin.environment("H100") | cache
@@ -152,8 +150,6 @@ def test_compiled_kernels_wait_for_their_own_stores_and_take_their_inputs_as_ali
     assert not result.get("error") and not result["warnings"], result
 
     code = "\n".join(file.read_text() for file in (tmp_path / "inductor").glob("*/*.py"))
-    assert "sapwood.flash_attention" in code
-    assert "assumed to be not aligned" not in code
     stores_read_back = re.findall(r"tl\.store\((\w+) ((?:(?!\ndef ).)*?)tl\.load\(\1 ", code, re.DOTALL)
     assert stores_read_back
     assert all("tl.debug_barrier()" in between for _, between in stores_read_back)

@@ -17,7 +17,6 @@ import sapwood
 from sapwood._data.batching.batches import Batch
 from sapwood._errors import Refused
 from sapwood._kernels import linear, pointwise
-from sapwood._kernels.compiling import compile_for_any_size
 from sapwood._kernels.grouped import Runs, grouped_linear
 from sapwood._kernels.logprobs import HeadConfig, Targets, log_probs
 from sapwood._kernels.matmul import Matmuls
@@ -71,18 +70,6 @@ def test_a_hand_written_backward_pass_survives_tracing(name, group):
     )
     assert all(gradient.any() for gradient in expected)
     torch.testing.assert_close(found, expected)
-
-
-def test_a_norms_weight_gets_its_gradient_from_one_graph_at_any_size(monkeypatch):
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
-    norm = compile_for_any_size(partial(pointwise.rms_norm, eps=1e-5), fixed=[1])
-    weight = torch.randn(8, requires_grad=True)
-    for rows in 100, 2, 31, 32, 33, 64, 1000:
-        x, grad = torch.randn(2, rows, 3, 8)
-        expected = torch.autograd.grad(torch.nn.functional.rms_norm(x, [8], weight, 1e-5), weight, grad)
-        found = torch.autograd.grad(norm(x.clone(), weight), weight, grad)
-        torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-5)
-    assert counters["stats"]["unique_graphs"] == 1
 
 
 @pytest.mark.slow

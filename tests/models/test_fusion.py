@@ -10,7 +10,7 @@ from reference import assert_same, our_gradient, ours, random_examples, their_gr
 
 from sapwood._config.schema import Lora
 from sapwood._kernels.matmul import Matmuls
-from sapwood._models.nn.fusion import AdapterCaster
+from sapwood._models.nn.fusion import adapters_cast_once
 
 LORAS = [None, Lora(rank=3), Lora(rank=4, targets=("q_proj", "v_proj", "up_proj"))]
 
@@ -28,35 +28,21 @@ def test_four_matmuls_a_block_give_pefts_gradient(models, examples, monkeypatch,
     expected = their_gradient(theirs(models(family), model, lora), examples)
     assert_same(our_gradient(model, examples), expected, 2e-5)
     assert len(calls) == 4 * len(model.blocks)
-    with AdapterCaster(model, torch.float32).cast_once():
+    with adapters_cast_once(model, torch.float32):
         assert_same(our_gradient(model, examples, budget=30), expected, 2e-5)
 
 
 def test_adapters_are_cast_anew_for_each_step(model, examples):
     decoder = ours(model, Lora(rank=4), dtype=torch.bfloat16)
-    caster = AdapterCaster(decoder, torch.bfloat16)
-    with caster.cast_once():
+    with adapters_cast_once(decoder, torch.bfloat16):
         before, _ = our_gradient(decoder, examples)
     with torch.no_grad():
         for name, weight in decoder.named_parameters():
             if "lora_B" in name:
                 weight.mul_(30)
     expected, _ = our_gradient(decoder, examples)
-    with caster.cast_once():
+    with adapters_cast_once(decoder, torch.bfloat16):
         assert our_gradient(decoder, examples)[0] == expected != before
-
-
-def test_casting_takes_no_more_kernels_for_more_layers(models):
-    def kernels(layers):
-        caster = AdapterCaster(ours(models("llama", num_hidden_layers=layers), Lora(rank=4)), torch.bfloat16)
-        with torch.profiler.profile(acc_events=True) as profile, caster.cast_once():
-            pass
-        return sum(event.name in ("aten::copy_", "aten::cat") and not is_in_cat(event) for event in profile.events())
-
-    def is_in_cat(event):
-        return event.cpu_parent is not None and event.cpu_parent.name == "aten::cat"
-
-    assert 0 < kernels(2) == kernels(6)
 
 
 def test_a_copied_model_runs_with_its_own_weights(model, examples):

@@ -16,7 +16,6 @@ from torch.nn import functional
 from sapwood._kernels import cpu, cuda
 from sapwood._kernels.compiling import unaliased
 
-_ROWS_SUMMED_TOGETHER = 32
 _TANH_GELUS = "gelu_new", "gelu_fast", "gelu_pytorch_tanh"
 # Maps transformers' name of an activation to the function and its backward pass, which takes the gradient and input.
 ACTIVATIONS: dict[str, tuple[Callable[[Tensor], Tensor], Callable[[Tensor, Tensor], Tensor]]] = {
@@ -106,21 +105,6 @@ def _cuda_kernels() -> Any:
     return pointwise
 
 
-def _sum_of_rows(x: Tensor) -> Tensor:
-    """Returns `x.sum(0)`.
-
-    The compiler would divide the rows among as few threads as suit the first size that it meets, so it is given groups.
-    """
-    if not torch.compiler.is_compiling():
-        return x.sum(0)
-    num_groups = x.shape[0] // _ROWS_SUMMED_TOGETHER + 2  # never one, which would need a graph of its own
-    rows = torch.arange(num_groups, device=x.device)[:, None] * _ROWS_SUMMED_TOGETHER
-    rows = rows + torch.arange(_ROWS_SUMMED_TOGETHER, device=x.device)
-    is_row = (rows < x.shape[0]).view(*rows.shape, *[1] * (x.ndim - 1))
-    groups = torch.where(is_row, x[rows.clamp(max=x.shape[0] - 1)], 0)
-    return groups.sum(1).sum(0)
-
-
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor | float, eps: float) -> Tensor:
@@ -149,7 +133,7 @@ class _RMSNorm(torch.autograd.Function):
         grad = grad.float()
         grad_weight = None
         if ctx.needs_input_grad[1]:
-            grad_weight = _sum_of_rows((grad * x_fp32).mul_(scale).flatten(0, -1 - weight.ndim))
+            grad_weight = (grad * x_fp32).mul_(scale).flatten(0, -1 - weight.ndim).sum(0)
         grad = grad * factor
         projection = (grad * x_fp32).mean(-1, keepdim=True).mul_(scale.square())
         grad_x = grad.addcmul_(x_fp32, projection, value=-1).mul_(scale).to(x.dtype)

@@ -17,7 +17,7 @@ from torch import Tensor
 from sapwood._kernels.compiling import Compiler
 from sapwood._models.causal_lm import CausalLM, ModelInputs
 from sapwood._models.files.sources import TensorSource
-from sapwood._models.nn.fusion import AdapterCaster
+from sapwood._models.nn.fusion import adapters_cast_once
 from sapwood._models.spec import ModelSpec
 from sapwood._parallel.mesh import Mesh
 from sapwood._parallel.messages import Message, Messages
@@ -36,7 +36,6 @@ class Pipeline:
     mesh: Mesh
     stages: dict[int, ParallelModel]  # by their number in the whole pipeline
     first_trained: int  # the stage where the backward pass ends
-    adapter_casters: list[AdapterCaster]  # one for each stage
 
     @classmethod
     def build(cls, spec: ModelSpec, weights: TensorSource, plan: Plan, mesh: Mesh, compiler: Compiler) -> "Pipeline":
@@ -54,8 +53,7 @@ class Pipeline:
         if num_stages > 1:
             first_trained_here = min(trained_stages, default=num_stages)
             first_trained = min(mesh.world.all_gather_object(first_trained_here))
-        casters = [AdapterCaster(stage.model, stage.model.execution.dtype) for stage in stages.values()]
-        return cls(mesh, stages, first_trained, casters)
+        return cls(mesh, stages, first_trained)
 
     @property
     def models(self) -> list[CausalLM]:
@@ -71,8 +69,8 @@ class Pipeline:
         this pipeline's.
         """
         with ExitStack() as stack:
-            for caster in self.adapter_casters:
-                stack.enter_context(caster.cast_once())
+            for model in self.models:
+                stack.enter_context(adapters_cast_once(model, model.execution.dtype))
             self._run_schedule(forests, run_last_stage, teacher)
 
     def _run_schedule(

@@ -86,7 +86,7 @@ class Optimizer:
         if is_fp32_on_device:
             for has_weight_decay in (True, False):
                 names = [name for name in gradients if self._has_weight_decay(name) == has_weight_decay]
-                tensors = [self._stored_tensors(name, gradients[name]) for name in names]
+                tensors = [self._fp32_tensors(name, gradients[name], slice(None)) for name in names]
                 self._adamw(tensors, lr, grad_scale, has_weight_decay)
         else:
             rng_devices = [] if device.type == "cpu" else [device]
@@ -109,14 +109,6 @@ class Optimizer:
         rows, columns = self._regions[name][-2:]
         update = direction(matrices)[..., rows, columns]
         local(weight).mul_(1 - lr * self.settings.weight_decay).sub_(update, alpha=lr)
-
-    def _stored_tensors(self, name: str, gradient: Tensor) -> tuple[Tensor, ...]:
-        """Returns a weight, its gradient and Adam's two moments as they are stored.
-
-        The device is idle until the update is launched, so this makes no views.
-        """
-        moments = [moment.tensors[""] for moment in self._moments[name].values()]
-        return local(self.weights[name]), gradient, *moments
 
     def _fp32_tensors(self, name: str, gradient: Tensor, rows: slice) -> tuple[Tensor, ...]:
         """Returns some rows of a weight, of its gradient and of Adam's two moments, in fp32 on the device.

@@ -15,7 +15,7 @@ from sapwood._forest import Forest
 from sapwood._kernels.compiling import Compiler
 from sapwood._kernels.matmul import local
 from sapwood._models.execution import DTYPES, Stage
-from sapwood._models.nn.fusion import AdapterCaster
+from sapwood._models.nn.fusion import adapters_cast_once
 from sapwood._models.spec import ModelSpec
 from sapwood._parallel.mesh import Mesh
 from sapwood._parallel.parallelize import parallelize
@@ -35,7 +35,6 @@ def run_probe(spec: ModelSpec, plan: Plan, mesh: Mesh, on_compiler_failure: Call
     weights = ProbeWeights(spec.meta_model, device, DTYPES[plan.dtype])
     stage = Stage(tuple(probe_layers(spec.meta_model)))
     probe, sharding = parallelize(spec, weights, plan, mesh, compiler, stage)
-    adapter_caster = AdapterCaster(probe, probe.execution.dtype)
     dropout_seed = 0 if spec.lora and spec.lora.dropout else None
     max_nodes = _NODES_ON_CPU if device.type == "cpu" else _NODES_ON_GPU
     nodes = max(min(plan.micro_tokens, max_nodes), _NODES_ON_CPU)
@@ -51,7 +50,7 @@ def run_probe(spec: ModelSpec, plan: Plan, mesh: Mesh, on_compiler_failure: Call
         padded = forest.padded(padded_size)
         loss_scale = None if is_second else 1.0
         sharding.before_backward(is_last=is_second)
-        with adapter_caster.cast_once():  # as in a step, which then needs no graphs of its own
+        with adapters_cast_once(probe, probe.execution.dtype):  # as in a step, which then needs no graphs of its own
             log_probs, loss, balance = probe(probe.prepare_inputs(padded, dropout_seed), loss_scale)
             if is_second:
                 loss = -log_probs.sum()

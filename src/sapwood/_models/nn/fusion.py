@@ -14,21 +14,14 @@ from torch import Tensor, nn
 from sapwood._kernels.linear import Adapter, linear
 from sapwood._kernels.matmul import is_distributed
 from sapwood._kernels.stacked import with_gradient_to_parts
-from sapwood._models.nn.layers import (
-    Projection,
-    StackedAdapters,
-    adapter_matrices,
-    join_adapters,
-    projections,
-    stacked_adapters,
-)
+from sapwood._models.nn.layers import Projection, StackedAdapters, projections, stacked_adapters
 
 
 class FusedProjections(nn.Module):
     """A mixin for a sublayer whose `colwise` projections all take the same input."""
 
     fused_weight: Tensor | None = None  # the memory that those projections' weights are views of
-    cast_adapters: StackedAdapters | None = None  # while `AdapterCaster.cast_once` lasts
+    cast_adapters: StackedAdapters | None = None  # while `adapters_cast_once` lasts
 
     @property
     @abstractmethod
@@ -71,9 +64,6 @@ class FusedProjections(nn.Module):
             return None
         lora_a, lora_b = stacked_adapters(members, self.cast_adapters)
         return Adapter(lora_a, lora_b, adapted[0].scale, None, adapted[0].in_place)
-
-
-_Owner = Projection | FusedProjections  # a module that runs a matmul, with one or more projections' adapters
 
 
 def _fusable_sublayers(model: nn.Module) -> list[FusedProjections]:
@@ -121,49 +111,30 @@ def move_side_by_side(model: nn.Module, may_move: Callable[[Projection], bool]) 
                 weight.data = rows
 
 
-class AdapterCaster:
-    """Stacks and casts a model's adapters once for all the microbatches of a step.
+@contextmanager
+def adapters_cast_once(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
+    """Stacks and casts the adapters once for all the microbatches of a step. They must not change meanwhile.
 
-    The device is idle meanwhile, so adapters of the same shapes, as the layers' are, are taken in one batch. Sharded
-    adapters are left out, since FSDP casts them as it gathers them.
+    Sharded adapters are left out, since FSDP casts them as it gathers them.
     """
-
-    def __init__(self, model: nn.Module, dtype: torch.dtype) -> None:
-        self._dtype = dtype
-        self._owners_by_shapes: dict[object, dict[_Owner, list[Projection]]] = {}
-        for owner, members in _adapter_owners(model).items():
+    owners = _adapter_owners(model)
+    with torch.no_grad():
+        for owner, members in owners.items():
             adapted = [member for member in members if member.rank]
             is_sharded = any(is_distributed(weight) for member in adapted for weight in member.parameters())
             if adapted and not is_sharded:
-                shapes = tuple(matrix.shape for matrices in adapter_matrices(members) for matrix in matrices)
-                self._owners_by_shapes.setdefault(shapes, {})[owner] = members
-
-    @contextmanager
-    def cast_once(self) -> Iterator[None]:
-        """Gives each module its adapters stacked and cast. They must not change until the block ends."""
-        try:
-            for owners in self._owners_by_shapes.values():
-                self._cast(owners)
-            yield
-        finally:
-            for owners in self._owners_by_shapes.values():
-                for owner in owners:
-                    owner.cast_adapters = None
-
-    @torch.no_grad()
-    def _cast(self, owners: dict[_Owner, list[Projection]]) -> None:
-        def batched(by_owner: tuple[list[Tensor], ...]) -> list[Tensor]:
-            return [torch.stack(matrices).to(self._dtype) for matrices in zip(*by_owner, strict=True)]
-
-        a_matrices, b_matrices = zip(*map(adapter_matrices, owners.values()), strict=True)
-        batch_of_a, batch_of_b = join_adapters(batched(a_matrices), batched(b_matrices))
-        for owner, lora_a, lora_b in zip(owners, batch_of_a, batch_of_b, strict=True):
-            owner.cast_adapters = (lora_a.detach(), lora_b.detach())
+                lora_a, lora_b = stacked_adapters(members, None)
+                owner.cast_adapters = (lora_a.detach().to(dtype), lora_b.detach().to(dtype))
+    try:
+        yield
+    finally:
+        for owner in owners:
+            owner.cast_adapters = None
 
 
-def _adapter_owners(model: nn.Module) -> dict[_Owner, list[Projection]]:
+def _adapter_owners(model: nn.Module) -> dict[Projection | FusedProjections, list[Projection]]:
     """Maps each module that runs a matmul, apart from the experts, to the projections whose adapters it applies."""
-    owners: dict[_Owner, list[Projection]] = {
+    owners: dict[Projection | FusedProjections, list[Projection]] = {
         projection: [projection] for projection in projections(model).values() if not projection.stack
     }
     for sublayer in _fusable_sublayers(model):

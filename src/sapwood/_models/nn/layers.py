@@ -112,7 +112,7 @@ class Projection(nn.Module):
         self.rank = 0  # LoRA's rank, which is zero without an adapter
         self.dropout = 0.0
         self.is_dora = False
-        self.cast_adapters: StackedAdapters | None = None  # while `AdapterCaster.cast_once` lasts
+        self.cast_adapters: StackedAdapters | None = None  # while `adapters_cast_once` lasts
         if adapter:
             self._add_adapter(adapter)
 
@@ -179,15 +179,6 @@ def stacked_adapters(members: list[Projection], cast: StackedAdapters | None) ->
 
     If `cast` holds that result already, it is only tied to the parameters, so that they get its gradients.
     """
-    a_matrices, b_matrices = adapter_matrices(members)
-    if cast is None:
-        return join_adapters(a_matrices, b_matrices)
-    cast_a, cast_b = cast
-    return with_gradient_to_parts(cast_a, a_matrices), with_gradient_to_parts(cast_b, b_matrices, is_diagonal=True)
-
-
-def adapter_matrices(members: list[Projection]) -> tuple[list[Tensor], list[Tensor]]:
-    """Returns the projections' LoRA A matrices and their B matrices. One with no adapter has a B with no columns."""
     a_matrices = [local(projection.lora_A.weight) for projection in members if projection.rank]
     b_matrices = []
     for projection in members:
@@ -195,22 +186,12 @@ def adapter_matrices(members: list[Projection]) -> tuple[list[Tensor], list[Tens
             b_matrices.append(local(projection.lora_B.weight))
         else:
             b_matrices.append(a_matrices[0].new_empty(projection.outputs, 0))
-    return a_matrices, b_matrices
-
-
-def join_adapters(a_matrices: list[Tensor], b_matrices: list[Tensor]) -> StackedAdapters:
-    """Puts the A matrices one below the other, and the B matrices along a diagonal. They may have batch dimensions."""
-    if len(b_matrices) == 1:
+    if cast is not None:
+        cast_a, cast_b = cast
+        return with_gradient_to_parts(cast_a, a_matrices), with_gradient_to_parts(cast_b, b_matrices, is_diagonal=True)
+    if len(members) == 1:
         return a_matrices[0], b_matrices[0]
-    lora_a = torch.cat(a_matrices, dim=-2)
-    total_rank = lora_a.shape[-2]
-    block_rows = []
-    columns_before = 0
-    for matrix in b_matrices:
-        columns_after = total_rank - columns_before - matrix.shape[-1]
-        block_rows.append(functional.pad(matrix, (columns_before, columns_after)))
-        columns_before += matrix.shape[-1]
-    return lora_a, torch.cat(block_rows, dim=-2)
+    return torch.cat(a_matrices), torch.block_diag(*b_matrices)
 
 
 def projections(model: nn.Module) -> dict[str, Projection]:
