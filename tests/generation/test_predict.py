@@ -230,7 +230,7 @@ def test_a_model_that_is_too_large_for_one_device_is_sharded(models, tmp_path):
     source = tiny.write_jsonl(tmp_path / "in.jsonl", [{"prompt": text} for text in PROMPTS[:3]])
     settings = {"sampling.max_new_tokens": 3, "precision": "fp32"}
     sapwood.predict(model, settings, input=source, to=tmp_path / "expected.jsonl")
-    settings |= {"parallel.devices": 2, "memory.limit": "1045MiB"}
+    settings |= {"parallel.devices": 2, "memory.limit": "1020MiB"}
     done = tiny.run("predict", settings, model, "--input", source, "--to", tmp_path / "out.jsonl")
     assert done.returncode == 0 and "sharded over 2" in done.stderr, done.stderr
     assert read(tmp_path / "out.jsonl") == read(tmp_path / "expected.jsonl")
