@@ -28,8 +28,8 @@ MOST_BYTES = 50_000_000
 USUAL_STACK = {"torch", "transformers", "huggingface-hub", "numpy", "pyarrow", "matplotlib", "tensorboard"}
 # Too large as well, and only for the CPU's kernels, which no figure rests on. The machine's own version will do.
 ANY_VERSION = {"numba"}
-# pip takes each manylinux tag literally, so every glibc up to that of PyTorch's own wheels is named.
-PLATFORMS = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in range(17, 29))]
+# pip takes each manylinux tag literally, so every glibc up to that of llguidance's wheels is named.
+PLATFORMS = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in range(17, 32))]
 
 
 def needed() -> list[Requirement]:

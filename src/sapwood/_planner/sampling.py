@@ -17,7 +17,7 @@ _MIN_MICRO_TOKENS = 256
 _SPARE_TOKENS_PER_ROW = 32  # a row takes its slots a page at a time, and the next page is kept free
 # What a forward pass costs apart from its tokens, in units of one more token's cost: mostly, reading the weights.
 _CPU_PASS_OVERHEAD = 8.0  # about 10 for a model of 135M parameters, where Python's share is at its largest
-_GPU_PASS_OVERHEAD = 150.0
+_GPU_PASS_OVERHEAD = 300.0  # an 8B Llama on an H100 has 330
 _MAX_SHARE_FOR_BASE_COPY = 0.5  # of the spare memory; the cache needs the rest
 _IDLE_TOKENS = 4096  # enough for a system prompt, or for the chat that goes on next
 _MAX_IDLE_TOKENS_ON_A_CPU = 2**16  # of a server, whose idle prefixes may also take only twice the bytes of its weights
