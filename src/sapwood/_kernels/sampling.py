@@ -73,7 +73,8 @@ def plain_sample(logits: Tensor, seeds: Tensor, positions: Tensor, distributions
         scaled = log_probs / distributions.temperatures.where(is_random, 1)[:, None]
         kept = _apply_top_k_top_p(scaled, distributions) if distributions.is_filtered else scaled
         tokens = _gumbel_max(kept, _mix(seeds + _mix(positions))).where(is_random, tokens)
-    entropies = torch.special.entr(scaled.softmax(1)).sum(1)
+    tempered = scaled.log_softmax(1).clamp(min=torch.finfo(scaled.dtype).min)  # zero times minus infinity is a NaN
+    entropies = -(tempered.exp() * tempered).sum(1)
     return Samples(tokens, log_probs.gather(1, tokens[:, None])[:, 0], entropies)
 
 
