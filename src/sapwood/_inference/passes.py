@@ -20,7 +20,7 @@ from sapwood._kernels.resumed_recurrence import RecurrentChains, ResumedRecurren
 from sapwood._kernels.scores import ScoreConfig
 from sapwood._models.cache_shapes import KeysShape
 from sapwood._models.causal_lm import CausalLM, GenerationInputs
-from sapwood._models.vision.tower import ImageInputs, grid_positions, image_nodes, position_shift_after
+from sapwood._models.vision.tower import grid_positions, position_shift_after
 
 
 class ForwardPass:
@@ -34,11 +34,11 @@ class ForwardPass:
         self._tokens = np.array([token for chain in chains for token in tokens_of(chain)])
         self._positions = positions_of(chains, lengths)
         table, starts = slot_table(chains, lengths)
-        self._has_images = bool((self._tokens < 0).any())
+        has_images = bool((self._tokens < 0).any())
 
         positions = model.put(self._positions)
         queries = PagedQueries(model.put(table), model.put(starts), positions, positions, lengths)
-        two_way_queries = queries._replace(last_seen=model.put(self._last_seen())) if self._has_images else queries
+        two_way_queries = queries._replace(last_seen=model.put(self._last_seen())) if has_images else queries
         self._kernels = attention_kernels(model, cache, queries, two_way_queries)
         self._recurrences: dict[int, ResumedRecurrence] = {}
         if cache.states:
@@ -54,12 +54,13 @@ class ForwardPass:
             range(end - chain.outputs, end) for chain, end in zip(self._chains, self._ends.tolist(), strict=True)
         ]
         output_rows = np.array([row for rows in outputs for row in rows], np.int64)
+        images = [image for chain in self._chains for image in chain.sequence.request.images]
         inputs = GenerationInputs(
-            tokens=model.put(np.where(self._tokens < 0, model.config.pad_token_id or 0, self._tokens)),
+            tokens=model.token_ids(self._tokens),
             positions=model.put(self._rope_positions()),
             kernels=self._kernels | self._recurrences,
             rows=model.put(output_rows) if len(output_rows) < len(self._tokens) else None,
-            images=self._image_inputs(),
+            images=model.image_inputs(self._tokens, images),
         )
         return model.advance(inputs)
 
@@ -96,13 +97,6 @@ class ForwardPass:
             if len(in_prompt):
                 rope_positions[rows.start + in_prompt] = grid_positions(sequence.prompt_forest)[positions[in_prompt]]
         return rope_positions
-
-    def _image_inputs(self) -> ImageInputs | None:
-        if not self._has_images:
-            return None
-        known = [image for chain in self._chains for image in chain.sequence.request.images]
-        images, rows, feature_rows = image_nodes(self._tokens, known)
-        return ImageInputs(images, self._model.put(rows), self._model.put(feature_rows))
 
 
 def tokens_of(chain: Chain) -> list[int]:

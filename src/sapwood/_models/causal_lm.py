@@ -5,14 +5,16 @@ a forest is a "node", and each token whose log-prob is wanted is a "target".
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor, nn
 
 from sapwood._forest import Array, Forest
+from sapwood._image import Image
 from sapwood._kernels.attention import AttentionKernel
 from sapwood._kernels.logprobs import HeadFunction, Targets
 from sapwood._kernels.recurrence import RecurrentKernel
@@ -25,7 +27,7 @@ from sapwood._models.execution import Execution, Splits
 from sapwood._models.files.sources import TensorSource
 from sapwood._models.nn.formats import WeightFormat
 from sapwood._models.nn.routers import BALANCING_BIAS
-from sapwood._models.vision.tower import ImageInputs, Tower
+from sapwood._models.vision.tower import ImageInputs, Tower, image_nodes
 
 # Takes a decoding step's logits and the step's number. Returns each row's next token, and whether the row is done.
 Choose = Callable[[Tensor, int], tuple[Tensor, list[bool]]]
@@ -153,6 +155,22 @@ class CausalLM(nn.Module, ABC):
     def put(self, array: Array) -> Tensor:
         """Copies an array to the model's device, without waiting for the copy."""
         return to_device(array, self.execution.device)
+
+    def token_ids(self, tokens: Array) -> Tensor:
+        """Returns some tokens' ids, on the device.
+
+        An image's tokens, which are negative, become padding, which is what Gemma 4's per-layer embeddings get.
+        """
+        pad_token_id = self.config.pad_token_id or 0
+        return self.put(np.where(tokens < 0, pad_token_id, tokens))
+
+    def image_inputs(self, tokens: Array, known: Sequence[Image]) -> ImageInputs | None:
+        """Returns the `known` images among some tokens, or None if there are none or this stage has no vision tower."""
+        assert self.config.vision or not known
+        if not self.tower or not np.any(tokens < 0):
+            return None
+        images, token_indices, feature_rows = image_nodes(tokens, known)
+        return ImageInputs(images, self.put(token_indices), self.put(feature_rows))
 
     # The forward pass
 

@@ -47,7 +47,7 @@ from sapwood._models.nn.sublayer import (
     Sublayer,
     select,
 )
-from sapwood._models.vision.tower import ImageInputs, Tower, axes_of_frequencies, grid_positions, image_nodes
+from sapwood._models.vision.tower import ImageInputs, Tower, axes_of_frequencies, grid_positions
 
 
 class _NodeInputs(NamedTuple):
@@ -193,7 +193,7 @@ class Decoder(CausalLM):
         has_recurrent_layers = any(layer.is_recurrent for layer in layers)
         return ModelInputs(
             forest=forest,
-            tokens=self._token_ids(padded, shard.nodes),
+            tokens=self.token_ids(padded.tokens[shard.nodes]),
             positions=put(padded.positions[shard.nodes]),
             rows=put(rows),
             targets=Targets(
@@ -207,17 +207,8 @@ class Decoder(CausalLM):
             attention_positions=self._rope_positions(padded, shard.attention),
             noises=(None, None) if noise is None else (put(noise[shard.between]), put(noise[shard.nodes])),
             paths=tuple(map(put, balance.sequence_paths(shard))) if self.counts_loads else (),
-            images=self._image_inputs(padded, shard.between),
+            images=self.image_inputs(padded.tokens[shard.between], padded.images),
         )
-
-    def _token_ids(self, forest: Forest, nodes: Array) -> Tensor:
-        """Returns the nodes' token ids, on the device.
-
-        An image's nodes, whose tokens are negative, become padding, which is what Gemma 4's per-layer embeddings get.
-        """
-        tokens = forest.tokens[nodes]
-        pad_token_id = self.config.pad_token_id or 0
-        return self.put(np.where(tokens < 0, pad_token_id, tokens))
 
     def _rope_positions(self, forest: Forest, nodes: Array) -> Tensor:
         """Returns the positions that RoPE uses: [nodes], or [nodes, 3] where images have rows and columns."""
@@ -225,14 +216,6 @@ class Decoder(CausalLM):
         if forest.images and vision and vision.rope_sections:
             return self.put(grid_positions(forest)[nodes])
         return self.put(forest.positions[nodes])
-
-    def _image_inputs(self, forest: Forest, nodes: Array) -> ImageInputs | None:
-        """Returns the images among the nodes, or None if there are none or this stage has no vision tower."""
-        assert self.config.vision or not forest.images
-        if not self.tower or not np.any(forest.tokens[nodes] < 0):
-            return None
-        images, node_indices, feature_rows = image_nodes(forest.tokens[nodes], forest.images)
-        return ImageInputs(images, self.put(node_indices), self.put(feature_rows))
 
     def _predicting_rows(self, shard: TokenShard) -> tuple[Array, Array]:
         """Returns the rows of this device's nodes that predict, and for each local target its index in those rows."""

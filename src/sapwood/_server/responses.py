@@ -90,7 +90,10 @@ class _ChatChoiceWriter(_ChoiceWriter):
             content = parsed.content if self._request.tools else parsed.text
             calls = self._calls_to_send(parsed.calls, reply)
 
-        message: Json = {"role": "assistant", "content": None if calls else ""} if is_first else {}
+        message: Json = {}
+        if is_first:
+            message["role"] = "assistant"
+            message["content"] = None if calls else ""
         if new_content := self._content.new_part(content.strip(), self.is_done):
             message["content"] = new_content
         if new_reasoning := self._reasoning.new_part(reasoning.strip()):
