@@ -1,0 +1,149 @@
+"""Asks a model that is behind an OpenAI-compatible URL, many requests at a time, through OpenAI's own client."""
+
+import ipaddress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+from sapwood._console import printable
+from sapwood._errors import Refused, SapwoodError, first_line
+
+T = TypeVar("T")
+Body = Mapping[str, Any]  # a request as JSON
+
+_MAX_RETRIES = 5
+_MAX_CAUSE_CHARACTERS = 300
+_ABOUT_ONE_REQUEST = (400, 413, 422)  # the statuses with which a server refuses a request for what is in it
+
+
+class RequestRefused(SapwoodError):
+    """A server has refused one request for what is in it, such as too long a prompt. Others may still succeed."""
+
+
+class ServerFailed(SapwoodError):
+    """A server can't be reached, refuses the key, or still fails after the client's retries."""
+
+
+def is_loopback(url: str) -> bool:
+    """Returns whether a URL is on this machine."""
+    host = urlsplit(url).hostname or ""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def check_url(url: str, key_variable: str) -> None:
+    """Refuses a URL that isn't HTTP's, or that has a secret in it, which would be printed and saved."""
+    try:
+        parts = urlsplit(url)
+        is_http = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        raise Refused("That URL is malformed. It should be like http://localhost:8000/v1") from None
+    if "@" in parts.netloc or parts.query:
+        raise Refused(f"That URL has a login or a query, which would be saved. Put the key in {key_variable}.")
+    if not is_http:
+        raise Refused(f"{url} isn't a server's URL, which is like http://localhost:8000/v1")
+
+
+class ChatClient:
+    """A connection to one server. It retries as OpenAI's client does: with backoff, and for as long as a server asks.
+
+    Only `key` is sent, and never the key, organization or project that the environment has for OpenAI itself.
+    `key_variable` is where the user sets that key, for messages.
+    """
+
+    def __init__(self, url: str, key: str | None, key_variable: str, concurrency: int = 16) -> None:
+        import openai  # which takes half a second
+
+        check_url(url, key_variable)
+        self.url = url.rstrip("/").removesuffix("/chat/completions")
+        if not urlsplit(self.url).path:
+            self.url += "/v1"
+        self._key = key
+        self._key_variable = key_variable
+        self._concurrency = concurrency
+        self._client = openai.OpenAI(
+            base_url=self.url,
+            api_key=key or "none",
+            max_retries=_MAX_RETRIES,
+            default_headers={"OpenAI-Organization": openai.omit, "OpenAI-Project": openai.omit},  # type: ignore[dict-item]
+            http_client=openai.DefaultHttpxClient(trust_env=not is_loopback(url)),  # no proxy stands before loopback
+        )
+
+    def close(self) -> None:
+        """Closes the connections."""
+        self._client.close()
+
+    def models(self) -> list[str]:
+        """Returns the ids of the models that the server has. It is tried only twice, so that a wrong URL fails soon."""
+        with self._explaining_errors():
+            listing = self._client.with_options(max_retries=1, timeout=30).get("/models", cast_to=object)
+        try:
+            return [str(model["id"]) for model in listing["data"]]  # type: ignore[index]
+        except (KeyError, TypeError):
+            raise ServerFailed(f"{self.url}/models isn't a list of models, so that isn't OpenAI's API.") from None
+
+    def post(self, path: str, body: Body) -> dict[str, Any]:
+        """Sends JSON to a path under the base URL, or to a whole URL, and returns the JSON that comes back."""
+        with self._explaining_errors():
+            response = self._client.post(path, body=dict(body), cast_to=object)
+        if not isinstance(response, dict):
+            raise ServerFailed(f"{self.url} didn't answer with a JSON object, so that isn't OpenAI's API.")
+        return response
+
+    def chat(self, body: Body) -> dict[str, Any]:
+        """Returns the response to a request for a chat completion. It has at least one choice, with a message."""
+        response = self.post("/chat/completions", body)
+        choices = response.get("choices")
+        if not choices or not all(isinstance(choice, dict) and choice.get("message") for choice in choices):
+            raise ServerFailed(f"{self.url} answered without a message, so that isn't OpenAI's API.")
+        return response
+
+    def together(
+        self, calls: Sequence[Callable[[], T]], on_progress: Callable[[int], None] = lambda _: None
+    ) -> list[T | RequestRefused]:
+        """Runs calls to this server at the same time, and returns their results in order.
+
+        A request that is refused has that error as its result. Any other failure is raised, and drops the calls that
+        haven't begun. `on_progress` is told how many are done.
+        """
+        results: dict[int, T | RequestRefused] = {}
+        threads = ThreadPoolExecutor(self._concurrency)
+        try:
+            indices = {threads.submit(call): index for index, call in enumerate(calls)}
+            for future in as_completed(indices):
+                try:
+                    results[indices[future]] = future.result()
+                except RequestRefused as refusal:
+                    results[indices[future]] = refusal
+                on_progress(len(results))
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+        return [results[index] for index in range(len(calls))]
+
+    @contextmanager
+    def _explaining_errors(self) -> Iterator[None]:
+        """Turns the client's errors into one short line, which never has the key in it."""
+        import openai
+
+        try:
+            yield
+        except openai.APIStatusError as error:
+            if error.status_code in (401, 403):
+                raise ServerFailed(f"{self.url} refuses the key. Set it in {self._key_variable}.") from None
+            detail = error.body.get("message", error.body) if isinstance(error.body, dict) else error.body
+            cause = self._shortened(str(detail or error.message))
+            if error.status_code in _ABOUT_ONE_REQUEST:
+                raise RequestRefused(cause) from None
+            raise ServerFailed(f"{self.url} answered with status {error.status_code}: {cause}") from None
+        except openai.APIError as error:
+            cause = self._shortened(first_line(error.__cause__ or error))
+            raise ServerFailed(f"{self.url} can't be reached: {cause}") from None
+
+    def _shortened(self, text: str) -> str:
+        if self._key:
+            text = text.replace(self._key, "[the key]")
+        return printable(" ".join(text.split())[:_MAX_CAUSE_CHARACTERS])
