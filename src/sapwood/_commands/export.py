@@ -5,7 +5,8 @@ from pathlib import Path
 from sapwood._config.schema import Config
 from sapwood._export.upload import uploader
 from sapwood._process import command_settings
-from sapwood._results.exporting import export_run, scratch_in_cache
+from sapwood._results.exporting import scratch_in_cache
+from sapwood._results.shipping import export_run
 from sapwood._results.weights import Step
 
 

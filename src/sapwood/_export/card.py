@@ -26,10 +26,12 @@ def model_card(
     record: RunRecord,
     metrics: list[dict[str, Any]],
     call: str,
+    proof: dict[str, Any] | None = None,
 ) -> str:
     """Returns the Markdown of the card for a run's weights at `step`.
 
-    `record` and `metrics` are the run's, and `call` is example code, which may be empty.
+    `record` and `metrics` are the run's, and `call` is example code, which may be empty. `proof` is what
+    the export's proof found.
     """
     is_pretrained = config.init == "pretrained"
     front_matter = {"library_name": _LIBRARIES[format], "pipeline_tag": _task(base, record), "tags": ["sapwood"]}
@@ -37,7 +39,8 @@ def model_card(
         front_matter["base_model"] = base.name
 
     config = anchored(config)
-    sections = {
+    sections = {"Proof": proof} if proof else {}
+    sections |= {
         "Base model": _base_model_section(base, is_pretrained),
         "Training": _training_section(step, record, metrics),
         "Data": _data_section(config, record),

@@ -1,62 +1,38 @@
-"""Exports a run's result or one of its checkpoints: to keep, or into the cache for as long as a command uses it."""
+"""Finds the weights to export from a run, and exports them into the cache for as long as a command uses them."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 
 from sapwood import _files, _locks
 from sapwood._config.earlier_runs import is_same_place
 from sapwood._config.load import load
 from sapwood._config.schema import Config
-from sapwood._errors import Refused, SapwoodError, did_you_mean
-from sapwood._export.folders import exporting, refuse_unless_free
+from sapwood._errors import Refused, SapwoodError
+from sapwood._export.folders import exporting
 from sapwood._results.weights import Step, check_base, resolve_step, trained_weights
-from sapwood._results.writing import write_folder, write_gguf_file
+from sapwood._results.writing import Exporter
 from sapwood._runs.run import Run
 from sapwood._setup.model_setup import model_of_run
 
-_FORMATS = ("hf", "peft", "gguf")
 
-
-def export_run(config: Config, folder: Path, format: str, to: Path, step: Step, quantize: str | None) -> Path:
-    """Writes the result of the run in `folder`, or its checkpoint of `step`, at `to`. Returns `to`."""
-    format = format.lower()
-    if quantize:
-        quantize = quantize.lower()
-    _check_request(config, folder, format, to, quantize)
-
+def exporter_for(config: Config, folder: Path, format: str, step: Step) -> Exporter:
+    """Returns what writes the result of the run in `folder`, or its checkpoint of `step`."""
     run = Run(folder)
     setup = model_of_run(config, run)
     if config.lora and format != "peft":  # the adapter will be merged into the base
         check_base(setup, run)
     trained, trained_step = trained_weights(setup, run, resolve_step(step, run))
+    return Exporter(setup, trained, run, trained_step, format)
+
+
+@contextmanager
+def explaining_write_errors(to: Path) -> Iterator[None]:
+    """Turns a failure to write an export, such as a full disk, into a line that names its place."""
     try:
-        if format == "gguf" and to.suffix.lower() == ".gguf":
-            write_gguf_file(setup, trained, to, quantize)
-        else:
-            with exporting(to) as draft:
-                write_folder(setup, trained, run, trained_step, format, draft, quantize)
+        yield
     except OSError as error:
         raise SapwoodError(f"Can't write {to}: {error.strerror}.") from None
-    return to
-
-
-def _check_request(config: Config, folder: Path, format: str, to: Path, quantize: str | None) -> None:
-    """Refuses an export whose format, place or settings don't suit the run or each other."""
-    if format not in _FORMATS:
-        raise Refused(f'The format "{format}"{did_you_mean(format, _FORMATS)} isn\'t one of {", ".join(_FORMATS)}.')
-    if format == "peft" and not config.lora:
-        raise Refused(f"{folder} trained all weights, so it has no adapter. Use --format hf.")
-    if quantize and (format != "gguf" or quantize not in ("f16", "q8_0")):
-        raise Refused("--quantize takes f16 or q8_0, with --format gguf. llama-quantize makes the others from f16.")
-    if format == "gguf" and not find_spec("gguf"):
-        raise Refused("GGUF needs an extra: pip install 'sapwood[gguf]'")
-    refuse_unless_free(to)
-    if to.suffix.lower() == ".gguf" and format != "gguf":
-        raise Refused(f"{to} would be a folder in the format {format}. Add --format gguf, or name it otherwise.")
-    if config.lora != load([folder]).lora:
-        raise Refused("lora can't be changed once a run is trained.")
 
 
 @contextmanager
@@ -81,7 +57,11 @@ def export_if_needed(config: Config, folder: Path | None, step: Step) -> Iterato
     settings = run_config.export.model_copy(update={"dtype": config.export.dtype})
     export_config = run_config.model_copy(update={"export": settings, "trust_remote_code": config.trust_remote_code})
     with scratch_in_cache(config) as scratch:
-        yield export_run(export_config, folder, format, scratch / "model", step, quantize=None)
+        exported = scratch / "model"
+        exporter = exporter_for(export_config, folder, format, step)
+        with explaining_write_errors(exported), exporting(exported) as draft:
+            exporter.write_folder(draft)
+        yield exported
 
 
 @contextmanager

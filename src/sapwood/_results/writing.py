@@ -4,7 +4,11 @@ Each is written as a draft, under a temporary name, and is put in its place only
 """
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,51 +33,82 @@ from sapwood._setup.generation import max_new_tokens
 from sapwood._setup.model_setup import ModelSetup
 
 _GGUF_KINDS = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
+GGUF_NAME = "model.gguf"
+
+
+@dataclass(frozen=True)
+class Exporter:
+    """Writes the weights that a run had trained at one step, in the format `hf`, `peft` or `gguf`."""
+
+    setup: ModelSetup
+    trained: TensorSource
+    run: Run
+    step: int
+    format: str
+
+    def write(self, folder: Path, quantize: str | None = None, gguf_name: str = GGUF_NAME) -> Path:
+        """Writes all but the card in an empty folder, and returns what an engine loads: that folder, or a GGUF file.
+
+        It may be called again with the folder emptied, to try another quantization.
+        """
+        setup = self.setup
+        config = setup.config
+        origin = setup.files.origin
+        if self.format == "gguf":
+            _write_gguf(setup, self.trained, folder / gguf_name, quantize)
+            return folder / gguf_name
+        if config.lora and self.format == "peft":
+            weights = _with_tower_buffers(setup, self.trained)
+            write_adapter(folder, origin, weights, config.lora, setup.spec.meta_model)
+            return folder
+        usual_dtype = declared_dtype(origin.base)
+        dtype = _choose_dtype(setup, self.trained, usual_dtype)
+        needs_fp32 = config.export.dtype == "auto" and (dtype != usual_dtype or setup.files.needs_fp32)
+        whole = published(setup.spec, full_weights(setup, self.trained), from_files=config.init == "pretrained")
+        write_model(folder, origin, whole, dtype, needs_fp32)
+        return folder
+
+    def write_card(self, folder: Path, quantize: str | None = None, proof: dict[str, Any] | None = None) -> None:
+        """Writes the model card. `proof` is what the export's proof found, as facts to show in YAML."""
+        setup = self.setup
+        origin = setup.files.origin
+        reply_limit = max_new_tokens(setup.files, origin.chat_format.longest_reply)
+        code = example_call(origin, setup.files.columns.prompt, self.format, bool(setup.spec.vision), reply_limit)
+        record = self.run.record()
+        card = model_card(setup.config, origin.base, self.format, self.step, record, self.run.metrics(), code, proof)
+        _files.write_text(folder / "README.md", card)
+
+    def write_folder(self, folder: Path) -> None:
+        """Writes the unquantized weights and their card in an empty folder."""
+        self.write(folder)
+        self.write_card(folder)
 
 
 def write_result(setup: ModelSetup, trained: TensorSource, run: Run, step: int) -> None:
     """Writes a finished run's result in its folder: `adapter/` with LoRA, and `model/` with `export.merge`."""
     if setup.config.lora:
         with exporting(run.folder / "adapter", replaces=True) as draft:
-            write_folder(setup, trained, run, step, "peft", draft)
+            Exporter(setup, trained, run, step, "peft").write_folder(draft)
     if setup.config.export.merge:
         with exporting(run.folder / "model", replaces=True) as draft:
-            write_folder(setup, trained, run, step, "hf", draft)
+            Exporter(setup, trained, run, step, "hf").write_folder(draft)
     else:
         remove_export(run.folder / "model")  # one may be left from when the run was shorter
 
 
-def write_folder(
-    setup: ModelSetup, trained: TensorSource, run: Run, step: int, format: str, draft: Path, quantize: str | None = None
-) -> None:
-    """Writes the weights in the folder `draft`, in the format `hf`, `peft` or `gguf`, with a model card."""
-    config = setup.config
-    origin = setup.files.origin
-    if config.lora and format == "peft":
-        write_adapter(draft, origin, _with_tower_buffers(setup, trained), config.lora, setup.spec.meta_model)
-    elif format == "gguf":
-        _write_gguf(setup, trained, draft / "model.gguf", quantize)
-    else:
-        usual_dtype = declared_dtype(origin.base)
-        dtype = _choose_dtype(setup, trained, usual_dtype)
-        needs_fp32 = config.export.dtype == "auto" and (dtype != usual_dtype or setup.files.needs_fp32)
-        weights = published(setup.spec, full_weights(setup, trained), from_files=config.init == "pretrained")
-        write_model(draft, origin, weights, dtype, needs_fp32)
+@contextmanager
+def exporting_gguf_file(file: Path) -> Iterator[Path]:
+    """Yields an empty folder in which to draft a GGUF file of this name, and Ollama's Modelfile.
 
-    reply_limit = max_new_tokens(setup.files, origin.chat_format.longest_reply)
-    example_code = example_call(origin, setup.files.columns.prompt, format, bool(setup.spec.vision), reply_limit)
-    card = model_card(config, origin.base, format, step, run.record(), run.metrics(), example_code)
-    _files.write_text(draft / "README.md", card)
-
-
-def write_gguf_file(setup: ModelSetup, trained: TensorSource, file: Path, quantize: str | None) -> None:
-    """Writes a GGUF file at `file`, and Ollama's Modelfile beside it: as `Modelfile`, or else `NAME.Modelfile`."""
+    If the block ends without an error, the model goes to `file`, with `Modelfile` or else `NAME.Modelfile` beside it.
+    """
     with _locks.claimed(file) as draft:
         refuse_unless_free(file)
-        _write_gguf(setup, trained, draft, quantize)
-        drafted_modelfile = draft.with_name("Modelfile")
+        draft.mkdir()
+        yield draft
+        drafted_modelfile = draft / "Modelfile"
         modelfile_path = _choose_modelfile_path(file, drafted_modelfile.read_bytes())
-        _locks.publish_new(draft, file, before=lambda: os.replace(drafted_modelfile, modelfile_path))
+        _locks.publish_new(draft / file.name, file, before=lambda: os.replace(drafted_modelfile, modelfile_path))
     say(f"For Ollama: ollama create NAME -f {modelfile_path}")
 
 
