@@ -146,6 +146,11 @@ class Eval(Section):
         return [scorer for scorer in self.metrics if scorer not in BUILT_IN]
 
     @property
+    def reads_rows(self) -> bool:
+        """Whether a scorer needs each question's original row."""
+        return any(scorer not in BUILT_IN for scorer in self.scorers.values())
+
+    @property
     def best_title(self) -> str:
         """The title of the score that decides which checkpoint is the best."""
         return title_of(self.best)

@@ -100,7 +100,7 @@ class GenerationSetup:
     def questions(self, dataset: TokenDataset) -> list[Question]:
         """Returns an evaluation set's prompts with their expected replies, up to `eval.limit`."""
         settings = self._config.eval
-        return questions_in(dataset, settings.limit, self._data_reader, self.constraints, with_rows=bool(settings.code))
+        return questions_in(dataset, settings.limit, self._data_reader, self.constraints, with_rows=settings.reads_rows)
 
     def max_new_tokens(self) -> int:
         """Returns the most tokens that a reply to a prompt may have."""
