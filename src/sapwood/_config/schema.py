@@ -304,6 +304,8 @@ class Config(Section):
     distill: Distill | None = None
     head: Literal["reward", "classify"] | None = None
     """A reward model, on preference pairs; or a classifier, whose text is `data.prompt` and label `data.response`."""
+    retain: Amount = 0.0
+    """The weight of the KL from the base on model-written general chats, which limits forgetting. Try 1."""
     load_balance: Amount | Auto = "auto"
     """The weight of the experts' balancing term, or the rate of their bias. `auto`: 0, unless from random weights."""
     device: Literal["auto", "cpu", "cuda", "mps", "xpu"] = "auto"

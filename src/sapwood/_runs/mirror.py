@@ -26,7 +26,9 @@ from sapwood._runs.run import Run, step_of
 _RECORD = "run.json"
 _PROBE = ".sapwood-probe"
 # The files of a run's folder that are sent with each checkpoint.
-_RUN_FILE = re.compile(r"run\.json|config\.yaml|(metrics|samples)\.jsonl|reference-\w+\.bin")
+_RUN_FILE = re.compile(
+    r"run\.json|config\.yaml|(metrics|samples|general-chats)\.jsonl|reference-\w+\.bin|general-chats-\w+\.npz"
+)
 # These are restored if a mirror holds them, and never sent.
 _GIVEN_ROWS_FILE = re.compile(rf"{given_rows.FOLDER}/\w+\.(jsonl|arrow)")
 _CHECKPOINT_FILE = re.compile(r"checkpoints/step-(\d+)/(manifest\.json|\.metadata|__\d+_\d+\.distcp)")

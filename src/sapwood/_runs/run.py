@@ -11,6 +11,7 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from sapwood._models.files.pretrained import PretrainedModel
 from sapwood._models.files.sources import TensorSource
 from sapwood._models.spec import ModelSpec
 from sapwood._models.weights.initial_weights import result_weights
+from sapwood._runs.general_chats import GeneralChat
 from sapwood._runs.migrations import read_record, with_current_names
 from sapwood._runs.record import RunRecord
 from sapwood._runtime.world import World
@@ -31,6 +33,7 @@ _METRICS = "metrics.jsonl"
 _LOCK = _locks.LOCK
 _SAMPLES = "samples.jsonl"
 _EVALUATIONS = "evaluations.jsonl"
+_GENERAL_CHATS = "general-chats.jsonl"
 TRAINED_ROWS = "trained-rows.bin"
 _DRAFTED = ("model", "adapter", "config.yaml", _RECORD, _METRICS, _SAMPLES, TRAINED_ROWS)
 
@@ -51,7 +54,7 @@ def remove_checkpoint(folder: Path) -> None:
 def _is_our_draft(path: Path) -> bool:
     """Returns whether a path in a run's folder is named as Sapwood's drafts and probes are."""
     draft_prefixes = [f".{name}." for name in _DRAFTED]
-    return path.name.startswith((".probe-", ".reference-", *draft_prefixes))
+    return path.name.startswith((".probe-", ".reference-", ".general-chats", *draft_prefixes))
 
 
 class Run:
@@ -116,6 +119,15 @@ class Run:
         """Appends a result of `sapwood eval` to `evaluations.jsonl`."""
         with (self.folder / _EVALUATIONS).open("a") as file:
             file.write(json.dumps(entry) + "\n")
+
+    def general_chats(self) -> list[GeneralChat]:
+        """Returns the model-written chats on which `drift` is measured, or an empty list if the run has none."""
+        return [GeneralChat(**entry) for entry in self._read_jsonl(_GENERAL_CHATS)]
+
+    def write_general_chats(self, chats: list[GeneralChat]) -> None:
+        """Replaces `general-chats.jsonl`. A full disk is ignored here, since it is reported for the metrics."""
+        with suppress(OSError):
+            _files.write_json_lines(self.folder / _GENERAL_CHATS, map(asdict, chats))
 
     def _read_jsonl(self, name: str) -> Iterator[dict[str, Any]]:
         """Yields a file's entries, without a last line that is still being written or that a crash tore."""
