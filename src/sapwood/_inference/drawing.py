@@ -1,12 +1,13 @@
-"""Draws tokens from a forward pass's logits, each row under its own request's settings."""
+"""Draws tokens from a forward pass's logits, each row under its own request's settings, or scores given tokens."""
 
 from collections.abc import Sequence
+from itertools import islice
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sapwood._inference.sequences import Drawn, SampledSequence
+from sapwood._inference.sequences import Drawn, SampledSequence, Scored
 from sapwood._kernels.sampling import RowDistributions, sample
 from sapwood._kernels.transfer import to_device
 
@@ -68,3 +69,12 @@ class TokenSampler:
                 top_log_probs = dict(zip(map(int, top[:count]), top[count:], strict=True))
             results.append(Drawn(int(token), log_prob, entropy, top_log_probs))
         return results
+
+
+def score_candidates(logits: Tensor, candidates: list[list[int]], finds_likeliest: bool) -> list[Scored]:
+    """Returns the log-probs of each row's candidates for the next token. logits: [rows, vocab_size] in fp32."""
+    pairs = np.array([(row, token) for row, tokens in enumerate(candidates) for token in tokens])
+    rows, tokens = to_device(pairs.T, logits.device)
+    log_probs = iter(logits.log_softmax(1)[rows, tokens].tolist())
+    likeliest = logits.argmax(1).tolist() if finds_likeliest else [-1] * len(candidates)
+    return [Scored(list(islice(log_probs, len(row))), token) for row, token in zip(candidates, likeliest, strict=True)]

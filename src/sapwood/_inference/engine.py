@@ -1,11 +1,12 @@
 """The interface of an inference engine, which takes requests as they come and works on them a step at a time."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 
 from sapwood._inference.replies import Reply, Request, SamplingParams, Watch
+from sapwood._inference.sequences import ScoredSequence
 from sapwood._models.causal_lm import CausalLM
 from sapwood._plan.plan import SamplingPlan
 
@@ -50,6 +51,26 @@ class Engine(ABC):
             watch(reply)
         return replies
 
+    def add_scored(
+        self, prompt: list[int], following: list[int], candidates: list[list[int]], on_done: Callable[[], None]
+    ) -> ScoredSequence:
+        """Queues a prompt and the tokens that follow it, to be scored by the base model and not sampled from.
+
+        `candidates` has the next tokens that are asked about, for each of the sequence's last positions. Returns the
+        sequence, whose `log_probs` and `likeliest` are filled in by the time that `step` calls `on_done`.
+        """
+        sequence = ScoredSequence(
+            model=self._models[None],
+            request=Request(prompt, max_new_tokens=0),
+            reply=Reply(),
+            tokens=prompt + following,
+            candidates=candidates,
+            on_scored=lambda _: on_done(),
+            likeliest=[],
+        )
+        self._queue_scored(sequence)
+        return sequence
+
     def abort(self, replies: Iterable[Reply]) -> None:
         """Gives up some replies. The next step frees their rows, and they may never be marked as done."""
         for reply in replies:
@@ -87,6 +108,10 @@ class Engine(ABC):
         self, model: CausalLM, request: Request, params: SamplingParams, replies: list[Reply], watch: Watch
     ) -> None:
         """Queues the work for a request that has room for a reply."""
+
+    @abstractmethod
+    def _queue_scored(self, sequence: ScoredSequence) -> None:
+        """Queues a sequence that is only scored."""
 
     @abstractmethod
     def _drop_aborted(self) -> None:

@@ -1,6 +1,7 @@
 """The engine for a model that runs through its transformers class, in padded batches of that class's `generate`."""
 
-from collections import deque
+from collections import defaultdict, deque
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -9,11 +10,12 @@ from torch import Tensor
 
 from sapwood._data.batching.packer import ForestPacker
 from sapwood._data.examples import Example
+from sapwood._forest import Forest
 from sapwood._inference.choices import sample_choices
-from sapwood._inference.drawing import TokenSampler
+from sapwood._inference.drawing import TokenSampler, score_candidates
 from sapwood._inference.engine import Engine
 from sapwood._inference.replies import Reply, Request, SamplingParams, Watch
-from sapwood._inference.sequences import SampledSequence
+from sapwood._inference.sequences import SampledSequence, ScoredSequence
 from sapwood._models.causal_lm import CausalLM
 from sapwood._plan.plan import SamplingPlan
 
@@ -38,10 +40,12 @@ class PaddedEngine(Engine):
     def reset(self) -> None:
         self._waiting: list[SampledSequence] = []
         self._choice_requests = deque[_ChoiceRequest]()
+        # Sequences are scored together only if they agree in their tokens' and their scored positions' numbers.
+        self._scored_by_shape = defaultdict[tuple[int, int], list[ScoredSequence]](list)
 
     @property
     def has_work(self) -> bool:
-        return bool(self._waiting or self._choice_requests)
+        return bool(self._waiting or self._choice_requests or self._scored_by_shape)
 
     def _queue(
         self, model: CausalLM, request: Request, params: SamplingParams, replies: list[Reply], watch: Watch
@@ -51,6 +55,9 @@ class PaddedEngine(Engine):
         else:
             self._waiting += SampledSequence.group_of(model, request, params, replies, watch)
 
+    def _queue_scored(self, sequence: ScoredSequence) -> None:
+        self._scored_by_shape[len(sequence.tokens), len(sequence.candidates)].append(sequence)
+
     def _drop_aborted(self) -> None:
         self._waiting = [sequence for sequence in self._waiting if not sequence.reply.is_aborted]
         self._choice_requests = deque(asked for asked in self._choice_requests if not asked.replies[0].is_aborted)
@@ -58,11 +65,22 @@ class PaddedEngine(Engine):
     def _step(self) -> None:
         if self._choice_requests:
             _choose(*self._choice_requests.popleft())
+        if self._scored_by_shape:
+            _score(self._take_scored())
         if self._waiting:
             batch = self._take_batch()
             _generate(batch)
             self._waiting[:0] = [sequence for sequence in batch if not sequence.reply.is_done]
             self._drop_aborted()
+
+    def _take_scored(self) -> list[ScoredSequence]:
+        """Removes and returns as many sequences of one shape as a pass has room for."""
+        shape, sequences = self._scored_by_shape.popitem()
+        length, _ = shape
+        count = max(self.plan.micro_tokens // length, 1)
+        if len(sequences) > count:
+            self._scored_by_shape[shape] = sequences[count:]
+        return sequences[:count]
 
     def _take_batch(self) -> list[SampledSequence]:
         """Removes and returns the oldest sequence, with those nearest to it in length that can run beside it."""
@@ -109,6 +127,23 @@ def _generate(batch: list[SampledSequence]) -> None:
 
     prompts = [list(sequence.tokens) for sequence in batch]
     model.generate(prompts, max(sequence.tokens_left for sequence in batch), choose_tokens)
+
+
+def _score(batch: list[ScoredSequence]) -> None:
+    """Scores sequences of one shape in one pass, which has no padding, and logits only where there are candidates."""
+    model = batch[0].model
+    no_targets = np.zeros(len(batch[0].tokens), bool)
+    numbered = [(number, np.array(sequence.tokens), no_targets) for number, sequence in enumerate(batch)]
+    forest = Forest.grow(numbered, share=False)
+    nodes = np.flatnonzero(forest.positions >= batch[0].first_output)
+    placeholders = np.zeros_like(nodes)
+    forest = replace(forest, target_nodes=nodes, target_tokens=placeholders, target_weights=placeholders)
+    inputs = model.prepare_inputs(forest)
+    logits = model.run_layers(model.embed(inputs), inputs).hidden  # a transformers class runs its head too
+    for sequence, rows in zip(batch, inputs.targets.rows.view(len(batch), -1), strict=True):
+        sequence_logits = logits.flatten(0, 1)[rows].float()
+        sequence.extend(score_candidates(sequence_logits, sequence.candidates, finds_likeliest=True))
+        sequence.on_scored(sequence.log_probs)
 
 
 def _choose(model: CausalLM, request: Request, params: SamplingParams, replies: list[Reply], watch: Watch) -> None:

@@ -9,20 +9,19 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from sapwood._forest import Array
 from sapwood._inference.cache import Cache
 from sapwood._inference.choice_search import ChoiceSearch
 from sapwood._inference.drafts import Drafter
-from sapwood._inference.drawing import TokenSampler
+from sapwood._inference.drawing import TokenSampler, score_candidates
 from sapwood._inference.engine import Engine
 from sapwood._inference.graphs import DecodeGraphs
 from sapwood._inference.passes import ForwardPass
 from sapwood._inference.replies import Reply, Request, SamplingParams, Watch
 from sapwood._inference.scheduler import Scheduler
-from sapwood._inference.sequences import Chain, Drawn, SampledSequence, ScoredSequence
+from sapwood._inference.sequences import Chain, Drawn, SampledSequence, Scored, ScoredSequence
 from sapwood._kernels import cuda
 from sapwood._models.causal_lm import CausalLM
 from sapwood._models.sampling_weights import SamplingWeights
@@ -75,6 +74,9 @@ class PagedEngine(Engine):
             self._scheduler.waiting += search.next_round()
         else:
             self._scheduler.waiting += SampledSequence.group_of(model, request, params, replies, watch)
+
+    def _queue_scored(self, sequence: ScoredSequence) -> None:
+        self._scheduler.waiting.append(sequence)
 
     def _hurry(self, sequences: Sequence[ScoredSequence]) -> None:
         """Puts sequences at the front of the queue, so that they start while their prefixes are still cached."""
@@ -147,7 +149,7 @@ class PagedEngine(Engine):
             sequence = chain.sequence
             sequence.computed = chain.end
             if isinstance(sequence, ScoredSequence):
-                sequence.log_probs += islice(scores, count)
+                sequence.extend(islice(scores, count))
             elif count:
                 self._extend(chain, list(islice(drawn, count)))
             kept_lengths.append(sequence.computed - chain.start)
@@ -157,21 +159,20 @@ class PagedEngine(Engine):
             if count:
                 self._report(chain)
 
-    def _score(self, model: CausalLM, chains: list[Chain], hidden: Tensor) -> Iterator[list[float]]:
+    def _score(self, model: CausalLM, chains: list[Chain], hidden: Tensor) -> Iterator[Scored]:
         """Returns the log-probs of the candidates at each position that the chains score. `hidden` has those rows."""
         candidates: list[list[int]] = []
+        finds_likeliest = False
         for chain in chains:
             if isinstance(chain.sequence, ScoredSequence):
                 done = len(chain.sequence.log_probs)
                 candidates += chain.sequence.candidates[done : done + chain.outputs]
-        log_probs = []
+                finds_likeliest |= chain.sequence.likeliest is not None
+        scores = []
         for first in range(0, len(candidates), self._drafter.max_rows):  # the plan has room for so many rows of logits
             rows = slice(first, first + self._drafter.max_rows)
-            pairs = np.array([(row, token) for row, tokens in enumerate(candidates[rows]) for token in tokens])
-            row_indices, tokens = model.put(pairs.T)
-            log_probs.append(model.logits(hidden[rows]).log_softmax(1)[row_indices, tokens])
-        values = iter(torch.cat(log_probs).tolist() if log_probs else ())
-        return iter([list(islice(values, len(tokens))) for tokens in candidates])
+            scores += score_candidates(model.logits(hidden[rows]), candidates[rows], finds_likeliest)
+        return iter(scores)
 
     def _extend(self, chain: Chain, drawn: list[Drawn]) -> int:
         """Adds a chain's drawn tokens to its reply, up to the first wrong draft or the turn's end. Returns how many."""

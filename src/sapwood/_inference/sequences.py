@@ -1,6 +1,6 @@
 """The token sequences that an engine works on: replies that it samples, and continuations that it only scores."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -41,6 +41,13 @@ class TokenSequence:
         return Forest.grow([(0, prompt, np.zeros(len(prompt), bool))], images=self.request.images)
 
 
+class Scored(NamedTuple):
+    """What the model makes of the next token, at one position."""
+
+    log_probs: list[float]  # of the candidates
+    likeliest: int  # of all tokens, or -1 if that wasn't asked for
+
+
 @dataclass(eq=False, kw_only=True)
 class ScoredSequence(TokenSequence):
     """A sequence that is asked how likely some candidates for the next token are, at each of its last positions."""
@@ -48,10 +55,18 @@ class ScoredSequence(TokenSequence):
     candidates: list[list[int]]  # for each of those positions
     on_scored: Callable[[list[list[float]]], None]  # gets the candidates' log-probs
     log_probs: list[list[float]] = field(default_factory=list)  # so far
+    likeliest: list[int] | None = None  # if it starts as a list, it gets the likeliest of all tokens at each position
 
     @property
     def first_output(self) -> int:
         return len(self.tokens) - len(self.candidates) + len(self.log_probs)
+
+    def extend(self, positions: Iterable[Scored]) -> None:
+        """Takes in the scores of its next positions."""
+        for scored in positions:
+            self.log_probs.append(scored.log_probs)
+            if self.likeliest is not None:
+                self.likeliest.append(scored.likeliest)
 
 
 class Drawn(NamedTuple):
