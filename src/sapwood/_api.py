@@ -23,6 +23,7 @@ from sapwood._config import load as configs
 from sapwood._config.earlier_runs import is_same_place
 from sapwood._config.load import Argument, run_folder
 from sapwood._config.schema import Config
+from sapwood._config.task_options import TaskOptions
 from sapwood._config.values import listed
 from sapwood._console import quietly, say
 from sapwood._errors import Refused, nearest_run
@@ -38,7 +39,7 @@ Step = int | str | None
 _MAX_SWEEP_RUNS = 1000
 # The settings whose code a command loads.
 _CODE_TO_READ = ("data.transform", "grpo.tools")
-_CODE_TO_SCORE = (*_CODE_TO_READ, "eval.metrics", "grpo.rewards")
+_CODE_TO_SCORE = (*_CODE_TO_READ, "eval.metrics", "grpo.rewards", "judge.url")
 _CODE_TO_TRAIN = (*_CODE_TO_SCORE, "loss", "callbacks")
 
 
@@ -128,6 +129,10 @@ def verify(*arguments: Argument, trust_code: bool = False, **settings: Any) -> d
 
 def eval(
     *arguments: Argument,
+    tasks: str | Sequence[str] | None = None,
+    task_path: Pathish | None = None,
+    shots: int | None = None,
+    chat: bool = False,
     predictions: Pathish | None = None,
     step: Step = None,
     trust_code: bool = False,
@@ -136,7 +141,18 @@ def eval(
     """Returns the loss, exact match and `eval.metrics` of a run's result, or of a model, on `data.eval`.
 
     `predictions` names a file for each reply beside its expected answer.
+    With `tasks`, it returns lm-evaluation-harness's results on those instead, with `shots` examples in each prompt, and
+    through the chat template if `chat`. `task_path` is a folder of your own tasks.
     """
+    if task_options := TaskOptions.of(tasks, task_path, shots, chat, trust_code):
+        with _config(arguments, settings, trust_code, ()) as config:
+            task_options.warn_of_unused(configs.given_keys(arguments, settings))
+            from sapwood._commands.tasks import evaluate_tasks
+
+            config = _with_result_as_model(config, arguments, settings)
+            samples_file = Path(predictions) if predictions else None
+            return evaluate_tasks(config, run_folder(arguments), task_options, samples_file, step, None)
+
     with _config(arguments, settings, trust_code, _CODE_TO_SCORE) as config:
         from sapwood._commands.evaluate import evaluate
 

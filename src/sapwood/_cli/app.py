@@ -15,7 +15,7 @@ from typing import Annotated, Any
 import typer
 
 from sapwood import _api
-from sapwood._cli import tables
+from sapwood._cli import tables, task_tables
 from sapwood._config.explain import is_text, takes_a_list
 from sapwood._config.load import parse
 from sapwood._console import is_first_rank, printable
@@ -174,6 +174,12 @@ def verify(settings: Settings = None, trust_code: TrustCode = False, as_json: Js
 @app.command("eval")
 def evaluate(
     settings: Target,
+    tasks: Annotated[
+        str | None, typer.Option(metavar="NAME,...", help="Run lm-evaluation-harness's tasks, and not data.eval.")
+    ] = None,
+    task_path: Annotated[Path | None, typer.Option(metavar="FOLDER", help="A folder of your own tasks.")] = None,
+    shots: Annotated[int | None, typer.Option(metavar="N", help="Few-shot examples in each task's prompts.")] = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Put the tasks' prompts through the chat template.")] = False,
     predictions: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write each reply beside its expected answer, as JSONL.")
     ] = None,
@@ -183,7 +189,8 @@ def evaluate(
 ) -> None:
     """Measure loss, perplexity, exact match and eval.metrics on data.eval."""
     command = partial(_api.eval, *settings, predictions=predictions, step=step, trust_code=trust_code)
-    _run_and_print(command, as_json, tables.evaluation)
+    command = partial(command, tasks=tasks, task_path=task_path, shots=shots, chat=chat)
+    _run_and_print(command, as_json, task_tables.task_scores if tasks else tables.evaluation)
 
 
 @app.command()

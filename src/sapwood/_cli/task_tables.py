@@ -1,0 +1,67 @@
+"""Prints the result of `sapwood eval --tasks` for people to read."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from sapwood._console import printable
+
+Result = dict[str, Any]
+_LEFT_ALIGNED = ("Task", "Metric", "")
+
+
+def task_scores(result: Result) -> None:
+    """Prints a line for each metric of each task and group, and how the prompts were written."""
+    header = ["Task", "Metric", "Shots", "Rows", "Score", "Std. error"]
+    if "against" in result:
+        header += ["Against", "Difference", "95% interval", ""]
+    lines = [header]
+    for name in result["tasks"]:
+        lines += _lines_of(result, name)
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        columns = zip(line, widths, header, strict=True)
+        cells = [cell.ljust(width) if title in _LEFT_ALIGNED else cell.rjust(width) for cell, width, title in columns]
+        print(printable("  ".join(cells).rstrip()))
+
+    print()
+    if "against" in result:
+        agreement = result["agreement"]
+        agrees = "" if agreement is None else f", which gave the same answer to {agreement:.1%} of the questions"
+        print(printable(f"Against {result['against']['name']}{agrees}."))
+    if result["chat"]:
+        print("The prompts went through the chat template.")
+    else:
+        print("The prompts were plain text, as is lm-eval's default. --chat applies the chat template.")
+
+
+def _lines_of(result: Result, name: str) -> Iterator[list[str]]:
+    """Yields the cells of each of a task's metrics. lm-eval's keys are a metric and a filter, joined by a comma."""
+    scores = result["tasks"][name]
+    for key, score in scores.items():
+        metric, has_filter, filter_name = key.partition(",")
+        if not has_filter or metric.endswith("_stderr"):
+            continue
+        title = metric if filter_name == "none" else f"{metric} ({filter_name})"
+        rows = f"{scores['sample_len']:,}"
+        if scores["sample_len"] < result["total_rows"].get(name, 0):
+            rows += f" of {result['total_rows'][name]:,}"
+        error = scores.get(f"{metric}_stderr,{filter_name}")
+        cells = [name, title, str(result["shots"].get(name, "")), rows, _number(score), _number(error)]
+        if "against" in result:
+            cells.append(_number(result["against"]["tasks"][name].get(key)))
+            cells += _difference_cells(result["differences"][name].get(key))
+        yield cells
+
+
+def _difference_cells(difference: Result | None) -> list[str]:
+    if difference is None:
+        return ["", "", ""]
+    interval = "none"
+    if difference["low"] is not None:
+        interval = f"{difference['low']:+,.4f} to {difference['high']:+,.4f}"
+    return [f"{difference['mean']:+,.4f}", interval, difference["verdict"] or ""]
+
+
+def _number(value: Any) -> str:
+    """Formats a score. lm-eval writes "N/A" for a standard error that it can't give."""
+    return f"{value:,.4f}" if isinstance(value, int | float) else "none"

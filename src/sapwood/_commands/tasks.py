@@ -1,0 +1,106 @@
+"""`sapwood eval --tasks`: scores a model or a run on lm-evaluation-harness's tasks, alone or against another."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from sapwood import _files, _locks
+from sapwood._commands.evaluate import _claim_new_file, _log_in_run
+from sapwood._config.earlier_runs import is_same_place
+from sapwood._config.load import is_outside_model
+from sapwood._config.schema import Config
+from sapwood._config.task_options import TaskOptions
+from sapwood._console import count, say
+from sapwood._errors import Refused, SapwoodError
+from sapwood._evaluation.harness import Harness, TaskResults, as_json
+from sapwood._evaluation.harness_model import HarnessModel
+from sapwood._evaluation.task_comparison import compare_tasks
+from sapwood._process import command_settings
+from sapwood._results.exporting import export_if_needed
+from sapwood._results.weights import Step, check_base
+from sapwood._runs.run import Run
+from sapwood._setup.contenders import BASE, config_against, files_asked_as
+from sapwood._setup.inference import InferenceSetup
+from sapwood._setup.model_files import ModelFiles
+from sapwood._setup.model_setup import model_of_run
+
+
+@command_settings()
+def evaluate_tasks(
+    config: Config, run: Path | None, options: TaskOptions, predictions: Path | None, step: Step, against: str | None
+) -> dict[str, Any]:
+    """Returns lm-eval's results, and writes its samples as JSONL at `predictions`. A run keeps the results."""
+    for name in config.model, against or "":
+        if is_outside_model(name):
+            raise Refused(f"--tasks runs a model in Sapwood's own engine, so it takes a run or a model, not {name}.")
+    with ExitStack() as stack:
+        draft = stack.enter_context(_claim_new_file(predictions)) if predictions else None
+        files = ModelFiles.of_result(config, run, stack.enter_context(export_if_needed(config, run, step)))
+        models = [harness_model(files, options.is_chat)]
+        if against:
+            models.append(harness_model(_files_against(against, config, run, files, stack), options.is_chat))
+        tokenizer = files.template.tokenizer.pretrained.name_or_path
+        harness = Harness(options.names, options.folder, options.shots, options.runs_code, tokenizer)
+
+        results = []
+        for model, name in zip(models, (config.model, against), strict=False):
+            say(f"Scoring {name} on {count(len(harness.tasks), 'task')}.")
+            results.append(harness.score(model, config.eval.limit))
+            model.close()
+        scores = {
+            "tasks": results[0].scores,
+            "shots": harness.shots,
+            "total_rows": results[0].total_rows,
+            "chat": options.is_chat,
+        }
+        if against:
+            scores["against"] = {"name": against, "tasks": results[1].scores}
+            scores |= as_json(compare_tasks(harness, *results))
+
+        if run and is_same_place(config.model, run):
+            _log_in_run(scores, config, Run(run), step)
+        if predictions and draft:
+            try:
+                _files.write_json_lines(draft, _sample_lines(*results))
+                _locks.publish_new(draft, predictions)
+            except (OSError, Refused) as error:
+                cause = f"Can't write {predictions}: {error.strerror}." if isinstance(error, OSError) else error
+                raise SapwoodError(f"{cause}\nThe scores are: {scores['tasks']}") from None
+    return scores
+
+
+def harness_model(files: ModelFiles, is_chat: bool) -> HarnessModel:
+    """Returns a model for lm-eval to call, whose weights aren't loaded yet."""
+    template = files.template
+    if files.base.labels:
+        raise Refused(f"--tasks is for a language model, and {files.config.model} has a scoring head.")
+    open_engine = InferenceSetup.here(files).engine
+    system = files.chat_format.system
+    return HarnessModel(files.base, template, open_engine, is_chat=is_chat, system=system, seed=files.config.seed)
+
+
+def _files_against(name: str, config: Config, run: Path | None, first: ModelFiles, stack: ExitStack) -> ModelFiles:
+    """Returns the files of the model that `--against` names. A temporary export lasts as long as `stack` does."""
+    other_config, other_run = config_against(name, config, run)
+    if not other_run:
+        return files_asked_as(other_config, first.chat_format)
+    exported = stack.enter_context(export_if_needed(other_config, other_run, None))
+    files = ModelFiles.of_result(other_config, other_run, exported)
+    if name.lower() == BASE:
+        base_setup = model_of_run(other_config, Run(other_run))
+        check_base(base_setup, Run(other_run))
+        files.revisions.update(base_setup.files.revisions)
+    return files
+
+
+def _sample_lines(results: TaskResults, other: TaskResults | None = None) -> Iterator[dict[str, Any]]:
+    """Yields lm-eval's samples with their tasks' names, and with any other model's answers and scores."""
+    for name, samples in results.samples.items():
+        for index, sample in enumerate(samples):
+            line = {"task": name} | sample
+            if other:
+                other_sample = other.samples[name][index]
+                keys = ("resps", "filtered_resps", *other_sample["metrics"])
+                line |= {f"against_{key}": other_sample[key] for key in keys}
+            yield as_json(line)
