@@ -27,6 +27,7 @@ from sapwood._config.task_options import TaskOptions
 from sapwood._config.values import listed
 from sapwood._console import quietly, say
 from sapwood._errors import Refused, nearest_run
+from sapwood._export.quantizations import K_QUANTS
 from sapwood._remote import is_url
 from sapwood._report import PAGE_NAME
 from sapwood._user_code import load_function
@@ -269,7 +270,9 @@ def export(
         raise Refused(f"export takes a run's folder{near}, the one that holds config.yaml, as its first argument.")
     if public and not os.fspath(to).startswith("hf://"):
         raise Refused("--public is for the hub, as in --to hf://NAME")
-    with _config(arguments, settings, trust_code, ()) as config:
+    # A K-quant's importance matrix is computed on the run's rows.
+    code_keys = _CODE_TO_READ if quantize and quantize.lower() in (*K_QUANTS, "auto") else ()
+    with _config(arguments, settings, trust_code, code_keys) as config:
         from sapwood._commands.export import export, upload
 
         destination = os.fspath(to)

@@ -111,9 +111,11 @@ def _train_from(
 
 
 def _check_that_it_can_train(setup: RunSetup, code: UsersCode) -> None:
-    """Tries the rewards on a few rows, if there are any, and refuses a plan that doesn't fit."""
+    """Tries the rewards on a few rows and the judge, if there are any, and refuses a plan that doesn't fit."""
     if code.rollouts:
         code.rollouts.try_rewards()
+    if code.scoring and code.scoring.scorers.judge:
+        code.scoring.scorers.judge.check()
     setup.planner.refuse_unless_it_fits()
 
 

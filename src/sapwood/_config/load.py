@@ -6,6 +6,7 @@ may be a `key=value` override or a mapping of settings. A source is one place th
 
 import json
 import os
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from shlex import quote
@@ -23,6 +24,7 @@ from sapwood._config.earlier_runs import (
 )
 from sapwood._config.explain import explain, is_text
 from sapwood._config.given_rows import are_rows, with_rows_saved
+from sapwood._config.judge import KEY_VARIABLE
 from sapwood._config.schema import Config
 from sapwood._config.strict_yaml import StrictLoader
 from sapwood._console import warn
@@ -86,7 +88,8 @@ def refuse_untrusted_code(
 ) -> None:
     """Refuses to run code that only a run's config names or allows, since a run's folder may be anyone's.
 
-    `keys` are the settings whose code the command would load. A model's own code counts for every command.
+    `keys` are the settings whose code the command would load. A model's own code counts for every command. The
+    judge's URL is treated as code is, since it is sent the user's rows and key.
     """
     run = run_folder(arguments)
     if run is None:
@@ -101,6 +104,11 @@ def refuse_untrusted_code(
         raise Refused(
             f"The config in {run} would run code: {functions}. "
             f"Allow that with --trust-code (in Python, trust_code=True), or give {' and '.join(untrusted)} yourself."
+        )
+    if "judge.url" in keys and "judge.url" not in given and config.uses_judge and config.judge.url:
+        raise Refused(
+            f"The config in {run} would send your rows and {KEY_VARIABLE} to {config.judge.url}. "
+            "Allow that with --trust-code (in Python, trust_code=True), or give judge.url yourself."
         )
 
 
@@ -169,6 +177,11 @@ def run_folder(arguments: Iterable[Argument]) -> Path | None:
     return Path(first)
 
 
+def is_outside_model(name: str) -> bool:
+    """Returns whether a name is that of a GGUF file or of a server's URL, which only `eval` takes as a model."""
+    return bool(re.fullmatch(r"https?://.*|[^=]*\.gguf", name, re.IGNORECASE))
+
+
 def read_yaml(path: Path) -> dict[str, Any]:
     """Returns the settings in a YAML file. Raises `Refused` if it can't be read or holds something else."""
     try:
@@ -193,7 +206,9 @@ def _entries(argument: Argument, first: bool) -> Iterator[tuple[str, Any]]:
     text = os.fspath(argument)
     if text.startswith("--"):
         raise Refused(f"{text} isn't an option. Settings are written without dashes, as in optimizer.lr=1e-4")
-    if "=" in text and not os.path.exists(text):
+    if first and is_outside_model(text):
+        yield "model", text
+    elif "=" in text and not os.path.exists(text):
         key, _, value = text.partition("=")
         yield key.strip(), parse(key.strip(), value)
     elif not first and os.path.isfile(text):

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from sapwood._config.scorers import Function, Reward, is_code, title_of
+from sapwood._config.scorers import JUDGE, Function, Reward, is_code, title_of
 from sapwood._config.values import Amount, Count, Duration, Positive, Section, Share, Text, names, seconds
 
 
@@ -124,6 +124,11 @@ class Grpo(Section):
     def code(self) -> list[str]:
         """The names of the rewards that are the user's own functions."""
         return list(filter(is_code, self.scorers.values()))
+
+    @property
+    def uses_judge(self) -> bool:
+        """Whether the judge is among the rewards."""
+        return JUDGE in self.scorers.values()
 
     @property
     def timeout_seconds(self) -> float:

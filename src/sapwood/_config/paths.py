@@ -29,6 +29,8 @@ def anchored(config: Config) -> Config:
     }
     if config.grpo:
         changes["grpo"] = _grpo_with_absolute_paths(config.grpo)
+    if not config.judge.url:  # with one, the model is a server's id
+        changes["judge"] = config.judge.model_copy(update={"model": _absolute_if_exists(config.judge.model)})
     if config.distill:
         teacher = _absolute_if_exists(config.distill.teacher)
         changes["distill"] = config.distill.model_copy(update={"teacher": teacher})

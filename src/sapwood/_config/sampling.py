@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from sapwood._config.json_schema import as_json_text
-from sapwood._config.scorers import BUILT_IN, Scorer, title_of
+from sapwood._config.scorers import BUILT_IN, JUDGE, NAMED_SCORERS, Scorer, is_code, title_of
 from sapwood._config.values import COLUMN_FIELD, Amount, Auto, Count, Section, Share, Text, Whole, listed, names
 
 MAX_CHOICES = 2048
@@ -126,7 +126,7 @@ class Eval(Section):
     """Stop after this many evaluations without a new best. The result is then the best checkpoint, not the last."""
     metrics: Annotated[tuple[Scorer, ...], BeforeValidator(names)] = ()
     """Scorers of replies, in `eval` and during training: `exact_match`, `final_number`, `valid_json`, `tool_call`,
-    `FILE.py:FUNCTION` or `MODULE:FUNCTION`."""
+    `judge`, `FILE.py:FUNCTION` or `MODULE:FUNCTION`."""
     best: Text = "loss"
     """What makes a checkpoint the best: the lowest `loss`, or the highest score by the scorer of this name."""
 
@@ -134,7 +134,7 @@ class Eval(Section):
     def scorers(self) -> dict[str, str]:
         """Each scorer, by the title that its score goes under. A built-in one that `best` names is among them."""
         scorers = {}
-        if self.best in BUILT_IN:
+        if self.best in NAMED_SCORERS:
             scorers[self.best] = self.best
         for scorer in self.metrics:
             scorers[title_of(scorer)] = scorer
@@ -143,7 +143,12 @@ class Eval(Section):
     @property
     def code(self) -> list[str]:
         """The names of the scorers that are the user's own functions."""
-        return [scorer for scorer in self.metrics if scorer not in BUILT_IN]
+        return list(filter(is_code, self.metrics))
+
+    @property
+    def uses_judge(self) -> bool:
+        """Whether the judge is among the scorers."""
+        return JUDGE in self.scorers.values()
 
     @property
     def reads_rows(self) -> bool:

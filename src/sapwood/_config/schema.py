@@ -1,20 +1,23 @@
 """Every setting, with its type, default and meaning. A setting enters here only once it is honoured."""
 
+import os
 import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
     Field,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
 
 from sapwood._config.data import Data
 from sapwood._config.devices import Machine, Parallel
+from sapwood._config.judge import JudgeSettings
 from sapwood._config.methods import Distill, Dpo, Grpo, Kto
 from sapwood._config.sampling import DEFAULT_MAX_NEW_TOKENS, Eval, Sampling
-from sapwood._config.scorers import Function
+from sapwood._config.scorers import JUDGE, Function
 from sapwood._config.values import (
     Amount,
     Auto,
@@ -290,6 +293,8 @@ class Config(Section):
     schedule: Schedule = Schedule()
     lora: Lora | None = None
     """Absent or `null`: all weights train."""
+    qat: Literal["q4_0", "int4"] | None = None
+    """Trains through the rounding of that `export --quantize`, so that the export holds the weights that were evaluated."""
     vision: Vision = Vision()
     objective: Text = "auto"
     """`sft` is next-token cross-entropy, and `dpo` preference tuning. `auto` goes by rows and settings."""
@@ -299,13 +304,14 @@ class Config(Section):
     """Functions to call after each step, evaluation and save. One that returns `True` ends the run there."""
     dpo: Dpo = Dpo()
     kto: Kto = Kto()
+    judge: JudgeSettings = JudgeSettings()
     grpo: Grpo | None = None
     """If it is there, rows are prompts, and `batch.examples` counts those."""
     distill: Distill | None = None
     head: Literal["reward", "classify"] | None = None
     """A reward model, on preference pairs; or a classifier, whose text is `data.prompt` and label `data.response`."""
     retain: Amount = 0.0
-    """The weight of the KL from the base on model-written general chats, which limits forgetting. Try 1."""
+    """The weight of the KL from the base on model-written general chats, which limits forgetting. Try 0.5."""
     load_balance: Amount | Auto = "auto"
     """The weight of the experts' balancing term, or the rate of their bias. `auto`: 0, unless from random weights."""
     device: Literal["auto", "cpu", "cuda", "mps", "xpu"] = "auto"
@@ -335,10 +341,29 @@ class Config(Section):
             return given | {"model": given["model_config"].get("model_type", "llama")}
         return given
 
+    @field_validator("grpo")
+    @classmethod
+    def _find_reward_model_named_judge(cls, grpo: Grpo | None, info: ValidationInfo) -> Grpo | None:
+        """Takes the reward `judge` for a reward model's folder, if there is one of that name and no judge is set."""
+        if not grpo or info.data.get("judge") != JudgeSettings() or not os.path.isdir(JUDGE):
+            return grpo
+        rewards = [{f"./{JUDGE}": reward[JUDGE]} if JUDGE in reward else reward for reward in grpo.rewards]
+        return grpo.model_copy(update={"rewards": tuple(rewards)})
+
+    @property
+    def uses_judge(self) -> bool:
+        """Whether the judge is a scorer or a reward."""
+        return self.eval.uses_judge or bool(self.grpo and self.grpo.uses_judge)
+
     @property
     def base_quantization(self) -> str:
         """`lora.quantize`, or "none" for a run without an adapter."""
         return self.lora.quantize if self.lora else "none"
+
+    @property
+    def weight_quantization(self) -> str:
+        """`qat` or `lora.quantize`, or "none" for a run with neither."""
+        return self.qat or self.base_quantization
 
     @property
     def is_quantized(self) -> bool:
@@ -392,6 +417,8 @@ class Config(Section):
             raise ValueError("has export.merge=false with vision.train, whose weights only the whole model gives back")
         if self.head and not self.export.merge:
             raise ValueError("has export.merge=false with a head, whose labels only the whole model keeps")
+        if self.uses_judge and not (self.judge.model and self.judge.rubric):
+            raise ValueError("scores by judge, which needs both judge.model and judge.rubric")
         if self.eval.patience and not (self.eval.every and self.data.eval):
             raise ValueError("has eval.patience, which needs eval.every and data.eval")
         if self.optimizer.dtype == "bf16" and self.precision in ("fp32", "fp16"):
@@ -402,4 +429,17 @@ class Config(Section):
             raise ValueError("has lora.dora, which needs the weights that fp8 would replace")
         if self.is_quantized and self.precision.startswith("fp8"):
             raise ValueError("has lora.quantize and fp8, two formats for the same weights: choose one")
+        return self
+
+    @model_validator(mode="after")
+    def _check_qat(self) -> Self:
+        if not self.qat:
+            return self
+        if self.is_quantized:
+            raise ValueError("has qat and lora.quantize, two formats for the same weights: choose one")
+        if self.precision.startswith("fp8") or self.precision == "fp16":
+            raise ValueError(f"has qat, whose weights precision={self.precision} would round again: use bf16 or fp32")
+        if self.lora and (self.lora.dropout or self.lora.dora):
+            setting = "lora.dropout" if self.lora.dropout else "lora.dora"
+            raise ValueError(f"has qat and {setting}, and qat rounds only a plain adapter's merged weight: choose one")
         return self

@@ -11,6 +11,8 @@ from typing import Annotated, Any
 from pydantic import PlainSerializer, PlainValidator
 
 BUILT_IN = ("exact_match", "final_number", "valid_json", "tool_call")
+JUDGE = "judge"  # it isn't among those, so that a user's function may still have this name
+NAMED_SCORERS = (*BUILT_IN, JUDGE)
 
 
 class GivenFunction(str):
@@ -34,9 +36,9 @@ def _function(value: Any) -> str:
 def _scorer(value: Any) -> str:
     """Validates a built-in scorer's name, a function or a function's name, and returns the name."""
     is_function = callable(value) or (isinstance(value, str) and is_code(value))
-    if not is_function and value not in BUILT_IN:
-        raise ValueError(f"should be {', '.join(map(repr, BUILT_IN))}, FILE.py:FUNCTION or MODULE:FUNCTION")
-    return value if value in BUILT_IN else _function(value)
+    if not is_function and value not in NAMED_SCORERS:
+        raise ValueError(f"should be {', '.join(map(repr, NAMED_SCORERS))}, FILE.py:FUNCTION or MODULE:FUNCTION")
+    return value if value in NAMED_SCORERS else _function(value)
 
 
 def _reward(value: Any) -> str:
@@ -88,5 +90,5 @@ def with_absolute_path(name: str) -> str:
         place = _users_file(place) or place
     if place.endswith(".py"):
         return f"{os.path.abspath(os.path.expanduser(place))}:{function}"
-    is_folder = not place and name not in BUILT_IN and os.path.isdir(os.path.expanduser(name))
+    is_folder = not place and name not in NAMED_SCORERS and os.path.isdir(os.path.expanduser(name))
     return os.path.abspath(os.path.expanduser(name)) if is_folder else name

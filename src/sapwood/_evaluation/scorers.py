@@ -11,8 +11,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from functools import partial
 from typing import Any, NamedTuple
 
+from sapwood._config.scorers import JUDGE
 from sapwood._errors import UsersCodeFailed
 from sapwood._evaluation.final_answers import have_the_same_value
+from sapwood._evaluation.judge.scorer import Judge
 from sapwood._evaluation.questions import Answer
 from sapwood._user_code import USERS_ERRORS, Outcome, accepted, call_with_timeout, described, load_function
 
@@ -109,8 +111,12 @@ class Scorers:
     Users' code is loaded when this is made, so that a wrong name is refused before any weights load.
     """
 
-    def __init__(self, names_by_title: Mapping[str, str]) -> None:
-        self._scorers = {title: load_scorer(name) for title, name in names_by_title.items()}
+    def __init__(self, names_by_title: Mapping[str, str], judge: Judge | None = None) -> None:
+        """`judge` is the scorer of that name, if it is among them."""
+        self.judge = judge
+        self._scorers: dict[str, Scorer] = {}
+        for title, name in names_by_title.items():
+            self._scorers[title] = judge if judge and name == JUDGE else load_scorer(name)
 
     def scores(self, answers: Sequence[Answer]) -> dict[str, Scores]:
         """Returns each scorer's scores, by its title. A score that isn't finite becomes None."""

@@ -1,6 +1,8 @@
 """Asks a model that is behind an OpenAI-compatible URL, many requests at a time, through OpenAI's own client."""
 
 import ipaddress
+import json
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
@@ -14,6 +16,7 @@ T = TypeVar("T")
 Body = Mapping[str, Any]  # a request as JSON
 
 _MAX_RETRIES = 5
+_SECONDS_TO_CONNECT = 5
 _MAX_CAUSE_CHARACTERS = 300
 _ABOUT_ONE_REQUEST = (400, 413, 422)  # the statuses with which a server refuses a request for what is in it
 
@@ -24,6 +27,10 @@ class RequestRefused(SapwoodError):
 
 class ServerFailed(SapwoodError):
     """A server can't be reached, refuses the key, or still fails after the client's retries."""
+
+
+class ServerUnreachable(ServerFailed):
+    """No answer of any kind comes from a URL."""
 
 
 def is_loopback(url: str) -> bool:
@@ -48,28 +55,60 @@ def check_url(url: str, key_variable: str) -> None:
         raise Refused(f"{url} isn't a server's URL, which is like http://localhost:8000/v1")
 
 
+def _has_message(choice: Any) -> bool:
+    return isinstance(choice, dict) and isinstance(choice.get("message"), dict)
+
+
+def _checked_key(key: str | None, key_variable: str) -> str:
+    """Returns a key without the white space around it. It refuses one that the HTTP library would quote in an error."""
+    key = (key or "").strip()
+    if not key.isascii() or not key.isprintable():
+        raise Refused(f"{key_variable} has a line break in it, or another character that a key can't have.")
+    return key
+
+
+def _ambient_headers() -> list[str]:
+    """Returns the names of the headers that OpenAI's client fills in from the environment, apart from the key's."""
+    lines = os.environ.get("OPENAI_CUSTOM_HEADERS", "").split("\n")
+    names = ["OpenAI-Organization", "OpenAI-Project", *(line.partition(":")[0].strip() for line in lines)]
+    return [name for name in names if name and name.lower() != "authorization"]
+
+
 class ChatClient:
     """A connection to one server. It retries as OpenAI's client does: with backoff, and for as long as a server asks.
 
-    Only `key` is sent, and never the key, organization or project that the environment has for OpenAI itself.
-    `key_variable` is where the user sets that key, for messages.
+    Only `key` is sent, and never the key, organization, project or headers that the environment has for OpenAI itself.
+    `key_variable` is where the user sets that key, for messages. `timeout` is in seconds, for each try.
     """
 
-    def __init__(self, url: str, key: str | None, key_variable: str, concurrency: int = 16) -> None:
+    def __init__(
+        self,
+        url: str,
+        key: str | None,
+        key_variable: str,
+        concurrency: int = 16,
+        is_private: bool = False,
+        timeout: float = 600,
+    ) -> None:
+        """A server that `is_private` is a child of this process. Its errors would only recur, so none is retried."""
         import openai  # which takes half a second
 
         check_url(url, key_variable)
         self.url = url.rstrip("/").removesuffix("/chat/completions")
         if not urlsplit(self.url).path:
             self.url += "/v1"
-        self._key = key
+        self._key = _checked_key(key, key_variable)
         self._key_variable = key_variable
         self._concurrency = concurrency
+        self._refusals = (*_ABOUT_ONE_REQUEST, 500) if is_private else _ABOUT_ONE_REQUEST
+        api_key = self._key or "none"
+        headers: dict[str, Any] = dict.fromkeys(_ambient_headers(), openai.omit)
         self._client = openai.OpenAI(
             base_url=self.url,
-            api_key=key or "none",
-            max_retries=_MAX_RETRIES,
-            default_headers={"OpenAI-Organization": openai.omit, "OpenAI-Project": openai.omit},  # type: ignore[dict-item]
+            api_key=api_key,
+            max_retries=0 if is_private else _MAX_RETRIES,
+            timeout=None if is_private else openai.Timeout(timeout, connect=_SECONDS_TO_CONNECT),
+            default_headers=headers | {"Authorization": f"Bearer {api_key}"},
             http_client=openai.DefaultHttpxClient(trust_env=not is_loopback(url)),  # no proxy stands before loopback
         )
 
@@ -98,7 +137,7 @@ class ChatClient:
         """Returns the response to a request for a chat completion. It has at least one choice, with a message."""
         response = self.post("/chat/completions", body)
         choices = response.get("choices")
-        if not choices or not all(isinstance(choice, dict) and choice.get("message") for choice in choices):
+        if not isinstance(choices, list) or not choices or not all(map(_has_message, choices)):
             raise ServerFailed(f"{self.url} answered without a message, so that isn't OpenAI's API.")
         return response
 
@@ -135,15 +174,18 @@ class ChatClient:
             if error.status_code in (401, 403):
                 raise ServerFailed(f"{self.url} refuses the key. Set it in {self._key_variable}.") from None
             detail = error.body.get("message", error.body) if isinstance(error.body, dict) else error.body
-            cause = self._shortened(str(detail or error.message))
-            if error.status_code in _ABOUT_ONE_REQUEST:
+            cause = self.quotable(str(detail or error.message))
+            if error.status_code in self._refusals:
                 raise RequestRefused(cause) from None
             raise ServerFailed(f"{self.url} answered with status {error.status_code}: {cause}") from None
         except openai.APIError as error:
-            cause = self._shortened(first_line(error.__cause__ or error))
-            raise ServerFailed(f"{self.url} can't be reached: {cause}") from None
+            cause = self.quotable(first_line(error.__cause__ or error))
+            raise ServerUnreachable(f"{self.url} can't be reached: {cause}") from None
+        except json.JSONDecodeError:
+            raise ServerFailed(f"{self.url} answered with malformed JSON.") from None
 
-    def _shortened(self, text: str) -> str:
+    def quotable(self, text: str) -> str:
+        """Returns a server's text as a short line for a message, without the key."""
         if self._key:
             text = text.replace(self._key, "[the key]")
         return printable(" ".join(text.split())[:_MAX_CAUSE_CHARACTERS])

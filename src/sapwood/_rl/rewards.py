@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sapwood._config.methods import Grpo
+from sapwood._config.scorers import JUDGE
 from sapwood._errors import Refused, UsersCodeFailed
 from sapwood._evaluation.questions import Answer, Question
 from sapwood._evaluation.scorers import Scorer, ScorerFailed, Scores, load_scorer, mean_of, score
@@ -24,7 +25,7 @@ _MAX_REWARD = 1e30  # gradients are in fp32
 class StepRewards(NamedTuple):
     """The rewards of one step's answers."""
 
-    totals: Array  # [answers] the weighted sums, with NaN where every reward gave `None`
+    totals: Array  # [answers] the weighted sums, with NaN where every reward gave `None` or the judge did
     metrics: dict[str, float]  # each reward's mean, and what the functions logged
 
 
@@ -73,9 +74,14 @@ class Rewards:
         # [rewards, answers], in which a score of None has become NaN.
         weighted = np.array([np.array(scores_by_title[title], float) * weight for title, weight in weights.items()])
         is_unscored = np.isnan(weighted).all(0)
+        metrics = {}
+        if self._settings.uses_judge:
+            lacks_verdict = np.array([value is None for value in scores_by_title[JUDGE]])
+            metrics["judge_unscored"] = float(lacks_verdict.mean())
+            if weights[JUDGE]:  # the other rewards' sum would count the missing score as zero
+                is_unscored |= lacks_verdict
         totals = np.where(is_unscored, np.nan, np.nansum(weighted, 0))
 
-        metrics = {}
         for title, scores in (logged | scores_by_title).items():
             mean = mean_of(scores)
             if mean is not None:

@@ -18,6 +18,7 @@ _FINGERPRINTS = {
     "reference": "dpo.reference or distill.teacher",
     "columns": "the answers and other columns that the rewards or the loss are given",
     "reward_models": "a reward model",
+    "judge": "the judge's model or rubric",
 }
 
 

@@ -6,6 +6,7 @@ from sapwood._data.batching.batches import StoredBatches
 from sapwood._data.prepare import Datasets, prepare, rules_for
 from sapwood._data.read.constraints import constraint_columns
 from sapwood._errors import Refused
+from sapwood._evaluation.judge.rubric import rubric_columns
 from sapwood._setup.model_files import ModelFiles
 
 
@@ -33,8 +34,16 @@ def prepare_data(files: ModelFiles, eval_only: bool = False, quiet: bool = False
         asked_as=files.recorded_format,  # the chat format for evaluation sets, if a run has recorded one
         eval_only=eval_only,
         quiet=quiet,
-        used_later=constraint_columns(files.config.sampling),
+        used_later=_columns_used_later(files.config),
     )
+
+
+def _columns_used_later(config: Config) -> set[str]:
+    """Returns the columns that give no tokens, and that sampling or the judge reads."""
+    columns = constraint_columns(config.sampling)
+    if config.uses_judge and config.judge.rubric:
+        columns |= rubric_columns(config.judge.rubric)
+    return columns
 
 
 def training_data(files: ModelFiles) -> Datasets:

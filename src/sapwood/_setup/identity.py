@@ -24,7 +24,11 @@ def identity_of(setup: RunSetup, rollouts: RolloutSetup | None) -> Identity:
     if config.lora:
         settings["lora"] |= {"alpha": config.lora.effective_alpha, "targets": sorted(config.lora.targets)}
         settings["lora"]["quantize"] = config.lora.quantize if config.is_quantized else None
+    if config.qat:
+        settings["qat"] = config.qat
     settings |= setup.method.identity
+    if config.retain:
+        settings["retain"] = config.retain
     settings |= {
         "new_tokens": list(config.new_tokens),
         "vision.train": False if config.vision.train == "none" else config.vision.train,
@@ -50,4 +54,5 @@ def _fingerprints(setup: RunSetup, rollouts: RolloutSetup | None) -> dict[str, s
         "reference": second_model.base.fingerprint(with_weights=True) if second_model else None,
         "columns": columns,
         "reward_models": rollouts.models_fingerprint() if rollouts else None,
+        "judge": rollouts.judge.fingerprint() if rollouts and rollouts.judge else None,
     }

@@ -91,7 +91,7 @@ def refuse_changes(config: Config, run: Run, changed: list[str], steps: int, has
 
     def command(*extra_overrides: str) -> str:
         words = ["sapwood", "train", str(run.folder), *overrides, *extra_overrides, f"output={output}"]
-        if any(config.code.values()) or config.trust_remote_code:
+        if any(config.code.values()) or config.trust_remote_code or config.judge.url:
             words.append("--trust-code")
         return shlex.join(words)
 

@@ -13,13 +13,14 @@ from sapwood._data.prepare import Datasets
 from sapwood._errors import Refused
 from sapwood._models.nn.formats import WEIGHT_FORMATS, WeightFormat
 from sapwood._plan.parallel_dims import ParallelDims, min_devices_for
-from sapwood._plan.plan import Plan
+from sapwood._plan.plan import Plan, SamplingPlan
 from sapwood._planner import advice
 from sapwood._planner.hardware import Hardware
 from sapwood._planner.layouts import best_layouts, layouts_to_weigh
-from sapwood._planner.memory import MemoryModel
+from sapwood._planner.memory import MemoryModel, weight_copies
 from sapwood._planner.param_stats import ParamStats
 from sapwood._planner.planner import PlanChooser, PlanEstimate
+from sapwood._planner.sampling import SamplingLoad, plan_sampling
 from sapwood._planner.settings import PlanSettings
 from sapwood._planner.shares import shares_of
 from sapwood._planner.timing import calibration
@@ -28,10 +29,11 @@ from sapwood._planner.workload import ForestLoad, Workload
 from sapwood._setup.disk import feature_bytes, room_needed
 from sapwood._setup.frozen import FrozenModel, check_teacher
 from sapwood._setup.model_setup import ModelSetup, model_without_data, weight_format_of
-from sapwood._setup.reward_models import RewardModel
+from sapwood._setup.reward_models import ScoringModels
 from sapwood._setup.workload import workload_without_data
 
 _STEPS_IF_UNKNOWN = 10_000
+_MIN_SAMPLING_BYTES = 2**26  # a tiny model's step takes less than this, and it would sample one row at a time
 
 
 def layout_for(config: Config, hardware: Hardware, started: int | None = None) -> ParallelDims:
@@ -56,7 +58,7 @@ class Planner:
         layout: ParallelDims,
         data: Datasets | None = None,
         frozen: FrozenModel | None = None,
-        reward_models: dict[str, RewardModel] | None = None,
+        reward_models: ScoringModels | None = None,
     ) -> None:
         """Plans nothing until asked. Under `parallel.layout=auto`, `layout` only says how many devices there are."""
         if hardware.kind == "cpu":  # ranks on one machine divide its memory
@@ -134,6 +136,25 @@ class Planner:
         if self.model.config.parallel.layout == "auto" and self.layouts:
             return self.layouts[0]
         return self._in_given_layout
+
+    def sampling_before_training(self, load: SamplingLoad) -> SamplingPlan | None:
+        """Returns how one device samples once, in the memory that the steps will take later, or None if it can't.
+
+        It is no part of the run's plan, so it can neither change that plan nor make it too large.
+        """
+        config = self.model.config
+        estimate = self.estimate
+        plan = estimate.plan
+        stats = self._stats(config, plan.layout)
+        in_use = estimate.memory.weights + estimate.memory.reserve  # the optimizer has no state yet
+        below_limit = (estimate.limit or math.inf) - in_use
+        free_bytes = min(max(estimate.peak - in_use, _MIN_SAMPLING_BYTES), below_limit)
+        settings = replace(PlanSettings.of(config), sampling_batch="auto", sampling_speculate=False)
+        copies = weight_copies(stats, plan)
+        sampling = plan_sampling(settings, self.hardware, stats.model, plan.itemsize, load, free_bytes, copies)
+        if sampling.total_bytes > below_limit:
+            return None
+        return replace(sampling, graphs=False, steps_at_once=1)  # so few passes wouldn't repay capturing a graph
 
     def suggestions(self) -> list[advice.Suggestion]:
         """Returns the changes of settings that would each make the run fit, or none if it fits already."""

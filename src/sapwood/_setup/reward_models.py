@@ -10,10 +10,11 @@ from typing import Any
 import torch
 
 from sapwood._config.load import load
-from sapwood._config.scorers import BUILT_IN, is_code
+from sapwood._config.scorers import JUDGE, NAMED_SCORERS, is_code
 from sapwood._data.records import Chat
 from sapwood._data.store.tasks import Rendered
 from sapwood._errors import Refused
+from sapwood._evaluation.judge.scorer import Judge
 from sapwood._evaluation.questions import Answer
 from sapwood._evaluation.scorers import Scores
 from sapwood._hashing import digest
@@ -21,6 +22,7 @@ from sapwood._inference.heads import head_outputs
 from sapwood._models.hf.classifier import HFClassifier
 from sapwood._setup.inference import InferenceSetup
 from sapwood._setup.model_files import ModelFiles
+from sapwood._setup.scoring import judge_for
 
 _MICRO_TOKENS = 2048
 
@@ -105,9 +107,23 @@ class RewardModel:
         return int(min(self._files.base.context, self._files.template.tokenizer.pretrained.model_max_length))
 
 
-def reward_models(files: ModelFiles) -> dict[str, RewardModel]:
-    """Returns, by title, the rewards in `grpo.rewards` that are models: neither built in nor the user's code."""
+ScoringModels = dict[str, RewardModel | Judge]  # by title
+
+
+def reward_models(files: ModelFiles) -> ScoringModels:
+    """Returns the models that score a run's replies: the reward models in `grpo.rewards`, and any judge."""
     config = files.config
     rewards = config.grpo.scorers if config.grpo else {}
-    names = {title: name for title, name in rewards.items() if name not in BUILT_IN and not is_code(name)}
-    return {title: RewardModel(name, config.device, config.trust_remote_code) for title, name in names.items()}
+    names = {title: name for title, name in rewards.items() if name not in NAMED_SCORERS and not is_code(name)}
+    models: ScoringModels = {}
+    for title, name in names.items():
+        models[title] = RewardModel(name, config.device, config.trust_remote_code)
+    if config.uses_judge:
+        models[JUDGE] = judge_for(config)
+    return models
+
+
+def judge_among(models: ScoringModels) -> Judge | None:
+    """Returns the judge, if it is one of the models. A reward model may have the same title."""
+    model = models.get(JUDGE)
+    return model if isinstance(model, Judge) else None

@@ -6,6 +6,7 @@ from dataclasses import replace
 from sapwood._data.prepare import rules_for
 from sapwood._data.store.dataset import TokenDataset
 from sapwood._data.store.originals import all_originals, columns_fingerprint, places_in
+from sapwood._evaluation.judge.rubric import rubric_columns
 from sapwood._hashing import digest
 from sapwood._inference.engine import Engine
 from sapwood._inference.generator import Generator
@@ -14,10 +15,11 @@ from sapwood._rl.rollouts import Rollouts
 from sapwood._rl.tools import Tools
 from sapwood._setup.generation import GenerationSetup
 from sapwood._setup.model_files import ModelFiles
-from sapwood._setup.reward_models import RewardModel
+from sapwood._setup.reward_models import RewardModel, ScoringModels, judge_among
 from sapwood._user_code import accepted, load_function
 
 _ROWS_TRIED = 16
+_ROWS_CHECKED_AT_ONCE = 1024
 
 
 class RolloutSetup:
@@ -27,7 +29,7 @@ class RolloutSetup:
         self,
         files: ModelFiles,
         generation: GenerationSetup,
-        reward_models: dict[str, RewardModel],
+        reward_models: ScoringModels,
         datasets: Iterable[TokenDataset],
         steps: int,
     ) -> None:
@@ -39,6 +41,7 @@ class RolloutSetup:
         self._datasets = list(datasets)
         self._grpo = grpo
         self._reward_models = reward_models
+        self.judge = judge_among(reward_models)
         self._tools = None
         if grpo and grpo.tools:
             self._tools = Tools(grpo, files.template, generation.reader, config.training_max_new_tokens)
@@ -61,12 +64,16 @@ class RolloutSetup:
         used_columns: set[str] = set()
         for reward in self._grpo.code:
             used_columns.update(accepted(load_function(reward), all_columns))
+        if self.judge:
+            judged_columns = rubric_columns(self.judge.rubric.text)
+            used_columns.update(name for name in all_columns if name.strip().casefold() in judged_columns)
         answers = [row.expected for row in rows]
         return digest(answers, columns_fingerprint((row.columns for row in rows), used_columns))
 
     def models_fingerprint(self) -> str | None:
         """Returns a digest of the reward models, if there are any."""
-        fingerprints = {title: model.fingerprint() for title, model in self._reward_models.items()}
+        models = self._reward_models
+        fingerprints = {title: model.fingerprint() for title, model in models.items() if isinstance(model, RewardModel)}
         return digest(fingerprints) if fingerprints else None
 
     def try_rewards(self) -> None:
@@ -77,6 +84,11 @@ class RolloutSetup:
         for dataset in self._datasets:
             examples = next(dataset.in_order(_ROWS_TRIED, _ROWS_TRIED))
             rewards.try_on(self.rollouts.questions(examples), self.rollouts.answer_with)
+        if self.judge:
+            for dataset in self._datasets:
+                for examples in dataset.in_order(_ROWS_CHECKED_AT_ONCE):
+                    self.judge.rubric.check(self.rollouts.questions(examples))
+            self.judge.check()
 
     def check_constraints(self, limit: int | None) -> None:
         """Refuses, before any weights load, a row whose own choices or schema can't be used."""

@@ -16,13 +16,14 @@ from sapwood._runs.run import Run
 from sapwood._setup.datasets import batches_of, training_data
 from sapwood._setup.frozen import FrozenModel, frozen_model, named_reference
 from sapwood._setup.generation import GenerationSetup
-from sapwood._setup.method import Method, choose_method
+from sapwood._setup.method import Method, chat_writer_for, choose_method
 from sapwood._setup.model_files import ModelFiles
 from sapwood._setup.model_setup import ModelSetup, set_up_model
 from sapwood._setup.planning import Planner
 from sapwood._setup.questions import questions_for_training
-from sapwood._setup.reward_models import RewardModel, reward_models
-from sapwood._setup.workload import workload_of
+from sapwood._setup.reward_models import ScoringModels, reward_models
+from sapwood._setup.workload import with_retain, workload_of
+from sapwood._training.chat_writer import ChatWriter
 
 _MIN_HIDDEN_SIZE_FOR_LR = 512  # below this hidden size, the default learning rate rises no further
 
@@ -39,9 +40,10 @@ class RunSetup:
     method: Method
     frozen: FrozenModel | None  # in memory beside the model that trains
     reference: ModelSpec | None  # if `dpo.reference` names one
-    reward_models: dict[str, RewardModel]
+    reward_models: ScoringModels
     generation: GenerationSetup | None  # if the run samples, or scores replies
     questions: dict[str, QuestionSet]  # by evaluation set, if the run scores replies
+    chat_writer: ChatWriter | None  # if drift has a meaning for the model
     planner: Planner
     plan: Plan
 
@@ -92,10 +94,13 @@ def set_up_run(
     rewards = reward_models(files)
 
     workload = workload_of(files, data, batches, questions, method.kind.logit_copies)
+    writer = chat_writer_for(files)
+    if writer and config.retain:
+        workload = with_retain(workload, writer.longest, writer.max_reply_tokens)
     planner = Planner(model, workload, hardware, layout, data, frozen, rewards)
     plan = planner.estimate.plan
     reference = named_reference(model, method.needs.reference, plan)
-    return RunSetup(model, data, method, frozen, reference, rewards, generation, questions, planner, plan)
+    return RunSetup(model, data, method, frozen, reference, rewards, generation, questions, writer, planner, plan)
 
 
 def rules_of_run(config: Config, record: RunRecord | None) -> RunRules:

@@ -1,12 +1,15 @@
 """Loads the user's functions that a run calls, and tries them before any weight loads."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from sapwood._config.scorers import JUDGE
 from sapwood._errors import Refused, UsersCodeFailed
 from sapwood._evaluation.scorers import Scorers
+from sapwood._setup.reward_models import ScoringModels, judge_among
 from sapwood._setup.rollouts import RolloutSetup
 from sapwood._setup.run_setup import RunSetup
+from sapwood._setup.scoring import warn_of_idle_judge
 from sapwood._training.callbacks import Callbacks
 from sapwood._training.scoring import ReplyScoring
 from sapwood._user_code import load_function
@@ -26,6 +29,10 @@ def load_users_code(setup: RunSetup, output: Path, is_first_rank: bool) -> Users
     names = setup.config.callbacks if is_first_rank else ()
     callbacks = Callbacks({name: load_function(name) for name in names}, output)
     _try_loss(setup)
+    warn_of_idle_judge(setup.config)
+    if judge := judge_among(setup.reward_models):
+        models: ScoringModels = setup.reward_models | {JUDGE: judge.for_run(output)}
+        setup = replace(setup, reward_models=models)
     return UsersCode(callbacks, _reply_scoring(setup), rollout_setup(setup))
 
 
@@ -42,7 +49,8 @@ def _reply_scoring(setup: RunSetup) -> ReplyScoring | None:
     generation = setup.generation
     if not generation or not setup.questions:
         return None
-    return ReplyScoring(setup.questions, Scorers(setup.config.eval.scorers), generation.generator, generation.reader)
+    scorers = Scorers(setup.config.eval.scorers, judge_among(setup.reward_models))
+    return ReplyScoring(setup.questions, scorers, generation.generator, generation.reader)
 
 
 def _try_loss(setup: RunSetup) -> None:

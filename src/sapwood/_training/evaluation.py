@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from sapwood._config.sampling import Eval
+from sapwood._config.scorers import JUDGE
 from sapwood._data.batching.batches import Batch
 from sapwood._data.store.dataset import TokenDataset
 from sapwood._hashing import digest
@@ -51,6 +52,8 @@ class Evaluator:
 
         fingerprints = [dataset.fingerprint for dataset in datasets.values()]
         scorer_titles = [] if settings.best == "loss" else [settings.best_title]
+        if settings.best == JUDGE and scoring and scoring.scorers.judge:  # another judge's scores can't be compared
+            scorer_titles.append(scoring.scorers.judge.fingerprint())
         evaluated_on = digest(fingerprints, settings.limit, *scorer_titles)
         if best and best.on == evaluated_on:
             self.best = best
@@ -62,6 +65,15 @@ class Evaluator:
         """Whether `eval.patience` evaluations in a row have failed to improve on the best one."""
         patience = self._settings.patience or math.inf
         return self.best.evaluations_since >= patience
+
+    @property
+    def has_sets(self) -> bool:
+        """Whether the run has anything to evaluate on."""
+        return bool(self._datasets)
+
+    def previous_step(self, step: int) -> int:
+        """Returns the step of the evaluation before the regular one at this step."""
+        return step - (self._settings.every or step)
 
     def is_due(self, step: int, is_last: bool) -> bool:
         """Returns whether to evaluate now: at step 0, every `eval.every` steps and at the end, but once at a step."""

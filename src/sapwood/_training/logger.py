@@ -1,5 +1,6 @@
 """Reports a run's progress: `metrics.jsonl`, the progress bar, and warnings about steps that went wrong."""
 
+import re
 from collections.abc import Callable, Sequence
 from math import isfinite
 from typing import Any
@@ -82,9 +83,19 @@ class Logger:
 
     def evaluation(self, step: int, metrics: dict[str, float]) -> None:
         """Logs and prints an evaluation, and tells the callbacks of it."""
-        self.write({"step": step, **metrics})
-        say(f"step {step}  {_format_metrics(metrics)}")
+        self.measurement(step, metrics)
         self._callbacks.after("evaluation", {"step": step, **metrics})
+
+    def measurement(self, step: int, metrics: dict[str, float]) -> None:
+        """Logs and prints any metrics as an entry of their own."""
+        if metrics:
+            self.write({"step": step, **metrics})
+            self.show(step, metrics)
+
+    def show(self, step: int, metrics: dict[str, float]) -> None:
+        """Prints any metrics, without logging them."""
+        if metrics:
+            say(f"step {step}  {_format_metrics(metrics)}")
 
     def write(self, entry: dict[str, Any]) -> None:
         """Gives an entry to every writer, with None in place of any number that isn't finite."""
@@ -112,7 +123,12 @@ class Logger:
 
 
 def _format_metrics(metrics: dict[str, float]) -> str:
-    return "  ".join(f"{name} {value:.4f}" for name, value in metrics.items())
+    return "  ".join(_format_metric(name, value) for name, value in metrics.items())
+
+
+def _format_metric(name: str, value: float) -> str:
+    note = " (model-judged)" if re.fullmatch("eval_(reward/)?judge(/.*)?", name) else ""
+    return f"{name} {value:.4f}{note}"
 
 
 def _describe_rows(batch: Batch) -> str:

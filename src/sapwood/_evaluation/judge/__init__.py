@@ -1,0 +1,1 @@
+"""The judge: a language model that scores replies by a rubric."""
