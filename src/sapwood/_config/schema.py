@@ -294,7 +294,7 @@ class Config(Section):
     lora: Lora | None = None
     """Absent or `null`: all weights train."""
     qat: Literal["q4_0", "int4"] | None = None
-    """Trains through the rounding of that `export --quantize`, so that the export holds the weights that were evaluated."""
+    """Trains through the rounding of `export --quantize q4_0` or `int4`, so the export holds the evaluated weights."""
     vision: Vision = Vision()
     objective: Text = "auto"
     """`sft` is next-token cross-entropy, and `dpo` preference tuning. `auto` goes by rows and settings."""

@@ -90,7 +90,8 @@ class Int4(Rounding):
     block_size: int = INT4_GROUPS[0]
 
     def _quantize_blocks(self, blocks: Tensor) -> tuple[Tensor, Tensor]:
-        lowest, highest = blocks.aminmax(dim=-1, keepdim=True)
+        lowest = blocks.amin(-1, keepdim=True)  # on a CPU, `aminmax` takes five times as long as these two
+        highest = blocks.amax(-1, keepdim=True)
         scales = torch.maximum(highest / 7, lowest / -8).clamp(min=_INT4_MIN_SCALE)
         dropped_bits = _FP32_BITS - _INT4_SCALE_BITS
         scales = _without_low_bits(scales, dropped_bits, added=1 << (dropped_bits - 1))  # to the nearest

@@ -130,6 +130,7 @@ class Execution:
     trained_dtype: torch.dtype = torch.float32
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     weight_format: str = "plain"  # of the projections: a name in `WEIGHT_FORMATS`
+    keeps_rounded: bool = False  # under `qat`: whether a step's microbatches share one rounding of the weights
     gathers_frozen_weights: bool = False  # with FSDP, whose copies don't keep a NaN's bits
     fused_attention: bool = False
     fused_recurrence: bool = False

@@ -21,11 +21,14 @@ from sapwood._models.files.sources import shapes_of
 from sapwood._models.hf import classes as hf_classes
 from sapwood._models.hf.causal_lm import HFCausalLM
 from sapwood._models.nn.factory import ModuleFactory
+from sapwood._models.nn.formats import WEIGHT_FORMATS
 from sapwood._models.nn.layers import projections
 from sapwood._models.nn.lora import check_targets, is_adapter
+from sapwood._models.nn.qat import apply_roundings
 from sapwood._models.peft.adapters import MergeConfig
 from sapwood._models.peft.config import stored_adapter
 from sapwood._models.peft.files import is_on_a_tower
+from sapwood._models.shipped_roundings import shipped_roundings
 from sapwood._models.vision.tower import Tower
 
 
@@ -58,7 +61,10 @@ class ModelSpec:
             trained_parts = self.vision if self.vision and not self.is_frozen else "none"
             tower = Tower(hf_classes.without_weights(self.base), config.vision, trained_parts, execution)
         factory = ModuleFactory(config, self.lora, execution, self.is_frozen)
-        return Decoder(factory, new_rows, self.load_balance, tower)
+        decoder = Decoder(factory, new_rows, self.load_balance, tower)
+        if qat := WEIGHT_FORMATS[execution.weight_format].qat:
+            apply_roundings(decoder, shipped_roundings(self.meta_model, qat))
+        return decoder
 
     def _tuned_config(self) -> ModelConfig:
         """Returns the tuned decoder's config. Raises `Unsupported`, with what it lacks, if it can't run this model."""

@@ -79,6 +79,7 @@ def _execution(spec: ModelSpec, plan: Plan, mesh: Mesh, compiler: Compiler, stag
         trained_dtype=DTYPES[plan.trained_dtype],
         device=mesh.world.device,
         weight_format=plan.weight_format,
+        keeps_rounded=plan.keeps_rounded,
         gathers_frozen_weights=plan.gathers_frozen_weights,
         fused_attention=plan.attention == "flash",
         fused_recurrence=plan.fused_recurrence,

@@ -18,6 +18,7 @@ from sapwood._kernels.compiling import Compiler
 from sapwood._models.causal_lm import CausalLM, ModelInputs
 from sapwood._models.files.sources import TensorSource
 from sapwood._models.nn.fusion import adapters_cast_once
+from sapwood._models.nn.qat import rounded_once
 from sapwood._models.spec import ModelSpec
 from sapwood._parallel.mesh import Mesh
 from sapwood._parallel.messages import Message, Messages
@@ -71,6 +72,7 @@ class Pipeline:
         with ExitStack() as stack:
             for model in self.models:
                 stack.enter_context(adapters_cast_once(model, model.execution.dtype))
+                stack.enter_context(rounded_once(model, model.blocks, model.execution))
             self._run_schedule(forests, run_last_stage, teacher)
 
     def _run_schedule(

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from sapwood._kernels.block_rounding import Rounding
 from sapwood._kernels.logprobs import HeadConfig
 from sapwood._kernels.matmul import Matmuls, local
 from sapwood._models.causal_lm import CausalLM, Feature
@@ -21,6 +22,7 @@ from sapwood._models.execution import Execution
 from sapwood._models.nn.fusion import move_side_by_side
 from sapwood._models.nn.layers import Projection, TokenTable, projections
 from sapwood._models.nn.lora import NEW_ROWS
+from sapwood._models.nn.qat import replace_with_rounded, roundings_in_use
 from sapwood._models.spec import ModelSpec
 from sapwood._models.weights.loading import ties_in
 from sapwood._parallel.parts import dim_shards_of, gathered
@@ -87,12 +89,14 @@ class _StageContents(NamedTuple):
     buffers: dict[str, Tensor]
     matmuls: dict[str, Matmuls]  # how each projection multiplies by its weight: plainly, or in NF4 or FP8
     packed: set[str]  # the projections whose weights are raw bytes
+    roundings: dict[str, Rounding]  # of the modules that round their weights as they use them, under `qat`
 
 
 class _SharedWeights:
     """A one-device `model` without weights, and the means to give it those of a pipeline.
 
-    If it `casts`, matrices are put in the compute dtype once, and not for each token.
+    If it `casts`, matrices are put in the compute dtype once, and not for each token. Under `qat` it gets
+    the merged and rounded weights, and so is a plain model.
     """
 
     def __init__(self, spec: ModelSpec, pipeline: Pipeline, casts: bool) -> None:
@@ -113,6 +117,7 @@ class _SharedWeights:
             number: _stage_contents(number, stage.model, casts) for number, stage in pipeline.stages.items()
         }
         self._weights_by_module: dict[nn.Module, dict[str, _WeightInfo]] = {}
+        self._roundings: dict[Any, Rounding] = {}  # by module
         for contents in self._gather_contents(local_contents):  # the last stage has both names of a tied weight
             for name, info in contents.weights.items():
                 module, attribute = self._resolve(name)
@@ -124,6 +129,8 @@ class _SharedWeights:
                 projection: Any = self.model.get_submodule(name)
                 projection.matmuls = matmuls
                 projection.is_packed = name in contents.packed
+            for name, rounding in contents.roundings.items():
+                self._roundings[self.model.get_submodule(name)] = rounding
 
     def _resolve(self, name: str) -> tuple[nn.Module, str]:
         """Returns the module of the one-device model, and its attribute, that a dotted name stands for."""
@@ -148,11 +155,16 @@ class _SharedWeights:
     def attach(self, modules: Iterable[nn.Module]) -> None:
         """Gives these modules of the one-device model their whole weights. Every rank calls it."""
         fetched: dict[_WeightInfo, nn.Parameter] = {}  # so that tied weights stay one
+        roundings = {}
         for module in modules:
             for attribute, info in self._weights_by_module.get(module, {}).items():
                 if info not in fetched:
                     fetched[info] = nn.Parameter(self._fetch(info), requires_grad=False)
                 setattr(module, attribute, fetched[info])
+            if module in self._roundings:
+                roundings[module] = self._roundings[module]
+        fetched.clear()  # so that each weight is freed as its rounded form replaces it
+        replace_with_rounded(roundings, self.model.execution.dtype)
 
     def is_a_copy(self, projection: Projection) -> bool:
         """Returns whether a projection's weight was gathered or cast, and so isn't the tensor that trains."""
@@ -195,7 +207,7 @@ def _stage_contents(stage: int, model: CausalLM, casts: bool) -> _StageContents:
     matmuls = {name: projection.matmuls.for_sampling() for name, projection in projections(model).items()}
     buffers = dict(model.named_buffers(remove_duplicate=False))
     packed = {name for name, projection in projections(model).items() if projection.is_packed}
-    return _StageContents(weights, buffers, matmuls, packed)
+    return _StageContents(weights, buffers, matmuls, packed, roundings_in_use(model))
 
 
 def _free_weights(block: nn.Module) -> None:

@@ -10,7 +10,7 @@ from sapwood._plan.parallel_dims import ParallelDims
 
 
 def weight_format_name(precision: str, quantize: str) -> str:
-    """Returns the name of the weight format that the settings `precision` and `lora.quantize` ask for."""
+    """Returns the name of the weight format that `precision` asks for, with `lora.quantize` or `qat`."""
     if quantize != "none":
         return quantize
     return precision if precision.startswith("fp8") else "plain"
@@ -73,7 +73,8 @@ class Plan:
     usual_length: int = 1024  # the sequence length that a pipeline's stages are balanced for
     shares_prefixes: bool = True
     trained_dtype: str = "fp32"  # the dtype of the weights that train
-    quantize: str = "none"  # how the frozen projections are quantized, as `lora.quantize` says
+    quantize: str = "none"  # how the projections are quantized, as `lora.quantize` or `qat` says
+    keeps_rounded: bool = False  # under `qat`: whether the weights are rounded once a step, and not for each forest
     peak_flops: float | None = None  # FLOP/s of one device in this precision, if it is known
     sampling: SamplingPlan | None = None  # None unless the run generates
     feature_cache: FeatureCachePlan | None = None  # only a frozen vision tower uses it

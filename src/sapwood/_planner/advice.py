@@ -73,6 +73,13 @@ def reasons(settings: PlanSettings, hardware: Hardware, estimate: PlanEstimate) 
             sampling.rows,
             f"in at most {size(sampling.total_bytes)} between steps; {caveat}",
         )
+    if settings.qat:
+        if plan.keeps_rounded:
+            explained["qat"] = (settings.qat, "as set; the weights are rounded once a step")
+        else:
+            explained["qat"] = (settings.qat, "as set; to fit, the weights are rounded again in each pass")
+        if settings.precision == "auto" and plan.precision == "fp32" and hardware.kind != "cpu":
+            explained["precision"] = (plan.precision, f"the {hardware.name} has no bf16, and qat can't use fp16")
     if plan.is_fp8 and hardware.kind == "cpu":
         explained["precision"] = (plan.precision, "as set; a CPU only emulates it, which is slow and meant for tests")
     return explained

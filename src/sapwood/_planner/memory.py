@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import NamedTuple
 
+from sapwood._kernels.fake_quantize import MAX_CHUNK
 from sapwood._models.causal_lm import Feature
 from sapwood._models.costs import FP32, ActivationSizes, BlockMemory
 from sapwood._models.nn.formats import WEIGHT_FORMATS
@@ -23,6 +24,7 @@ from sapwood._planner.workload import ForestLoad
 
 UPCAST_AT_A_TIME = 2**22  # elements that the optimizer turns into fp32 at once
 _BYTES_WHILE_UPCAST = 36  # for each of those: the weight, gradient and moments in fp32, and their temporaries
+_BYTES_WHILE_ROUNDED = 16  # for each value that `qat` rounds at once: a few copies in fp32
 _SAVED_BY_A_TOWER_LAYER = 18  # what a layer of the vision tower saves, as a multiple of its hidden size
 # These three were measured on an H100, and rounded up. The communicators had one rank, and those with more are larger.
 _CUDA_CONTEXT = 0.8 * GIB  # with the code and handles of cuBLAS, cuDNN and Triton
@@ -176,7 +178,8 @@ class MemoryModel:
 
         peak = max(moments, key=sum)
         state = 0 if self._plan.offloads("optimizer") else self._optimizer_state()
-        return Memory(share.whole.stored, peak.gradients, state, peak.activations, peak.logits, peak.communication)
+        activations = peak.activations + self._rounded_weights()
+        return Memory(share.whole.stored, peak.gradients, state, activations, peak.logits, peak.communication)
 
     # Gradients and the optimizer
 
@@ -301,6 +304,20 @@ class MemoryModel:
         cast_numel = sum(count * kinds[kind].dense.cast for kind, count in self._blocks_in_flight().items())
         return self._itemsize * cast_numel
 
+    def _rounded_weights(self) -> float:
+        """Returns the bytes of the weights that `qat` has rounded, and of its temporaries while it rounds one.
+
+        Unless all are kept for the step, they are those of one block and of the head.
+        """
+        share = self._share
+        if not share.rounded:
+            return 0
+        blocks = [share.kinds[kind] for kind in share.counts]
+        in_one_block = max((dense.rounded + experts.rounded for dense, experts in blocks), default=0)
+        values = share.rounded if self._plan.keeps_rounded else in_one_block + share.root.rounded
+        at_once = min(max(self._largest_projection(), share.root.rounded), MAX_CHUNK)
+        return values * self._itemsize + at_once * _BYTES_WHILE_ROUNDED
+
     def _working_in_block(self, block: BlockMemory) -> float:
         """Returns the bytes that a block's backward pass needs besides what is saved.
 
@@ -330,9 +347,11 @@ class MemoryModel:
             if self._share.whole.cast:
                 gradient_itemsize += plan.trained_itemsize
             bytes_per_element += gradient_itemsize
+        return self._largest_projection() * bytes_per_element
+
+    def _largest_projection(self) -> float:
         ranks = (self._layout.tensor, self._layout.expert)
-        largest = self._stats.cached(ranks, lambda: self._stats.largest_projection(*ranks))
-        return largest * bytes_per_element
+        return self._stats.cached(ranks, lambda: self._stats.largest_projection(*ranks))
 
     def _logits(self) -> float:
         """Returns the bytes of the logits, with the copies and the gradient of the head that exist beside them."""
@@ -410,7 +429,8 @@ def weight_copies(stats: ParamStats, plan: Plan) -> WeightCopies:
                 or (param.split_dim is not None and layout.tensor > 1)
                 or (param.is_of_experts and layout.expert > 1)
             )
-            if is_divided or (param.trains and plan.trained_itemsize != plan.itemsize):
+            is_cast = param.trains and plan.trained_itemsize != plan.itemsize
+            if is_divided or is_cast or param.is_rounded:
                 size += prod(param.shape) * itemsize_in_use(param, plan)
             is_any_divided |= is_divided
         return size
@@ -420,4 +440,6 @@ def weight_copies(stats: ParamStats, plan: Plan) -> WeightCopies:
     resident = outside_blocks + sum(block_bytes[kind] for kind in stats.kind_of_layer)
     # Weights that are streamed aren't cast, and a block is in pieces before it is whole.
     streamed = 2 * (outside_blocks + 2 * max(block_bytes.values())) if is_any_divided else 0.0
-    return WeightCopies(resident, streamed, is_low_bit=plan.weight_format != "plain")
+    if not WEIGHT_FORMATS[plan.weight_format].qat:
+        return WeightCopies(resident, streamed, is_low_bit=plan.weight_format != "plain")
+    return WeightCopies(resident, streamed or resident)  # weights that aren't gathered are all rounded at once

@@ -17,6 +17,8 @@ from sapwood._models.costs import ActivationSizes, BlockMemory, BlockTraffic, Fl
 from sapwood._models.execution import Splits
 from sapwood._models.nn.formats import WeightFormat, WeightShape
 from sapwood._models.nn.layers import projections
+from sapwood._models.nn.qat import changes_in_training
+from sapwood._models.shipped_roundings import shipped_roundings
 
 T = TypeVar("T")
 
@@ -30,6 +32,7 @@ class Param(NamedTuple):
     is_of_experts: bool
     is_packed: bool  # whether it is stored in the weight format
     is_in_the_tower: bool = False  # every rank of the first stage has the whole vision tower
+    is_rounded: bool = False  # whether `qat` rounds it anew in each step
 
 
 Params = tuple[Param, ...]
@@ -149,6 +152,13 @@ def _make_describer(
         if is_frozen and weight_format.packs(WeightShape.of(projection), tensor_ranks):
             packed_weights.add(projection.weight)
 
+    rounded_weights: set[Tensor] = set()
+    if weight_format.qat:
+        for name in shipped_roundings(model, weight_format.qat):
+            module: Any = model.get_submodule(name.removesuffix(".weight"))
+            if changes_in_training(module):
+                rounded_weights.add(module.weight)
+
     tower_weights = set(model.tower.parameters()) if model.tower else set()
 
     def describe(weights: Iterable[Tensor]) -> Params:
@@ -160,6 +170,7 @@ def _make_describer(
                 is_of_experts=weight in expert_weights,
                 is_packed=weight in packed_weights,
                 is_in_the_tower=weight in tower_weights,
+                is_rounded=weight in rounded_weights,
             )
             for weight in weights
         )

@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import NamedTuple
 
-from sapwood._config.schema import Memory as MemorySettings
 from sapwood._config.values import Auto, size_in_bytes
 from sapwood._errors import Refused
 from sapwood._files import cache_folder
@@ -45,6 +44,7 @@ class _Options(NamedTuple):
     logit_chunk: Sequence[int]
     offload: Sequence[str]
     mlp_chunk: Sequence[int | None]
+    keeps_rounded: Sequence[bool]
 
     def pinned(self, **indices: int) -> "_Options":
         """Returns the options with each named field narrowed to its candidate at that index."""
@@ -93,7 +93,7 @@ class PlanChooser:
         self._stats = stats
         self._work = work
         self._base_plan = self._make_base_plan(layout)
-        self._options = _options(settings.memory, settings.micro_tokens, hardware, layout, stats.model, work)
+        self._options = _options(settings, hardware, layout, stats.model, work)
 
         local_ranks = min(layout.devices, hardware.per_machine)
         if settings.memory.limit not in ("auto", "none"):
@@ -114,14 +114,14 @@ class PlanChooser:
 
     @property
     def _smallest_options(self) -> _Options:
-        return self._options.pinned(micro_tokens=-1, recompute=-1, keep_gathered=-1, logit_chunk=-1)
+        return self._options.pinned(micro_tokens=-1, recompute=-1, keep_gathered=-1, logit_chunk=-1, keeps_rounded=-1)
 
     def step_time_bounds(self) -> Iterator[float]:
         """Yields ever tighter lower bounds, or nearly that, on the seconds of a step in this layout.
 
         Each costs more to find than the one before. The last is infinite if no plan fits.
         """
-        usual = self._options.pinned(logit_chunk=-2, offload=0, mlp_chunk=0)
+        usual = self._options.pinned(logit_chunk=-2, offload=0, mlp_chunk=0, keeps_rounded=0)
         sizes = usual.micro_tokens
 
         def best_case_seconds(recompute: str, keep_gathered: bool) -> float:
@@ -158,6 +158,8 @@ class PlanChooser:
         model = self._stats.model
 
         precision = _precision(settings.precision, settings.optimizer_dtype, hardware)
+        if settings.qat and precision == "fp16":  # which `auto` picked, and which would round the weights again
+            precision = "fp32"
         attention = _attention(settings.attention, hardware, precision)
         refuse_unsupported_settings(
             model,
@@ -189,7 +191,7 @@ class PlanChooser:
             usual_length=self._work.usual_length,
             shares_prefixes=settings.share_prefixes,
             trained_dtype=settings.optimizer_dtype,
-            quantize=settings.lora_quantize,
+            quantize=settings.qat or settings.lora_quantize,
             peak_flops=hardware.peak(precision),
             feature_cache=_feature_cache(model, settings.data_cache, settings.vision_cache_size),
         )
@@ -198,7 +200,10 @@ class PlanChooser:
     def _plans(self, options: _Options) -> Iterator[Plan]:
         """Yields a plan for each combination of the options that makes sense."""
         is_chunk_auto = self._settings.memory.mlp_chunk == "auto"
-        for micro_tokens, recompute, keep_gathered, logit_chunk, offload, mlp_chunk in itertools.product(*options):
+        for choices in itertools.product(*options):
+            micro_tokens, recompute, keep_gathered, logit_chunk, offload, mlp_chunk, keeps_rounded = choices
+            if self._settings.qat and not keeps_rounded and recompute == "none":
+                continue  # the backward pass would keep every rounded weight all the same
             if recompute != "full" and offload not in ("none", "optimizer"):
                 continue  # offloading activations moves the inputs that full recomputation keeps
             if is_chunk_auto and mlp_chunk and (mlp_chunk >= micro_tokens or recompute == "selective"):
@@ -211,6 +216,7 @@ class PlanChooser:
                 logit_chunk=logit_chunk,
                 offload=offload,
                 mlp_chunk=mlp_chunk,
+                keeps_rounded=keeps_rounded,
             )
 
     def _best(self, options: _Options) -> PlanEstimate:
@@ -271,14 +277,15 @@ class PlanChooser:
 
 
 def _options(
-    memory: MemorySettings,
-    micro_tokens: int | Auto,
+    settings: PlanSettings,
     hardware: Hardware,
     layout: ParallelDims,
     model: CausalLM,
     work: Workload,
 ) -> _Options:
     """Returns the candidates for each choice. A setting that the user gave has only that one."""
+    memory = settings.memory
+    micro_tokens = settings.micro_tokens
     is_cpu = hardware.kind == "cpu"
     offloads_activations = memory.offload in ("activations", "all")
     if offloads_activations and memory.recompute not in ("auto", "full"):
@@ -308,6 +315,10 @@ def _options(
     else:
         mlp_chunks = [memory.mlp_chunk]
 
+    keeps_rounded = [bool(settings.qat)]
+    if settings.qat and memory.recompute != "none":
+        keeps_rounded.append(False)
+
     uses_fsdp = layout.replicas * layout.weight_shards > 1
     return _Options(
         micro_tokens=_micro_token_choices(is_cpu, layout, work) if micro_tokens == "auto" else [micro_tokens],
@@ -316,6 +327,7 @@ def _options(
         logit_chunk=(512, 128) if is_cpu else (4096, 1024, 256),  # rows at a time
         offload=offloads,
         mlp_chunk=mlp_chunks,
+        keeps_rounded=keeps_rounded,
     )
 
 

@@ -21,6 +21,7 @@ class PlanSettings:
     lora_rank: int | None  # None without LoRA
     lora_dropout: float  # zero without LoRA
     lora_quantize: str  # "none" without LoRA
+    qat: str | None
     parallel_replicas: int
     parallel_context: int
     parallel_tensor: int
@@ -45,6 +46,7 @@ class PlanSettings:
             lora_rank=lora.rank if lora else None,
             lora_dropout=lora.dropout if lora else 0.0,
             lora_quantize=config.base_quantization,
+            qat=config.qat,
             parallel_replicas=config.parallel.replicas,
             parallel_context=config.parallel.context,
             parallel_tensor=config.parallel.tensor,

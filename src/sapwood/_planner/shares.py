@@ -27,6 +27,7 @@ class WeightSizes(NamedTuple):
     trained: float = 0  # parameters that train, in this rank's shard
     trained_matrices: float = 0  # those of them that are in matrices
     trained_unsplit: float = 0  # those of them whose gradients tensor-parallel ranks sum
+    rounded: float = 0  # values that `qat` rounds in each step
 
     def times(self, count: float) -> "WeightSizes":
         """Returns the sizes of `count` such sets of weights."""
@@ -72,6 +73,11 @@ class RankShare(NamedTuple):
     def layers(self) -> int:
         """The number of blocks on this rank."""
         return sum(self.counts.values())
+
+    @property
+    def rounded(self) -> float:
+        """The values that `qat` rounds in each step. Of an embedding it rounds only the few rows in use."""
+        return self.whole.rounded - self.embedding.rounded
 
 
 def shares_of(stats: ParamStats, plan: Plan) -> list[RankShare]:
@@ -204,4 +210,5 @@ def _local_sizes(param: Param, plan: Plan) -> WeightSizes:
         trained=trained,
         trained_matrices=trained if len(shape) > 1 else 0,
         trained_unsplit=trained if split_dim is None else 0,
+        rounded=numel if param.is_rounded else 0,
     )

@@ -42,6 +42,7 @@ _COMPILED_MOVES = 6
 _EAGER_MOVES = 12
 _MOVES_FOR_ADAPTERS = 3
 _MOVES_FOR_FP8 = 3
+_BYTES_TO_ROUND = 70  # that `qat` moves for each value of a weight
 
 
 class _Rates(NamedTuple):
@@ -132,7 +133,7 @@ class _TimeModel:
         ticks = max(forests * layout.interleave + layout.pipeline - 1, layout.stages + forests - 1)
         before_last_forest = per_forest * (ticks / layout.interleave - 1)
         last_forest = _overlapped(per_forest, once_a_step, overlap)
-        return before_last_forest + last_forest + self._optimizer_seconds(share)
+        return before_last_forest + last_forest + self._optimizer_seconds(share) + self._rounding_seconds(share)
 
     def _forest_seconds(self, share: RankShare) -> float:
         """Returns the seconds that one forest takes to compute, forward and backward, in all of this rank's stages."""
@@ -205,6 +206,11 @@ class _TimeModel:
         weight_bytes = outputs * self._config.hidden_size * bytes_per_weight
         moved_bytes = logit_bytes + weight_bytes * math.ceil(rows / plan.logit_chunk)
         return rows * self._stats.flops.head / tensor / self._rates.head + moved_bytes / self._rates.memory
+
+    def _rounding_seconds(self, share: RankShare) -> float:
+        """Returns the seconds in which `qat` rounds the weights: once, or for each forest and its recomputation."""
+        times = 1 if self._plan.keeps_rounded else 2 * self._forests
+        return times * share.rounded * _BYTES_TO_ROUND / self._rates.memory
 
     def _optimizer_seconds(self, share: RankShare) -> float:
         state_bytes = 2 * share.whole.trained * self._plan.trained_itemsize

@@ -4,12 +4,17 @@ from sapwood._console import say
 from sapwood._errors import Refused
 from sapwood._models.files.sources import ChainedSource, RenamedSource, TensorSource
 from sapwood._models.peft.adapters import MergedSource
+from sapwood._models.weights.rounded import merged_and_rounded
 from sapwood._runs.checkpoint import Checkpoint
 from sapwood._runs.resume import best_step, checkpoints_at
 from sapwood._runs.run import Run, step_of
 from sapwood._setup.model_setup import ModelSetup, weight_format_of
 
 Step = int | str | None  # what `--step` takes: a number, or `best`
+
+
+class _ResultWeights(ChainedSource):
+    """Weights that are read back from a run's `model/`, where `qat` has rounded them already."""
 
 
 def resolve_step(step: Step, run: Run) -> int | None:
@@ -39,7 +44,8 @@ def trained_weights(setup: ModelSetup, run: Run, step: int | None) -> tuple[Tens
     if step is None and record.finished:
         step = record.result_step or record.saved
         if not run.checkpoint(step).exists():
-            return run.result_weights(setup.spec), step
+            stored = run.result_weights(setup.spec)
+            return stored if setup.spec.lora else _ResultWeights(stored), step
     elif step is None and run.checkpoints():
         say(f"The run hasn't finished, so this is its newest checkpoint, {run.checkpoints()[0].name}.")
 
@@ -58,14 +64,21 @@ def weights_before_training(setup: ModelSetup) -> TensorSource:
 
 
 def full_weights(setup: ModelSetup, trained: TensorSource) -> TensorSource:
-    """Returns all of the model's weights: the trained ones and those that didn't train, with adapters merged in."""
+    """Returns all of the model's weights: the trained ones and those that didn't train, with adapters merged in.
+
+    Those of a run with `qat` are rounded, as it trained and evaluated them.
+    """
     spec = setup.spec
-    if spec.lora:
+    qat = setup.config.qat
+    if spec.lora and not qat:
         adapters = RenamedSource(trained, {name: name for name in trained.shapes if name not in spec.vision_shapes})
         tower = RenamedSource(trained, {name: name for name in trained.shapes if name in spec.vision_shapes})
         merged = MergedSource(weights_before_training(setup), adapters, spec.merge_config(spec.lora))
         return ChainedSource(tower, merged)
     all_shapes = spec.base_shapes | spec.vision_shapes
-    if trained.shapes.keys() >= all_shapes.keys():
-        return trained
-    return ChainedSource(trained, setup.initial_weights())  # for frozen towers, and buffers
+    whole = trained
+    if not trained.shapes.keys() >= all_shapes.keys():
+        whole = ChainedSource(trained, setup.initial_weights())  # for a frozen base or towers, and buffers
+    if qat and not isinstance(trained, _ResultWeights):
+        return merged_and_rounded(spec, whole, qat)
+    return whole

@@ -15,6 +15,7 @@ from sapwood._models.nn.formats import WEIGHT_FORMATS, WeightFormat
 from sapwood._models.spec import ModelSpec
 from sapwood._models.vision.processors import settings_files
 from sapwood._models.weights.initial_weights import initial_weights
+from sapwood._models.weights.rounded import merged_and_rounded
 from sapwood._objectives.base import Needs
 from sapwood._parallel.mesh import Mesh
 from sapwood._plan.parallel_dims import ParallelDims
@@ -38,6 +39,8 @@ class FrozenModel:
         plan = replace(plan, compile=False, compile_loss=False, recompute="none", offload="none", sampling=None)
         if self.is_teacher:
             plan = replace(plan, precision=plan.dtype, quantize="none", keep_gathered=False)
+        if WEIGHT_FORMATS[plan.weight_format].qat:  # a copy's weights are rounded already
+            plan = replace(plan, quantize="none", keeps_rounded=False)
         return restrict_plan_to_model(self.spec.meta_model, plan)
 
     def load(self, plan: Plan, mesh: Mesh) -> ModelRunner:
@@ -53,6 +56,12 @@ def frozen_model(model: ModelSetup, needs: Needs) -> FrozenModel | None:
         return FrozenModel(spec, is_teacher=True, initial_weights=partial(initial_weights, spec))
     if needs.frozen_copy:
         spec = replace(model.spec, is_frozen=True, load_balance=0.0)
+        if qat := model.config.qat:  # it never changes, so it is merged and rounded once
+            return FrozenModel(
+                replace(spec, lora=None),
+                is_teacher=False,
+                initial_weights=lambda: merged_and_rounded(model.spec, model.initial_weights(), qat),
+            )
         return FrozenModel(spec, is_teacher=False, initial_weights=model.initial_weights)
     return None
 
@@ -122,7 +131,10 @@ def named_reference(model: ModelSetup, name: str | None, plan: Plan) -> ModelSpe
         Feature.LOW_BIT_PROJECTIONS: plan.weight_format != "plain",
     }
     if any(is_needed and not spec.meta_model.supports(feature) for feature, is_needed in needs.items()):
-        raise Refused("dpo.reference runs through transformers, so its layers can't be divided, nor be in FP8 or NF4.")
+        raise Refused(
+            "dpo.reference runs through transformers, so its layers can't be divided, nor be in FP8 or NF4, nor be "
+            "rounded by qat."
+        )
     num_experts = spec.meta_model.config.num_experts
     if num_experts % plan.layout.expert:
         raise Refused(f"parallel.expert must divide the {num_experts} experts of dpo.reference too.")

@@ -39,7 +39,7 @@ class ModelSetup:
 
 def weight_format_of(config: Config) -> WeightFormat:
     """Returns the format in which a run holds its projections' weights. `auto` never picks one that rounds."""
-    return WEIGHT_FORMATS[weight_format_name(config.precision, config.base_quantization)]
+    return WEIGHT_FORMATS[weight_format_name(config.precision, config.weight_quantization)]
 
 
 def set_up_model(files: ModelFiles, has_images: bool) -> ModelSetup:

@@ -29,6 +29,7 @@ from sapwood._planner.workload import ForestLoad, Workload
 from sapwood._setup.disk import feature_bytes, room_needed
 from sapwood._setup.frozen import FrozenModel, check_teacher
 from sapwood._setup.model_setup import ModelSetup, model_without_data, weight_format_of
+from sapwood._setup.qat import check_qat
 from sapwood._setup.reward_models import ScoringModels
 from sapwood._setup.workload import workload_without_data
 
@@ -61,6 +62,8 @@ class Planner:
         reward_models: ScoringModels | None = None,
     ) -> None:
         """Plans nothing until asked. Under `parallel.layout=auto`, `layout` only says how many devices there are."""
+        if model.config.qat:
+            check_qat(model.spec, model.config.qat)
         if hardware.kind == "cpu":  # ranks on one machine divide its memory
             hardware = replace(hardware, per_machine=int(os.environ.get("LOCAL_WORLD_SIZE", layout.devices)))
         self.model = model

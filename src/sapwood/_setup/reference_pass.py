@@ -35,7 +35,8 @@ class ReferencePass:
         self._mesh = mesh
         self.scores = ReferenceScores()
         self.seconds = 0.0
-        reference_digest = digest(*map(identity.get, _REFERENCE_KEYS))
+        keys = (*_REFERENCE_KEYS, "qat") if setup.config.qat else _REFERENCE_KEYS
+        reference_digest = digest(*map(identity.get, keys))
         self._file = folder / f"reference-{reference_digest[:12]}.bin"
         self.scores.load(self._file)
         self._num_unscored = mesh.world.run_on_rank0(lambda: sum(1 for _ in self.scores.lacking(self._examples())))

@@ -122,6 +122,8 @@ class SharedBase:
 
     def adapter(self, target: Target, folder: Path) -> Adapter:
         """Returns a target's adapter, which is in `folder`, or refuses it. The base that it names is never opened."""
+        if target.is_run and target.config.qat:
+            raise Refused("It was trained with qat, which merges the adapter into the weights and rounds them.")
         if target.rounding != self.rounding:
             raise Refused(
                 f"It was trained on a base in {target.rounding} weights, and this one is in {self.rounding} weights "

@@ -21,15 +21,18 @@ from sapwood._models.nn.lora import is_adapter
 from sapwood._models.nn.noise import node_noise
 from sapwood._models.nn.score_head import SCORE
 from sapwood._models.peft.adapters import merge_adapter
+from sapwood._models.shipped_roundings import shipped_roundings
 from sapwood._models.spec import ModelSpec
 from sapwood._models.weights.published import gradients_from_transformers, to_transformers_model
+from sapwood._verify.plain_rounding import plainly_rounded
 
 
 class PlainModel:
     """The reference model: the transformers class in fp32, with eager attention.
 
     Adapters are merged into the weights, and the chain rule takes the weights' gradients back to them. Dropout can't be
-    put that way, so under it the adapters run beside their layers.
+    put that way, so under it the adapters run beside their layers. Under `qat` the merged weights are rounded, and
+    their gradients pass the rounding unchanged.
 
     Any images that its sequences will hold are among `images`. A `teacher` is there for distillation to ask.
     """
@@ -41,6 +44,7 @@ class PlainModel:
         dropout_seed: int | None = None,
         images: Sequence[Image] = (),
         teacher: "PlainModel | None" = None,
+        qat: str | None = None,
     ) -> None:
         self.teacher = teacher
         meta_model = spec.meta_model
@@ -60,10 +64,11 @@ class PlainModel:
         if lora and meta_model.config.labels:  # a scoring head trains beside the adapters
             self._weights[SCORE] = self._weights[SCORE].clone().requires_grad_()
             self._adapters[SCORE] = self._weights[SCORE]
+        rounded = self._rounded_weights(spec, qat) if qat else {}
         if lora:
             self._merge_adapters(spec, lora)
 
-        merged = InMemorySource(self._weights)
+        merged = InMemorySource(self._weights | rounded)
         self._model = to_transformers_model(spec, merged, torch.float32, attn_implementation="eager").eval()
         if spec.is_tuned:  # Sapwood's own implementation runs it, and not its transformers class
             _fix_rope(self._model, spec.base.length or spec.base.context)
@@ -71,6 +76,20 @@ class PlainModel:
             adapted_modules = {name.partition(".lora_")[0] for name in self._adapters if ".lora_" in name}
             for module in adapted_modules:
                 self._model.get_submodule(module).register_forward_hook(partial(self._add_adapter, module, lora))
+
+    @torch.no_grad()
+    def _rounded_weights(self, spec: ModelSpec, qat: str) -> dict[str, Tensor]:
+        """Returns the weights that `qat` rounds: each is cut to bf16 as its adapter is, merged with it, and rounded."""
+        adapters = {name: tensor.bfloat16().float() for name, tensor in self._adapters.items()}
+        rounded = {}
+        for name, rounding in shipped_roundings(spec.meta_model, qat).items():
+            if name not in self._weights:  # a tied head
+                continue
+            weight = self._weights[name].bfloat16().float()
+            if spec.lora:
+                weight = merge_adapter(name, weight, adapters.get, spec.merge_config(spec.lora))
+            rounded[name] = plainly_rounded(weight, rounding)
+        return rounded
 
     def _merge_adapters(self, spec: ModelSpec, lora: Lora) -> None:
         """Merges the adapters into the weights, except for those that have dropout."""
@@ -98,6 +117,13 @@ class PlainModel:
         """Returns the logits that predict one sequence's targets, as [targets, vocab_size]."""
         predicts_target = torch.from_numpy(is_target[1:])
         return self._forward(tokens, is_target)[:-1][predicts_target]
+
+    def logits_without_balancing(self, tokens: Array, is_target: Array) -> Tensor:
+        """Returns what `logits` does, for a sequence that doesn't count in the load-balancing loss."""
+        terms_before = len(self._balance_terms)
+        logits = self.logits(tokens, is_target)
+        del self._balance_terms[terms_before:]
+        return logits
 
     def label_logits(self, tokens: list[int]) -> Tensor:
         """Returns a sequence classifier's logits for one sequence, as [labels]."""

@@ -16,6 +16,7 @@ from sapwood._kernels.compiling import Compiler
 from sapwood._kernels.matmul import local
 from sapwood._models.execution import DTYPES, Stage
 from sapwood._models.nn.fusion import adapters_cast_once
+from sapwood._models.nn.qat import rounded_once
 from sapwood._models.spec import ModelSpec
 from sapwood._parallel.mesh import Mesh
 from sapwood._parallel.parallelize import parallelize
@@ -50,7 +51,8 @@ def run_probe(spec: ModelSpec, plan: Plan, mesh: Mesh, on_compiler_failure: Call
         padded = forest.padded(padded_size)
         loss_scale = None if is_second else 1.0
         sharding.before_backward(is_last=is_second)
-        with adapters_cast_once(probe, probe.execution.dtype):  # as in a step, which then needs no graphs of its own
+        # As in a step, which then needs no graphs of its own.
+        with adapters_cast_once(probe, probe.execution.dtype), rounded_once(probe, probe.blocks, probe.execution):
             log_probs, loss, balance = probe(probe.prepare_inputs(padded, dropout_seed), loss_scale)
             if is_second:
                 loss = -log_probs.sum()

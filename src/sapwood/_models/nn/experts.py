@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
+from sapwood._kernels.fake_quantize import Update
 from sapwood._kernels.grouped import Runs, grouped_linear
 from sapwood._kernels.linear import dropout_mask
 from sapwood._kernels.matmul import Matmuls, local
@@ -52,8 +53,12 @@ class StackedProjection(Projection):
 
         noise: [rows], while LoRA dropout is on.
         """
-        y = grouped_linear(x, runs, local(self.weight), self.matmuls)
-        if self.rank:
+        y = grouped_linear(x, runs, self._in_use(local(self.weight), x.dtype), self.matmuls)
+        if self.rank and self.rounding:
+            if torch.is_grad_enabled():  # the rounded weight holds the adapters' update, so they only take a gradient
+                lora_output = self._lora_output(x.detach(), runs, noise)
+                y = y + (lora_output - lora_output.detach())
+        elif self.rank:
             y = y + self._lora_output(x, runs, noise)
         if self.is_dora:
             factors = self._expand_to_all_experts(self.dora_factors(), fill_value=1)
@@ -65,15 +70,18 @@ class StackedProjection(Projection):
 
     def _lora_output(self, x: Tensor, runs: Runs, noise: Tensor | None) -> Tensor:
         """Returns what the adapters add to the output."""
-        lora_a = self._expand_to_all_experts(local(self.lora_A.weight))
-        lora_b = self._expand_to_all_experts(local(self.lora_B.weight))
-        scale = self.scale
+        lora_a, lora_b, scale = self._update()
         if noise is not None:
             salts = self.salt[self.shard.experts.start + runs.experts, None] + self.shard.inputs.start
             x = x * dropout_mask(noise, salts, x.shape[1], self.dropout)
             scale = scale / (1 - self.dropout)
         low_rank = grouped_linear(x, runs, lora_a, _PLAIN_MATMULS) * scale
         return grouped_linear(low_rank, runs, lora_b, _PLAIN_MATMULS)
+
+    def _update(self) -> Update:
+        """Returns what the adapters add to the weight, which is zero for the experts that have none."""
+        lora_a, lora_b, scale = super()._update()
+        return Update(self._expand_to_all_experts(lora_a), self._expand_to_all_experts(lora_b), scale)
 
     def _expand_to_all_experts(self, adapted: Tensor, fill_value: int = 0) -> Tensor:
         """Expands [adapted experts, ...] to [experts, ...], with `fill_value` for the experts that have no adapter."""

@@ -1,15 +1,16 @@
-"""The formats in which projections' weights are stored and multiplied: plain, NF4 or FP8.
+"""The formats in which projections' weights are stored and multiplied: plain, NF4, FP8, or rounded for `qat`.
 
 A `WeightFormat` holds all that the model, the planner and the exports need to know about one.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from sapwood._kernels import fp8, nf4
+from sapwood._kernels.block_rounding import GGML_BLOCK, INT4_GROUPS
 from sapwood._models.execution import Execution
 from sapwood._models.files.sources import Region, TensorSource
 from sapwood._models.nn.layers import Projection, Storage, projections
@@ -32,6 +33,8 @@ class WeightShape:
 
 class WeightFormat:
     """One way to round the projections' weights. This base class leaves them in the activations' dtype."""
+
+    qat: str | None = None  # the shipped format whose rounding the model trains through
 
     def packs(self, shape: WeightShape, tensor_ranks: int) -> bool:
         """Returns whether a frozen weight of this shape is rounded once, and then kept packed."""
@@ -91,7 +94,7 @@ class NF4Format(WeightFormat):
     def as_trained_on(self, model: nn.Module, weights: TensorSource) -> TensorSource:
         shapes = {name: WeightShape.of(projection) for name, projection in projections(model).items()}
         packed = {f"{name}.weight" for name, shape in shapes.items() if self.packs(shape, tensor_ranks=1)}
-        return _RoundedSource(weights, packed, self._rounded)
+        return RoundedSource(weights, dict.fromkeys(packed, self._rounded))
 
     @staticmethod
     def _rounded(weight: Tensor) -> Tensor:
@@ -151,25 +154,39 @@ class FP8Format(WeightFormat):
         return 2 if self.rowwise and not is_stack else 1
 
 
+class QATFormat(WeightFormat):
+    """Quantization-aware training. Weights are stored plainly, and are used as a shipped format rounds them."""
+
+    def __init__(self, qat: str, block_sizes: tuple[int, ...]) -> None:
+        """A model's rows are cut into blocks of one of the `block_sizes`, each of which divides those before it."""
+        self.qat = qat
+        self._block_sizes = block_sizes
+
+    def can_split_inputs(self, inputs: int, ranks: int) -> bool:
+        block_size = next((size for size in self._block_sizes if inputs % size == 0), None)
+        return block_size is None or inputs % (block_size * ranks) == 0  # no block may straddle two ranks
+
+
 # By the names that `Plan.weight_format` and `Execution.weight_format` hold.
 WEIGHT_FORMATS = {
     "plain": WeightFormat(),
     "nf4": NF4Format(),
     "fp8": FP8Format(rowwise=False),
     "fp8_rowwise": FP8Format(rowwise=True),
+    "q4_0": QATFormat("q4_0", (GGML_BLOCK,)),
+    "int4": QATFormat("int4", INT4_GROUPS),
 }
 
 
-class _RoundedSource:
-    """A source in which the named tensors have been rounded."""
+class RoundedSource:
+    """A source in which some tensors have been rounded, each by the function that `functions` has for its name."""
 
-    def __init__(self, source: TensorSource, names: set[str], rounded: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, source: TensorSource, functions: Mapping[str, Callable[[Tensor], Tensor]]) -> None:
         self.shapes = source.shapes
         self._source = source
-        self._names = names
-        self._rounded = rounded
+        self._functions = functions
 
     def read(self, name: str, region: Region = ()) -> Tensor:
-        if name in self._names:
-            return self._rounded(self._source.read(name))[region]
+        if name in self._functions:
+            return self._functions[name](self._source.read(name))[region]
         return self._source.read(name, region)

@@ -22,6 +22,7 @@ class FusedProjections(nn.Module):
 
     fused_weight: Tensor | None = None  # the memory that those projections' weights are views of
     cast_adapters: StackedAdapters | None = None  # while `adapters_cast_once` lasts
+    kept_rounded: Tensor | None = None  # while `rounded_once` lasts
 
     @property
     @abstractmethod
@@ -33,13 +34,24 @@ class FusedProjections(nn.Module):
         members = self.colwise
         if noise is not None or not self._is_fused(members):  # dropout gives each adapter an input of its own
             return [projection(x, noise) for projection in members]
-        assert self.fused_weight is not None
-        weight = with_gradient_to_parts(self.fused_weight, [projection.weight for projection in members])
+        is_rounded = any(member.rounding for member in members)
+        whole = self.rounded_weight(x.dtype) if is_rounded else self.fused_weight
+        assert whole is not None
+        weight = with_gradient_to_parts(whole, [projection.weight for projection in members])
         y = linear(x, weight, members[0].matmuls, self._adapter(members))
         if members[0].bias is None:
             return [y]
         bias = torch.cat([projection.bias for projection in members])  # type: ignore[misc]
         return [y + bias.to(y.dtype)]
+
+    def rounded_weight(self, dtype: torch.dtype) -> Tensor:
+        """Returns the members' weights under `qat`, one below the other, with no gradient."""
+        if self.kept_rounded is not None:
+            return self.kept_rounded
+        # A member that doesn't round its weight now did so as it loaded it.
+        return torch.cat(
+            [member.rounded_weight(dtype) if member.rounding else member.weight for member in self.colwise]
+        )
 
     def _is_fused(self, members: list[Projection]) -> bool:
         """Returns whether the members' weights lie side by side in the fused weight.

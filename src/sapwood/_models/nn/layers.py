@@ -4,6 +4,7 @@ Each does its work inside its own forward, where sharding's hooks see it. A "nod
 "stack" is one projection of all of a layer's experts, held as one weight.
 """
 
+from abc import abstractmethod
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +13,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from sapwood._hashing import seed_of
+from sapwood._kernels.block_rounding import Rounding
+from sapwood._kernels.fake_quantize import Update, fake_quantize, straight_through
 from sapwood._kernels.linear import Adapter, dropout_mask, linear
 from sapwood._kernels.logprobs import HeadConfig, HeadFunction, Scores, Targets, capped_logits, log_probs
 from sapwood._kernels.matmul import Matmuls, local
@@ -74,7 +77,32 @@ class ProjectionShard:
     experts: range = range(0)  # in a stack, the experts that it has
 
 
-class Projection(nn.Module):
+class RoundableModule(nn.Module):
+    """A module whose weight is rounded under `qat`. Without that, it computes with the weight as it is."""
+
+    rounding: Rounding | None = None  # of a weight that training changes, and that is rounded as it is used
+    rounding_on_load: Rounding | None = None  # of any other
+    kept_rounded: Tensor | None = None  # while `rounded_once` lasts
+
+    @abstractmethod
+    def fake_quantized(self, rounding: Rounding, dtype: torch.dtype) -> Tensor:
+        """Returns this device's part of the weight, merged with all that trains on it and rounded, with no gradient."""
+
+    def rounded_weight(self, dtype: torch.dtype) -> Tensor:
+        """Returns the rounded weight that the module computes with, with no gradient."""
+        if self.kept_rounded is not None:
+            return self.kept_rounded
+        assert self.rounding
+        return self.fake_quantized(self.rounding, dtype)
+
+    def _in_use(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        """Returns the module's `weight`, or under `qat` its rounded form, whose gradient goes to it."""
+        if self.rounding is None:
+            return weight
+        return straight_through(self.rounded_weight(dtype), weight)
+
+
+class Projection(RoundableModule):
     """A linear layer with its adapter, if it has one. Its parameters have the names and shapes that PEFT stores."""
 
     def __init__(
@@ -132,7 +160,8 @@ class Projection(nn.Module):
 
     def forward(self, x: Tensor, noise: Tensor | None = None) -> Tensor:
         """Applies the layer and its adapter to x: [nodes, inputs]. noise: [nodes], while LoRA dropout is on."""
-        y = linear(x, self.matrix(), self.matmuls, self._adapter(x, noise) if self.rank else None)
+        weight = self._in_use(self.matrix(), x.dtype)
+        y = linear(x, weight, self.matmuls, self._adapter(x, noise) if self.rank else None)
         if self.is_dora:
             y = y * self.dora_factors().to(y.dtype)
         if self.bias is None:
@@ -150,6 +179,14 @@ class Projection(nn.Module):
     def matrix(self) -> Tensor:
         """Returns this device's part of the weight, as [outputs, inputs] unless it is packed."""
         return local(self.weight).T if self.transposed else local(self.weight)
+
+    def fake_quantized(self, rounding: Rounding, dtype: torch.dtype) -> Tensor:
+        update = self._update() if hasattr(self, "lora_A") else None  # even if the adapter has been turned off
+        return fake_quantize(local(self.weight), rounding, dtype, update)
+
+    def _update(self) -> Update:
+        """Returns what the adapter adds to this device's part of the weight."""
+        return Update(local(self.lora_A.weight), local(self.lora_B.weight), self.scale)
 
     def _adapter(self, x: Tensor, noise: Tensor | None) -> Adapter:
         """Returns the adapter's tensors for one call, with a dropout mask if `noise` is given."""
@@ -235,7 +272,7 @@ class TrainedRows:
         return cls(rows, ParameterHolder("trainable_tokens_delta", len(rows), hidden_size))
 
 
-class TokenTable(nn.Module):
+class TokenTable(RoundableModule):
     """A weight with a row for each token. Under tensor parallelism this device has the rows from `first_row` on."""
 
     def __init__(self, rows: int, hidden_size: int, first_row: int = 0, trained: TrainedRows | None = None) -> None:
@@ -258,6 +295,9 @@ class TokenTable(nn.Module):
         trained = self.token_adapter.trainable_tokens_delta[skipped : skipped + stop - start]
         return torch.cat([weight[:start], trained.to(weight.dtype), weight[stop:]])
 
+    def fake_quantized(self, rounding: Rounding, dtype: torch.dtype) -> Tensor:
+        return fake_quantize(self.rows(), rounding, dtype)
+
 
 class Embedding(TokenTable):
     """An embedding of tokens or of positions. Looking up the row `padding` gives that row no gradient."""
@@ -275,6 +315,13 @@ class Embedding(TokenTable):
 
     def forward(self, ids: Tensor) -> Tensor:
         """Returns the embeddings, [nodes, hidden_size], with zeros for the ids whose rows another device has."""
+        embeddings = self._look_up(ids)
+        if self.rounding is None:
+            return embeddings
+        # Each row is rounded by itself, so only those in use need to be.
+        return straight_through(fake_quantize(embeddings, self.rounding, embeddings.dtype), embeddings)
+
+    def _look_up(self, ids: Tensor) -> Tensor:
         weight = self.rows()
         padding_idx = None
         if self.padding is not None and 0 <= self.padding - self.first_row < len(weight):
@@ -303,8 +350,9 @@ class OutputHead(TokenTable):
         if rows is not None:
             hidden = hidden[rows]
         head_function = function or log_probs
-        return head_function(hidden, self.rows(), targets, self.settings)
+        return head_function(hidden, self._in_use(self.rows(), hidden.dtype), targets, self.settings)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Returns the logits, [rows, vocab_size] in fp32. The device must have the whole vocabulary."""
-        return capped_logits(hidden, self.rows().to(hidden.dtype), self.settings.cap)
+        weight = self._in_use(self.rows(), hidden.dtype)
+        return capped_logits(hidden, weight.to(hidden.dtype), self.settings.cap)

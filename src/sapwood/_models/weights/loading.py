@@ -11,6 +11,7 @@ from sapwood._models.files.sources import Region, TensorSource
 from sapwood._models.nn.formats import WEIGHT_FORMATS
 from sapwood._models.nn.fusion import fuse_weights
 from sapwood._models.nn.layers import projections
+from sapwood._models.nn.qat import with_constants_rounded
 
 
 def _whole_region(weight: Tensor) -> Region:
@@ -34,6 +35,7 @@ def load_weights(model: CausalLM, weights: TensorSource, region_of: Callable[[Te
 
     fuse_weights(model)
 
+    weights = with_constants_rounded(model, weights)
     packed = {f"{name}.weight": projection for name, projection in projections(model).items() if projection.is_packed}
     for name, weight in model.named_parameters():
         region = region_of(weight)
