@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any
 
 from sapwood import _files
 from sapwood._config import load as configs
+from sapwood._config import training_yaml
 from sapwood._config.earlier_runs import is_same_place
 from sapwood._config.load import Argument, run_folder
 from sapwood._config.schema import Config
@@ -130,6 +131,7 @@ def verify(*arguments: Argument, trust_code: bool = False, **settings: Any) -> d
 
 def eval(
     *arguments: Argument,
+    against: Pathish | None = None,
     tasks: str | Sequence[str] | None = None,
     task_path: Pathish | None = None,
     shots: int | None = None,
@@ -141,10 +143,15 @@ def eval(
 ) -> dict[str, Any]:
     """Returns the loss, exact match and `eval.metrics` of a run's result, or of a model, on `data.eval`.
 
+    `against` is "base", a run, a model, a GGUF file or a URL, which answers the same rows for a comparison.
     `predictions` names a file for each reply beside its expected answer.
     With `tasks`, it returns lm-evaluation-harness's results on those instead, with `shots` examples in each prompt, and
     through the chat template if `chat`. `task_path` is a folder of your own tasks.
     """
+    other = None if against is None else os.fspath(against)
+    if trained := training_yaml.as_its_run(arguments, settings):
+        arguments = trained
+        trust_code = trust_code or not tasks  # all the code that `eval` runs is then the file's own
     if task_options := TaskOptions.of(tasks, task_path, shots, chat, trust_code):
         with _config(arguments, settings, trust_code, ()) as config:
             task_options.warn_of_unused(configs.given_keys(arguments, settings))
@@ -152,14 +159,14 @@ def eval(
 
             config = _with_result_as_model(config, arguments, settings)
             samples_file = Path(predictions) if predictions else None
-            return evaluate_tasks(config, run_folder(arguments), task_options, samples_file, step, None)
+            return evaluate_tasks(config, run_folder(arguments), task_options, samples_file, step, other)
 
     with _config(arguments, settings, trust_code, _CODE_TO_SCORE) as config:
         from sapwood._commands.evaluate import evaluate
 
         config = _with_result_as_model(config, arguments, settings)
         predictions_file = Path(predictions) if predictions else None
-        return evaluate(config, run_folder(arguments), predictions_file, step)
+        return evaluate(config, run_folder(arguments), predictions_file, step, other)
 
 
 def chat(
@@ -256,6 +263,7 @@ def export(
     format: str = "hf",
     step: Step = None,
     quantize: str | None = None,
+    proof: bool = True,
     public: bool = False,
     trust_code: bool = False,
     **settings: Any,
@@ -263,6 +271,7 @@ def export(
     """Writes a run's result, or the checkpoint of `step`, for other software, as `hf`, `peft` or `gguf`.
 
     Returns the `Path`. For `hf://NAME`, which is private unless `public`, or for a store, returns the address.
+    Either has the `quantize` that was taken, and the `proof` of an export that rounds the weights.
     """
     run = run_folder(arguments)
     if run is None:
@@ -274,11 +283,14 @@ def export(
     code_keys = _CODE_TO_READ if quantize and quantize.lower() in (*K_QUANTS, "auto") else ()
     with _config(arguments, settings, trust_code, code_keys) as config:
         from sapwood._commands.export import export, upload
+        from sapwood._results.shipping import ExportRequest
 
+        trusts_code = trust_code or "data.transform" in configs.given_keys(arguments, settings)
+        request = ExportRequest(format.lower(), step, quantize.lower() if quantize else None, proof, trusts_code)
         destination = os.fspath(to)
         if is_url(destination):
-            return upload(config, run, format, destination, step, quantize, public)
-        return export(config, run, format, Path(to), step, quantize)
+            return upload(config, run, request, destination, public)
+        return export(config, run, request, Path(to))
 
 
 def report(*runs: Pathish, to: Pathish | None = None, answers: int = 3, trust_code: bool = False) -> Path:

@@ -15,7 +15,7 @@ from typing import Annotated, Any
 import typer
 
 from sapwood import _api
-from sapwood._cli import tables, task_tables
+from sapwood._cli import score_tables, tables, task_tables
 from sapwood._config.explain import is_text, takes_a_list
 from sapwood._config.load import parse
 from sapwood._console import is_first_rank, printable
@@ -174,6 +174,9 @@ def verify(settings: Settings = None, trust_code: TrustCode = False, as_json: Js
 @app.command("eval")
 def evaluate(
     settings: Target,
+    against: Annotated[
+        str | None, typer.Option(metavar="OTHER", help="Compare with base, a run, a model, a .gguf file or a URL.")
+    ] = None,
     tasks: Annotated[
         str | None, typer.Option(metavar="NAME,...", help="Run lm-evaluation-harness's tasks, and not data.eval.")
     ] = None,
@@ -187,10 +190,10 @@ def evaluate(
     trust_code: TrustCode = False,
     as_json: Json = False,
 ) -> None:
-    """Measure loss, perplexity, exact match and eval.metrics on data.eval."""
+    """Score a run, a model, a .gguf file or a URL on data.eval, alone or against another."""
     command = partial(_api.eval, *settings, predictions=predictions, step=step, trust_code=trust_code)
-    command = partial(command, tasks=tasks, task_path=task_path, shots=shots, chat=chat)
-    _run_and_print(command, as_json, task_tables.task_scores if tasks else tables.evaluation)
+    command = partial(command, against=against, tasks=tasks, task_path=task_path, shots=shots, chat=chat)
+    _run_and_print(command, as_json, task_tables.task_scores if tasks else score_tables.evaluation)
 
 
 @app.command()
@@ -243,15 +246,23 @@ def export(
     to: Annotated[str, typer.Option(metavar="PATH", help="A new or empty folder, a new .gguf file, or hf://NAME.")],
     format: Annotated[str, typer.Option(metavar="hf|peft|gguf", help="For transformers, PEFT or llama.cpp.")] = "hf",
     step: Step = None,
-    quantize: Annotated[str | None, typer.Option(metavar="f16|q8_0", help="The dtype of GGUF's matrices.")] = None,
+    quantize: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TYPE",
+            help="For gguf: q4_0, q4_k_m, q5_k_m, q6_k, q8_0 or f16. For hf: int4 or fp8. "
+            "auto takes the smallest that isn't measurably worse.",
+        ),
+    ] = None,
+    no_proof: Annotated[bool, typer.Option("--no-proof", help="Don't run a rounded export on held-out rows.")] = False,
     public: Annotated[bool, typer.Option("--public", help="On the hub, let anyone see it.")] = False,
     trust_code: TrustCode = False,
+    as_json: Json = False,
 ) -> None:
-    """Write the result for other software."""
-    destination = _api.export(
-        *settings, to=to, format=format, step=step, quantize=quantize, public=public, trust_code=trust_code
-    )
-    print(destination)
+    """Write the result for other software, and prove that it answers as the run does."""
+    command = partial(_api.export, *settings, to=to, format=format, step=step, quantize=quantize, public=public)
+    command = partial(command, proof=not no_proof, trust_code=trust_code)
+    _run_and_print(lambda: command().as_json(), as_json, score_tables.export)
 
 
 @app.command()

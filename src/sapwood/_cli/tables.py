@@ -6,19 +6,11 @@ from sapwood._console import count, duration, printable, size
 
 Result = dict[str, Any]
 _BAR_WIDTH = 30
-_MAX_LISTED = 10
+MAX_LISTED = 10
 _MAX_LABEL_LENGTH = 80
-# Each score's title and number format.
-_SCORES = {
-    "loss": ("Loss", ".4f"),
-    "perplexity": ("Perplexity", ",.3f"),
-    "exact_match": ("Exact match", ".1%"),
-    "tool_call_match": ("Tool calls right", ".1%"),
-    "chosen_preferred": ("Chosen preferred", ".1%"),
-}
 
 
-def _print_rows(rows: list[tuple[str, str]]) -> None:
+def print_rows(rows: list[tuple[str, str]]) -> None:
     """Prints names and values in two aligned columns."""
     width = max(len(name) for name, _ in rows)
     for name, value in rows:
@@ -81,15 +73,15 @@ def _print_data_counts(result: Result) -> None:
     if eval_sets:
         rows.append(("Evaluation", f"{eval_sets}; {about}{result['eval_overlap']:,} also in training"))
     rows.append(("Steps", f"{result['steps']:,}"))
-    _print_rows(rows)
+    print_rows(rows)
 
 
 def _print_label_counts(labels: Result) -> None:
     """Prints how many examples have each label. Of a long list, it prints only the two ends."""
     counts = list(labels["counts"].items())
     print(f"\n Examples  Label, of {len(counts):,}")
-    if len(counts) > 2 * _MAX_LISTED:
-        counts = [*counts[:_MAX_LISTED], ("...", ""), *counts[-_MAX_LISTED:]]
+    if len(counts) > 2 * MAX_LISTED:
+        counts = [*counts[:MAX_LISTED], ("...", ""), *counts[-MAX_LISTED:]]
     for label, examples in counts:
         print(printable(f"{examples:9}  {label}"))
 
@@ -101,13 +93,13 @@ def _print_label_problems(labels: Result) -> None:
         return f'"{entry["label"]}" ({entry["file"]}, line {entry["line"]})'
 
     problems = []
-    for entry in labels["near_duplicates"][:_MAX_LISTED]:
+    for entry in labels["near_duplicates"][:MAX_LISTED]:
         problems.append(f'{located(entry)} is very like "{entry["like"]}"')
     for entry in labels["errors"]:
         problems.append(f"{located(entry)} is a spreadsheet's error")
-    for entries in labels["conflicts"][:_MAX_LISTED]:
+    for entries in labels["conflicts"][:MAX_LISTED]:
         problems.append(f"The same prompt has {' and '.join(map(located, entries))}")
-    if labels["conflicting_prompts"] > _MAX_LISTED:
+    if labels["conflicting_prompts"] > MAX_LISTED:
         problems.append(f"In all, {labels['conflicting_prompts']:,} prompts have several labels")
     if problems:
         print(printable("".join(f"\nCheck: {problem}." for problem in problems)))
@@ -133,59 +125,7 @@ def sweep(result: Result) -> None:
     print(printable(f"\nThe best is {result['best']}. The report is {result['report']}."))
 
 
-def evaluation(result: Result) -> None:
-    """Prints the result of `sapwood eval`. If there are several sets, it prints each, and then all together."""
-    if len(result["sets"]) <= 1:
-        _print_scores(result)
-        if result["labels"]:
-            _print_label_scores(result["labels"])
-        return
-    for name, scores in result["sets"].items():
-        print(f"\n{name}")
-        _print_scores(scores)
-        if scores["labels"]:
-            _print_label_scores(scores["labels"])
-    print("\nall together")
-    _print_scores(result)
-
-
-def _print_scores(scores: Result) -> None:
-    rows = [("Examples", f"{scores['examples']:,}")]
-    for key, (title, number_format) in _SCORES.items():
-        if scores[key] is not None:
-            rows.append((title, format(scores[key], number_format)))
-    for key in scores["metrics"]:
-        if key != "exact_match":
-            rows.append((key, _format_score(scores[key])))
-    _print_rows(rows)
-
-
-def _print_label_scores(labels: Result) -> None:
-    """Prints the labels with the lowest recall, the commonest confusions, and the first wrong rows."""
-    print("\nPrecision  Recall  Examples  Label")
-    worst = labels["per_label"][: 2 * _MAX_LISTED]
-    for label in worst:
-        precision = "" if label["precision"] is None else f"{label['precision']:.0%}"
-        print(f"{precision:>9} {label['recall']:7.0%} {label['examples']:9,}  {_shorten(label['label'])}")
-    unlisted = len(labels["per_label"]) - len(worst)
-    if unlisted:
-        print(f"And {count(unlisted, 'label')} with no lower recall. --json gives them all.")
-    if not labels["wrong"]:
-        return
-
-    print("\nCommonest confusions")
-    for confusion in labels["confusions"][:_MAX_LISTED]:
-        print(f"{confusion['examples']:9,}  {_format_mistake(confusion)}")
-    print(f"\nWrong rows: {labels['wrong']:,}. --predictions FILE writes them all.")
-    for row in labels["wrong_rows"][:_MAX_LISTED]:
-        print(f"  {printable(row['file'])}, line {row['line']}: {_format_mistake(row)}")
-
-
-def _format_mistake(mistake: Result) -> str:
-    return f"{_shorten(mistake['expected'])} -> {_shorten(mistake['predicted'])}"
-
-
-def _shorten(label: str) -> str:
+def shorten(label: str) -> str:
     """Returns a label as one short line that is safe to print."""
     line = label[:_MAX_LABEL_LENGTH].replace("\n", " ")
     if len(label) > _MAX_LABEL_LENGTH:
@@ -201,7 +141,7 @@ def verification(result: Result) -> None:
     if sampling := result["sampling"]:
         verdict = "" if sampling["ok"] else " FAILED"
         print(f"\nSampling, against the training pass:{verdict}")
-        _print_rows([("Log-prob error", f"{sampling['log_prob_error']:.1e} (at most {sampling['tolerance']:g})")])
+        print_rows([("Log-prob error", f"{sampling['log_prob_error']:.1e} (at most {sampling['tolerance']:g})")])
     print()
     print("This config gives the reference's gradient." if result["ok"] else "This config did NOT verify.")
 
@@ -216,20 +156,20 @@ def _print_check(name: str, check: Result) -> None:
     rows.append(("Scale error", f"{scale} in {check['worst_scale_tensor']}"))
     direction = f"{check['direction_error']:.1e} (at most {check['gradient_tolerance']:g})"
     rows.append(("Direction error", f"{direction} in {check['worst_direction_tensor']}"))
-    _print_rows(rows)
+    print_rows(rows)
 
 
 def plan(result: Result) -> None:
     """Prints the result of `sapwood plan`: the run, the choices made for it, its memory, and whether it fits."""
-    _print_rows(_device_rows(result) + _run_rows(result))
+    print_rows(_device_rows(result) + _run_rows(result))
     print()
     choice_rows = []
     for key, choice in result["choices"].items():
         value = str(choice["value"]).lower()
         choice_rows.append((key, f"{value:9} {choice['reason']}"))
-    _print_rows(choice_rows)
+    print_rows(choice_rows)
     print()
-    _print_rows(_memory_rows(result))
+    print_rows(_memory_rows(result))
     if result["devices"] > 1 and result["layouts"]:
         _print_layouts(result["layouts"])
 

@@ -1,4 +1,4 @@
-"""`sapwood eval`: scores a model or a run on the evaluation sets, and may write its predictions to a file."""
+"""`sapwood eval`: scores a model or a run on the evaluation sets, alone or against another."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,66 +10,49 @@ from sapwood._config.earlier_runs import is_same_place
 from sapwood._config.load import load, overrides_between
 from sapwood._config.paths import anchored
 from sapwood._config.schema import Config
-from sapwood._console import warn
+from sapwood._console import say, warn
 from sapwood._errors import Refused, SapwoodError
-from sapwood._evaluation.scorers import Scorers
+from sapwood._evaluation.comparison import kept_results, main_scores, predictions_side_by_side, with_comparison
 from sapwood._process import command_settings
-from sapwood._results.evaluate_head import evaluate_head
-from sapwood._results.evaluate_replies import evaluate_replies
-from sapwood._results.evaluate_rewards import evaluate_rewards
-from sapwood._results.exporting import export_if_needed
+from sapwood._results.contenders import Contenders
 from sapwood._results.weights import Step, resolve_step
 from sapwood._runs.run import Run
-from sapwood._setup.held_out import evaluation_sets
-from sapwood._setup.method import check_scorers
-from sapwood._setup.model_files import ModelFiles
-
-# The scores that a run's log of evaluations keeps, beside those that the evaluation lists under `metrics`.
-_MAIN_SCORES = ("examples", "loss", "exact_match", "tool_call_match", "chosen_preferred")
 
 
 @command_settings()
-def evaluate(config: Config, run: Path | None, predictions: Path | None, step: Step = None) -> dict[str, Any]:
+def evaluate(
+    config: Config, run: Path | None, predictions: Path | None, step: Step = None, against: str | None = None
+) -> dict[str, Any]:
     """Returns the scores, and writes the predictions as JSONL at `predictions`. A run keeps its main scores."""
     with ExitStack() as stack:
         draft = stack.enter_context(_claim_new_file(predictions)) if predictions else None
-        with export_if_needed(config, run, step) as exported:
-            scores, rows = _evaluate(config, run, exported, keeps_replies=bool(predictions))
+        contenders = Contenders(config, run, stack, keeps_replies=bool(predictions))
+        first = contenders.first(step)
+        second = contenders.against(against, first) if against else None
 
-        main_keys = (*_MAIN_SCORES, *scores["metrics"])
-        main_scores = {key: scores[key] for key in main_keys if scores.get(key) is not None}
+        evaluation = first.evaluate()
+        scores = evaluation.scores
+        lines = evaluation.predictions()
+        if second:
+            say(f"Now the same rows for {second.name}.")
+            other = second.evaluate()
+            scores = with_comparison(evaluation, other, second.name)
+            if other.scores["examples"] != scores["examples"]:
+                counts = f"{other.scores['examples']:,} of the {scores['examples']:,} examples"
+                warn(f"{second.name} was scored on only {counts}. The differences are on those.")
+            lines = predictions_side_by_side(evaluation, other)
+
         if run and is_same_place(config.model, run):
-            _log_in_run(main_scores, config, Run(run), step)
+            _log_in_run(kept_results(scores), config, Run(run), step)
         if predictions and draft:
             try:
-                _files.write_json_lines(draft, rows)
+                _files.write_json_lines(draft, lines)
                 _locks.publish_new(draft, predictions)
             except (OSError, Refused) as error:
                 cause = f"Can't write {predictions}: {error.strerror}." if isinstance(error, OSError) else error
-                listed = ", ".join(f"{key} {value:.6g}" for key, value in main_scores.items())
+                listed = ", ".join(f"{key} {value:.6g}" for key, value in main_scores(scores).items())
                 raise SapwoodError(f"{cause}\nThe scores are: {listed}") from None
     return scores
-
-
-def _evaluate(
-    config: Config, run: Path | None, exported: Path | None, keeps_replies: bool
-) -> tuple[dict[str, Any], Iterator[dict[str, Any]]]:
-    """Runs the kind of evaluation that suits the task. Returns the scores, and the rows for `--predictions`."""
-    without_teacher = config.model_copy(update={"distill": None})  # a student is scored on the data's replies
-    files = ModelFiles.of_result(without_teacher, run, exported)
-    _ = files.template  # read first, so that a misspelt run is refused as that, and not for its lack of data.eval
-    if config.data.eval is None:
-        raise Refused("data.eval isn't set. Name the rows to evaluate on, as in data.eval=test.jsonl")
-    scorers = Scorers(config.eval.scorers)
-    datasets, trained_examples = evaluation_sets(files, config, run, exported)
-    check_scorers(config, files.task)
-    if files.task.kind == "replies":
-        scores, rows = evaluate_replies(files, datasets, scorers, keeps_replies)
-    elif files.task.has_head:
-        scores, rows = evaluate_head(files, datasets)
-    else:
-        scores, rows = evaluate_rewards(files, datasets)
-    return scores | {"trained_examples": trained_examples}, rows
 
 
 @contextmanager

@@ -61,7 +61,7 @@ def sweep(runs: Sequence[tuple[Mapping[str, Any], Config]], output: Path) -> dic
         raise first_error
 
     ranked = ranking([read_run(Path(folder), name=folder) for folder in finished])
-    for caution in ranked.cautions:
+    for caution in (*ranked.cautions, *ranked.obstacles):
         warn(caution)
     table = [{"output": run.name, "settings": finished[run.name], ranked.key: value} for run, value in ranked.order]
     page = report([Path(run.name) for run, _ in ranked.order], output / PAGE_NAME, answers=0)

@@ -182,6 +182,13 @@ def is_outside_model(name: str) -> bool:
     return bool(re.fullmatch(r"https?://.*|[^=]*\.gguf", name, re.IGNORECASE))
 
 
+def is_yaml_file(name: str) -> bool:
+    """Returns whether a first argument is to be read as a file of settings."""
+    if is_outside_model(name) or ("=" in name and not os.path.exists(name)):
+        return False
+    return os.path.isfile(name) or name.lower().endswith(_YAML_SUFFIXES)
+
+
 def read_yaml(path: Path) -> dict[str, Any]:
     """Returns the settings in a YAML file. Raises `Refused` if it can't be read or holds something else."""
     try:
@@ -223,7 +230,7 @@ def _entries(argument: Argument, first: bool) -> Iterator[tuple[str, Any]]:
     elif run := run_folder([text]):
         yield from without_unused_defaults(read_yaml(run / RUN_CONFIG)).items()
         yield "output", text
-    elif os.path.isfile(text) or text.lower().endswith(_YAML_SUFFIXES):
+    elif is_yaml_file(text):
         yield from read_yaml(Path(text)).items()
     else:
         yield "model", text

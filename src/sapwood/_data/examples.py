@@ -4,7 +4,7 @@ A target is a token that the model is trained to predict. Each token is one uint
 flags in the high ones. A forest, which some methods speak of, is a microbatch.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -94,19 +94,29 @@ class Example:
             return [self.sequences()]
         return [[sequence] for sequence in self.sequences()]
 
-    def last_reply(self) -> tuple[list[int], list[int]] | None:
-        """Returns the context and the reply of the last trained turn, which for a pair is the chosen side's.
+    def replies(self) -> Iterator[tuple[Array, Array]]:
+        """Yields the context and the reply of each trained turn, which for a pair are the chosen side's.
 
-        Returns None for plain text, which has no turns.
+        Plain text has none. Where contexts are trained too, a reply runs on through the next turn's context.
         """
-        index = 0 if self.is_pair else -1
-        packed = self._split_into_sequences(self.packed)[index]
-        tokens = self._split_into_sequences(self._token_ids())[index]
-        reply_starts = np.flatnonzero(packed & STARTS_REPLY)
-        if not len(reply_starts):
+        packed_sequences = self._split_into_sequences(self.packed)
+        token_sequences = self._split_into_sequences(self._token_ids())
+        for packed, tokens in zip(packed_sequences, token_sequences, strict=True):
+            starts_reply = (packed & STARTS_REPLY) != 0
+            ends = np.append(np.flatnonzero(starts_reply | (packed < TARGET)), len(packed))
+            for start in np.flatnonzero(starts_reply):
+                end = ends[np.searchsorted(ends, start, side="right")]
+                yield tokens[:start], tokens[start:end]
+            if self.is_pair:
+                return
+
+    def last_reply(self) -> tuple[list[int], list[int]] | None:
+        """Returns the context and the reply of the last trained turn, or None for plain text."""
+        turns = list(self.replies())
+        if not turns:
             return None
-        start = reply_starts[-1]
-        return tokens[:start].tolist(), tokens[start:].tolist()
+        context, reply = turns[-1]
+        return context.tolist(), reply.tolist()
 
     def _token_ids(self) -> Array:
         """Returns all the token ids without their flags, and with each image's own tokens in its place."""

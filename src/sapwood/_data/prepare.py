@@ -106,7 +106,7 @@ def prepare(
 
     Evaluation sets get the chat format that the model is trained with: `asked_as`, or else the one that all the
     training rows share. With `is_literal`, every file, every row and every mark in a row is taken as it stands.
-    The columns in `used_later` aren't reported as unused.
+    The columns in `used_later` aren't reported as unused. With `eval_only`, rows that are too long are left out.
     """
 
     def find_parts(sources: Sequence[Source], purpose: Purpose) -> list[tuple[Source, list[Part]]]:
@@ -145,7 +145,9 @@ def prepare(
 
     if not quiet:
         distinct_stores = {store.folder: store for store in chain(all_train_stores, *eval_stores.values())}
-        _report_findings(list(distinct_stores.values()), data.bad_rows == "skip", rules, used_later)
+        stores = list(distinct_stores.values())
+        has_only_long_rows = all(store.findings.too_long == store.findings.bad.total() for store in stores)
+        _report_findings(stores, data.bad_rows == "skip" or (eval_only and has_only_long_rows), rules, used_later)
 
     train_sets = [TokenDataset(stores, data.shuffle) for stores in train_stores]
     eval_sets = {name: TokenDataset(stores) for name, stores in eval_stores.items()}

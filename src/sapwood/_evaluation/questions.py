@@ -1,15 +1,17 @@
-"""Turns the last turns of an evaluation set into questions, and generates a model's answers to them."""
+"""Turns the trained turns of an evaluation set into questions, and generates a model's answers to them."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-
-import numpy as np
+from itertools import chain
+from typing import NamedTuple
 
 from sapwood._console import warn
-from sapwood._data.chat.reply_parser import Call, ParsedReply
+from sapwood._data.chat.reply_parser import Call, Definitions, ParsedReply
+from sapwood._data.examples import Example
 from sapwood._data.records import Message
 from sapwood._data.store.dataset import TokenDataset
-from sapwood._data.store.originals import Original, originals
+from sapwood._data.store.originals import Original, Place, originals
 from sapwood._forest import Array
 from sapwood._image import Image
 from sapwood._inference.constraints import Constraint, Constraints
@@ -19,9 +21,28 @@ from sapwood._inference.replies import Reply, ReplyReader, Request
 _QUESTIONS_PER_BATCH = 2048
 
 
+class Row(NamedTuple):
+    """Names an example of a set, in the same way whichever model it was tokenized for."""
+
+    place: Place = ("", 0, None)
+    repeat: int = 0  # how many equal rows came before it on the same line
+
+
+class RowNamer:
+    """Names the examples of one set, which it must be given in order."""
+
+    def __init__(self) -> None:
+        self._seen = Counter[Place]()
+
+    def __call__(self, example: Example) -> Row:
+        place = (example.file, example.line, example.row_digest)
+        self._seen[place] += 1
+        return Row(place, self._seen[place] - 1)
+
+
 @dataclass(frozen=True)
 class Question:
-    """An example's last trained turn, split into the context to prompt with and the answer to expect."""
+    """One of an example's trained turns, split into the context to prompt with and the answer to expect."""
 
     number: int  # its index in its set, which decides its samples
     file: str
@@ -34,6 +55,14 @@ class Question:
     expected_calls: tuple[Call, ...] = ()
     expects_reasoning: bool = False
     constraint: Constraint = field(default_factory=Constraint)
+    row: Row = Row()  # noqa: RUF009
+    turn: int = 0  # its index among its example's trained turns
+    expected_tokens: Sequence[int] = ()
+
+    @property
+    def tools(self) -> Definitions:
+        """The tools on offer, if its row was read and has any."""
+        return self.original.chat.tools if self.original and self.original.chat else None
 
     def request(self, max_new_tokens: int, row: int) -> Request:
         """Returns the request that asks this question. `row` decides its samples, along with the seed."""
@@ -73,6 +102,7 @@ class Answer:
     completion: str = ""  # all its turns, as they were written
     messages: Sequence[Message] = ()  # all its turns and any tools' results, as TRL gives a chat's to a reward
     is_cut: bool = False  # whether it reached its limit
+    error: str | None = None  # why it ended before it was whole
 
     @classmethod
     def of(cls, question: Question, reply: Reply, reader: ReplyReader, runs_tools: bool = False) -> "Answer":
@@ -83,7 +113,7 @@ class Answer:
         trl_would_parse = runs_tools or reader.parser.is_published
         last_turn = parsed if trl_would_parse else ParsedReply.plain(completion)
         messages = [*reply.messages, last_turn.message(reader.parser.reasoning_key)]
-        return cls(question, reply.sample, parsed, reply.tokens, completion, messages, reply.is_cut)
+        return cls(question, reply.sample, parsed, reply.tokens, completion, messages, reply.is_cut, reply.error)
 
     @property
     def text(self) -> str:
@@ -94,44 +124,49 @@ class Answer:
 def questions_in(
     dataset: TokenDataset, limit: int | None, reader: ReplyReader, constraints: Constraints, with_rows: bool = False
 ) -> list[Question]:
-    """Returns the questions in a dataset's first `limit` examples. With `with_rows`, each has its original row.
+    """Returns a question for each trained turn of up to `limit` examples. With `with_rows`, each has its original row.
 
     Plain text gives no question, and nor does a reply that is labelled undesirable.
     """
-    examples = []
-    turns = []  # each example's context and reply, as tokens
-    for batch in dataset.in_order(_QUESTIONS_PER_BATCH, limit):
-        for example in batch:
-            if example.is_desirable is False:
-                continue
-            if turn := example.last_reply():
-                examples.append(example)
-                turns.append(turn)
-    replies = [reader.parsed(context, tokens) for context, tokens in turns]
+    questions = list[Question]()
+    row_of = RowNamer()
+    for example in chain.from_iterable(dataset.in_order(_QUESTIONS_PER_BATCH, limit)):
+        row = row_of(example)
+        if example.is_desirable is False:
+            continue
+        for turn, (context, reply) in enumerate(example.replies()):
+            question = Question(len(questions), example.file, example.line, context, "", 0, None, example.images)
+            question = replace(question, row=row, turn=turn)
+            questions.append(_expecting(question, _through_first_stop(reply.tolist(), reader), reader))
 
     # Tool calls need the rows too, since a row's tools give the types of the calls' arguments.
-    rows: Sequence[Original | None] = [None] * len(turns)
-    if with_rows or constraints.reads_rows or any(reply.calls for reply in replies):
-        rows = originals(dataset, [(example.file, example.line, example.row_digest) for example in examples])
+    if with_rows or constraints.reads_rows or any(question.expected_calls for question in questions):
+        rows = originals(dataset, [question.row.place for question in questions])
+        questions = [_with_row(question, row, reader) for question, row in zip(questions, rows, strict=True)]
+    return [question.constrained(constraints) for question in questions]
 
-    questions = list[Question]()
-    for example, (context, tokens), expected, row in zip(examples, turns, replies, rows, strict=True):
-        if expected.calls and row and row.chat:
-            expected = reader.parsed(context, tokens, row.chat.tools)
-        question = Question(
-            number=len(questions),
-            file=example.file,
-            line=example.line,
-            context=np.array(context, np.int64 if example.images else np.int32),
-            expected=expected.text.strip(),
-            expected_length=len(tokens),
-            original=row,
-            images=example.images,
-            expected_calls=expected.calls,
-            expects_reasoning=bool(expected.reasoning),
-        )
-        questions.append(question.constrained(constraints))
-    return questions
+
+def _through_first_stop(tokens: list[int], reader: ReplyReader) -> list[int]:
+    stops = (index for index, token in enumerate(tokens) if token in reader.stop_criteria.tokens)
+    return tokens[: next(stops, len(tokens)) + 1]
+
+
+def _expecting(question: Question, tokens: Sequence[int], reader: ReplyReader) -> Question:
+    """Returns a question whose expected reply is these tokens."""
+    expected = reader.parsed(question.context.tolist(), tokens, question.tools)
+    return replace(
+        question,
+        expected=expected.text.strip(),
+        expected_length=len(tokens),
+        expected_tokens=tokens,
+        expected_calls=expected.calls,
+        expects_reasoning=bool(expected.reasoning),
+    )
+
+
+def _with_row(question: Question, row: Original, reader: ReplyReader) -> Question:
+    question = replace(question, original=row.at_turn(question.turn))
+    return _expecting(question, question.expected_tokens, reader) if question.expected_calls else question
 
 
 def generate_answers(

@@ -1,4 +1,4 @@
-"""The losses that `sapwood eval` reports. They run through `ModelRunner.evaluate`, as those in training do.
+"""Keeps the logits of a scoring head for `sapwood eval`, as its loss runs through `ModelRunner.evaluate`.
 
 A forest is a microbatch whose equal prefixes are merged into trees.
 """
@@ -13,44 +13,7 @@ from sapwood._data.batching.batches import Batch
 from sapwood._forest import Array
 from sapwood._models.causal_lm import CausalLM, ModelInputs
 from sapwood._models.nn.score_head import recording_logits
-from sapwood._objectives.base import ForestLoss, ForestScores, Loss
-from sapwood._objectives.dpo import rejected_sequences
-
-
-class ReplyLikelihood(Loss):
-    """Cross-entropy on any mixture of rows, without the replies that are rejected or labelled undesirable.
-
-    Its metrics are sums divided by the number of examples: the `loss`, the `targets` that the loss is over, the
-    preference `pairs`, and the pairs whose chosen reply is `preferred`, which means that it is likelier per token.
-    """
-
-    def prepare(self, batch: Batch) -> Batch:
-        """Drops the undesirable examples, and marks each pair's rejected sequence."""
-        desirable = [example for example in batch.examples if example.is_desirable is not False]
-        batch = replace(batch, examples=desirable)
-        sequence_numbers = np.arange(len(batch.sequence_targets))
-        is_rejected = np.isin(sequence_numbers, rejected_sequences(desirable))
-        return batch.with_extras(is_rejected=is_rejected)
-
-    def normalizer(self, batch: Batch) -> int:
-        return max(len(batch.examples), 1)
-
-    def loss(self, model: CausalLM, inputs: ModelInputs, batch: Batch, scale: float) -> ForestLoss:
-        """Runs a microbatch forward, and returns its scaled sums of the four metrics."""
-        scores = ForestScores(model, inputs.forest, model(inputs).log_probs, batch)
-        is_rejected = scores.select(batch.extras["is_rejected"])
-        is_counted = 1 - is_rejected
-        targets = scores.select(batch.sequence_targets)
-        mean_log_probs = scores.sequence_log_probs / targets.clamp(min=1)
-        # A pair's chosen sequence stands just before its rejected one.
-        is_preferred = mean_log_probs.roll(1) > mean_log_probs
-        sums = {
-            "loss": -(scores.sequence_log_probs * is_counted).sum(),
-            "targets": (targets * is_counted).sum(),
-            "pairs": is_rejected.sum(),
-            "preferred": (is_preferred * is_rejected).sum(),
-        }
-        return ForestLoss(sums["loss"] * scale, {name: total * scale for name, total in sums.items()})
+from sapwood._objectives.base import ForestLoss, Loss
 
 
 class WithLogits(Loss):

@@ -4,7 +4,7 @@ import base64
 import io
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
@@ -12,12 +12,14 @@ from matplotlib.colors import TwoSlopeNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from sapwood._evaluation.score_names import name_of
 from sapwood._forest import Array
 from sapwood._report.seen import ReportedRun
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a5195", "#666666")
 _TITLES = {
-    "loss": "Training loss; any evaluation's is dashed",
+    "loss": "Loss",
+    "drift": "Drift from the base, in nats a token",
     "accuracy": "Accuracy",
     "reward": "Reward",
     "flat_groups": "Share of groups with equal rewards",
@@ -29,14 +31,14 @@ _TITLES = {
     "sampling_seconds": "Seconds of a step spent sampling",
     "reward_margin": "Reward margin",
     "reward_accuracy": "Reward accuracy",
-    "eval_reward_accuracy": "Held-out reward accuracy",
     "expert_imbalance": "The busiest expert's tokens, over its layer's mean",
     "lr": "Learning rate",
     "grad_norm": "Gradient norm, before clipping",
     "tokens_per_second_per_device": "Tokens a second on each device",
-    "peak_memory_bytes": "Peak memory in GiB; the plan is dashed",
+    "peak_memory_bytes": "Peak memory in GiB",
 }
 _MAX_POINTS = 500
+_MIN_EVALUATIONS = 3  # for a chart of their own, since the verdict has the first and the last
 _RECENT_LOADS = 5  # how many of the last logged expert loads are summed
 _STYLE = {
     "axes.spines.top": False,
@@ -48,14 +50,30 @@ _STYLE = {
 }
 
 
-def charts(runs: list[ReportedRun]) -> Iterator[tuple[str, str]]:
-    """Yields the title and the data URL of each chart: one for each metric, and one for each run's expert loads."""
+class Chart(NamedTuple):
+    """One figure of the page."""
+
+    title: str
+    image: str  # as a data URL
+    lines: dict[str, str]  # for its legend: what each style of line, "solid" or "dashed", stands for
+    shows_runs: bool = True  # whether it has a colour for each run
+
+
+def charts(runs: list[ReportedRun]) -> Iterator[Chart]:
+    """Yields a chart for each metric, with its held-out values if it has any, and one for each run's expert loads."""
     for key, title in _metric_titles(runs).items():
-        is_logged = any(run.has_metric(key) for run in runs)
-        if key == "loss" and not is_logged:  # its chart shows the evaluation loss too
-            is_logged = any(run.has_metric("eval_loss") for run in runs)
-        if is_logged:
-            yield title, _svg_data_url(partial(_draw_metric, runs=runs, key=key))
+        logged = max(len(run.series(key)[0]) for run in runs)
+        evaluated = max(len(run.series(f"eval_{key}")[0]) for run in runs)
+        if key == "drift" and logged < _MIN_EVALUATIONS:
+            continue
+        if not logged and evaluated < (1 if key.startswith("loss") else _MIN_EVALUATIONS):
+            continue
+        lines = {}
+        if key == "peak_memory_bytes":
+            lines = {"solid": "used", "dashed": "planned"}
+        elif evaluated:
+            lines = {"solid": "training", "dashed": "held-out"} if logged else {"dashed": "held-out"}
+        yield Chart(title, _svg_data_url(partial(_draw_metric, runs=runs, key=key)), lines)
 
     for run in runs:
         loads = [entry["expert_load"] for entry in run.metrics if "expert_load" in entry]
@@ -64,20 +82,22 @@ def charts(runs: list[ReportedRun]) -> Iterator[tuple[str, str]]:
             if len(runs) > 1:
                 title += f", in {run.name}"
             recent_loads = np.sum(loads[-_RECENT_LOADS:], axis=0)
-            yield title, _svg_data_url(partial(_draw_loads, loads=recent_loads))
+            yield Chart(title, _svg_data_url(partial(_draw_loads, loads=recent_loads)), {}, shows_runs=False)
 
 
 def _metric_titles(runs: list[ReportedRun]) -> dict[str, str]:
     """Returns the title of each metric that may get a chart, by its key and in the page's order."""
-    titles = dict(_TITLES)
+    titles = {"loss": _TITLES["loss"]}
     logged_keys: set[str] = set()
     for run in runs:
-        titles |= {f"eval_{scorer}": f"Held-out {scorer}" for scorer in run.scorers}
+        titles |= {scorer: name_of(scorer).title for scorer in run.scorers}
         logged_keys.update(*run.metrics)
-    for prefix, words in ("reward/", "Reward from"), ("eval_loss/", "Loss on"):
-        for key in sorted(logged_keys):
-            if key.startswith(prefix):
-                titles[key] = f"{words} {key.removeprefix(prefix)}"
+    titles |= _TITLES
+    for key in sorted(logged_keys):
+        if key.startswith("reward/"):
+            titles[key] = name_of(key).title
+        elif key.startswith("eval_loss/"):
+            titles[key.removeprefix("eval_")] = f"Loss on {key.removeprefix('eval_loss/')}"
     return titles
 
 
@@ -117,8 +137,7 @@ def _draw_metric(axes: Any, runs: list[ReportedRun], key: str) -> None:
             axes.fill_between(steps, low, high, color=colour, alpha=0.2, linewidth=0)
         marker = "o" if len(steps) < 30 else None
         axes.plot(steps, values, color=colour, linewidth=1.3, marker=marker, markersize=3)
-        if key == "loss":
-            axes.plot(*run.series("eval_loss"), color=colour, linestyle="--", marker="s", markerfacecolor="white")
+        axes.plot(*run.series(f"eval_{key}"), color=colour, linestyle="--", marker="s", markerfacecolor="white")
     if key in ("lr", "tokens_per_second_per_device", "peak_memory_bytes"):
         axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
 

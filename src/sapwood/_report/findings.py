@@ -6,6 +6,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from sapwood._console import count, size
+from sapwood._evaluation.score_names import name_of
 from sapwood._forest import Array
 from sapwood._report.seen import ReportedRun
 
@@ -25,34 +26,38 @@ def findings(run: ReportedRun) -> list[Finding]:
 
 
 def _scores(run: ReportedRun) -> Iterator[Finding]:
-    """Yields each held-out score's first, highest and last value."""
-    for title in run.scorers:
-        steps, scores = run.series(f"eval_{title}")
-        if len(steps) > 1:
-            best = f"{scores.max():.4f} at step {steps[scores.argmax()]:,}"
-            yield f"Held-out {title}", f"It began at {scores[0]:.4f}, was highest, {best}, and is now {scores[-1]:.4f}."
+    """Yields each held-out score that was higher at an earlier step than the run has kept."""
+    for key in run.scorers:
+        steps, scores = run.series(f"eval_{key}")
+        kept_scores = scores[steps <= run.kept_step]
+        if len(kept_scores) and scores.max() > kept_scores[-1] and scores.argmax():
+            name = name_of(key)
+            best_step = steps[scores.argmax()]
+            text = f"It was highest, {name.format(scores.max())}, at step {best_step:,}."
+            yield f"Held-out {name.title.lower()}", text + _where_kept(run, best_step)
+
+
+def _where_kept(run: ReportedRun, step: int) -> str:
+    """Returns a sentence, after a space, on how to get the weights of a step, or "" if they are gone."""
+    if run.record.result_step == step:
+        return " The result is from that step."
+    return f" Export that step with --step {step}." if step in run.checkpoints else ""
 
 
 def _evaluation(run: ReportedRun) -> Iterator[Finding]:
     """Yields where the evaluation loss was best, and whether it has since risen from overfitting."""
     steps, losses = run.series("eval_loss")
     if len(steps) < 2:
-        if not run.data["eval_examples"]:
-            yield "No evaluation", "Nothing here can show overfitting. Hold rows out with data.eval=0.05."
         return
 
     best_index = int(losses.argmin())
     best_step = steps[best_index]
     best_loss = losses[best_index]
     best = f"{best_loss:.4f} at step {best_step:,}"
-    if run.record.result_step == best_step:
-        where_kept = " The result is from that step."
-    elif best_step in run.checkpoints:
-        where_kept = f" Export that step with --step {best_step}."
-    else:
-        where_kept = ""
+    where_kept = _where_kept(run, best_step)
     if losses[-1] - best_loss <= max(_NOISE_SHARE * best_loss, _MIN_NOISE):
-        yield "Best step", f"The evaluation loss began at {losses[0]:.4f}, and was lowest, {best}.{where_kept}"
+        if best_step != steps[-1]:
+            yield "Best step", f"The evaluation loss was lowest, {best}.{where_kept}"
         return
 
     train_steps, train_losses = run.series("loss")

@@ -1,4 +1,4 @@
-"""Builds the report's tables, and renders `page.html` with them, the charts, the findings and the ranking."""
+"""Builds the report's tables, and renders `page.html` with them, the verdict, the charts and the findings."""
 
 import json
 from collections.abc import Callable
@@ -11,9 +11,11 @@ import numpy as np
 
 from sapwood._console import duration, size
 from sapwood._report.charts import COLOURS, charts
+from sapwood._report.evaluations import evaluations_of
 from sapwood._report.findings import findings
 from sapwood._report.ranking import ranking
 from sapwood._report.seen import ReportedRun
+from sapwood._report.verdict import verdict_of
 
 Table = dict[str, list[str]]  # by row, a cell for each run
 _DATA_TITLES = {
@@ -42,7 +44,14 @@ def page(runs: list[ReportedRun], defaults: dict[str, Any]) -> str:
     }
     ranked = ranking(runs) if len(runs) > 1 else None
     return template.render(
-        runs=runs, colours=COLOURS, findings=findings, charts=charts(runs), tables=tables, ranked=ranked
+        runs=runs,
+        colours=COLOURS,
+        verdict_of=verdict_of,
+        findings=findings,
+        evaluations_of=evaluations_of,
+        charts=charts(runs),
+        tables=tables,
+        ranked=ranked,
     )
 
 
@@ -73,9 +82,7 @@ def _summary_cells(run: ReportedRun) -> dict[str, str]:
     }
     # By metric: its row's title, and a function from its logged values to the cell.
     formats: dict[str, tuple[str, Callable[[Any], str]]] = {
-        "loss": ("Last loss", lambda values: f"{values[-1]:.4f}"),
-        "eval_loss": ("Evaluation loss", lambda values: f"{values[0]:.4f} to {values[-1]:.4f}"),
-        "eval_reward_accuracy": ("Held-out reward accuracy", lambda values: f"{values[-1]:.1%}"),
+        "loss": ("Last training loss", lambda values: f"{values[-1]:.4f}"),
         "seconds": ("Time in steps", lambda values: duration(values.mean() * run.step)),
         "tokens_per_second_per_device": ("Tokens a second on each device", lambda values: f"{np.median(values):,.0f}"),
         "mfu": ("MFU", lambda values: f"{np.median(values):.0%}"),

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from sapwood._config.scorers import title_of
+from sapwood._evaluation.score_names import name_of
 from sapwood._report.seen import ReportedRun
 
 _LAST_SHARE = 0.1  # of a run's steps, over which a training metric is averaged
@@ -17,6 +18,17 @@ class Ranking(NamedTuple):
     key: str  # the metric's name in metrics.jsonl
     order: list[tuple[ReportedRun, float | None]]  # each run with its value; the best comes first
     cautions: list[str]
+    obstacles: list[str]  # the reasons why the values can't be compared at all, so that the order means nothing
+
+    @property
+    def title(self) -> str:
+        """The metric's name for people, as in "held-out exact match"."""
+        split = "held-out" if self.key.startswith("eval_") else "training"
+        return f"{split} {name_of(self.key.removeprefix('eval_')).title.lower()}"
+
+    def format(self, value: float | None) -> str:
+        """Returns one run's value as text."""
+        return "none yet" if value is None else name_of(self.key.removeprefix("eval_")).format(value)
 
 
 def ranking(runs: list[ReportedRun]) -> Ranking:
@@ -29,7 +41,10 @@ def ranking(runs: list[ReportedRun]) -> Ranking:
         return math.inf if value is None else sign * value
 
     runs_and_values = [(run, _final_value(run, key)) for run in runs]
-    return Ranking(key, sorted(runs_and_values, key=best_first), list(_cautions(runs, key)))
+    cautions = []
+    if not key.startswith("eval_"):
+        cautions.append("not every run has an evaluation, so they go by their last training steps. Set data.eval.")
+    return Ranking(key, sorted(runs_and_values, key=best_first), cautions, list(_obstacles(runs, key)))
 
 
 def _common_metric(runs: list[ReportedRun]) -> str:
@@ -48,9 +63,7 @@ def _common_metric(runs: list[ReportedRun]) -> str:
 def _final_value(run: ReportedRun, key: str) -> float | None:
     """Returns a metric at the step of the run's result, or None. A training metric is averaged over its last steps."""
     steps, values = run.series(key)
-    record = run.record
-    last_step = record.result_step if record.finished and record.result_step else run.step
-    is_kept = steps <= last_step
+    is_kept = steps <= run.kept_step
     steps = steps[is_kept]
     values = values[is_kept]
     if not len(values):
@@ -61,11 +74,11 @@ def _final_value(run: ReportedRun, key: str) -> float | None:
     return float(values[is_late].mean())
 
 
-def _cautions(runs: list[ReportedRun], key: str) -> Iterator[str]:
-    """Yields the reasons why ranking the runs by the metric `key` may mislead."""
-    if not key.startswith("eval_"):
-        yield "not every run has an evaluation, so they are ranked by their last training steps. Set data.eval."
-    elif _scored_on_different_rows(runs):
+def _obstacles(runs: list[ReportedRun], key: str) -> Iterator[str]:
+    """Yields the reasons why the runs' values of the metric `key` don't measure the same thing."""
+    if not key.startswith("eval_") and len({run.record.identity["data"] for run in runs}) > 1:
+        yield "the runs trained on different rows, so their figures can't be compared. Give all the same data.eval."
+    if key.startswith("eval_") and _scored_on_different_rows(runs):
         yield "the runs were scored on different rows, so their figures can't be compared. Give all the same data.eval."
     differing = [name for name in _CHANGE_THE_LOSS if _setting_differs(runs, name)]
     if key.endswith("loss") and differing:

@@ -24,6 +24,16 @@ class Answer:
 
 
 @dataclass(frozen=True)
+class MovedAnswer:
+    """One of the general chats that the base wrote, on which the run has drifted most."""
+
+    prompt: str
+    drift: float
+    before: str
+    after: str | None = None  # if the run's model was loaded
+
+
+@dataclass(frozen=True)
 class Group:
     """The replies that were sampled for one prompt at one step of training."""
 
@@ -48,11 +58,18 @@ class ReportedRun:
     about_answers: str = "None were asked for."
     labels: dict[str, Any] | None = None  # as `eval` has them, if the answers are labels
     groups: Sequence[Group] = ()
+    comparison: dict[str, Any] | None = None  # with its base, in the form in which a run keeps an evaluation
+    moved: Sequence[MovedAnswer] = ()
 
     @property
     def step(self) -> int:
         """Returns the last step that was logged, or 0."""
         return max((entry["step"] for entry in self.metrics), default=0)
+
+    @property
+    def kept_step(self) -> int:
+        """Returns the step of the run's result or, if it has none yet, the last step that was logged."""
+        return self.record.result_step if self.record.finished and self.record.result_step else self.step
 
     @property
     def scorers(self) -> list[str]:

@@ -1,6 +1,6 @@
 """Evaluates a model with a scoring head, for `sapwood eval`: a classifier, or a reward model, which has one label."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,12 +11,12 @@ from sapwood._data.chat.reply_parser import ParsedReply
 from sapwood._data.examples import Example
 from sapwood._data.store.dataset import TokenDataset
 from sapwood._evaluation.labels import label_results
-from sapwood._evaluation.questions import Answer, Question
+from sapwood._evaluation.outcomes import Evaluation, Outcome, SetResult, summarize
+from sapwood._evaluation.questions import Answer, Question, RowNamer
 from sapwood._forest import Array
 from sapwood._objectives.base import Context, Objective
 from sapwood._objectives.held_out import WithLogits
 from sapwood._objectives.registry import objective_class
-from sapwood._results.score_keys import with_common_keys
 from sapwood._setup.inference import InferenceSetup
 from sapwood._setup.model_files import ModelFiles
 from sapwood._training.runner import ModelRunner
@@ -32,19 +32,18 @@ class _HeadOutput(NamedTuple):
     mean_loss: float  # over the example's evaluation set
 
 
-def evaluate_head(
-    files: ModelFiles, datasets: dict[str, TokenDataset]
-) -> tuple[dict[str, Any], Iterator[dict[str, Any]]]:
-    """Returns the scores, over all sets and for each, and the rows for `--predictions`."""
+def evaluate_head(files: ModelFiles, datasets: Mapping[str, TokenDataset]) -> Evaluation:
+    """Loads the model, and evaluates it."""
     runner = InferenceSetup.here(files).runner()
     objective = objective_class(files.task.kind)(Context(runner))
     limit = files.config.eval.limit
     outputs_by_set = {name: _run_head(runner, objective, dataset, limit) for name, dataset in datasets.items()}
 
-    scores_by_set = {name: _metrics(outputs, files) for name, outputs in outputs_by_set.items()}
+    labels = files.base.labels
+    sets = {name: SetResult(len(outputs), _outcomes(outputs, labels)) for name, outputs in outputs_by_set.items()}
+    scores_by_set = {name: _scores({name: sets[name]}, outputs, files) for name, outputs in outputs_by_set.items()}
     all_outputs = [output for outputs in outputs_by_set.values() for output in outputs]
-    scores = _metrics(all_outputs, files) | {"sets": scores_by_set}
-    return scores, _prediction_rows(outputs_by_set, files.base.labels)
+    return Evaluation(_scores(sets, all_outputs, files) | {"sets": scores_by_set}, sets)
 
 
 def _run_head(runner: ModelRunner, objective: Objective, dataset: TokenDataset, limit: int | None) -> list[_HeadOutput]:
@@ -65,42 +64,34 @@ def _run_head(runner: ModelRunner, objective: Objective, dataset: TokenDataset, 
     return [_HeadOutput(example, logits, means["loss"]) for example, logits in zip(examples, all_logits, strict=True)]
 
 
-def _metrics(outputs: Sequence[_HeadOutput], files: ModelFiles) -> dict[str, Any]:
-    """Returns the loss and the accuracy of the outputs, and a classifier's results by label."""
+def _scores(sets: Mapping[str, SetResult], outputs: Sequence[_HeadOutput], files: ModelFiles) -> dict[str, Any]:
+    """Returns the loss and the accuracy of some sets' outputs, and a classifier's results by label."""
+    scores = summarize(sets)
+    scores["loss"] = float(np.mean([output.mean_loss for output in outputs]))
     labels = files.base.labels
-    loss = np.mean([output.mean_loss for output in outputs])
-    matches = [verdict["match"] for verdict in _verdicts(outputs, labels)]
-    accuracy = float(np.mean(matches))
-
-    scores: dict[str, Any] = {"examples": len(outputs), "loss": float(loss), "metrics": []}
-    if len(labels) == 1:
-        scores["chosen_preferred"] = accuracy
-    else:
-        scores["exact_match"] = accuracy
+    if len(labels) > 1:
         scores["labels"] = label_results(_as_answers(outputs, labels), files.template.tokenizer.decode)
-    return with_common_keys(scores)
+    return scores
 
 
-def _prediction_rows(outputs_by_set: dict[str, list[_HeadOutput]], labels: Sequence[str]) -> Iterator[dict[str, Any]]:
-    """Yields a row for each example: where it is, and what the head said of it."""
-    for name, outputs in outputs_by_set.items():
-        for output, verdict in zip(outputs, _verdicts(outputs, labels), strict=True):
-            yield {"set": name, "file": output.example.file, "line": output.example.line} | verdict
-
-
-def _verdicts(outputs: Sequence[_HeadOutput], labels: Sequence[str]) -> list[dict[str, Any]]:
-    """Returns what the head said of each example, and under `match` whether it was right."""
-    verdicts: list[dict[str, Any]] = []
-    if len(labels) == 1:
-        for output in outputs:
-            chosen, rejected = output.logits.tolist()
-            verdicts.append({"chosen": chosen, "rejected": rejected, "match": chosen > rejected})
-    else:
-        for answer in _as_answers(outputs, labels):
-            expected = answer.question.expected
-            prediction = answer.text
-            verdicts.append({"expected": expected, "prediction": prediction, "match": expected == prediction})
-    return verdicts
+def _outcomes(outputs: Sequence[_HeadOutput], labels: Sequence[str]) -> list[Outcome]:
+    """Returns what the head said of each example, and whether it was right."""
+    row_of = RowNamer()
+    outcomes = []
+    for example, logits, _ in outputs:
+        line: dict[str, Any] = {"file": example.file, "line": example.line}
+        if len(labels) == 1:
+            chosen, rejected = logits.tolist()
+            said = "chosen" if chosen > rejected else "rejected"
+            line |= {"chosen": chosen, "rejected": rejected, "match": chosen > rejected}
+            scores = {"chosen_preferred": line["match"]}
+        else:
+            expected = labels[example.sequences()[0][0][-1]]  # an example's last token is the index of its label
+            said = labels[int(logits.argmax())]
+            line |= {"expected": expected, "prediction": said, "match": expected == said}
+            scores = {"exact_match": line["match"]}
+        outcomes.append(Outcome(row_of(example), 0, 0, ParsedReply.plain(said), scores, line.copy))
+    return outcomes
 
 
 def _as_answers(outputs: Sequence[_HeadOutput], labels: Sequence[str]) -> list[Answer]:

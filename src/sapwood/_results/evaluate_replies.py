@@ -1,25 +1,25 @@
-"""Evaluates a language model on data that has expected replies, for `sapwood eval`.
+"""Evaluates a language model on data that has expected replies, for `sapwood eval` and the report.
 
-It measures the loss of the expected replies, and then generates the model's own replies and scores those.
+It measures the loss of the expected replies, and then gets the model's own replies and scores those.
 """
 
-import math
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from sapwood._config.schema import Config
 from sapwood._console import progress, warn
 from sapwood._data.batching.batches import Batch
-from sapwood._data.chat.tokenizer import Tokenizer
 from sapwood._data.read.constraints import constraint_columns
 from sapwood._data.store.dataset import TokenDataset
 from sapwood._errors import Refused
 from sapwood._evaluation.labels import are_labels, label_results
-from sapwood._evaluation.questions import Answer, generate_answers
-from sapwood._evaluation.scorers import Scorers, Scores, exact_match, mean_of, tool_call
-from sapwood._inference.replies import finish_reason
-from sapwood._objectives.held_out import ReplyLikelihood
+from sapwood._evaluation.outcomes import Evaluation, SetResult, summarize
+from sapwood._evaluation.outside import OutsideModel
+from sapwood._evaluation.questions import Answer, Question, Row, RowNamer, generate_answers
+from sapwood._evaluation.reply_outcomes import losses_by_row, outcomes_of
+from sapwood._evaluation.scorers import Scorers
+from sapwood._inference.generator import Generator
+from sapwood._results.asking_outside import ask_outside
 from sapwood._setup.generation import GenerationSetup
 from sapwood._setup.inference import InferenceSetup
 from sapwood._setup.model_files import ModelFiles
@@ -28,132 +28,142 @@ from sapwood._training.runner import ModelRunner
 _EXAMPLES_PER_BATCH = 1024
 
 
-@dataclass
-class _Tally:
-    """All that was measured on one evaluation set, as sums and lists so that sets can be combined."""
+class ReplyEvaluation:
+    """The questions of some evaluation sets, ready to be put to a model. Making it loads no weights."""
 
-    examples: int = 0
-    loss: float = 0.0  # summed over the targets
-    targets: int = 0
-    pairs: int = 0
-    preferred: int = 0  # the pairs whose chosen reply is likelier, per token, than the rejected one
-    answers: list[Answer] = field(default_factory=list)
-    scores: dict[str, Scores] = field(default_factory=dict)  # of each answer, by the scorer's title
-    cut_replies: int = 0  # those that might have scored otherwise, had they gone on
+    def __init__(
+        self,
+        files: ModelFiles,
+        datasets: Mapping[str, TokenDataset],
+        scorers: Scorers,
+        keeps_replies: bool = False,
+        with_rows: bool = False,
+    ) -> None:
+        """With `keeps_replies`, a reply isn't stopped early once it is too long to match the expected one.
+
+        `with_rows` reads each question's messages too, which an outside model needs.
+        """
+        self._files = files
+        self._config = files.config
+        self._datasets = datasets
+        self._scorers = scorers
+        self._keeps_replies = keeps_replies
+        self._generation = GenerationSetup(files)
+        self.questions = {name: self._generation.questions(dataset, with_rows) for name, dataset in datasets.items()}
+        if (keeps_replies or self._config.eval.scorers) and not any(self.questions.values()):
+            raise Refused("Plain text has no answers, so there are no predictions to write or to score.")
+
+    @property
+    def longest_sequence(self) -> int:
+        """The most tokens in a prompt and its reply."""
+        questions = [question for questions in self.questions.values() for question in questions]
+        longest_prompt = max(len(question.context) for question in questions)
+        return longest_prompt + self._generation.max_new_tokens_for(questions, only_matches=False)
+
+    def run(self) -> Evaluation:
+        """Loads the model, and evaluates it."""
+        inference = InferenceSetup.here(self._files)
+        runner = inference.runner()
+        likelihoods = self.likelihoods(runner)
+        with runner.sampling(inference.sampling()) as engine:
+            return self.with_replies(likelihoods, self._generation.generator(engine))
+
+    def likelihoods(self, runner: ModelRunner) -> dict[str, SetResult]:
+        """Returns each set's result before any reply is generated: its rows' losses, and its pairs' preferences."""
+        limit = self._config.eval.limit
+        return {name: _likelihoods(runner, dataset, limit) for name, dataset in self._datasets.items()}
+
+    def with_replies(self, likelihoods: Mapping[str, SetResult], generator: Generator) -> Evaluation:
+        """Generates and scores the replies, and returns the whole evaluation."""
+        answers_by_set = {}
+        for name, questions in self.questions.items():
+            max_new_tokens = self._generation.max_new_tokens_for(questions, self._stops_early(questions))
+            with progress("Answering", len(questions) * generator.params.samples) as show:
+                answers = generate_answers(questions, generator, self._generation.reader, max_new_tokens, show)
+                answers_by_set[name] = list(answers)
+        return self._evaluation(likelihoods, answers_by_set, stops_early=True)
+
+    def ask(self, model: OutsideModel) -> Evaluation:
+        """Evaluates a model in another engine. It has a loss only if it has these tokens, and can score a reply."""
+        first_question = next(question for questions in self.questions.values() for question in questions)
+        shares_tokens = model.has_tokens_of(self._files.template, first_question)
+        likelihoods = {}
+        answers_by_set = {}
+        for name, questions in self.questions.items():
+            stops_early = shares_tokens and self._stops_early(questions)
+            max_new_tokens = self._generation.max_new_tokens_for(questions, stops_early)
+            responses = ask_outside(model, questions, self._files, self._generation, max_new_tokens, shares_tokens)
+            answers_by_set[name] = [response.answer for response in responses]
+            losses = [response.loss for response in responses if not response.answer.sample]
+            examples = len({question.row for question in questions})
+            likelihoods[name] = SetResult(examples, losses=losses_by_row(questions, losses))
+        return self._evaluation(likelihoods, answers_by_set, stops_early=shares_tokens)
+
+    def _stops_early(self, questions: list[Question]) -> bool:
+        """Returns whether a reply may be stopped once it is longer than any that is expected."""
+        return self._generation.only_matches(questions) and not self._keeps_replies
+
+    def _evaluation(
+        self, likelihoods: Mapping[str, SetResult], answers_by_set: Mapping[str, list[Answer]], stops_early: bool
+    ) -> Evaluation:
+        """Scores the answers, and sums up each set and all together. `stops_early` is whether replies could do so."""
+        tokenizer = self._files.template.tokenizer
+        sets = {}
+        scores_by_set = {}
+        for name, answers in answers_by_set.items():
+            outcomes = outcomes_of(answers, self._scorers.scores(answers), tokenizer, self._config.sampling.samples)
+            sets[name] = replace(likelihoods[name], outcomes=outcomes)
+            scores_by_set[name] = self._scores({name: sets[name]}, answers)
+            scores_by_set[name]["cut_replies"] = self._count_cut_replies(self.questions[name], answers, stops_early)
+
+        scores = self._scores(sets, [answer for answers in answers_by_set.values() for answer in answers])
+        scores["cut_replies"] = sum(set_scores["cut_replies"] for set_scores in scores_by_set.values())
+        if scores["cut_replies"]:
+            warn(f"{scores['cut_replies']:,} of the replies were cut at their limit. eval.max_new_tokens sets it.")
+        return Evaluation(scores | {"sets": scores_by_set}, sets)
+
+    def _scores(self, sets: Mapping[str, SetResult], answers: Sequence[Answer]) -> dict[str, Any]:
+        scores = summarize(sets, list(self._config.eval.scorers))
+        scores["failed_replies"] = sum(answer.error is not None for answer in answers)
+        if self._has_labels(answers):
+            scores["labels"] = label_results(answers, self._files.template.tokenizer.decode)
+        return scores
+
+    def _count_cut_replies(self, questions: list[Question], answers: list[Answer], could_stop_early: bool) -> int:
+        """Returns how many replies were cut at their limit, and might have scored otherwise had they gone on."""
+        cut = [answer for answer in answers if answer.is_cut]
+        if not could_stop_early or not self._stops_early(questions):
+            return len(cut)
+        max_new_tokens = self._generation.max_new_tokens_for(questions, only_matches=True)
+        return sum(max_new_tokens < answer.question.expected_length for answer in cut)
+
+    def _has_labels(self, answers: Sequence[Answer]) -> bool:
+        """Returns whether the task is to pick a label: the choices are fixed, or the expected replies are labels."""
+        sampling = self._config.sampling
+        if answers and sampling.choices and not constraint_columns(sampling):
+            return True
+        return are_labels([answer.question.expected for answer in answers if not answer.sample])
 
 
-def evaluate_replies(
-    files: ModelFiles, datasets: dict[str, TokenDataset], scorers: Scorers, keeps_replies: bool
-) -> tuple[dict[str, Any], Iterator[dict[str, Any]]]:
-    """Returns the scores, over all sets and for each, and the rows for `--predictions`.
+def _likelihoods(runner: ModelRunner, dataset: TokenDataset, limit: int | None) -> SetResult:
+    """Returns the loss of each row's expected replies, and for each pair whether the chosen side is likelier per token.
 
-    With `keeps_replies`, a reply isn't stopped early once it is too long to match the expected one.
+    A pair's rejected side has no part in the loss, and nor has a reply that is labelled undesirable.
     """
-    config = files.config
-    tokenizer = files.template.tokenizer
-    generation = GenerationSetup(files)
-    inference = InferenceSetup.here(files)
-    questions_by_set = {name: generation.questions(dataset) for name, dataset in datasets.items()}
-    if (keeps_replies or config.eval.scorers) and not any(questions_by_set.values()):
-        raise Refused("Plain text has no answers, so there are no predictions to write or to score.")
-
-    runner = inference.runner()
-    tallies = {name: _tally_loss(runner, dataset, config.eval.limit) for name, dataset in datasets.items()}
-    with runner.sampling(inference.sampling()) as engine:
-        generator = generation.generator(engine)
-        for name, tally in tallies.items():
-            questions = questions_by_set[name]
-            only_matches = generation.only_matches(questions) and not keeps_replies
-            max_new_tokens = generation.max_new_tokens_for(questions, only_matches)
-            with progress("Answering", len(questions) * config.sampling.samples) as show:
-                tally.answers = list(generate_answers(questions, generator, generation.reader, max_new_tokens, show))
-            tally.scores = scorers.scores(tally.answers)
-            tally.cut_replies = _count_cut_replies(tally.answers, max_new_tokens, only_matches)
-
-    scores = _metrics(config, tokenizer, *tallies.values())
-    if scores["cut_replies"]:
-        warn(f"{scores['cut_replies']:,} of the replies were cut at their limit. eval.max_new_tokens sets it.")
-    by_set = {name: _metrics(config, tokenizer, tally) for name, tally in tallies.items()}
-    return scores | {"sets": by_set}, _prediction_rows(tallies, config, tokenizer)
-
-
-def _tally_loss(runner: ModelRunner, dataset: TokenDataset, limit: int | None) -> _Tally:
-    """Returns a tally that has the loss of the expected replies, and no answers yet."""
-    batches = map(Batch.for_evaluation, dataset.in_order(_EXAMPLES_PER_BATCH, limit))
-    means, normalizer = runner.evaluate(ReplyLikelihood(), batches)
-    return _Tally(
-        examples=min(limit or len(dataset), len(dataset)),
-        loss=means["loss"] * normalizer,
-        targets=round(means["targets"] * normalizer),
-        pairs=round(means["pairs"] * normalizer),
-        preferred=round(means["preferred"] * normalizer),
-    )
-
-
-def _count_cut_replies(answers: list[Answer], max_new_tokens: int, only_matches: bool) -> int:
-    """Returns how many replies were cut at their limit, and might have scored otherwise had they gone on."""
-    cut = [answer for answer in answers if answer.is_cut]
-    if not only_matches:
-        return len(cut)
-    return sum(max_new_tokens < answer.question.expected_length for answer in cut)
-
-
-def _prediction_rows(tallies: dict[str, _Tally], config: Config, tokenizer: Tokenizer) -> Iterator[dict[str, Any]]:
-    """Yields a row for each answer: where its question is, what was expected, what was said, and its scores."""
-    for name, tally in tallies.items():
-        for index, answer in enumerate(tally.answers):
-            question = answer.question
-            row: dict[str, Any] = {"set": name, "file": question.file, "line": question.line}
-            if config.sampling.samples > 1:
-                row["sample"] = answer.sample
-            row["prompt"] = tokenizer.decode(question.context.tolist())
-            row["expected"] = question.expected
-            row["prediction"] = answer.text
-            row["finish_reason"] = finish_reason(answer.is_cut)
-            row["match"] = exact_match(answer)
-            if answer.reply.reasoning:
-                row["reasoning"] = answer.reply.reasoning
-            if question.expected_calls:
-                row["expected_calls"] = question.expected_calls
-                row["predicted_calls"] = answer.reply.calls
-            for title, scores in tally.scores.items():
-                row[title] = scores[index]
-            yield row
-
-
-def _metrics(config: Config, tokenizer: Tokenizer, *tallies: _Tally) -> dict[str, Any]:
-    """Returns the scores of one or more evaluation sets, taken together."""
-    total_loss = sum(tally.loss for tally in tallies)
-    targets = sum(tally.targets for tally in tallies)
-    loss = total_loss / max(targets, 1)
-    pairs = sum(tally.pairs for tally in tallies)
-    preferred = sum(tally.preferred for tally in tallies)
-    answers = [answer for tally in tallies for answer in tally.answers]
-
-    scorer_means = {}
-    for title in config.eval.scorers:
-        scores = [score for tally in tallies for score in tally.scores[title]]
-        scorer_means[title] = mean_of(scores)
-    has_labels = _has_labels(config, answers)
-    return {
-        "examples": sum(tally.examples for tally in tallies),
-        "loss": loss,
-        "perplexity": math.exp(min(loss, 700)),  # much more would overflow
-        "exact_match": mean_of([exact_match(answer) for answer in answers]),
-        "tool_call_match": mean_of([tool_call(answer) for answer in answers]),
-        "chosen_preferred": preferred / pairs if pairs else None,
-        **scorer_means,
-        "metrics": list(scorer_means),
-        "cut_replies": sum(tally.cut_replies for tally in tallies),
-        "labels": label_results(answers, tokenizer.decode) if has_labels else None,
-    }
-
-
-def _has_labels(config: Config, answers: list[Answer]) -> bool:
-    """Returns whether the task is to pick a label: the choices are fixed, or the expected replies are labels."""
-    if not answers:
-        return False
-    if config.sampling.choices and not constraint_columns(config.sampling):
-        return True
-    first_samples = [answer for answer in answers if not answer.sample]
-    return are_labels([answer.question.expected for answer in first_samples])
+    losses: dict[Row, tuple[float, int]] = {}
+    preferred: dict[Row, bool] = {}
+    row_of = RowNamer()
+    for examples in dataset.in_order(_EXAMPLES_PER_BATCH, limit):
+        named = [(row_of(example), example) for example in examples]
+        desirable = [(row, example) for row, example in named if example.is_desirable is not False]
+        if not desirable:
+            continue
+        batch = Batch.for_evaluation([example for _, example in desirable])
+        sequences = zip(runner.score(batch).tolist(), batch.sequence_targets.tolist(), strict=True)
+        for row, example in desirable:
+            log_probs, targets = zip(*(next(sequences) for _ in example.sequences()), strict=True)
+            counted = 1 if example.is_pair else len(targets)
+            losses[row] = (-sum(log_probs[:counted]), sum(targets[:counted]))
+            if example.is_pair:
+                preferred[row] = log_probs[0] / max(targets[0], 1) > log_probs[1] / max(targets[1], 1)
+    return SetResult(min(limit or len(dataset), len(dataset)), losses=losses, preferred=preferred)

@@ -3,8 +3,10 @@
 Its data has no expected replies to match, so replies are sampled for the prompts and scored by the run's rewards.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -12,10 +14,14 @@ import numpy as np
 from sapwood._console import progress
 from sapwood._data.batching.batches import Batch
 from sapwood._data.store.dataset import TokenDataset
+from sapwood._errors import Refused
+from sapwood._evaluation.outcomes import Evaluation, Outcome, SetResult, summarize
+from sapwood._evaluation.outside import OutsideModel
+from sapwood._evaluation.questions import Answer, RowNamer
 from sapwood._inference.generator import Generator
 from sapwood._inference.replies import finish_reason
-from sapwood._results.score_keys import with_common_keys
-from sapwood._rl.rollouts import Rollouts, Sampled, mean_metrics
+from sapwood._results.asking_outside import ask_outside
+from sapwood._rl.rollouts import Sampled, mean_metrics
 from sapwood._runtime.world import World
 from sapwood._setup.generation import GenerationSetup
 from sapwood._setup.inference import InferenceSetup
@@ -26,60 +32,99 @@ from sapwood._setup.rollouts import RolloutSetup
 _PROMPTS_PER_BATCH = 512
 
 
-def evaluate_rewards(
-    files: ModelFiles, datasets: dict[str, TokenDataset]
-) -> tuple[dict[str, Any], Iterator[dict[str, Any]]]:
-    """Returns the scores, over all sets and for each, and the rows for `--predictions`."""
-    inference = InferenceSetup.here(files)
-    setup = RolloutSetup(files, GenerationSetup(files), reward_models(files), list(datasets.values()), steps=0)
-    setup.check_constraints(files.config.eval.limit)
-    setup.try_rewards()
-    generator = setup.generator(inference.engine(), is_training=False)
-    limit = files.config.eval.limit
-    sampled_by_set = {name: _sample(setup.rollouts, generator, dataset, limit) for name, dataset in datasets.items()}
+class RewardEvaluation:
+    """The prompts of some evaluation sets, with the rewards for replies to them. Making it loads no weights."""
 
-    scores_by_set = {name: _metrics(sampled) for name, sampled in sampled_by_set.items()}
-    all_sampled = [batch for sampled in sampled_by_set.values() for batch in sampled]
-    scores = _metrics(all_sampled) | {"sets": scores_by_set}
-    return scores, _prediction_rows(sampled_by_set)
+    def __init__(self, files: ModelFiles, datasets: Mapping[str, TokenDataset], is_outside: bool = False) -> None:
+        """`is_outside` says that the model will be in another engine."""
+        grpo = files.config.grpo
+        if is_outside and grpo and grpo.tools:
+            raise Refused(
+                "Only Sapwood's own engine runs grpo.tools, so a server or a GGUF file can't be scored on them."
+            )
+        self._files = files
+        self._datasets = datasets
+        self._limit = files.config.eval.limit
+        self._generation = GenerationSetup(files)
+        self._setup = RolloutSetup(files, self._generation, reward_models(files), list(datasets.values()), steps=0)
+        self._setup.check_constraints(self._limit)
+        self._setup.try_rewards()
 
+    @property
+    def longest_sequence(self) -> int:
+        """The most tokens in a prompt and its reply."""
+        longest_prompt = max(dataset.totals.longest for dataset in self._datasets.values())
+        return longest_prompt + self._setup.rollouts.max_new_tokens
 
-def _sample(rollouts: Rollouts, generator: Generator, dataset: TokenDataset, limit: int | None) -> list[Sampled]:
-    """Samples and rewards replies to up to `limit` prompts of a set. Returns what was sampled for each batch."""
-    world = World("cpu", is_alone=True)
-    sampled = []
-    num_done = 0
-    num_prompts = min(limit or len(dataset), len(dataset))
-    with progress("Answering", num_prompts) as show:
-        for examples in dataset.in_order(_PROMPTS_PER_BATCH, limit):
-            prompts = Batch.for_evaluation(examples)
-            sampled.append(rollouts.sample(prompts, lambda: nullcontext(generator), world, num_done))
-            num_done += len(examples)
-            show(num_done)
-    return sampled
+    def run(self) -> Evaluation:
+        """Loads the model, and evaluates it."""
+        generator = self._setup.generator(InferenceSetup.here(self._files).engine(), is_training=False)
+        return self._evaluation({name: list(self._sample(generator, name)) for name in self._datasets})
 
+    def ask(self, model: OutsideModel) -> Evaluation:
+        """Evaluates a model in another engine."""
+        return self._evaluation({name: [self._ask_set(model, name)] for name in self._datasets})
 
-def _metrics(sampled: Sequence[Sampled]) -> dict[str, Any]:
-    """Returns the means of the batches' metrics, with the numbers of prompts and of replies that were cut."""
-    means = mean_metrics([batch for batch, _ in sampled])
-    answers = [answer for _, batch_answers in sampled for answer in batch_answers]
-    num_prompts = sum(not answer.sample for answer in answers)  # each has one sample numbered 0
-    num_cut = sum(answer.is_cut for answer in answers)
-    return with_common_keys({"examples": num_prompts, "cut_replies": num_cut, **means, "metrics": list(means)})
+    def _sample(self, generator: Generator, name: str) -> Iterator[Sampled]:
+        """Yields the sampled and rewarded replies to each batch of a set's prompts."""
+        dataset = self._datasets[name]
+        world = World("cpu", is_alone=True)
+        num_done = 0
+        with progress("Answering", min(self._limit or len(dataset), len(dataset))) as show:
+            for examples in dataset.in_order(_PROMPTS_PER_BATCH, self._limit):
+                prompts = Batch.for_evaluation(examples)
+                yield self._setup.rollouts.sample(prompts, lambda: nullcontext(generator), world, num_done)
+                num_done += len(examples)
+                show(num_done)
 
+    def _ask_set(self, model: OutsideModel, name: str) -> Sampled:
+        rollouts = self._setup.rollouts
+        assert rollouts.rewards
+        examples = list(chain.from_iterable(self._datasets[name].in_order(_PROMPTS_PER_BATCH, self._limit)))
+        questions = rollouts.questions(examples)
+        responses = ask_outside(model, questions, self._files, self._generation, rollouts.max_new_tokens)
+        answers = [response.answer for response in responses]
+        rewards = rollouts.rewards.of(answers, step=0)
+        batch = Batch.for_evaluation(examples).with_extras(rewards=rewards.totals)
+        return Sampled(replace(batch, metrics=rewards.metrics), answers)
 
-def _prediction_rows(sampled_by_set: dict[str, list[Sampled]]) -> Iterator[dict[str, Any]]:
-    """Yields a row for each sampled reply: where its prompt is, what was said, and its reward."""
-    for name, sampled in sampled_by_set.items():
+    def _evaluation(self, sampled_by_set: Mapping[str, list[Sampled]]) -> Evaluation:
+        sets = {name: self._set_result(name, sampled) for name, sampled in sampled_by_set.items()}
+        scores_by_set = {name: _scores({name: sets[name]}, sampled) for name, sampled in sampled_by_set.items()}
+        all_sampled = list(chain.from_iterable(sampled_by_set.values()))
+        return Evaluation(_scores(sets, all_sampled) | {"sets": scores_by_set}, sets)
+
+    def _set_result(self, name: str, sampled: Sequence[Sampled]) -> SetResult:
+        examples = chain.from_iterable(self._datasets[name].in_order(_PROMPTS_PER_BATCH, self._limit))
+        rows = list(map(RowNamer(), examples))
+        outcomes = []
         for batch, answers in sampled:
-            rewards = batch.extras["rewards"].tolist()
-            for answer, reward in zip(answers, rewards, strict=True):
-                yield {
-                    "set": name,
-                    "file": answer.question.file,
-                    "line": answer.question.line,
-                    "expected": answer.question.expected,
-                    "prediction": answer.text,
-                    "finish_reason": finish_reason(answer.is_cut),
-                    "reward": None if np.isnan(reward) else reward,
-                }
+            for answer, total in zip(answers, batch.extras["rewards"].tolist(), strict=True):
+                scores = {"reward": None if np.isnan(total) else total}
+                line = _describe(answer) | scores
+                row = rows[answer.question.number]
+                outcomes.append(Outcome(row, 0, answer.sample, answer.reply, scores, line.copy, answer.is_cut))
+        return SetResult(len(rows), outcomes)
+
+
+def _scores(sets: Mapping[str, SetResult], sampled: Sequence[Sampled]) -> dict[str, Any]:
+    """Returns the reward and the means of the batches' other metrics, with the numbers of replies cut and failed."""
+    means = mean_metrics([batch for batch, _ in sampled])
+    means.pop("reward", None)
+    answers = [answer for _, batch_answers in sampled for answer in batch_answers]
+    counts = {
+        "cut_replies": sum(answer.is_cut for answer in answers),
+        "failed_replies": sum(answer.error is not None for answer in answers),
+    }
+    return summarize(sets, ["reward", *means]) | means | counts
+
+
+def _describe(answer: Answer) -> dict[str, Any]:
+    """Returns where an answer's prompt is, and what was said."""
+    return {
+        "file": answer.question.file,
+        "line": answer.question.line,
+        "expected": answer.question.expected,
+        "prediction": answer.text,
+        "finish_reason": finish_reason(answer.is_cut),
+    }

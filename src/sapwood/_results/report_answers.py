@@ -1,14 +1,15 @@
-"""Generates a model's answers to a few of a run's examples, before and after training, for the run's report."""
+"""Runs a model before and after training, for the run's report: on held-out rows, and on a few prompts to show."""
 
 import base64
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
 import torch
 
-from sapwood._console import progress
+from sapwood._config.scorers import BUILT_IN
 from sapwood._data.examples import Example
 from sapwood._data.images import as_png, picture_of
 from sapwood._data.prepare import Datasets
@@ -16,34 +17,52 @@ from sapwood._data.records import Message
 from sapwood._data.store.dataset import TokenDataset
 from sapwood._data.store.originals import originals
 from sapwood._errors import Refused
-from sapwood._evaluation.labels import are_labels, label_results
-from sapwood._evaluation.questions import generate_answers, questions_in
+from sapwood._evaluation.comparison import kept_results, with_comparison
+from sapwood._evaluation.labels import are_labels
+from sapwood._evaluation.outcomes import Evaluation, summarize
+from sapwood._evaluation.scorers import Scorers
 from sapwood._image import Image, images_in
 from sapwood._inference.constraints import Constraint, Constraints
-from sapwood._inference.generator import Generator, open_engine
 from sapwood._inference.replies import Request
 from sapwood._kernels.sampling import Distribution
 from sapwood._models.files.sources import TensorSource
 from sapwood._models.weights.initial_weights import initial_weights
-from sapwood._report.seen import Answer
+from sapwood._report.seen import Answer, ReportedRun
+from sapwood._results.evaluate_replies import ReplyEvaluation
 from sapwood._results.weights import check_base, full_weights, trained_weights
 from sapwood._runs.run import Run
+from sapwood._setup.contenders import BASE
 from sapwood._setup.generation import GenerationSetup
 from sapwood._setup.inference import InferenceSetup
 from sapwood._setup.model_setup import ModelSetup
 
 _MAX_ANSWER_TOKENS = 64
 _OPENING_TOKENS = 32  # of plain text, which the model continues
+# How many examples of each evaluation set are compared, where the answers are labels and where they aren't.
 _MAX_LABELLED_EXAMPLES = 512
+_MAX_OTHER_EXAMPLES = 128
 _THUMBNAIL_PIXELS = 256
 
 
-def answers_before_and_after(
-    setup: ModelSetup, data: Datasets, run: Run, num_answers: int
-) -> tuple[list[Answer], str, dict[str, Any] | None]:
-    """Generates greedy replies to `num_answers` examples, with the run's initial weights and with its trained ones.
+class _Outputs(NamedTuple):
+    """What one set of weights gave."""
 
-    Returns them, a caption that says how they were made, and the results by label if the expected replies are labels.
+    shown: list[str]  # the replies to the examples that are shown
+    general: list[str]  # the replies to the general chats
+    evaluation: Evaluation | None
+
+
+def with_answers(
+    reported: ReportedRun,
+    setup: ModelSetup,
+    data: Datasets,
+    run: Run,
+    num_answers: int,
+    general_contexts: Sequence[list[int]],
+) -> ReportedRun:
+    """Adds to a run's report its greedy replies before and after training, and its results on held-out rows.
+
+    `general_contexts` are the prompts of the general chats in `reported.moved`.
     """
     config = setup.config
     if data.task.has_head:
@@ -52,58 +71,120 @@ def answers_before_and_after(
     trained, step = trained_weights(setup, run, None)
     device = "auto" if run.record().finished else "cpu"  # a run that may still be going keeps its device to itself
     inference = InferenceSetup.here(setup.files, device)
+    free_bytes = _free_bytes(inference)
+
+    dataset = next(iter(data.evals.values()), data.train[0][1])
+    examples = next(dataset.in_order(num_answers, num_answers))
+    generation = GenerationSetup(setup.files, data.whole)
+    requests = _requests_for(examples, dataset, setup, generation.constraints)
+    general_requests = [Request(context, _MAX_ANSWER_TOKENS) for context in general_contexts]
+    held_out, scores_replies = _held_out_evaluation(setup, data)
+
+    def run_model(weights: TensorSource, is_evaluated: bool) -> _Outputs:
+        runner = inference.runner(weights)
+        likelihoods = held_out.likelihoods(runner) if held_out and is_evaluated else None
+        evaluation = Evaluation(summarize(likelihoods), likelihoods) if likelihoods else None
+        with runner.sampling(inference.sampling(max_bytes=free_bytes // 8)) as engine:
+            generator = generation.generator(engine)
+            greedy = replace(generator.params, distribution=Distribution(), samples=1, gives_probabilities=False)
+            generator = replace(generator, params=greedy)
+            replies = generator.replies(requests) + replace(generator, choices=None).replies(general_requests)
+            if held_out and likelihoods and scores_replies:
+                evaluation = held_out.with_replies(likelihoods, generator)
+        texts = [greedy.stop_criteria.text(reply.tokens) for reply in replies]
+        return _Outputs(texts[: len(requests)], texts[len(requests) :], evaluation)
+
+    before = run_model(initial_weights(inference.spec, config.init, config.seed), not reported.comparison)
+    after = run_model(full_weights(setup, trained), is_evaluated=True)
+
+    answers = [
+        _shown_answer(example, request, dataset, setup, before.shown[index], after.shown[index])
+        for index, (example, request) in enumerate(zip(examples, requests, strict=True))
+    ]
+    moved = [
+        replace(answer, before=before.general[index], after=after.general[index])
+        for index, answer in enumerate(reported.moved)
+    ]
+    source = "held-out" if data.evals else "training"
+    caption = f"Greedy, on {source} examples, at steps 0 and {step:,}, to {requests[0].max_new_tokens} tokens."
+    reported = replace(reported, answers=answers, about_answers=caption, moved=moved, labels=_labels(after.evaluation))
+    if before.evaluation and after.evaluation:
+        comparison = kept_results(with_comparison(after.evaluation, before.evaluation, BASE))
+        reported = replace(reported, comparison={"step": step} | comparison)
+    return reported
+
+
+def _free_bytes(inference: InferenceSetup) -> int:
+    """Returns the memory that is free, and refuses a model that it has no room for."""
     free_bytes = psutil.virtual_memory().available
     if inference.hardware.kind in ("cuda", "xpu"):
         free_on_device = torch.accelerator.get_memory_info()[0]
         free_bytes = min(free_bytes, 2 * free_on_device)
     if 2.5 * inference.weight_bytes > free_bytes:
         raise Refused("the model is too large for the memory that is free.")
+    return int(free_bytes)
 
-    first_training_set = data.train[0][1]
-    dataset = next(iter(data.evals.values()), first_training_set)
-    examples = next(dataset.in_order(num_answers, num_answers))
-    contexts, expected_replies = zip(*map(_context_and_reply, examples), strict=True)
-    images = [images_in(np.array(context), example.images) for context, example in zip(contexts, examples, strict=True)]
-    asked_limit = _MAX_ANSWER_TOKENS if config.eval.max_new_tokens == "auto" else config.eval.max_new_tokens
+
+def _requests_for(
+    examples: Sequence[Example], dataset: TokenDataset, setup: ModelSetup, constraints: Constraints
+) -> list[Request]:
+    """Returns the request for each example that is shown."""
+    contexts = [_context_and_reply(example)[0] for example in examples]
+    asked_limit = setup.config.eval.max_new_tokens
     room_to_reply = max(setup.files.base.context - max(map(len, contexts)), 1)
-    max_new_tokens = min(asked_limit, room_to_reply)
-    generation = GenerationSetup(setup.files, data.whole)
-
+    max_new_tokens = min(_MAX_ANSWER_TOKENS if asked_limit == "auto" else asked_limit, room_to_reply)
     requests = []
-    for example, context, context_images in zip(examples, contexts, images, strict=True):
-        constraint = _constraint_of(example, context, dataset, generation.constraints)
-        requests.append(constraint.applied_to(Request(context, max_new_tokens, 0, context_images)))
+    for example, context in zip(examples, contexts, strict=True):
+        request = Request(context, max_new_tokens, 0, images_in(np.array(context), example.images))
+        requests.append(_constraint_of(example, context, dataset, constraints).applied_to(request))
+    return requests
 
-    def load_greedy_generator(weights: TensorSource) -> Generator:
-        plan = inference.sampling(max_bytes=free_bytes // 8)
-        generator = generation.generator(open_engine(inference.load(weights), plan))
-        greedy_params = replace(generator.params, distribution=Distribution(), samples=1, gives_probabilities=False)
-        return replace(generator, params=greedy_params)
 
-    def generate_texts(generator: Generator) -> list[str]:
-        return [generator.params.stop_criteria.text(reply.tokens) for reply in generator.replies(requests)]
+def _shown_answer(
+    example: Example, request: Request, dataset: TokenDataset, setup: ModelSetup, before: str, after: str
+) -> Answer:
+    template = setup.files.template
+    _, expected = _context_and_reply(example)
+    return Answer(
+        prompt=template.tokenizer.abridged(template.tokenizer.decode(request.prompt)),
+        expected=template.tokenizer.decode(expected).removesuffix(template.end_of_turn),
+        before=before,
+        after=after,
+        images=[_thumbnail_url(image) for image in request.images],
+        messages=prompt_messages(dataset, example),
+    )
 
-    # The first model has no name, so that it can be freed before the second loads.
-    texts_before = generate_texts(load_greedy_generator(initial_weights(inference.spec, config.init, config.seed)))
-    trained_generator = load_greedy_generator(full_weights(setup, trained))
-    texts_after = generate_texts(trained_generator)
 
-    tokenizer = setup.files.template.tokenizer
-    end_of_turn = setup.files.template.end_of_turn
-    answers = []
-    for index, (before, after) in enumerate(zip(texts_before, texts_after, strict=True)):
-        answer = Answer(
-            prompt=tokenizer.abridged(tokenizer.decode(contexts[index])),
-            expected=tokenizer.decode(expected_replies[index]).removesuffix(end_of_turn),
-            before=before,
-            after=after,
-            images=[_thumbnail_url(image) for image in images[index]],
-            messages=prompt_messages(dataset, examples[index]),
-        )
-        answers.append(answer)
-    source = "held-out" if data.evals else "training"
-    caption = f"Greedy, on {source} examples, at steps 0 and {step:,}, to {max_new_tokens} tokens."
-    return answers, caption, _results_by_label(data, config.eval.limit, generation, trained_generator)
+def _held_out_evaluation(setup: ModelSetup, data: Datasets) -> tuple[ReplyEvaluation | None, bool]:
+    """Returns the evaluation on a bounded part of the held-out rows, and whether replies are worth generating for it.
+
+    They are if the answers are labels or tool calls, or if the run names built-in scorers. A report runs no other.
+    """
+    if not data.evals or data.task.kind != "replies":
+        return None, False
+    settings = setup.config.eval
+    scorers = {title: name for title, name in settings.scorers.items() if name in BUILT_IN and name != "judge"}
+
+    def evaluation_of(max_examples: int) -> ReplyEvaluation:
+        changes = {"limit": min(settings.limit or max_examples, max_examples), "best": "loss", "metrics": (*scorers,)}
+        files = setup.files.with_config(setup.config.model_copy(update={"eval": settings.model_copy(update=changes)}))
+        return ReplyEvaluation(files, data.evals, Scorers(scorers), with_rows=True)
+
+    evaluation = evaluation_of(_MAX_LABELLED_EXAMPLES)
+    questions = [question for questions in evaluation.questions.values() for question in questions]
+    if questions and (setup.config.sampling.choices or are_labels([question.expected for question in questions])):
+        return evaluation, True
+    expects_calls = any(question.expected_calls for question in questions)
+    return evaluation_of(_MAX_OTHER_EXAMPLES), expects_calls or bool(scorers)
+
+
+def _labels(evaluation: Evaluation | None) -> dict[str, Any] | None:
+    """Returns the results by label on the first evaluation set, with its number of replies, if it has labels."""
+    if not evaluation or "sets" not in evaluation.scores:
+        return None
+    name, result = next(iter(evaluation.sets.items()))
+    labels = evaluation.scores["sets"][name]["labels"]
+    return labels | {"examples": len(result.outcomes)} if labels else None
 
 
 def prompt_messages(dataset: TokenDataset, example: Example) -> list[Message]:
@@ -142,24 +223,3 @@ def _thumbnail_url(image: Image) -> str:
     picture.thumbnail((_THUMBNAIL_PIXELS, _THUMBNAIL_PIXELS))
     encoded = base64.b64encode(as_png(picture)).decode()
     return f"data:image/png;base64,{encoded}"
-
-
-def _results_by_label(
-    data: Datasets, limit: int | None, generation: GenerationSetup, generator: Generator
-) -> dict[str, Any] | None:
-    """Returns the results by label on the first evaluation set, or None if there is none or it has no labels."""
-    if not data.evals:
-        return None
-    limit = min(limit or _MAX_LABELLED_EXAMPLES, _MAX_LABELLED_EXAMPLES)
-    reader = generation.reader
-    dataset = next(iter(data.evals.values()))
-    questions = questions_in(dataset, limit, reader, generation.constraints, with_rows=True)
-    if not questions:
-        return None
-    if not generator.choices and not are_labels([question.expected for question in questions]):
-        return None
-
-    max_new_tokens = generation.max_new_tokens_for(questions, only_matches=True)
-    with progress("Answering", len(questions)) as show:
-        answers = list(generate_answers(questions, generator, reader, max_new_tokens, show))
-    return label_results(answers, reader.stop_criteria.tokenizer.decode) | {"examples": len(answers)}

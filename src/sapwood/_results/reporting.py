@@ -14,9 +14,10 @@ from sapwood._config.schema import Config
 from sapwood._data import summary
 from sapwood._data.store.dataset import TokenDataset
 from sapwood._errors import Refused, SapwoodError, first_line
-from sapwood._report.seen import Group, ReportedRun
-from sapwood._results.report_answers import answers_before_and_after, prompt_messages
+from sapwood._report.seen import Group, MovedAnswer, ReportedRun
+from sapwood._results.report_answers import prompt_messages, with_answers
 from sapwood._runs.run import Run, step_of
+from sapwood._setup.contenders import BASE
 from sapwood._setup.datasets import batches_of, training_data
 from sapwood._setup.model_setup import ModelSetup, model_of_run
 
@@ -43,6 +44,10 @@ def read_run_in_full(run: Run, name: str, num_answers: int, trust_code: bool) ->
     If the data or the model can't be used, the result says why in place of the answers.
     """
     reported = read_run(run.folder, name)
+    measured = [chat for chat in run.general_chats() if chat.drift]
+    drifted = sorted(measured, key=lambda chat: chat.drift or 0, reverse=True)[:num_answers]
+    moved = [MovedAnswer(chat.prompt, chat.drift or 0, chat.reply) for chat in drifted]
+    reported = replace(reported, comparison=_kept_comparison(reported), moved=moved)
     config = load([run.folder])
     setup = None
     datasets: list[TokenDataset] = []
@@ -59,12 +64,25 @@ def read_run_in_full(run: Run, name: str, num_answers: int, trust_code: bool) ->
         datasets = data.whole
         reported = replace(reported, data=reported.data | details)
         if num_answers:
-            answers, caption, labels = answers_before_and_after(setup, data, run, num_answers)
-            reported = replace(reported, answers=answers, about_answers=caption, labels=labels)
+            reported = with_answers(reported, setup, data, run, num_answers, [chat.context for chat in drifted])
     except (SapwoodError, OSError) as error:  # a run that is going on removes its old checkpoints
         reported = replace(reported, about_answers=f"None can be shown: {first_line(error)}")
     groups = [_group_with_prompt(samples, setup, datasets) for samples in _first_and_last_groups(run)]
     return replace(reported, groups=groups)
+
+
+def _kept_comparison(reported: ReportedRun) -> dict[str, Any] | None:
+    """Returns the latest `eval --against base` of the weights that a run has kept, on any rows, if there was one."""
+    for entry in reversed(reported.evaluations):
+        is_against_base = entry.get("against", {}).get("name", "").lower() == BASE
+        if (
+            is_against_base
+            and entry.get("differences")
+            and "tasks" not in entry
+            and entry["step"] == reported.kept_step
+        ):
+            return entry
+    return None
 
 
 def _first_and_last_groups(run: Run) -> list[list[dict[str, Any]]]:

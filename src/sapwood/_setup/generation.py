@@ -10,6 +10,7 @@ from sapwood._data.records import BadRow
 from sapwood._data.store.dataset import TokenDataset
 from sapwood._data.store.findings import shared_format
 from sapwood._errors import Refused, first_line
+from sapwood._evaluation.judge.rubric import Rubric
 from sapwood._evaluation.questions import Question, questions_in
 from sapwood._inference.choices import ChoiceEncoder, answers_in
 from sapwood._inference.constraints import Constraints
@@ -97,10 +98,14 @@ class GenerationSetup:
         """Returns a generator that asks an engine with these settings."""
         return Generator(engine, self.params, self._files.base.context, self.choices)
 
-    def questions(self, dataset: TokenDataset) -> list[Question]:
-        """Returns an evaluation set's prompts with their expected replies, up to `eval.limit`."""
+    def questions(self, dataset: TokenDataset, with_rows: bool = False) -> list[Question]:
+        """Returns the trained turns of up to `eval.limit` examples. `with_rows` adds their rows, as a scorer may."""
         settings = self._config.eval
-        return questions_in(dataset, settings.limit, self._data_reader, self.constraints, with_rows=settings.reads_rows)
+        with_rows = with_rows or settings.reads_rows
+        questions = questions_in(dataset, settings.limit, self._data_reader, self.constraints, with_rows)
+        if settings.uses_judge:
+            Rubric(self._config.judge.rubric or "").check(questions)
+        return questions
 
     def max_new_tokens(self) -> int:
         """Returns the most tokens that a reply to a prompt may have."""

@@ -4,8 +4,9 @@ It finds the rows that a run held out, whatever settings are overridden since. I
 a model was ever trained on, and warns if an evaluation includes them.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +27,7 @@ from sapwood._setup.model_files import ModelFiles, Recorded
 
 _DIGESTS = ("digest", "row_digest", "content_key")  # a match in any of them makes two examples the same
 _MAX_EXAMPLES_RECORDED = 2**22
+_EXAMPLES_READ_AT_A_TIME = 1024
 _MAX_TOKENS_PREPARED = 10**8  # the token store may be gone, and no more than this is tokenized just to be compared
 
 
@@ -47,14 +49,21 @@ def record_trained_rows(config: Config, data: Datasets, run: Run) -> None:
 
 
 def evaluation_sets(
-    files: ModelFiles, config: Config, run: Path | None, result: Path | None
+    files: ModelFiles,
+    config: Config,
+    run: Path | None,
+    result: Path | None,
+    same_as: Mapping[str, TokenDataset] | None = None,
 ) -> tuple[dict[str, TokenDataset], int | None]:
     """Returns the sets to evaluate on, and how many of their examples the model was trained on, if that is known.
 
     `run` is the run that the config comes from, if any, and `result` is an export of one of its checkpoints.
+    `same_as` are the sets on which another model is evaluated, whose very rows are then taken.
     """
-    datasets = prepare_data(files, eval_only=True).evals
-    if run and files.rules.held_out_by == "tokens" and _holds_out_the_same(config, load([run])):
+    datasets = prepare_data(files, eval_only=True, quiet=bool(same_as)).evals
+    if same_as:
+        datasets = {name: _with_rows_of(same_as[name], datasets[name], config.eval.limit) for name in same_as}
+    elif run and files.rules.held_out_by == "tokens" and _holds_out_the_same(config, load([run])):
         datasets = _as_originally_held_out(datasets["eval"], config, run, result)
     model_run = run_of(config.model)
     if not model_run:
@@ -74,6 +83,24 @@ def evaluation_sets(
         total = sum(map(len, datasets.values()))
         warn(f"the model was trained on {seen:,} of these {count(total, 'example')}, so the scores flatter it.")
     return datasets, seen
+
+
+def _with_rows_of(other: TokenDataset, dataset: TokenDataset, limit: int | None) -> TokenDataset:
+    """Returns the rows that an evaluation takes from `other` under a `limit`, tokenized as `dataset` is."""
+    if dataset.fingerprint == other.fingerprint:
+        return dataset
+    lines: dict[str, list[int]] = {}
+    row_digests = []
+    for example in chain.from_iterable(other.in_order(_EXAMPLES_READ_AT_A_TIME, limit)):
+        lines.setdefault(example.file, []).append(example.line)
+        row_digests.append(example.row_digest)
+    lines_by_file = {file: np.array(file_lines) for file, file_lines in lines.items()}
+    same_rows = TokenDataset(dataset.stores, lines=lines_by_file, row_digests=np.array(row_digests, np.uint64))
+    if not len(same_rows):
+        raise Refused(
+            "The other model can take none of these rows. Plain text can be compared only with one tokenizer."
+        )
+    return same_rows
 
 
 def _parents(config: Config) -> list[Path]:

@@ -129,8 +129,11 @@ class InferenceSetup:
         load_weights(model, weights or initial_weights(self.spec))
         return model
 
-    def runner(self) -> ModelRunner:
-        """Loads the model whole on this process's device, in a runner that can evaluate it and sample from it."""
+    def runner(self, weights: TensorSource | None = None) -> ModelRunner:
+        """Loads the model whole on this process's device, in a runner that can evaluate it and sample from it.
+
+        If `weights` are given, they stand in for the model's own.
+        """
         batch = self.files.config.batch
         plan = Plan(
             layout=ParallelDims(),
@@ -141,5 +144,5 @@ class InferenceSetup:
         )
         mesh = Mesh(World(self.hardware.kind, is_alone=True), plan.layout)
         return ModelRunner(
-            self.spec, initial_weights(self.spec), restrict_plan_to_model(self.spec.meta_model, plan), mesh
+            self.spec, weights or initial_weights(self.spec), restrict_plan_to_model(self.spec.meta_model, plan), mesh
         )

@@ -4,6 +4,7 @@ A run's result is the model or adapter that it exported. A model that is only an
 transformers model type with `overrides`, and starts from random weights.
 """
 
+import copy
 import json
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -122,6 +123,12 @@ class ModelFiles:
         files._is_a_runs_result = True
         if config.precision == run_config.precision and files.needs_fp32:  # that precision was chosen for training
             files.config = files.config.model_copy(update={"precision": "auto"})
+        return files
+
+    def with_config(self, config: Config) -> "ModelFiles":
+        """Returns the same files under a config that differs only in how the model is evaluated."""
+        files = copy.copy(self)
+        files.config = config
         return files
 
     def _find(self, name: str) -> PretrainedModel:
@@ -348,6 +355,7 @@ class ModelFiles:
             tokenizer_place=self._tokenizer_path,
             has_new_tokens=bool(self.config.new_tokens),
             processor_changes=self.config.vision.processor,
+            is_pretrained=self.config.init == "pretrained",
         )
 
 

@@ -7,7 +7,6 @@ from itertools import chain
 from sapwood._console import progress
 from sapwood._evaluation.questions import Answer, Question, QuestionSet, generate_answers
 from sapwood._evaluation.scorers import Scorers, mean_of
-from sapwood._inference.constraints import Constraint
 from sapwood._inference.engine import Engine
 from sapwood._inference.generator import Generator
 from sapwood._inference.replies import ReplyReader
@@ -66,7 +65,7 @@ class ReplyScoring:
 def _strip_question(answer: Answer) -> Answer:
     """Returns an answer without its question's content. Every rank has the questions, so the number is enough."""
     question = answer.question
-    stripped = replace(question, context=question.context[:0], original=None, images=(), constraint=Constraint())
+    stripped = Question(question.number, question.file, question.line, question.context[:0], "", 0)
     return replace(answer, question=stripped)
 
 

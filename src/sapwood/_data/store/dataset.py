@@ -58,6 +58,7 @@ class TokenDataset:
     digests: range = _ALL_DIGESTS  # only the examples whose digest is in this range
     by: str = "digest"  # the index field that has that digest: "digest" (of the tokens), "row_digest" or "content_key"
     lines: Mapping[str, Array] | None = None  # only the examples from these lines of each file
+    row_digests: Array | None = None  # only the examples from rows with these digests
 
     @cached_property
     def _first_rows(self) -> Array:
@@ -83,6 +84,8 @@ class TokenDataset:
             filters.append(self.by)
         if self.lines:
             filters.append({file: lines.tolist() for file, lines in self.lines.items()})
+        if self.row_digests is not None:
+            filters.append(self.row_digests.tolist())
         return filters
 
     def __len__(self) -> int:
@@ -214,6 +217,8 @@ class TokenDataset:
         is_kept = (entries[self.by] >= self.digests.start) & (entries[self.by] < self.digests.stop)
         if self.lines is not None:
             is_kept &= np.isin(entries["line"], self.lines.get(store.file, ()))
+        if self.row_digests is not None:
+            is_kept &= np.isin(entries["row_digest"], self.row_digests)
         return np.flatnonzero(is_kept)
 
 

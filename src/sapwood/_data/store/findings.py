@@ -13,6 +13,7 @@ from sapwood._data.records import BadRow
 _BAD_ROWS_KEPT = 3  # for each cause
 _HOPELESS_AFTER = 10_000  # rows
 _MAX_UNUSED_NAMES = 200
+_ABOUT_LENGTH = "data.max_length="  # which the cause of a row that is too long names
 
 
 class PromptSettings(NamedTuple):
@@ -49,6 +50,11 @@ class Findings:
     def is_hopeless(self) -> bool:
         """Whether so many rows were read, all of them bad, that the rest aren't worth reading."""
         return self.rows == _HOPELESS_AFTER == self.bad.total()
+
+    @property
+    def too_long(self) -> int:
+        """How many of the bad rows are so only for their length."""
+        return sum(rows for cause, rows in self.bad.items() if _ABOUT_LENGTH in cause)
 
     def reject(self, line: int, bad: BadRow) -> None:
         """Counts a bad row, and keeps its line and detail if it is among the first with its cause."""

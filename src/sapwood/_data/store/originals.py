@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
 
+from sapwood._data.chat.template_tags import TemplateTags
 from sapwood._data.read import forms
 from sapwood._data.read.fields import Account
 from sapwood._data.read.messages import TYPED_MARK
@@ -28,6 +29,18 @@ class Original(NamedTuple):
     expected: str = ""  # the expected reply, of a row that is read as a prompt
     expected_calls: tuple[dict[str, Any], ...] = ()  # its expected calls, where it gives them apart from the text
     chat: Chat | None = None  # for its tools and template arguments, without its messages
+    opening: str = ""  # the start of the reply, if the row gives that
+    conversation: Sequence[Message] = ()  # all of a trained chat's messages
+    trained_turns: Sequence[int] = ()  # the indices of those that are trained
+
+    def at_turn(self, turn: int) -> "Original":
+        """Returns the row with all that comes before one of its trained turns as its prompt. Turns count from 0."""
+        if not self.chat or not self.trained_turns:
+            return self
+        index = self.trained_turns[turn]
+        messages = [_as_typed(message) for message in self.conversation[:index]]
+        prompt = messages[-1]["content"] if self.chat.from_columns else messages
+        return self._replace(prompt=prompt, messages=messages, opening=self.conversation[index].get(OPENING, ""))
 
 
 class Rows:
@@ -101,6 +114,7 @@ def originals(dataset: TokenDataset, places: Sequence[Place]) -> list[Original]:
         if store.file not in lines_by_file:
             continue
         recipe = store.recipe
+        tags = TemplateTags(recipe.template)
         file = recipe.part.name
         lines = lines_by_file[file]
         last_line = max(lines)
@@ -111,38 +125,47 @@ def originals(dataset: TokenDataset, places: Sequence[Place]) -> list[Original]:
                 place = file, line, row_digest(row)
                 if place in missing:
                     missing.remove(place)
-                    by_place[place] = _read_original(row, recipe)
+                    by_place[place] = _read_original(row, recipe, tags)
     if missing:
         file, line, _ = next(iter(missing))
         raise Refused(f"{file} has changed at line {line} since it was tokenized.")
     return [by_place[place] for place in places]
 
 
-def _read_original(row: dict[str, Any], recipe: Recipe) -> Original:
-    """Reads a row's prompt, and its expected reply if it is read as a prompt."""
+def _read_original(row: dict[str, Any], recipe: Recipe, tags: TemplateTags) -> Original:
+    """Reads a row as the prompt for its last trained turn, or as a prompt with its expected reply if rows are such."""
     find_image = _leave_image_unread if recipe.template.images else None
     account = Account(recipe.ignored, find_image, recipe.is_literal)
-    expected: Message = {"content": ""}
     if recipe.task.kind == "prompts":
-        chat = forms.to_prompt(row, recipe.columns, account)
-        expected = forms.expected_reply(row, recipe.columns)
-        if isinstance(chat, Text):
-            return Original(row, chat.text, [{"role": "user", "content": chat.text}], expected["content"].strip())
-        prompt_messages = [_as_typed(message) for message in chat.messages]
-    else:
-        record = forms.to_record(row, recipe.columns, account)
-        if not isinstance(record, Chat | Pair):
-            return Original(row, "", [])
-        chat = record.chosen if isinstance(record, Pair) else record
-        trained_replies = [
-            index
-            for index, message in enumerate(chat.messages)
-            if message["role"] == "assistant" and message.get("weight", 1)
-        ]
-        prompt_messages = [_as_typed(message) for message in chat.messages[: trained_replies[-1]]]
-    prompt = prompt_messages[-1]["content"] if chat.from_columns else prompt_messages
+        return _read_prompt(row, recipe, account)
+
+    record = tags.resolved(forms.to_record(row, recipe.columns, account), account)
+    if not isinstance(record, Chat | Pair):
+        return Original(row, "", [])
+    chat = record.chosen if isinstance(record, Pair) else record
+    trained_turns = [
+        index
+        for index, message in enumerate(chat.messages)
+        if index and message["role"] == "assistant" and message.get("weight", 1)
+    ]
+    trains_only_last = recipe.rules.train_on == "last" or chat.is_desirable is not None
+    if trains_only_last and not isinstance(record, Pair):
+        trained_turns = trained_turns[-1:]
+    without_messages = replace(chat, messages=[])
+    original = Original(row, "", [], chat=without_messages, conversation=chat.messages, trained_turns=trained_turns)
+    return original.at_turn(-1)
+
+
+def _read_prompt(row: dict[str, Any], recipe: Recipe, account: Account) -> Original:
+    chat = forms.to_prompt(row, recipe.columns, account)
+    expected = forms.expected_reply(row, recipe.columns)
+    expected_text = expected["content"].strip()
+    if isinstance(chat, Text):
+        return Original(row, chat.text, [{"role": "user", "content": chat.text}], expected_text)
+    messages = [_as_typed(message) for message in chat.messages]
+    prompt = messages[-1]["content"] if chat.from_columns else messages
     calls = tuple(call["function"] for call in expected.get("tool_calls", ()))
-    return Original(row, prompt, prompt_messages, expected["content"].strip(), calls, replace(chat, messages=[]))
+    return Original(row, prompt, messages, expected_text, calls, replace(chat, messages=[]))
 
 
 def _leave_image_unread(given: Any) -> Any:
