@@ -63,8 +63,11 @@ def test_long_chains_on_cudnn_are_right_to_within_rounding(dtype, head_dim, kv_h
         {"compile": True},
         {"compile": True, "memory.recompute": "selective", **LORA},
         {"compile": True, "memory": {"offload": "all", "mlp_chunk": 64}, "lora.quantize": "nf4"},
+        {"qat": "q4_0", "compile": True, "memory.recompute": "selective", **LORA},
+        {"qat": "int4"},
         {"precision": "fp8", "memory.recompute": "full"},
         {"precision": "fp8_rowwise", **LORA},
+        {"retain": 0.5, "compile": True, **LORA},
     ],
     ids=str,
 )

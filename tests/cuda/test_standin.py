@@ -17,6 +17,8 @@ import seeing
 import standin
 import tiny
 
+import sapwood
+
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(not standin.is_possible(), reason="needs a CUDA 13 build of PyTorch, as `make test-oldest` has"),
@@ -29,6 +31,7 @@ TRAINED = {
     "dora": {"lora": {"rank": 8, "dora": True}},
     "qlora": {"lora": {"rank": 8, "quantize": "nf4"}},
 }
+QAT = {"q4_0": {"qat": "q4_0", **TRAINED["lora"]}, "int4": {"qat": "int4"}}
 OPTIMIZERS = {"adamw": {}, "adamw8bit": {"name": "adamw8bit"}, "muon": {"name": "muon"}, "bf16": {"dtype": "bf16"}}
 LAYOUTS = {"alone": {}, "sharded": {"devices": 2}} | {
     name: {"devices": 2, name: 2} for name in ("replicas", "context", "tensor")
@@ -103,7 +106,13 @@ def cases_for_kinds():
     ]
     sinks = {"family": "gpt-oss", "attention": "flash", "compile": False, "layout": "alone"}
     stages = [one | {"layout": "pipeline", "share": False} for one in found[4::7]]
-    return [*found, usual | ways[1] | sinks, *stages]
+    qat = usual | {"family": "llama", "precision": "bf16", "attention": "flash", "compile": False}
+    qat_ways = [
+        {"trained": "q4_0", "layout": "sharded", "recompute": "selective", "compile": True},
+        {"trained": "int4", "layout": "tensor", "recompute": "full"},
+        {"trained": "q4_0", "layout": "alone", "recompute": "none", "family": "mixtral"},
+    ]
+    return [*found, usual | ways[1] | sinks, *stages, *(qat | way for way in qat_ways)]
 
 
 def wide(family):
@@ -120,7 +129,7 @@ def test_every_pair_of_options_takes_three_steps_with_one_wait_each(models, chat
     pairs = tiny.write_jsonl(tmp_path / "pairs.jsonl", tiny.pairs(32))
 
     def settings(case):
-        return TRAINED[case["trained"]] | {
+        return (TRAINED | QAT)[case["trained"]] | {
             "model": str(models(case["family"], **wide(case["family"]))),
             "data.train": str(pairs if case["pairs"] else chats),
             "steps": 4,  # the last also saves, which waits
@@ -250,6 +259,18 @@ def test_every_method_takes_its_steps(models, tmp_path):
     ]
     for case, result in zip(cases, train_on("H100", cases, tmp_path), strict=True):
         assert "error" not in result and not result["warnings"], f"{case}\n{result.get('error')}"
+
+
+def test_retain_adds_no_wait_to_a_step_and_drift_is_measured(models, chats, tmp_path):
+    """The stand-in samples nothing but zeros, so a run on the CPU first leaves the general chats in the cache."""
+    usual = {"model": str(models("llama", **WIDE)), "data.train": str(chats), "data.cache": str(tmp_path / "cache")}
+    usual |= {"steps": 4, "batch.examples": 4, "precision": "bf16", "retain": 0.5}
+    sapwood.train(usual, steps=1, device="cpu", output=tmp_path / "on-the-cpu")
+    cases = [usual | {"lora.rank": 8}, usual | {"attention": "tiled", "parallel.devices": 2, "parallel.tensor": 2}]
+    for number, result in enumerate(train_on("H100", cases, tmp_path)):
+        assert "error" not in result and not result["warnings"], result
+        assert by_step(result, "waits") == [1, 1, 1]
+        assert {"retain_kl", "drift"} <= tiny.metrics(tmp_path / f"run-{number}")[-1].keys()
 
 
 def test_images_take_their_steps(tmp_path):

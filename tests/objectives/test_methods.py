@@ -24,7 +24,9 @@ CASES = {
             "trained": list(TRAINED),
             "recompute": ["none", "selective", "full"],
             "micro_tokens": [24, 4096],
-        }
+            "retain": [0, 0.7],
+        },
+        is_allowed=lambda case: not (case["retain"] and case["method"] in ("reward", "classify")),
     )
 }
 
@@ -48,6 +50,7 @@ def results(model, teacher, tmp_path_factory):
             "model": str(model),
             "lora": TRAINED[case["trained"]],
             "steps": 2,
+            "retain": case["retain"],
             "memory.recompute": case.get("recompute", "none"),
             "batch": {"examples": 3, "micro_tokens": case.get("micro_tokens", 64)},
             "optimizer": {"eps": 1e-3},
@@ -61,7 +64,7 @@ def results(model, teacher, tmp_path_factory):
     def results(name):
         ranks, done = on_two_ranks()
         assert done.returncode == 0, done.stderr[-6000:]
-        mesh, alone = matrix.alone(), {key: CASES[name][key] for key in ("method", "trained")}
+        mesh, alone = matrix.alone(), {key: CASES[name][key] for key in ("method", "trained", "retain")}
         return matrix.run_case(mesh.world, mesh, settings(alone)), [rank[name] for rank in ranks]
 
     return results
@@ -76,6 +79,7 @@ def test_a_method_gives_one_processs_gradient_with_every_option(results, name):
         found = whole([rank["steps"][index]["gradients"] for rank in ranks])
         assert max(errors(found, whole([step["gradients"]])).values()) <= 1e-4
         assert ranks[0]["steps"][index]["loss"] == pytest.approx(step["loss"], abs=1e-5)
+        assert ranks[0]["steps"][index].get("retain_kl", 0) == pytest.approx(step.get("retain_kl", 0), rel=1e-5)
         assert ranks[0]["steps"][index].get("reward") == step.get("reward")
 
 

@@ -63,6 +63,8 @@ RELATIVE = {
     "last-layer": ({"lora": {"rank": 3, "targets": ["layers.1.mlp.up_proj"]}}, 1e-5, [(1, 2, 1, 1, 2)]),
     "dpo": ({"dpo": {"sft_weight": 0.2}}, 1e-5, [(1, 2, 1, 2), (1, 1, 2, 2), (2, 1, 2, 1), (1, 4, 1, 1), PIPELINE]),
     "ipo-lora": ({"dpo": {"loss": "ipo"}, "lora": {"rank": 3, "dropout": 0.1}}, 1e-5, [(1, 2, 2, 1), (2, 1, 1, 2)]),
+    "retain": ({"retain": 0.7}, 1e-5, [(2, 2, 1, 1), (1, 1, 2, 2)]),
+    "retain-experts": ({"retain": 0.7, "load_balance": 0.5}, 1e-5, [EXPERT, PIPELINE]),
     "fp16": ({"precision": "fp16"}, 1e-2, [(2, 2, 1, 1), (1, 1, 2, 2), PIPELINE]),
 }
 NOT_LLAMA = {name: "mixtral" for name in RELATIVE if "expert" in name} | {"compiled-recurrent": "granite4-dense"}
@@ -140,13 +142,38 @@ EVERYTHING |= {
     for where in (ALONE, layout)
 }
 
+# So is `qat`, on models whose projections it rounds, and tensor parallelism can still divide.
+QAT_SIZES = {"hidden_size": 64, "intermediate_size": 256}
+QAT_TRAINED = {"all": {}, "lora": {"lora": {"rank": 3}, "new_tokens": ["<a>"]}}
+QAT_LAYOUTS = [(1, 2, 1, 1), (1, 1, 2, 1), (1, 1, 1, 2), PIPELINE, EXPERT]
+QAT_OPTIONS = {"layout": QAT_LAYOUTS, "trained": list(QAT_TRAINED), "qat": ["q4_0", "int4"]}
+QAT_OPTIONS |= {"recompute": ["none", "selective", "full"], "keeps_rounded": [False, True]}
+QAT_WAYS = matrix.every_pair(QAT_OPTIONS) + [
+    {"layout": layout, "trained": trained, "qat": "q4_0", "recompute": recompute, "keeps_rounded": keeps, **more}
+    for layout, trained, recompute, keeps, more in [
+        ((1, 2, 1, 2), "lora", "selective", True, {"compile": True}),
+        ((1, 2, 1, 1), "all", "full", False, {"compile": True}),
+        ((1, 4, 1, 1, 1, 2), "lora", "full", True, {"memory.mlp_chunk": 8}),
+    ]
+]
+QAT = {}  # each case's name, with that of the one process that it is held against
+for way in QAT_WAYS:
+    more = QAT_TRAINED[way["trained"]] | {"qat": way["qat"]}
+    family = "mixtral" if ParallelDims(*way["layout"]).expert > 1 else "llama"
+    usual = USUAL | {"family": family, "tied": way["qat"] == "q4_0", "sizes": QAT_SIZES, "micro_tokens": 24}
+    name = "-".join(map(str, way.values()))
+    QAT[name] = f"{family}-{way['qat']}-{way['trained']}"
+    options = {key: way[key] for key in ("keeps_rounded", "compile", "memory.mlp_chunk") if key in way}
+    EVERYTHING[name] = usual | way | {"more": more | options}
+    EVERYTHING[QAT[name]] = usual | {"layout": ALONE, "more": more}
+
 
 def folder_of(models, case):
     """Gemma 4's norm magnifies rounding in narrow inputs, and four stages need three layers."""
     changes = {"hidden_size_per_layer_input": 48} if case["family"] == "gemma4" else {}
     if case["family"] in matrix.OPTIONS["family"] and ParallelDims(*case["layout"]).stages > 3:
         changes = {"num_hidden_layers": 3}
-    return models(case["family"], tie_word_embeddings=case["tied"], **changes)
+    return models(case["family"], tie_word_embeddings=case["tied"], **changes, **case.get("sizes", {}))
 
 
 @pytest.fixture(scope="module")
@@ -228,6 +255,13 @@ def test_every_kind_of_layer_with_every_option_gives_one_processs_gradient(resul
             (name, *bias) for name, bias in step["biases"].items()
         }
         assert step["loads"] is None or all(own["loads"].tolist() == step["loads"].tolist() for own in found)
+
+
+@pytest.mark.parametrize("name", QAT)
+def test_qat_with_every_option_gives_one_processs_gradient(results, name):
+    """Only the first step is compared: after an update, a weight's last bit may decide which way it is rounded."""
+    (alone,), ranks = results(QAT[name]), results(name)
+    assert_close([rank["steps"][0]["gradients"] for rank in ranks], whole([alone["steps"][0]["gradients"]]), 1e-5)
 
 
 @pytest.mark.parametrize("precision", FP8)

@@ -26,6 +26,7 @@ from sapwood._models.files.sources import ChainedSource, InMemorySource, shapes_
 from sapwood._objectives.base import Context
 from sapwood._objectives.dpo import DPO
 from sapwood._objectives.reference_scores import ReferenceScores
+from sapwood._objectives.retain import Retain
 from sapwood._objectives.sft import SFT
 from sapwood._parallel.gradients import local_gradients
 from sapwood._parallel.mesh import Mesh
@@ -34,6 +35,7 @@ from sapwood._plan.parallel_dims import ParallelDims
 from sapwood._plan.plan import SamplingPlan
 from sapwood._planner.hardware import present
 from sapwood._process import spare_the_collector
+from sapwood._runs.general_chats import BaseChat
 from sapwood._runtime.world import World
 from sapwood._setup.planning import planner_without_data
 from sapwood._setup.run_setup import set_up_run
@@ -118,6 +120,20 @@ def pair_steps():
     return [Batch(1, pairs[:6]), Batch(2, pairs[1:]), Batch(3, pairs[:1])]
 
 
+def general_chats(vocabulary=331, k=8):
+    """Three chats with made-up distributions. Their contexts share a prefix, and their top tokens span all shards."""
+    generator = np.random.default_rng(0)
+
+    def chat(length):
+        context = [1, 2, 3, *generator.integers(0, vocabulary, length).tolist()]
+        reply = generator.integers(0, vocabulary, length).tolist()
+        top_tokens = np.array([generator.permutation(vocabulary)[:k] for _ in reply], np.int32)
+        top_probs = generator.dirichlet(np.ones(k + 1), length)[:, :k].astype(np.float32)
+        return BaseChat("", "", context, reply, top_tokens, top_probs)
+
+    return [chat(length) for length in (3, 9, 14)]
+
+
 def moved_adapters(shapes):
     generator = torch.Generator().manual_seed(0)
     return {
@@ -148,7 +164,8 @@ class Session:
             InMemorySource(moved_adapters(shapes_of(model.spec.meta_model))), model.initial_weights()
         )
         self.runner = runner.ModelRunner(model.spec, weights, change(plan), mesh, self.config.seed)
-        self.objective = SFT(Context(self.runner))
+        self.retain = Retain(general_chats(), self.config.retain, self.config.seed) if self.config.retain else None
+        self.objective = SFT(Context(self.runner, added_term=self.retain))
         self.optimizer = Optimizer(self.runner.weights, self.config.optimizer, mesh, plan.offloads("optimizer"))
 
     def use_dpo(self, pairs):
@@ -157,11 +174,12 @@ class Session:
         if DPO.needs(self.config.dpo).reference_scores:
             scores = ReferenceScores()
             scores.add(pairs, self.runner.score(Batch.for_evaluation(pairs)))
-        self.objective = DPO(Context(self.runner, reference_scores=scores), self.config.dpo)
+        self.objective = DPO(Context(self.runner, reference_scores=scores, added_term=self.retain), self.config.dpo)
 
     def own_batches(self):
         """The run's, for the objective that its settings and data imply."""
-        self.objective, self.rollouts = objective_for(self.setup, self.runner), rollout_setup(self.setup)
+        self.objective = objective_for(self.setup, self.runner, added_term=self.retain)
+        self.rollouts = rollout_setup(self.setup)
         sampler = self.rollouts and Sampler(self.runner, self.rollouts.rollouts, self.rollouts.generator)
         return (sampler.sample(batch).batch if sampler else batch for batch in self.setup.batches())
 
@@ -180,6 +198,8 @@ def run_case(world, mesh, settings, holds_weights=True, keep_gathered=True):
     changes = {"keep_gathered": keep_gathered}
     if settings.get("attention") == "flash":  # which the planner refuses on a CPU
         changes["attention"] = settings.pop("attention")
+    if "keeps_rounded" in settings:  # which the planner turns off only to fit
+        changes["keeps_rounded"] = settings.pop("keeps_rounded")
     session = Session(settings, mesh=mesh, change=partial(replace, **changes))
     found = []
     meter, weights = Meter(session.runner), session.runner.weights

@@ -37,6 +37,8 @@ def _on_this_rank(config: Config, world: World, hardware: Hardware, layout: Para
     with _folder_for_traces(world) as folder, watched(world, folder, plan.layout.pipeline):
         if config.samples_to_train:
             check.take_samples(plan)
+        if config.retain:
+            check.write_general_chats(plan)
         checks = {"the step": check.step(plan)}
         # Rounding can hide a small fault, so the same step is also taken in each wider dtype.
         if plan.is_fp8:

@@ -1,6 +1,7 @@
 """Wraps `torch.compile` so that one graph serves forests (microbatches) of any size, with a fallback to eager code."""
 
 from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import is_dataclass
 from typing import Any
 
@@ -66,13 +67,23 @@ class Compiler:
     def __init__(self, on_failure: Callable[[str], None]) -> None:
         self._on_failure = on_failure
         self._has_failed = False
+        self._is_paused = False
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Runs all the functions eagerly within the block."""
+        self._is_paused = True
+        try:
+            yield
+        finally:
+            self._is_paused = False
 
     def __call__(self, function: Function, fixed: Collection[int] = ()) -> Function:
         compiled = compile_for_any_size(function, fixed)
         failures = _compat.compiler_failures()
 
         def call(*arguments: Any) -> Any:
-            if not self._has_failed:
+            if not (self._has_failed or self._is_paused):
                 try:
                     return compiled(*arguments)
                 except failures as error:

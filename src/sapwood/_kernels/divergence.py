@@ -44,15 +44,17 @@ class Divergence:
         vocab_size = min(len(weight), len(self.teacher_weight))
         logits = capped_logits(hidden, weight[:vocab_size], head.cap)
         teacher_logits = capped_logits(self.teacher_hidden[chunk], self.teacher_weight[:vocab_size], self.teacher_cap)
-        student = _log_softmax(logits, self.temperature, head)
-        row_losses, grad = self._divergence(student, _log_softmax(teacher_logits, self.temperature, head), head)
+        student = sharded_log_softmax(logits, self.temperature, head)
+        teacher = sharded_log_softmax(teacher_logits, self.temperature, head)
+        row_losses, grad = self._divergence(student, teacher, head)
+        del teacher  # which is as large as the logits
         losses = row_losses[rows]
 
         columns = tokens - head.first_token
         is_local = in_chunk & (columns >= 0) & (columns < vocab_size)
         columns = columns.clamp(0, vocab_size - 1)
         if self.sft_weight:
-            sft_log_probs = student if self.temperature == 1 else _log_softmax(logits, 1, head)
+            sft_log_probs = student if self.temperature == 1 else sharded_log_softmax(logits, 1, head)
             target_log_probs = head.reduce(torch.where(is_local, sft_log_probs[rows, columns], 0), "sum")
             losses = losses - self.sft_weight * target_log_probs
             grad.add_(sft_log_probs.exp(), alpha=self.sft_weight)
@@ -102,7 +104,7 @@ class Divergence:
         return student_share * student_kl + beta * teacher_kl, grad
 
 
-def _log_softmax(logits: Tensor, temperature: float, head: HeadConfig) -> Tensor:
+def sharded_log_softmax(logits: Tensor, temperature: float, head: HeadConfig) -> Tensor:
     """Returns the log-softmax at this temperature, over a vocabulary that may be sharded."""
     if temperature != 1:
         logits = logits / temperature

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from sapwood._forest import Array, Forest
 from sapwood._image import Image
 from sapwood._kernels.attention import AttentionKernel
-from sapwood._kernels.logprobs import HeadFunction, Targets
+from sapwood._kernels.logprobs import HeadFunction, Scores, Targets
 from sapwood._kernels.recurrence import RecurrentKernel
 from sapwood._kernels.transfer import to_device
 from sapwood._models.cache_shapes import CacheShapes
@@ -43,7 +43,7 @@ class Feature(Enum):
     SHARDED_FORESTS = auto()  # tensor and context parallelism
     DIVIDED_LAYERS = auto()  # pipeline and expert parallelism
     COMPILATION = auto()
-    LOW_BIT_PROJECTIONS = auto()  # FP8 and NF4
+    LOW_BIT_PROJECTIONS = auto()  # FP8, NF4 and `qat`
     LORA_DROPOUT = auto()
     GGUF = auto()
     DECODING = auto()  # `advance` and `logits`; a model that lacks it has `generate`
@@ -69,6 +69,8 @@ class ModelInputs:
     received: Carry | None = None  # from the pipeline stage before
     for_teacher: "ModelInputs | None" = None  # the same forest, if a second model runs it too
     head_function: HeadFunction | None = None  # replaces the head's own function; takes its input and weight
+    # The same for a model without the chunked loss. It takes the targets' logits and their weights.
+    logits_function: Callable[[Tensor, Tensor], Scores] | None = None
 
 
 class GenerationInputs(NamedTuple):

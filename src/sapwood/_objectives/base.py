@@ -69,6 +69,7 @@ class Context:
     frozen: Runner | None = None  # the frozen copy, or the teacher
     reference_scores: ReferenceScores | None = None
     max_new_tokens: int = 0  # the limit of a reply that is sampled in training
+    added_term: "AddedTerm | None" = None  # which any objective's steps have besides its own loss
 
 
 class Loss(ABC):
@@ -77,6 +78,11 @@ class Loss(ABC):
     @property
     def teacher(self) -> Pipeline | None:
         """A second model that runs every forest too, and gets it as `inputs.for_teacher`."""
+        return None
+
+    @property
+    def added_term(self) -> "AddedTerm | None":
+        """A second loss, whose gradient each step adds to this one's. Evaluations leave it out."""
         return None
 
     def prepare(self, batch: Batch) -> Batch:
@@ -90,6 +96,14 @@ class Loss(ABC):
     @abstractmethod
     def loss(self, model: CausalLM, inputs: ModelInputs, batch: Batch, scale: float) -> ForestLoss:
         """Runs one of the batch's forests forward, and returns its loss. `scale` is loss scale / normalizer."""
+
+
+class AddedTerm(Loss):
+    """A loss that has examples and a normalizer of its own, and that joins any objective's steps."""
+
+    @abstractmethod
+    def batch_for(self, step: int) -> Batch:
+        """Returns the term's examples for a step."""
 
 
 class Objective(Loss):
@@ -118,6 +132,10 @@ class Objective(Loss):
     def identity(cls, settings: Any) -> dict[str, Any] | None:
         """Returns the settings that decide the result, and that can't change on resuming. None leaves just its name."""
         return None
+
+    @property
+    def added_term(self) -> AddedTerm | None:
+        return self.context.added_term
 
     @property
     def updates(self) -> int:

@@ -105,6 +105,8 @@ def summarize_run(run: Run) -> Result:
     for entry in history:
         if entry["step"] <= result_step:
             latest |= {key: value for key, value in entry.items() if key not in ("skipped", "rows")}
+    if not any("drift" in entry and entry["step"] == result_step for entry in history):
+        latest.pop("drift", None)  # not every evaluation measures it, and an earlier step's would mislead
     best_step = Checkpoint(checkpoints[0]).manifest["best"]["step"] if checkpoints else None
     written = {name: str(path) for name, path in results_of(run.folder).items()}
     folders = {"model": None, "adapter": None} | written

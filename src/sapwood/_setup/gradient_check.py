@@ -8,13 +8,14 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, chain
 
 import numpy as np
 
 from sapwood._console import say
 from sapwood._data.batching.batches import Batch
 from sapwood._data.examples import Example
+from sapwood._errors import SapwoodError
 from sapwood._hashing import seed_of
 from sapwood._image import Image
 from sapwood._inference.generator import Generator
@@ -26,12 +27,14 @@ from sapwood._models.spec import ModelSpec
 from sapwood._models.weights.initial_weights import initial_weights
 from sapwood._objectives.base import Context, Objective
 from sapwood._objectives.reference_scores import ReferenceScores
+from sapwood._objectives.retain import CHATS_PER_STEP, METRIC, Retain
 from sapwood._parallel.mesh import Mesh
 from sapwood._plan.plan import Plan
 from sapwood._planner.hardware import host_memory
 from sapwood._rl.rollouts import Rollouts
 from sapwood._runtime.world import World
 from sapwood._setup.frozen import FrozenModel
+from sapwood._setup.general_chats import write_chats
 from sapwood._setup.ranks import Result
 from sapwood._setup.run_setup import RunSetup
 from sapwood._training.runner import ModelRunner
@@ -76,6 +79,7 @@ class GradientCheck:
             spec, weights = _model_to_check(setup.frozen.spec, setup.frozen.initial_weights, seed, mesh.world)
             self._teacher = replace(setup.frozen, spec=spec, initial_weights=lambda: weights)
         self._expected = Gradient(math.nan, {})  # the first call of `step` fills it in, on the first rank
+        self._retain: Retain | None = None
 
     @property
     def is_cut_down(self) -> bool:
@@ -93,7 +97,20 @@ class GradientCheck:
         if method.needs.reference_scores:
             scores = ReferenceScores()
             scores.add(self.batch.examples, runner.score(Batch.for_evaluation(self.batch.examples)))
-        return method.objective(Context(runner, frozen, scores, self._setup.config.training_max_new_tokens))
+        max_new_tokens = self._setup.config.training_max_new_tokens
+        return method.objective(Context(runner, frozen, scores, max_new_tokens, self._retain))
+
+    def write_general_chats(self, plan: Plan) -> None:
+        """Has the model write a few chats for `retain`.
+
+        Their probabilities are put in reverse order, since a model's KL from itself has no gradient.
+        """
+        config = self._setup.config
+        (chats,) = write_chats(self._setup, self._spec, self._runner(plan), [range(2 * CHATS_PER_STEP)])
+        if not chats:
+            raise SapwoodError("retain can't be verified, since the model wrote no general chats.")
+        reversed_chats = [replace(chat, top_probs=chat.top_probs[:, ::-1]) for chat in chats]
+        self._retain = Retain(reversed_chats, config.retain, config.seed)
 
     @property
     def _images(self) -> list[Image]:
@@ -136,6 +153,8 @@ class GradientCheck:
             # A loss whose terms cancel is compared at the size of those terms.
             offset = math.copysign(objective.loss_offset, self._expected.loss)
             loss = result.metrics["loss"] + offset
+            if self._retain:
+                loss += self._retain.weight * result.metrics[METRIC]
             expected_loss = self._expected.loss + offset
             tolerance = tolerance_for(plan.precision, bool(self._spec.meta_model.idle_parameters()))
             agreement = judge(products, tolerance, loss, expected_loss)
@@ -176,8 +195,11 @@ class GradientCheck:
         teacher = None
         if self._teacher:
             teacher = PlainModel(self._teacher.spec, self._teacher.initial_weights(), images=self._images)
-        model = PlainModel(self._spec, weights, seed, self._images, teacher)
-        return Gradient(*model.gradient(objective.plain_losses(model, batch), batch.targets))
+        model = PlainModel(self._spec, weights, seed, self._images, teacher, self._setup.config.qat)
+        losses = objective.plain_losses(model, batch)
+        if self._retain:
+            losses = chain(losses, self._retain.plain_losses(model, batch.step))
+        return Gradient(*model.gradient(losses, batch.targets))
 
     def fp8_matmuls(self, plan: Plan) -> Agreement:
         """Returns how well the FP8 matmuls agree with plain ones in the same format. The first rank runs them."""

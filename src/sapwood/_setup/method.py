@@ -6,11 +6,14 @@ from typing import Any
 from sapwood._config.methods import Dpo, Kto
 from sapwood._config.schema import Config
 from sapwood._data.prepare import Datasets
+from sapwood._data.records import BadRow
 from sapwood._data.store.tasks import Task
 from sapwood._errors import Refused, did_you_mean
 from sapwood._objectives.base import Context, Needs, Objective
 from sapwood._objectives.custom import UsersLoss
 from sapwood._objectives.registry import OBJECTIVES, objective_class
+from sapwood._setup.model_files import ModelFiles
+from sapwood._training.chat_writer import ChatWriter
 
 # The objectives that need a setting, each with the setting that implies it.
 _REQUIRED_SETTING = {
@@ -63,6 +66,24 @@ def choose_method(config: Config, data: Datasets) -> Method:
     if config.samples_to_train:
         identity |= {"sampling": _sampling_identity(config)}
     return Method(kind, settings, identity)
+
+
+def chat_writer_for(files: ModelFiles) -> ChatWriter | None:
+    """Returns the writer of a model's general chats, or None if it can have none. In that case it refuses `retain`."""
+    if files.config.init == "random":
+        cause = "it starts from random weights, and so has nothing to forget"
+    elif files.base.labels:
+        cause = "it has a scoring head"
+    elif files.lacks_tokenizer:
+        cause = "it has no tokenizer"
+    else:
+        try:
+            return ChatWriter(files.base, files.training_template)
+        except (BadRow, Refused) as error:
+            cause = str(error).rstrip(".")
+    if files.config.retain:
+        raise Refused(f"retain needs general chats, and this model can't write any: {cause}. Leave retain out.")
+    return None
 
 
 def _settings_of(name: str, config: Config, data: Datasets) -> Any:

@@ -11,19 +11,22 @@ from sapwood._data.batching.batches import BatchSource
 from sapwood._errors import Refused
 from sapwood._models.files.sources import ChainedSource, TensorSource
 from sapwood._models.spec import ModelSpec
-from sapwood._objectives.base import Context, Objective
+from sapwood._objectives.base import AddedTerm, Context, Objective
 from sapwood._objectives.reference_scores import ReferenceScores
 from sapwood._parallel.mesh import Mesh
 from sapwood._runs.checkpoint import Checkpoint
 from sapwood._runs.checkpointer import Checkpointer
+from sapwood._runs.general_chats import BaseChat, GeneralChat
 from sapwood._runs.run import Run
 from sapwood._runtime.stop import StopRequest
 from sapwood._runtime.world import World
+from sapwood._setup.general_chats import GeneralChats
 from sapwood._setup.reference_pass import ReferencePass
 from sapwood._setup.run_setup import RunSetup
 from sapwood._setup.start import Start
 from sapwood._setup.users_code import UsersCode
 from sapwood._trackers.board import TensorBoardWriter
+from sapwood._training.drift import DriftMeter, as_general_chat
 from sapwood._training.evaluation import Best, Evaluator
 from sapwood._training.logger import Logger, Writer
 from sapwood._training.meters import Meter
@@ -43,6 +46,7 @@ class LoadedRun:
     runner: ModelRunner
     objective: Objective
     optimizer: Optimizer
+    drift_chats: list[BaseChat]
 
 
 def with_checkpoint(weights: TensorSource, checkpoint: Checkpoint, spec: ModelSpec) -> TensorSource:
@@ -61,27 +65,38 @@ def with_checkpoint(weights: TensorSource, checkpoint: Checkpoint, spec: ModelSp
 
 
 def load_run(setup: RunSetup, run: Run, start: Start, weights: TensorSource, world: World) -> LoadedRun:
-    """Loads the models, finds any reference scores, and restores the optimizer. Every rank calls it."""
+    """Loads the models, finds any reference scores and general chats, and restores the optimizer. Every rank calls it."""
     mesh = Mesh(world, setup.plan.layout)
     reference = None
     if setup.method.needs.reference_scores:
         reference = ReferencePass(setup, run.folder, start.identity, start.batches, mesh)
         if start.checkpoint or setup.reference:
             reference.load_and_run()  # the policy's weights aren't the reference's
+    chats = GeneralChats(setup, run.folder, start, mesh)
+    if start.checkpoint:
+        chats.load_base_and_write_missing()
 
     runner = ModelRunner(setup.model.spec, weights, setup.plan, mesh, setup.config.seed)
+    if not start.checkpoint:
+        chats.write_missing(runner)
     if reference:
         reference.run(runner)
         if seconds := reference.seconds:
             world.run_on_rank0(lambda: run.update_record(reference_seconds=seconds))
-    objective = objective_for(setup, runner, reference.scores if reference else None)
-    return LoadedRun(runner, objective, _optimizer(setup, start, runner))
+    objective = objective_for(setup, runner, reference.scores if reference else None, chats.retain())
+    return LoadedRun(runner, objective, _optimizer(setup, start, runner), chats.for_drift)
 
 
-def objective_for(setup: RunSetup, policy: ModelRunner, reference_scores: ReferenceScores | None = None) -> Objective:
+def objective_for(
+    setup: RunSetup,
+    policy: ModelRunner,
+    reference_scores: ReferenceScores | None = None,
+    added_term: AddedTerm | None = None,
+) -> Objective:
     """Returns a run's objective, having loaded its frozen model if it has one. Every rank calls it."""
     frozen = setup.frozen.load(policy.plan, policy.mesh) if setup.frozen else None
-    return setup.method.objective(Context(policy, frozen, reference_scores, setup.config.training_max_new_tokens))
+    context = Context(policy, frozen, reference_scores, setup.config.training_max_new_tokens, added_term)
+    return setup.method.objective(context)
 
 
 def _optimizer(setup: RunSetup, start: Start, runner: ModelRunner) -> Optimizer:
@@ -131,12 +146,31 @@ def open_trainer(
             logger=Logger(writers, config.log.every, total, show, code.callbacks),
             unreached=Unreached(setup.model.spec.meta_model),
             evaluator=Evaluator(runner, loaded.objective, setup.data.evals, config.eval, code.scoring, sampler, best),
+            drift=_drift_meter(setup, run, start, loaded),
             checkpointer=checkpointer,
             callbacks=code.callbacks,
             stop=stop,
             is_skipped=config.skips,
             identity=start.identity,
         )
+
+
+def _drift_meter(setup: RunSetup, run: Run, start: Start, loaded: LoadedRun) -> DriftMeter:
+    """Returns the meter of drift. The run's folder gets its chats, without any measurement from after the start."""
+    is_first_rank = loaded.runner.mesh.world.rank == 0
+
+    def record(chats: list[GeneralChat]) -> None:
+        if is_first_rank:
+            run.write_general_chats(chats)
+
+    if is_first_rank:
+        recorded = run.general_chats()
+        is_current = start.is_own and recorded and all((chat.step or 0) <= start.batches.done for chat in recorded)
+        if not is_current and (recorded or loaded.drift_chats):
+            record([as_general_chat(chat) for chat in loaded.drift_chats])
+    work = setup.planner.work
+    max_nodes = work.largest_forests(setup.plan).nodes
+    return DriftMeter(loaded.runner, loaded.drift_chats, work.usual_tokens * work.computed, max_nodes, record)
 
 
 def _writers(run: Run, has_tensorboard: bool, done: int) -> list[Writer]:

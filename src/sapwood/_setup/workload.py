@@ -16,6 +16,7 @@ from sapwood._data.batching.sampler import Entry
 from sapwood._data.prepare import Datasets, rules_for
 from sapwood._evaluation.questions import QuestionSet
 from sapwood._forest import Forest
+from sapwood._objectives.retain import CHATS_PER_STEP
 from sapwood._planner.sampling import SamplingLoad
 from sapwood._planner.workload import ImageLoad, Workload
 from sapwood._setup.model_files import ModelFiles
@@ -46,6 +47,24 @@ def workload_of(
     else:
         workload = replace(workload, sampling=_scoring_load(questions, config.sampling.samples))
     return replace(workload, logit_copies=logit_copies)
+
+
+def with_retain(workload: Workload, chat_length: int, reply_length: int) -> Workload:
+    """Returns a workload whose steps also have the general chats of `retain`, as if each reached its limit."""
+    chat_tokens = CHATS_PER_STEP * chat_length
+    examples = workload.examples + CHATS_PER_STEP
+    tokens = workload.usual_tokens + chat_tokens
+    usual_nodes = workload.usual_tokens * workload.computed
+    predicting = usual_nodes * workload.usual_predicting + CHATS_PER_STEP * reply_length
+    return replace(
+        workload,
+        longest=max(workload.longest, chat_length),
+        step_nodes=workload.step_nodes + chat_tokens,
+        examples=examples,
+        mean_length=tokens / examples,
+        computed=(usual_nodes + chat_tokens) / tokens,
+        usual_predicting=predicting / (usual_nodes + chat_tokens),
+    )
 
 
 def _stored_workload(batch: Batch, data: Datasets, batches: StoredBatches) -> Workload:

@@ -6,7 +6,7 @@ A target is a token whose log-prob the model computes. The plan holds every choi
 
 import gc
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
@@ -39,6 +39,8 @@ from sapwood._runtime.failures import is_out_of_memory
 from sapwood._training.loads import ExpertLoads
 from sapwood._training.round_engines import RoundEngines
 from sapwood._verify.selfcheck import proven
+
+AdaptInputs = Callable[[CausalLM, ModelInputs], ModelInputs]
 
 # Each time that memory runs out in a step, its forests shrink by the next of these factors. The last one repeats.
 _SHRINK_FACTORS = (7 / 8, 3 / 4, 1 / 2)
@@ -107,8 +109,8 @@ class ModelRunner:
         self.plan = proven(spec, plan, mesh)
         self.flops = spec.meta_model.flops()
         self._spec = spec
-        compiler = Compiler(lambda cause: warn(f"torch.compile failed, so the run goes on without it: {cause}"))
-        self.pipeline = Pipeline.build(spec, weights, self.plan, mesh, compiler)
+        self.compiler = Compiler(lambda cause: warn(f"torch.compile failed, so the run goes on without it: {cause}"))
+        self.pipeline = Pipeline.build(spec, weights, self.plan, mesh, self.compiler)
         self.model = self.pipeline.models[0]  # in a pipeline, only this rank's first stage of it
 
         self.weights: dict[str, nn.Parameter] = {}  # the trainable ones
@@ -152,9 +154,12 @@ class ModelRunner:
             return None
         return seed_of(self._dropout_seed, batch.step)
 
-    def prepare_inputs(self, batch: Batch) -> list[ModelInputs]:
-        """Returns this rank's forests of a batch, padded and on its device."""
-        forests = self.packer.forests(batch.examples)
+    def prepare_inputs(self, batch: Batch, max_nodes: int | None = None) -> list[ModelInputs]:
+        """Returns this rank's forests of a batch, padded and on its device. `max_nodes` lowers their budget."""
+        packer = self.packer
+        if max_nodes and max_nodes < packer.budget:
+            packer = replace(packer, budget=max_nodes)
+        forests = packer.forests(batch.examples)
         seed = self.dropout_seed(batch)
         prepared = []
         for forest in forests:
@@ -247,8 +252,18 @@ class ModelRunner:
         self, objective: Loss, batch: Batch, forests: list[ModelInputs], loss_scale: float, find_reached: bool
     ) -> StepResult:
         """Runs this rank's forests forward and backward, and sums the gradients and the metrics over the ranks."""
+        term = objective.added_term
+        if term:  # it runs first, so that its tokens don't count among the experts' loads
+            term_batch = term.batch_for(batch.step)
+            term_forests = self.prepare_inputs(term_batch)
+            term_scale = loss_scale / term.normalizer(term_batch)
+            term_names, term_sums = self._losses(term, term_batch, term_forests, term_scale)
         self._loads.clear()
         names, sums = self._losses(objective, batch, forests, loss_scale / objective.normalizer(batch))
+        if term:
+            names = names + term_names
+            sums = torch.cat([sums, term_sums])
+            forests = forests + term_forests
         outside_tower = {name: weight for name, weight in self.weights.items() if name not in self._tower}
         gradients.sum_over_tensor_ranks(outside_tower, self.mesh)
         gradients.sum_tower_gradients(self._tower, self.mesh)
@@ -316,15 +331,20 @@ class ModelRunner:
         return self._engines.open(plan)
 
     @torch.no_grad()
-    def score(self, batch: Batch) -> Array:
-        """Returns the summed log-prob of each sequence's targets, as [sequences]."""
+    def score(self, batch: Batch, adapt: AdaptInputs | None = None, max_nodes: int | None = None) -> Array:
+        """Returns the summed log-prob of each sequence's targets, as [sequences].
+
+        `adapt` changes each forest's inputs to the last stage, and `max_nodes` lowers the forests' budget.
+        """
         log_probs = np.zeros(len(batch.sequence_targets), np.float32)
 
         def score_forest(model: CausalLM, inputs: ModelInputs) -> None:
+            if adapt:
+                inputs = adapt(model, inputs)
             sums = sum_by_sequence(model, inputs.forest, model(inputs).log_probs)
             log_probs[np.sort(inputs.forest.sequence_ids)] = sums.cpu().numpy()
 
-        self.pipeline.run(self.prepare_inputs(batch), score_forest)
+        self.pipeline.run(self.prepare_inputs(batch, max_nodes), score_forest)
         return self._sum_over_ranks(log_probs)
 
     @torch.no_grad()

@@ -13,6 +13,7 @@ from sapwood._runs.checkpoint import Part
 from sapwood._runs.checkpointer import Checkpointer
 from sapwood._runtime.stop import StopRequest
 from sapwood._training.callbacks import Callbacks
+from sapwood._training.drift import DriftMeter
 from sapwood._training.evaluation import Evaluator
 from sapwood._training.logger import Logger
 from sapwood._training.meters import Meter
@@ -50,6 +51,7 @@ class Trainer:
     logger: Logger
     unreached: Unreached
     evaluator: Evaluator
+    drift: DriftMeter
     checkpointer: Checkpointer
     callbacks: Callbacks
     stop: StopRequest
@@ -70,6 +72,8 @@ class Trainer:
                 self._evaluate_if_due(batch.step, is_last=batch.step == self.batches.total)
                 decision = self._decide(batch.step)
                 self._evaluate_if_due(batch.step, decision.is_last)
+                if decision.is_last:  # a run that ends early may not have measured it yet
+                    self.logger.measurement(batch.step, self.drift.measure(batch.step))
                 if decision.stops or decision.is_save_due or self.evaluator.best.step == batch.step:
                     self._save(batch)
                 if decision.stops:
@@ -117,7 +121,10 @@ class Trainer:
                 forests += result.forests
             may_be_short = is_last or prepared.targets < batch.targets
             reading = self.meter.read(batch, forests, may_be_short)
-            self.logger.step(batch, lr, result, reading)
+        # A run without evaluations has only its steps' entries, so the last of those carries the drift.
+        drift = self.drift.measure(batch.step) if is_last and not self.evaluator.has_sets else {}
+        self.logger.step(batch, lr, result, reading | drift)
+        self.logger.show(batch.step, drift)
 
     def _update(self, batch: Batch, lr: float) -> StepResult:
         """Computes a batch's gradient and applies it. A gradient that isn't finite never reaches the weights."""
@@ -133,8 +140,14 @@ class Trainer:
         return result
 
     def _evaluate_if_due(self, step: int, is_last: bool = False) -> None:
-        if self.evaluator.is_due(step, is_last):
-            self.logger.evaluation(step, self.evaluator.run(step))
+        evaluator = self.evaluator
+        if not evaluator.is_due(step, is_last):
+            return
+        metrics = evaluator.run(step)
+        is_first_or_last = step == 0 or is_last or evaluator.has_lost_patience
+        if is_first_or_last or self.drift.is_affordable(step, evaluator.previous_step(step)):
+            metrics |= self.drift.measure(step)
+        self.logger.evaluation(step, metrics)
 
     def _decide(self, step: int) -> _Decision:
         """Agrees with the other ranks on what follows a step. Any rank's signal, clock or callback counts for all."""

@@ -140,6 +140,8 @@ class HFCausalLM(CausalLM):
         """Returns the targets' log-probs and their weighted cross-entropy, from the logits that `run_layers` gave."""
         rows, tokens, weights, temperature = inputs.targets
         logits = carry.hidden.flatten(0, 1)
+        if inputs.logits_function and weights is not None:
+            return ModelOutput(*inputs.logits_function(logits[rows].float(), weights * (scale or 1)))
         log_probs = -functional.cross_entropy(logits[rows].float() / temperature, tokens, reduction="none")
         loss = -(log_probs * weights).sum() * (scale or 1)  # type: ignore[operator]
         return ModelOutput(log_probs, loss)
