@@ -57,7 +57,7 @@ class ServedJudge:
 
     @cached_property
     def _options(self) -> dict[str, Any]:
-        """The fields for greedy decoding and for restricting the answer to the scale, as far as the server takes them."""
+        """The fields that ask for a greedy answer on the scale, as far as the server takes them."""
         schema = {
             "type": "object",
             "properties": {"score": self._rubric.scale.json_schema},

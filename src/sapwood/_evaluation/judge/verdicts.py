@@ -1,4 +1,4 @@
-"""Keeps a judge's verdicts in a file that is only ever appended to, so that a kill at any point loses none before it."""
+"""Keeps a judge's verdicts in a file that is only appended to, so that a kill at any point leaves it readable."""
 
 import json
 import threading
