@@ -144,9 +144,12 @@ def test_a_fine_tune_of_smollm_tokenizes_answers_and_stops(smollm, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3.5-moe", "gpt-oss", "granite4", "lfm2"])
-def test_a_quantized_model_keeps_in_fp32_what_llama_cpp_needs_so(job, models, tmp_path, family):
+@pytest.mark.parametrize("quantize", ["q4_0", "q4_k_m"])
+def test_a_quantized_model_keeps_in_fp32_what_llama_cpp_needs_so(job, models, tmp_path, family, quantize):
+    if not shutil.which("llama-quantize"):
+        pytest.skip("llama.cpp isn't installed")
     run = sapwood.train(job, model=str(models(family, **dict(CASES)[family])), steps=1)["output"]
-    with served(sapwood.export(run, format="gguf", quantize="q8_0", to=tmp_path / "tiny.gguf")) as ask:
+    with served(sapwood.export(run, format="gguf", quantize=quantize, to=tmp_path / "tiny.gguf", proof=False)) as ask:
         assert ask("completion", prompt=[5, 6, 7], n_predict=3, logit_bias=[["oak", 100]])["content"] == "oak" * 3
 
 

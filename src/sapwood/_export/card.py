@@ -1,61 +1,74 @@
 """Writes the model card. The card is made to be published, so it names files without their folders or buckets."""
 
-import os
 import re
-from pathlib import PurePath
+from dataclasses import dataclass
 from typing import Any
 
 import yaml
 
 from sapwood._config.paths import anchored
 from sapwood._config.schema import Config
+from sapwood._export.origin import Origin
+from sapwood._export.public_names import last_name, public_name
 from sapwood._models.files.pretrained import PretrainedModel
 from sapwood._objectives.registry import method_of
-from sapwood._remote import is_url
 from sapwood._runs.record import RunRecord
 
 _LIBRARIES = {"hf": "transformers", "peft": "peft", "gguf": "gguf"}
 _NOT_ABOUT_THE_RESULT = {"output", "log", "checkpoint", "export", "device", "parallel", "memory"}
 
 
+@dataclass(frozen=True)
+class ExportFacts:
+    """What a card says of the exported files, as against the run. A section that is empty is left out."""
+
+    format: str
+    serving_commands: str
+    example_call: str
+    quantization: dict[str, Any] | None
+    proof: dict[str, Any] | None
+
+
 def model_card(
-    config: Config,
-    base: PretrainedModel,
-    format: str,
-    step: int,
-    record: RunRecord,
-    metrics: list[dict[str, Any]],
-    call: str,
-    proof: dict[str, Any] | None = None,
+    config: Config, origin: Origin, step: int, record: RunRecord, metrics: list[dict[str, Any]], export: ExportFacts
 ) -> str:
-    """Returns the Markdown of the card for a run's weights at `step`.
-
-    `record` and `metrics` are the run's, and `call` is example code, which may be empty. `proof` is what
-    the export's proof found.
-    """
-    is_pretrained = config.init == "pretrained"
-    front_matter = {"library_name": _LIBRARIES[format], "pipeline_tag": _task(base, record), "tags": ["sapwood"]}
-    if is_pretrained and base.revision:
-        front_matter["base_model"] = base.name
-
+    """Returns the Markdown of the card for a run's weights at `step`. `record` and `metrics` are the run's."""
     config = anchored(config)
-    sections = {"Proof": proof} if proof else {}
-    sections |= {
-        "Base model": _base_model_section(base, is_pretrained),
+    sections = {
+        "Quantization": export.quantization,
+        "Proof": export.proof,
+        "Base model": _base_model_section(origin),
         "Training": _training_section(step, record, metrics),
         "Data": _data_section(config, record),
         "Settings": _settings_section(config),
     }
     with_lora = " with LoRA" if config.lora else ""
-    text = f"---\n{_yaml(front_matter)}---\n\n"
+    text = f"---\n{_yaml(_front_matter(origin, export.format, record))}---\n\n"
     text += f"# Model card\n\nMade with Sapwood, by {method_of(record.identity)}{with_lora}.\n"
     if key := config.sampling.constraint_key:
         text += f"\nThe run restricts replies with `{key}`. These files don't: ask for that where you run the model.\n"
-    if call:
-        text += _code_section("Use", "python", call)
+    if config.uses_judge:
+        text += "\nScores named `judge` are model-judged, as is their part in any reward.\n"
+    if export.serving_commands:
+        text += _code_section("Serve", "sh", export.serving_commands)
+    if export.example_call:
+        text += _code_section("Use", "python", export.example_call)
     for title, facts in sections.items():
-        text += _code_section(title, "yaml", _yaml(_without_folders(facts)))
+        if facts:
+            text += _code_section(title, "yaml", _yaml(_without_folders(facts)))
     return text
+
+
+def _front_matter(origin: Origin, format: str, record: RunRecord) -> dict[str, Any]:
+    """Returns the metadata that the hub reads. Its `base_model` must be a model that is on the hub."""
+    front_matter = {"library_name": _LIBRARIES[format], "pipeline_tag": _task(origin.base, record), "tags": ["sapwood"]}
+    first_base = origin.first_base
+    if first_base and "revision" in first_base:
+        # To the hub, "quantized" would mean the base's own weights, and it would guess that for a quantized fine-tune.
+        is_adapter_on_it = format == "peft" and first_base["name"] == origin.base.name
+        front_matter["base_model"] = first_base["name"]
+        front_matter["base_model_relation"] = "adapter" if is_adapter_on_it else "finetune"
+    return front_matter
 
 
 def _task(base: PretrainedModel, record: RunRecord) -> str:
@@ -64,13 +77,16 @@ def _task(base: PretrainedModel, record: RunRecord) -> str:
     return "image-text-to-text" if record.has_images else "text-generation"
 
 
-def _base_model_section(base: PretrainedModel, is_pretrained: bool) -> dict[str, Any]:
+def _base_model_section(origin: Origin) -> dict[str, Any]:
+    base = origin.base
     facts: dict[str, Any] = {"shape": base.name}
-    if is_pretrained:
-        facts = {"base_model": base.name, "revision": base.revision}
+    if first_base := origin.first_base:
+        facts = {"base_model": first_base["name"], "revision": first_base.get("revision")}
+        if first_base["name"] != public_name(base.name):
+            facts["trained_from"] = base.name
     if base.quantization:
         facts["published_as"] = base.quantized_format
-        facts["this_model"] = "is trained on those values, and isn't quantized"
+        facts["this_model"] = "is trained on those values, dequantized"
     return facts
 
 
@@ -93,7 +109,7 @@ def _data_section(config: Config, record: RunRecord) -> dict[str, Any]:
     sources = []
     for source in record.data["sources"]:
         if source["path"] not in hub_names:
-            source = source | {"path": _last_name(source["path"])}
+            source = source | {"path": last_name(source["path"])}
         sources.append(source)
     return {**record.data, "sources": sources}
 
@@ -103,6 +119,7 @@ def _settings_section(config: Config) -> dict[str, Any]:
     settings = config.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude=_NOT_ABOUT_THE_RESULT)
     if config.lora:
         settings["lora"] = config.lora.model_dump(mode="json")
+    settings.get("judge", {}).pop("url", None)  # which may name a private host
     return settings
 
 
@@ -115,24 +132,6 @@ def _code_section(title: str, language: str, code: str) -> str:
 
 def _yaml(facts: dict[str, Any]) -> str:
     return yaml.safe_dump(facts, sort_keys=False, allow_unicode=True)
-
-
-def public_name(name: str) -> str:
-    """Returns an absolute path or a store's address without its folders, and any other text as it is."""
-    if is_url(name) or re.fullmatch(r"/[^/\n]+/[^\n]+", name):
-        return _last_name(name)
-    return name
-
-
-def _last_name(place: str) -> str:
-    """Returns the last part of a path or URL. A run's `model` or `adapter` folder keeps the run's name before it."""
-    # The first parts are a URL's scheme and bucket, or a path's root.
-    parts = PurePath(place).parts[2:] if is_url(place) else PurePath(os.path.abspath(place)).parts[1:]
-    if not parts:
-        return "a store"
-    if parts[-1] in ("model", "adapter"):
-        return "/".join(parts[-2:])
-    return parts[-1]
 
 
 def _without_folders(value: Any) -> Any:

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from sapwood._errors import SapwoodError
 from sapwood._models.files.pretrained import PretrainedModel
+from sapwood._models.files.quantized import DequantizedSource
+from sapwood._models.files.sources import SafetensorsSource
 from sapwood._models.hf.classes import as_stored, is_in_a_tower, loaded_names, new_transformers_model
 from sapwood._models.nn.routers import BALANCING_BIAS
 
@@ -51,13 +53,18 @@ def check_model(folder: Path, runs_code: bool, carried: Collection[str] = (), ca
 
 
 def _read_headers(exported: PretrainedModel) -> dict[str, _Header]:
+    """Returns each tensor's header. A quantized weight gets its plain shape, and the dtype of its scales."""
     headers = {}
     for file in exported.weight_files():
         with safe_open(file, "pt") as tensors:
             for name in tensors.keys():  # noqa: SIM118
                 view = tensors.get_slice(name)
                 headers[name] = _Header(tuple(view.get_shape()), view.get_dtype())
-    return headers
+    if not exported.quantization:
+        return headers
+    plain = DequantizedSource(SafetensorsSource(exported.weight_files()), exported.quantization, exported.name)
+    dtypes = {name: (headers.get(f"{name}_scale") or headers[name]).dtype for name in plain.shapes}
+    return {name: _Header(shape, dtypes[name]) for name, shape in plain.shapes.items()}
 
 
 def _expected_tensors(model: Any, carries_towers: bool) -> dict[str, Tensor]:

@@ -19,6 +19,7 @@ from sapwood._config.schema import Lora
 from sapwood._console import warn
 from sapwood._errors import SapwoodError
 from sapwood._export.check import check_model
+from sapwood._export.compressed import CompressedSource
 from sapwood._export.origin import Origin
 from sapwood._export.text_files import write_text_files
 from sapwood._models.causal_lm import CausalLM
@@ -38,19 +39,24 @@ _SHARD_BYTES = 2 * 10**9
 def write_model(folder: Path, origin: Origin, whole: Published, dtype: torch.dtype, needs_fp32: bool) -> None:
     """Writes a Hugging Face folder with all of a model's weights, `whole`, and checks it.
 
-    `needs_fp32` says that a narrower dtype would round the model's training away.
+    `needs_fp32` says that a narrower dtype would round the model's training away. The weights may be a
+    `CompressedSource`, and `dtype` is then that of the scales and of whatever isn't rounded.
     """
     base = origin.base
     settings = untied(base.settings) if base.unties else base.settings
     settings = _with_dtype(settings, dtype)
     if not base.uses_remote_code:  # a base may have been saved without its head, or with another
         settings["architectures"] = [class_name(base)]
+    dtypes = {name: _dtype_of(name, dtype) for name in whole.weights.shapes}
+    if isinstance(whole.weights, CompressedSource):
+        settings["quantization_config"] = whole.weights.quantization_config(base)
+        dtypes |= whole.weights.code_dtypes
     _files.write_json(folder / "config.json", settings)
     if "auto_map" in settings:
         for file in base.folder.glob("*.py"):
             shutil.copyfile(file, folder / file.name)
     write_text_files(folder, origin, needs_fp32)
-    _write_shards(folder, whole.weights, list(whole.weights.shapes), dtype)
+    _write_shards(folder, whole.weights, dtypes)
     check_model(folder, base.runs_code, whole.carried, whole.carries_towers)
 
 
@@ -150,11 +156,11 @@ def _modules_to_save(model: CausalLM) -> list[str]:
     return plain_names + member_names
 
 
-def _write_shards(folder: Path, weights: TensorSource, names: list[str], dtype: torch.dtype) -> None:
-    """Writes the named tensors as one safetensors file or as several with an index, holding one file's at a time."""
-    sizes = {name: math.prod(weights.shapes[name]) * _dtype_of(name, dtype).itemsize for name in names}
+def _write_shards(folder: Path, weights: TensorSource, dtypes: dict[str, torch.dtype]) -> None:
+    """Writes tensors in their `dtypes`, as one safetensors file or several with an index, holding one's at a time."""
+    sizes = {name: math.prod(weights.shapes[name]) * dtype.itemsize for name, dtype in dtypes.items()}
     shards: list[list[str]] = [[]]
-    for name in names:
+    for name in dtypes:
         shard_bytes = sum(sizes[other] for other in shards[-1])
         if shards[-1] and shard_bytes + sizes[name] > _SHARD_BYTES:
             shards.append([])
@@ -166,7 +172,7 @@ def _write_shards(folder: Path, weights: TensorSource, names: list[str], dtype: 
         files = ["model.safetensors"]
     weight_map: dict[str, str] = {}
     for file, shard in zip(files, shards, strict=True):
-        _save({name: _cpu_copy(weights.read(name), _dtype_of(name, dtype)) for name in shard}, folder / file)
+        _save({name: _cpu_copy(weights.read(name), dtypes[name]) for name in shard}, folder / file)
         weight_map |= dict.fromkeys(shard, file)
     if len(shards) > 1:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}

@@ -8,6 +8,7 @@ from sapwood._config.values import listed
 from sapwood._data.chat.chat_format import ChatFormat
 from sapwood._data.chat.template import Template
 from sapwood._data.chat.template_defaults import Source, with_defaults
+from sapwood._export.first_base import first_base
 from sapwood._inference.stops import SAPWOOD_SECTION, stop_settings
 from sapwood._models.files.pretrained import PretrainedModel
 
@@ -24,6 +25,12 @@ class Origin:
     tokenizer_place: Path
     has_new_tokens: bool
     processor_changes: dict[str, Any]
+    is_pretrained: bool = True  # the run started from the base's weights, and not from random ones
+
+    @property
+    def first_base(self) -> dict[str, str] | None:
+        """Returns the name and revision of the model that the chain of runs began with, unless that was random."""
+        return first_base(self.base) if self.is_pretrained else None
 
     @property
     def template_source(self) -> Source:
@@ -62,6 +69,7 @@ class Origin:
             "stop": added_stops,
             "needs_fp32": needs_fp32,
             "template_has_defaults": self.template_source != self.template.source,
+            "first_base": self.first_base,
         }
         settings[SAPWOOD_SECTION] = {key: value for key, value in notes.items() if value}
         return settings

@@ -8,7 +8,7 @@ from typing import Any
 
 from sapwood import _files, _remote
 from sapwood._errors import Refused, SapwoodError, first_line
-from sapwood._export.card import public_name
+from sapwood._export.public_names import public_name
 from sapwood._export.text_files import edit_json
 from sapwood._models.files.pretrained import ADAPTER_CONFIG
 

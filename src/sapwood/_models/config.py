@@ -28,7 +28,8 @@ LLAMA_NAMES = {
 INLINE = ""
 
 # How a checkpoint stores experts: a tensor for each expert, or one tensor for all, which may be transposed.
-ExpertFiles = Literal["apart", "stacked", "transposed"]
+# "either" is stacked, in a family for which transformers also reads a tensor for each expert.
+ExpertFiles = Literal["apart", "stacked", "either", "transposed"]
 
 
 @dataclass(frozen=True)

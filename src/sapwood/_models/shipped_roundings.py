@@ -63,7 +63,7 @@ def _compressed_roundings(model: CausalLM, quantization: str) -> dict[str, Round
 
 
 def _is_stored_as_linear(projection: Projection) -> bool:
-    """Returns whether files hold the projection as `nn.Linear` weights, which are all that compressed-tensors takes."""
+    """Returns whether files can hold the projection as `nn.Linear` weights, which compressed-tensors needs."""
     if isinstance(projection, StackedProjection):
-        return projection.files == "apart"
+        return projection.files in ("apart", "either")
     return not projection.transposed

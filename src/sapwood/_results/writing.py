@@ -5,46 +5,80 @@ Each is written as a draft, under a temporary name, and is put in its place only
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any
-
-import numpy as np
-import torch
+from typing import TYPE_CHECKING, Any, Self
 
 from sapwood import _files, _locks
 from sapwood._console import say
 from sapwood._errors import Refused
-from sapwood._export.card import model_card
+from sapwood._export.card import ExportFacts, model_card
 from sapwood._export.example_call import example_call
 from sapwood._export.folders import exporting, refuse_unless_free, remove_export
 from sapwood._export.huggingface import write_adapter, write_model
-from sapwood._export.ollama import modelfile
-from sapwood._export.rounding import choose_export_dtype, declared_dtype
-from sapwood._inference.stops import stop_settings
-from sapwood._models.causal_lm import Feature
-from sapwood._models.execution import DTYPES
+from sapwood._export.rounding import declared_dtype
+from sapwood._export.serving_commands import folder_commands, gguf_commands
+from sapwood._inference.stops import SAPWOOD_SECTION
 from sapwood._models.files.sources import ChainedSource, RenamedSource, TensorSource
 from sapwood._models.weights.published import published
-from sapwood._results.weights import full_weights, weights_before_training
+from sapwood._results.dtypes import choose_dtype
+from sapwood._results.weights import full_weights
+from sapwood._results.writing_compressed import bytes_saved, suits_vllm, why_impossible, write_compressed
 from sapwood._runs.run import Run
 from sapwood._setup.generation import max_new_tokens
 from sapwood._setup.model_setup import ModelSetup
 
-_GGUF_KINDS = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
+if TYPE_CHECKING:
+    from sapwood._results.writing_gguf import GGUFExporter
+
 GGUF_NAME = "model.gguf"
 
 
 @dataclass(frozen=True)
 class Exporter:
-    """Writes the weights that a run had trained at one step, in the format `hf`, `peft` or `gguf`."""
+    """Writes the weights that a run had trained at one step, in the format `hf`, `peft` or `gguf`.
+
+    For K-quants it keeps files in the cache, so use it in a `with` block, whose end removes them.
+    """
 
     setup: ModelSetup
     trained: TensorSource
     run: Run
     step: int
     format: str
+    _cleanup: ExitStack = field(default_factory=ExitStack, init=False)
+    _quantization_facts: dict[str | None, dict[str, Any]] = field(default_factory=dict, init=False)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    @cached_property
+    def _gguf(self) -> "GGUFExporter":
+        from sapwood._results.writing_gguf import GGUFExporter  # needs the gguf extra
+
+        return GGUFExporter(self.setup, self.trained, self._cleanup)
+
+    def smallest_first(self, candidates: list[str | None]) -> list[str | None]:
+        """Returns those of `quantizations_to_try` that suit this model, from its smallest file to its largest.
+
+        The order differs by model: with a large vocabulary, q4_k_m is smaller than q4_0, whose embedding is in q8_0.
+        """
+        if len(candidates) == 1:
+            return candidates
+        quantizations = [name for name in candidates if name]
+        if self.format == "gguf":
+            sizes = {name: self._gguf.size(name) for name in quantizations}
+            if all(sizes.values()):
+                quantizations.sort(key=lambda name: sizes[name])
+        else:
+            quantizations = [name for name in quantizations if not why_impossible(self.setup, name)]
+            quantizations.sort(key=lambda name: -bytes_saved(self.setup, name))
+        return [*quantizations, None]
 
     def write(self, folder: Path, quantize: str | None = None, gguf_name: str = GGUF_NAME) -> Path:
         """Writes all but the card in an empty folder, and returns what an engine loads: that folder, or a GGUF file.
@@ -55,28 +89,40 @@ class Exporter:
         config = setup.config
         origin = setup.files.origin
         if self.format == "gguf":
-            _write_gguf(setup, self.trained, folder / gguf_name, quantize)
+            self._quantization_facts[quantize] = self._gguf.write(folder / gguf_name, quantize)
             return folder / gguf_name
         if config.lora and self.format == "peft":
             weights = _with_tower_buffers(setup, self.trained)
             write_adapter(folder, origin, weights, config.lora, setup.spec.meta_model)
             return folder
+        if quantize:
+            self._quantization_facts[quantize] = write_compressed(folder, setup, self.trained, quantize)
+            return folder
         usual_dtype = declared_dtype(origin.base)
-        dtype = _choose_dtype(setup, self.trained, usual_dtype)
+        dtype = choose_dtype(setup, self.trained, usual_dtype)
         needs_fp32 = config.export.dtype == "auto" and (dtype != usual_dtype or setup.files.needs_fp32)
         whole = published(setup.spec, full_weights(setup, self.trained), from_files=config.init == "pretrained")
         write_model(folder, origin, whole, dtype, needs_fp32)
         return folder
 
     def write_card(self, folder: Path, quantize: str | None = None, proof: dict[str, Any] | None = None) -> None:
-        """Writes the model card. `proof` is what the export's proof found, as facts to show in YAML."""
+        """Writes the card of what `write` put in the folder. `proof` is what its proof found, as facts to show."""
         setup = self.setup
         origin = setup.files.origin
         reply_limit = max_new_tokens(setup.files, origin.chat_format.longest_reply)
         code = example_call(origin, setup.files.columns.prompt, self.format, bool(setup.spec.vision), reply_limit)
-        record = self.run.record()
-        card = model_card(setup.config, origin.base, self.format, self.step, record, self.run.metrics(), code, proof)
+        commands = self._serving_commands(folder, quantize)
+        facts = ExportFacts(self.format, commands, code, self._quantization_facts.get(quantize), proof)
+        card = model_card(setup.config, origin, self.step, self.run.record(), self.run.metrics(), facts)
         _files.write_text(folder / "README.md", card)
+
+    def _serving_commands(self, folder: Path, quantize: str | None) -> str:
+        if self.format == "gguf":
+            return gguf_commands(next(file for file in folder.iterdir() if file.suffix.lower() == ".gguf"))
+        notes = _files.read_json(folder / "generation_config.json")[SAPWOOD_SECTION]
+        needs_fp32 = "needs_fp32" in notes and not quantize  # vLLM's quantized kernels take only half precision
+        is_for_vllm = self.format == "hf" and suits_vllm(self.setup, quantize)
+        return folder_commands(self.setup.files.base, is_for_vllm, needs_fp32)
 
     def write_folder(self, folder: Path) -> None:
         """Writes the unquantized weights and their card in an empty folder."""
@@ -123,24 +169,6 @@ def _choose_modelfile_path(gguf_file: Path, content: bytes) -> Path:
     raise Refused(f"{fallback_path} already exists. Name a new place with --to.")
 
 
-def _choose_dtype(setup: ModelSetup, trained: TensorSource, usual: torch.dtype) -> torch.dtype:
-    """Returns the dtype that was asked for, or else the `usual` one unless that would round the training away."""
-    config = setup.config
-    if config.export.dtype != "auto":
-        return DTYPES[config.export.dtype]
-    if config.init == "random":
-        return usual
-    adapted_modules = [name.partition(".lora_")[0] for name in trained.shapes if ".lora_" in name]
-    adapted_weights = {f"{module}.weight" for module in adapted_modules}
-    try:
-        before = weights_before_training(setup)
-    except Refused:  # a run of all weights may have outlived its base's, and then only fp32 is sure to keep it
-        return torch.float32
-    after = full_weights(setup, trained)
-    changed_names = adapted_weights if adapted_weights else trained.shapes
-    return choose_export_dtype(usual, before, after, changed_names)
-
-
 def _with_tower_buffers(setup: ModelSetup, trained: TensorSource) -> TensorSource:
     """Adds the untrained tensors of the vision tower's trained modules, since PEFT saves a module whole."""
     tower = setup.spec.meta_model.tower
@@ -150,28 +178,3 @@ def _with_tower_buffers(setup: ModelSetup, trained: TensorSource) -> TensorSourc
         return trained
     buffers = RenamedSource(setup.initial_weights(), {name: name for name in missing})
     return ChainedSource(trained, buffers)
-
-
-def _write_gguf(setup: ModelSetup, trained: TensorSource, file: Path, quantize: str | None) -> None:
-    """Writes the language model as a GGUF file, with Ollama's `Modelfile` beside it."""
-    from sapwood._export.gguf.writer import write_gguf  # needs the gguf extra
-
-    model = setup.spec.meta_model
-    template = setup.files.template
-    if not model.supports(Feature.GGUF):
-        raise Refused(f"Because of {model.limiting_reason}, this model can't be put in GGUF. Use --format hf.")
-    if quantize:
-        kind = quantize
-    else:
-        dtype = _choose_dtype(setup, trained, usual=torch.float16)
-        kind = _GGUF_KINDS[dtype]
-    write_gguf(file, setup.files.origin, model.config, full_weights(setup, trained), setup.spec.base_shapes, kind)
-    if setup.files.base.text_config is not setup.files.base.config:
-        say("The GGUF file holds the language model alone, so it takes only text.")
-
-    eos_token_id = stop_settings(setup.files.base, template)["eos_token_id"]  # one, or a list
-    eos_texts = [template.tokenizer.decode([token]) for token in np.atleast_1d(eos_token_id).tolist()]
-    chat_format = setup.files.chat_format
-    stops = [template.end_of_turn, *eos_texts, *chat_format.stop]
-    unique_stops = list(dict.fromkeys(stops))
-    _files.write_text(file.with_name("Modelfile"), modelfile(file.name, template, chat_format, unique_stops))

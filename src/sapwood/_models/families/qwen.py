@@ -82,7 +82,7 @@ def _moe_with_shared_expert(config: HFConfig, normalized: bool, files: ExpertFil
 
 def _qwen3_5_moe(config: HFConfig) -> ModelConfig:
     model = _qwen3_5(config)
-    moe = _moe_with_shared_expert(config, normalized=True, files="stacked")
+    moe = _moe_with_shared_expert(config, normalized=True, files="either")
     return with_experts(model, moe)
 
 

@@ -1,4 +1,4 @@
-"""Reads checkpoints that are published quantized (FP8, MXFP4 or bitsandbytes) as plain weights, a tensor at a time."""
+"""Reads quantized checkpoints (FP8, MXFP4, bitsandbytes or compressed-tensors) as plain weights, a tensor at a time."""
 
 import json
 from collections.abc import Callable
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from sapwood._errors import Refused
+from sapwood._kernels.block_rounding import dequantize
 from sapwood._models.files.sources import Region, TensorSource
 
 # The value of each four-bit code.
@@ -18,6 +19,13 @@ _BNB_STATE = ".quant_state.bitsandbytes__"
 _BNB_SUFFIXES = (".absmax", ".quant_map")
 _BNB_NESTED_SUFFIXES = (".nested_absmax", ".nested_quant_map")
 _ACTIVATION_SCALES = ("activation_scale", "input_scale")  # left out, since activations are FP8 only in serving
+# The weights of compressed-tensors that can be read, by their type, bits and strategy, and the name of each format.
+_COMPRESSED_FORMATS = {
+    ("int", 4, "group"): "INT4",
+    ("int", 4, "channel"): "INT4",
+    ("float", 8, "channel"): "FP8",
+    ("float", 8, "tensor"): "FP8",
+}
 
 
 def format_of(name: str, quantization: dict[str, Any]) -> str:
@@ -27,10 +35,29 @@ def format_of(name: str, quantization: dict[str, Any]) -> str:
         return f"bitsandbytes {quantization.get('bnb_4bit_quant_type', 'fp4').upper()}"
     if method in ("fp8", "mxfp4"):
         return str(method).upper()
+    if method == "compressed-tensors" and (compressed_format := _compressed_format(quantization)):
+        return compressed_format
     raise Refused(
-        f"{name} is already quantized, and not as MXFP4, FP8 or bitsandbytes' four bits. "
+        f"{name} is already quantized, and not as MXFP4, FP8, plain symmetric INT4 or bitsandbytes' four bits. "
         "Name the original, and set lora.quantize=nf4."
     )
+
+
+def _compressed_format(quantization: dict[str, Any]) -> str | None:
+    """Returns the name of a compressed-tensors format, or None if its weights need more than codes and scales."""
+    if any(quantization.get(key) for key in ("transform_config", "sparsity_config", "kv_cache_scheme")):
+        return None
+    if quantization.get("quantization_status") != "compressed":
+        return None
+    formats = set()
+    for group in (quantization.get("config_groups") or {}).values():
+        weights = group.get("weights") or {}
+        format = _COMPRESSED_FORMATS.get((weights.get("type"), weights.get("num_bits"), weights.get("strategy")))
+        reorders_inputs = weights.get("actorder") in (True, "group", "dynamic")
+        if not format or reorders_inputs or not weights.get("symmetric", True):
+            return None
+        formats.add(format)
+    return " and ".join(sorted(formats)) or None
 
 
 class DequantizedSource:
@@ -45,8 +72,16 @@ class DequantizedSource:
         self._model_name = model_name
         self.shapes = {name: shape for name, shape in stored.shapes.items() if not name.endswith(_ACTIVATION_SCALES)}
         self._readers: dict[str, Callable[[], Tensor]] = {}
+        is_compressed = quantization.get("quant_method") == "compressed-tensors"
         for key, shape in stored.shapes.items():
-            if key.endswith("_scale_inv") and key.removesuffix("_scale_inv") in stored.shapes:
+            if is_compressed and key.endswith(".weight_packed"):
+                name = key.removesuffix("_packed")
+                outputs, words = shape
+                self._add_weight(name, (outputs, 8 * words), [key, f"{name}_scale", f"{name}_shape"], self._read_int4)
+            elif is_compressed and key.endswith(".weight_scale") and key.removesuffix("_scale") in stored.shapes:
+                name = key.removesuffix("_scale")
+                self._add_weight(name, stored.shapes[name], [key], self._read_channel_fp8)
+            elif key.endswith("_scale_inv") and key.removesuffix("_scale_inv") in stored.shapes:
                 name = key.removesuffix("_scale_inv")
                 self._add_weight(name, stored.shapes[name], [key], self._read_fp8)
             elif key.endswith("_blocks") and len(shape) == 4:
@@ -79,6 +114,16 @@ class DequantizedSource:
                 f"{self._model_name}'s {name} is quantized, and its scales aren't in a form that Sapwood knows."
             )
         return values
+
+    def _read_int4(self, name: str) -> Tensor:
+        """Returns a compressed-tensors INT4 weight in fp32. A byte holds two codes, the first in its low bits."""
+        code_pairs = self._stored.read(f"{name}_packed").view(torch.uint8)
+        unsigned_codes = torch.stack([code_pairs & 15, code_pairs >> 4], -1).flatten(1)
+        return dequantize(unsigned_codes.to(torch.int8) - 8, self._stored.read(f"{name}_scale"))
+
+    def _read_channel_fp8(self, name: str) -> Tensor:
+        """Returns a compressed-tensors FP8 weight in fp32. It has a scale for each output, or one for all."""
+        return dequantize(self._stored.read(name), self._stored.read(f"{name}_scale").view(-1, 1))
 
     def _read_fp8(self, name: str) -> Tensor:
         """Returns an FP8 weight in fp32. It has a scale for each matrix, or for each block (the last may be short)."""

@@ -40,10 +40,12 @@ class StackLayout(NamedTuple):
         return shapes
 
 
-def stack_layouts(model: nn.Module, stored_names: Collection[str] = ()) -> dict[str, StackLayout]:
+def stack_layouts(
+    model: nn.Module, stored_names: Collection[str] = (), apart: Collection[str] = ()
+) -> dict[str, StackLayout]:
     """Returns how each of the model's stacks of weights or biases is stored, by the stack's name.
 
-    That is as `stored_names` have it, or else as the family is published.
+    That is as `stored_names` have it, or else as the family is published. The stacks in `apart` are stored by expert.
     """
     layouts = {}
     for path, module in model.named_modules():
@@ -58,7 +60,7 @@ def stack_layouts(model: nn.Module, stored_names: Collection[str] = ()) -> dict[
 
         shape = (*module.stack, module.outputs, module.inputs)
         is_stored_by_expert = path not in stored_names and (parts[0][0] in stored_names or module.files == "apart")
-        if is_stored_by_expert:
+        if is_stored_by_expert or f"{path}.weight" in apart:
             layouts[f"{path}.weight"] = StackLayout(shape, parts=tuple(parts))
         else:
             layouts[f"{path}.weight"] = StackLayout(shape, whole=path, transposed=module.files == "transposed")

@@ -5,7 +5,7 @@ quantization. Files may also hold carried tensors, which the language model does
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -94,10 +94,11 @@ def notes_on_files(spec: ModelSpec) -> Iterator[str]:
         yield f"Not trained, and exported as they are: {count(len(carried), 'tensor')} in {where}."
 
 
-def published(spec: ModelSpec, weights: TensorSource, from_files: bool) -> Published:
+def published(spec: ModelSpec, weights: TensorSource, from_files: bool, apart: Collection[str] = ()) -> Published:
     """Returns the model's `weights` as they are to be exported, with the tensors that go beside them.
 
     If the model started `from_files`, those are the carried tensors of the base's files. Otherwise they are new towers.
+    Stacks of experts that are named in `apart` get a tensor for each expert, however the base's files hold them.
     """
     config = spec.meta_model.config
     carried: TensorSource
@@ -114,18 +115,20 @@ def published(spec: ModelSpec, weights: TensorSource, from_files: bool) -> Publi
         tower_names = stored_tower_names(spec.base, carried.shapes)
         tower = RenamedSource(weights, {tower_names[name]: name for name in vision_names})
         carried = ChainedSource(tower, carried)
-    language_model = _as_published(spec, weights, stored_names)
+    language_model = _as_published(spec, weights, stored_names, apart)
     return Published(ChainedSource(carried, language_model), list(carried.shapes), bool(spec.tower_shapes))
 
 
-def _as_published(spec: ModelSpec, weights: TensorSource, stored_names: dict[str, str]) -> TensorSource:
+def _as_published(
+    spec: ModelSpec, weights: TensorSource, stored_names: dict[str, str], apart: Collection[str] = ()
+) -> TensorSource:
     """Returns the language model's weights under their published names, and in their published shapes.
 
     `stored_names` maps internal names to those in the base's files, where these are known.
     """
     model = spec.meta_model
     base_only = RenamedSource(weights, {name: name for name in spec.base_shapes})
-    unstacked = UnstackedSource(base_only, stack_layouts(model, stored_names))
+    unstacked = UnstackedSource(base_only, stack_layouts(model, stored_names, apart))
     internal_names = {}
     for name in unstacked.shapes:
         published_name = stored_names.get(name) or _published_name(name, model.config)
