@@ -1,23 +1,23 @@
 """`sapwood eval --tasks`: scores a model or a run on lm-evaluation-harness's tasks, alone or against another."""
 
+import json
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from sapwood import _files, _locks
-from sapwood._commands.evaluate import _claim_new_file, _log_in_run
 from sapwood._config.earlier_runs import is_same_place
 from sapwood._config.load import is_outside_model
 from sapwood._config.schema import Config
 from sapwood._config.task_options import TaskOptions
 from sapwood._console import count, say
-from sapwood._errors import Refused, SapwoodError
+from sapwood._errors import Refused
 from sapwood._evaluation.harness import Harness, TaskResults, as_json
 from sapwood._evaluation.harness_model import HarnessModel
 from sapwood._evaluation.task_comparison import compare_tasks
 from sapwood._process import command_settings
 from sapwood._results.exporting import export_if_needed
+from sapwood._results.keeping import log_in_run, predictions_file
 from sapwood._results.weights import Step, check_base
 from sapwood._runs.run import Run
 from sapwood._setup.contenders import BASE, config_against, files_asked_as
@@ -35,11 +35,11 @@ def evaluate_tasks(
         if is_outside_model(name):
             raise Refused(f"--tasks runs a model in Sapwood's own engine, so it takes a run or a model, not {name}.")
     with ExitStack() as stack:
-        draft = stack.enter_context(_claim_new_file(predictions)) if predictions else None
+        write_samples = stack.enter_context(predictions_file(predictions)) if predictions else None
         files = ModelFiles.of_result(config, run, stack.enter_context(export_if_needed(config, run, step)))
-        models = [harness_model(files, options.is_chat)]
+        models = [_harness_model(files, options.is_chat)]
         if against:
-            models.append(harness_model(_files_against(against, config, run, files, stack), options.is_chat))
+            models.append(_harness_model(_files_against(against, config, run, files, stack), options.is_chat))
         tokenizer = files.template.tokenizer.pretrained.name_or_path
         harness = Harness(options.names, options.folder, options.shots, options.runs_code, tokenizer)
 
@@ -59,18 +59,13 @@ def evaluate_tasks(
             scores |= as_json(compare_tasks(harness, *results))
 
         if run and is_same_place(config.model, run):
-            _log_in_run(scores, config, Run(run), step)
-        if predictions and draft:
-            try:
-                _files.write_json_lines(draft, _sample_lines(*results))
-                _locks.publish_new(draft, predictions)
-            except (OSError, Refused) as error:
-                cause = f"Can't write {predictions}: {error.strerror}." if isinstance(error, OSError) else error
-                raise SapwoodError(f"{cause}\nThe scores are: {scores['tasks']}") from None
+            log_in_run(scores, config, Run(run), step)
+        if write_samples:
+            write_samples(_sample_lines(*results), json.dumps(scores["tasks"]))
     return scores
 
 
-def harness_model(files: ModelFiles, is_chat: bool) -> HarnessModel:
+def _harness_model(files: ModelFiles, is_chat: bool) -> HarnessModel:
     """Returns a model for lm-eval to call, whose weights aren't loaded yet."""
     template = files.template
     if files.base.labels:

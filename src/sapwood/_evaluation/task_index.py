@@ -4,6 +4,7 @@ A name is a task, a group or a tag. The user's own folder is looked in first. Fo
 searched as text, and it indexes only those of its folders that mention the name.
 """
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,10 +18,11 @@ import yaml
 from sapwood._errors import Refused, did_you_mean
 
 _BUILT_IN = Path(lm_eval.tasks.__file__).parent
-_NOT_DEFINITIONS = (".py", ".pyc", ".md", ".json", ".jsonl")  # a file that others include may have any other suffix
 # The value of a top-level key that has names, with any lines that go on from it.
 _NAMING_ENTRY = re.compile(r"""^["']?(?:task|group|tag)["']? *:(.*(?:\n(?:[ \t#-].*)?)*)""", re.MULTILINE)
-_NAME = re.compile(r"""(?:^|^\s*-|\b(?:task|group):|[\[,])[ \t"']*([^\s"'#\[\],:-][^\n"'#\[\],]*)""", re.MULTILINE)
+# A name in such a value: after its start, a list's dash or comma, or a member's key. It isn't itself a key.
+_NAME = re.compile(r"""(?:\A|^ *-|[\[,]|\b(?:task|group):)[ "']*+([^\n"'#\[\],:]++)(?!["']?:)""", re.MULTILINE)
+_INCLUDE = re.compile(r"""^["']?include["']? *: *["']?([^\s"']+)""", re.MULTILINE)
 
 
 def index_tasks(names: Sequence[str], folder: Path | None, metadata: dict[str, Any]) -> Any:
@@ -80,13 +82,23 @@ def _listed_members(members: Any) -> Iterator[str]:
 @cache
 def folders_by_name() -> dict[str, set[Path]]:
     """Returns the top-level folders of lm-eval's own tasks that define each name, or list it as a member."""
+
+    @cache
+    def names_in(file: str) -> set[str]:
+        """Returns the names in a file and in the one that it includes, from which it may have its tags."""
+        if not os.path.isfile(file):
+            return set()
+        text = Path(file).read_text(encoding="utf-8", errors="replace")
+        names = {name.strip() for entry in _NAMING_ENTRY.findall(text) for name in _NAME.findall(entry)}
+        for included in _INCLUDE.findall(text):
+            names |= names_in(os.path.normpath(os.path.join(os.path.dirname(file), included)))
+        return names
+
     folders = defaultdict[str, set[Path]](set)
     for folder in _BUILT_IN.iterdir():
-        for file in folder.rglob("*"):
-            if file.suffix not in _NOT_DEFINITIONS and file.is_file():
-                for entry in _NAMING_ENTRY.findall(file.read_text(encoding="utf-8", errors="replace")):
-                    for name in _NAME.findall(entry):
-                        folders[name.strip()].add(folder)
+        for file in folder.rglob("*.yaml"):
+            for name in names_in(str(file)):
+                folders[name].add(folder)
     return dict(folders)
 
 
