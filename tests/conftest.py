@@ -1,6 +1,7 @@
 import gc
 import os
 import re
+import shutil
 import socket
 import sys
 from pathlib import Path
@@ -97,6 +98,20 @@ def model(models):
 @pytest.fixture(scope="session")
 def chats(tmp_path_factory):
     return tiny.write_jsonl(tmp_path_factory.mktemp("data") / "chats.jsonl", tiny.chats(22))
+
+
+@pytest.fixture(scope="session")
+def taught_run(models, tmp_path_factory):
+    """A run whose tiny model answers its held-out rows. Tests may add to its evaluations, and change nothing else."""
+    import taught
+
+    return taught.train(models, tmp_path_factory.mktemp("taught"))
+
+
+@pytest.fixture
+def llama_cpp():
+    if not shutil.which("llama-server"):
+        pytest.skip("llama.cpp's llama-server isn't installed")
 
 
 @pytest.fixture

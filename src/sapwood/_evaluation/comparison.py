@@ -5,7 +5,7 @@ from typing import Any
 
 from sapwood._evaluation.outcomes import Evaluation, Outcome, SetResult, measures_of
 from sapwood._evaluation.score_names import BETTER, NOISE, WORSE, keys_to_show, name_of
-from sapwood._evaluation.statistics import Estimate, Measure, paired_difference
+from sapwood._evaluation.statistics import Estimate, paired_difference
 
 _MAX_CHANGED_ROWS = 100
 # Whether a changed reply got better or worse goes by the first of its scores that differs, with these last.
@@ -133,7 +133,7 @@ def _differences(first: Mapping[str, SetResult], second: Mapping[str, SetResult]
         if key not in second_measures:
             continue
         theirs = second_measures[key]
-        rows = _rows_with_equal_targets(ours, theirs) if key == "loss" else shared_rows
+        rows = _rows_with_equal_targets(first, second) if key == "loss" else shared_rows
         ours = ours.on(rows)
         theirs = theirs.on(rows)
         if ours.by_row and theirs.by_row:
@@ -142,11 +142,14 @@ def _differences(first: Mapping[str, SetResult], second: Mapping[str, SetResult]
     return differences
 
 
-def _rows_with_equal_targets(first: Measure, second: Measure) -> set[Hashable]:
-    """Returns the rows on which two losses are over as many tokens. If most aren't, the tokenizers differ: so none."""
-    shared = first.by_row.keys() & second.by_row.keys()
-    equal = {row for row in shared if first.by_row[row][1] == second.by_row[row][1]}
-    return equal if len(equal) >= 0.9 * len(shared) else set()
+def _rows_with_equal_targets(first: Mapping[str, SetResult], second: Mapping[str, SetResult]) -> set[Hashable]:
+    """Returns the rows whose two losses are over the same tokens. With different tokenizers, there are none."""
+    return {
+        (name, row)
+        for name, result in first.items()
+        for row, loss in result.losses.items()
+        if row in second[name].losses and second[name].losses[row].spelling == loss.spelling
+    }
 
 
 def _change_in(ours: Outcome, theirs: Outcome) -> str | None:

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from sapwood._data.chat.reply_parser import ParsedReply
 from sapwood._evaluation.questions import Row
@@ -25,13 +25,25 @@ class Outcome:
     is_cut: bool = False
 
 
+class RowLoss(NamedTuple):
+    """The loss of one row's expected replies."""
+
+    total: float
+    targets: int
+    spelling: int  # a hash of the targets' tokens; two losses measure the same thing only if these are equal
+
+    @classmethod
+    def of(cls, total: float, targets: Sequence[int]) -> "RowLoss":
+        return cls(total, len(targets), hash(tuple(targets)))
+
+
 @dataclass(frozen=True)
 class SetResult:
     """What was found on one evaluation set, or on several."""
 
     examples: int
     outcomes: Sequence[Outcome] = ()
-    losses: Mapping[Row, tuple[float, int]] = field(default_factory=dict)  # each row's summed loss, and its targets
+    losses: Mapping[Row, RowLoss] = field(default_factory=dict)
     preferred: Mapping[Row, bool] = field(default_factory=dict)  # whether each pair's chosen side is the likelier
 
 
@@ -54,7 +66,7 @@ def measures_of(sets: Mapping[str, SetResult]) -> dict[str, Measure]:
     losses: dict[Hashable, tuple[float, float]] = {}
     scores_by_key: dict[str, list[tuple[Hashable, float]]] = defaultdict(list)
     for name, result in sets.items():
-        losses |= {(name, row): sums for row, sums in result.losses.items()}
+        losses |= {(name, row): (loss.total, loss.targets) for row, loss in result.losses.items()}
         for row, is_preferred in result.preferred.items():
             scores_by_key["chosen_preferred"].append(((name, row), is_preferred))
         for outcome in result.outcomes:

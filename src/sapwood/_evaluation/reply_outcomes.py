@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 from sapwood._data.chat.tokenizer import Tokenizer
-from sapwood._evaluation.outcomes import Outcome
+from sapwood._evaluation.outcomes import Outcome, RowLoss
 from sapwood._evaluation.questions import Answer, Question, Row
 from sapwood._evaluation.scorers import Scores, exact_match
 from sapwood._evaluation.tool_calls import tool_scores
@@ -57,14 +58,12 @@ def _describe(answer: Answer, place: dict[str, Any], scores: dict[str, Any], tok
     return line | scores
 
 
-def losses_by_row(questions: Sequence[Question], losses: Sequence[float | None]) -> dict[Row, tuple[float, int]]:
-    """Adds up each row's loss and targets over its questions. It leaves out a row that has a question with no loss."""
-    sums: dict[Row, tuple[float, int]] = {}
-    incomplete = set()
-    for question, loss in zip(questions, losses, strict=True):
-        if loss is None:
-            incomplete.add(question.row)
-            continue
-        total, targets = sums.get(question.row, (0.0, 0))
-        sums[question.row] = (total + loss, targets + len(question.expected_tokens))
-    return {row: row_sums for row, row_sums in sums.items() if row not in incomplete}
+def losses_by_row(questions: Sequence[Question], losses: Sequence[float | None]) -> dict[Row, RowLoss]:
+    """Adds up each row's loss over its questions. It leaves out a row that has a question with no loss."""
+    by_row = {}
+    for row, turns in groupby(zip(questions, losses, strict=True), key=lambda turn: turn[0].row):
+        row_questions, row_losses = zip(*turns, strict=True)
+        if None not in row_losses:
+            targets = [token for question in row_questions for token in question.expected_tokens]
+            by_row[row] = RowLoss.of(sum(row_losses), targets)
+    return by_row

@@ -43,6 +43,7 @@ _NAMES = {
     "final_number": ScoreName("Final number right"),
     "valid_json": ScoreName("Valid JSON"),
     "judge": ScoreName("Model-judged score", is_percentage=False),
+    "judge_unscored": ScoreName("Replies without a verdict", is_lower_better=True),
     "accuracy": ScoreName("Accuracy"),
     "reward": ScoreName("Reward", is_percentage=False),
     "reward/judge": ScoreName("Model-judged reward", is_percentage=False),

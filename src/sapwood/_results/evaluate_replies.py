@@ -5,6 +5,7 @@ It measures the loss of the expected replies, and then gets the model's own repl
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import chain, islice
 from typing import Any
 
 from sapwood._console import progress, warn
@@ -13,7 +14,7 @@ from sapwood._data.read.constraints import constraint_columns
 from sapwood._data.store.dataset import TokenDataset
 from sapwood._errors import Refused
 from sapwood._evaluation.labels import are_labels, label_results
-from sapwood._evaluation.outcomes import Evaluation, SetResult, summarize
+from sapwood._evaluation.outcomes import Evaluation, RowLoss, SetResult, summarize
 from sapwood._evaluation.outside import OutsideModel
 from sapwood._evaluation.questions import Answer, Question, Row, RowNamer, generate_answers
 from sapwood._evaluation.reply_outcomes import losses_by_row, outcomes_of
@@ -150,7 +151,7 @@ def _likelihoods(runner: ModelRunner, dataset: TokenDataset, limit: int | None) 
 
     A pair's rejected side has no part in the loss, and nor has a reply that is labelled undesirable.
     """
-    losses: dict[Row, tuple[float, int]] = {}
+    losses: dict[Row, RowLoss] = {}
     preferred: dict[Row, bool] = {}
     row_of = RowNamer()
     for examples in dataset.in_order(_EXAMPLES_PER_BATCH, limit):
@@ -159,11 +160,14 @@ def _likelihoods(runner: ModelRunner, dataset: TokenDataset, limit: int | None) 
         if not desirable:
             continue
         batch = Batch.for_evaluation([example for _, example in desirable])
-        sequences = zip(runner.score(batch).tolist(), batch.sequence_targets.tolist(), strict=True)
+        batch_log_probs = iter(runner.score(batch).tolist())
         for row, example in desirable:
-            log_probs, targets = zip(*(next(sequences) for _ in example.sequences()), strict=True)
-            counted = 1 if example.is_pair else len(targets)
-            losses[row] = (-sum(log_probs[:counted]), sum(targets[:counted]))
+            targets = [tokens[is_target].tolist() for tokens, is_target in example.sequences()]
+            log_probs = list(islice(batch_log_probs, len(targets)))
             if example.is_pair:
-                preferred[row] = log_probs[0] / max(targets[0], 1) > log_probs[1] / max(targets[1], 1)
+                chosen, rejected = (total / max(len(side), 1) for total, side in zip(log_probs, targets, strict=True))
+                preferred[row] = chosen > rejected
+                losses[row] = RowLoss.of(-log_probs[0], targets[0])
+            else:
+                losses[row] = RowLoss.of(-sum(log_probs), list(chain.from_iterable(targets)))
     return SetResult(min(limit or len(dataset), len(dataset)), losses=losses, preferred=preferred)

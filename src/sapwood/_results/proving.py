@@ -48,7 +48,6 @@ _DEFAULT_ROWS = 256  # of each set, unless `eval.limit` is set
 # Plain text is proven on how the model continues the opening of each window.
 _OPENING_TOKENS = 32
 _CONTINUED_TOKENS = 64
-_SCORES_ONLY_FOR_RUNS = ("judge", "tool_call")  # the first costs, and every proof has the second under another name
 
 
 class Prover:
@@ -178,7 +177,7 @@ def _check_provable(config: Config, format: str, quantize: str | None, trusts_co
 def _config_for_proof(config: Config, run: Path) -> Config:
     """Returns the config with which the run's own result answers for a proof."""
     named = [*config.eval.scorers.values(), *(config.grpo.scorers.values() if config.grpo else ())]
-    metrics = {name for name in named if name in BUILT_IN and name not in _SCORES_ONLY_FOR_RUNS}
+    metrics = {name for name in named if name in BUILT_IN and name != "tool_call"}  # which every proof has
     limit = config.eval.limit or _DEFAULT_ROWS
     sampling = config.sampling
     changes = {

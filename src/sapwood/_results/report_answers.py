@@ -163,7 +163,7 @@ def _held_out_evaluation(setup: ModelSetup, data: Datasets) -> tuple[ReplyEvalua
     if not data.evals or data.task.kind != "replies":
         return None, False
     settings = setup.config.eval
-    scorers = {title: name for title, name in settings.scorers.items() if name in BUILT_IN and name != "judge"}
+    scorers = {title: name for title, name in settings.scorers.items() if name in BUILT_IN}
 
     def evaluation_of(max_examples: int) -> ReplyEvaluation:
         changes = {"limit": min(settings.limit or max_examples, max_examples), "best": "loss", "metrics": (*scorers,)}
