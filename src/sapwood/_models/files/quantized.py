@@ -20,7 +20,7 @@ _BNB_SUFFIXES = (".absmax", ".quant_map")
 _BNB_NESTED_SUFFIXES = (".nested_absmax", ".nested_quant_map")
 _ACTIVATION_SCALES = ("activation_scale", "input_scale")  # left out, since activations are FP8 only in serving
 # The weights of compressed-tensors that can be read, by their type, bits and strategy, and the name of each format.
-_COMPRESSED_FORMATS = {
+_COMPRESSED_FORMATS: dict[tuple[Any, ...], str] = {
     ("int", 4, "group"): "INT4",
     ("int", 4, "channel"): "INT4",
     ("float", 8, "channel"): "FP8",
