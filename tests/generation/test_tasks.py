@@ -306,6 +306,8 @@ def test_a_run_is_scored_at_a_step_against_its_base_and_keeps_the_results(job, t
     assert_same(early, tmp_path / "early.jsonl", theirs)
     kept = [(entry["step"], entry["tasks"]) for entry in read_lines(run / "evaluations.jsonl")]
     assert kept == [(3, scores["tasks"]), (1, early["tasks"])]
+    page = sapwood.report(run, answers=0).read_text()
+    assert f"trees, acc: {scores['tasks']['trees']['acc,none']:.4f} on 25 rows, a difference of" in page
 
     capsys.readouterr()
     arguments = [run, "--tasks", "trees", "--task-path", folder, "--shots", 1, "--against", "base", "eval.limit=20"]

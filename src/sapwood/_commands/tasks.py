@@ -18,12 +18,11 @@ from sapwood._evaluation.task_comparison import compare_tasks
 from sapwood._process import command_settings
 from sapwood._results.exporting import export_if_needed
 from sapwood._results.keeping import log_in_run, predictions_file
-from sapwood._results.weights import Step, check_base
+from sapwood._results.other_model import find_other_model
+from sapwood._results.weights import Step
 from sapwood._runs.run import Run
-from sapwood._setup.contenders import BASE, config_against, files_asked_as
 from sapwood._setup.inference import InferenceSetup
 from sapwood._setup.model_files import ModelFiles
-from sapwood._setup.model_setup import model_of_run
 
 
 @command_settings()
@@ -39,7 +38,8 @@ def evaluate_tasks(
         files = ModelFiles.of_result(config, run, stack.enter_context(export_if_needed(config, run, step)))
         models = [_harness_model(files, options.is_chat)]
         if against:
-            models.append(_harness_model(_files_against(against, config, run, files, stack), options.is_chat))
+            other = find_other_model(against, config, run, files, stack)
+            models.append(_harness_model(other.files, options.is_chat))
         tokenizer = files.template.tokenizer.pretrained.name_or_path
         harness = Harness(options.names, options.folder, options.shots, options.runs_code, tokenizer)
 
@@ -73,20 +73,6 @@ def _harness_model(files: ModelFiles, is_chat: bool) -> HarnessModel:
     open_engine = InferenceSetup.here(files).engine
     system = files.chat_format.system
     return HarnessModel(files.base, template, open_engine, is_chat=is_chat, system=system, seed=files.config.seed)
-
-
-def _files_against(name: str, config: Config, run: Path | None, first: ModelFiles, stack: ExitStack) -> ModelFiles:
-    """Returns the files of the model that `--against` names. A temporary export lasts as long as `stack` does."""
-    other_config, other_run = config_against(name, config, run)
-    if not other_run:
-        return files_asked_as(other_config, first.chat_format)
-    exported = stack.enter_context(export_if_needed(other_config, other_run, None))
-    files = ModelFiles.of_result(other_config, other_run, exported)
-    if name.lower() == BASE:
-        base_setup = model_of_run(other_config, Run(other_run))
-        check_base(base_setup, Run(other_run))
-        files.revisions.update(base_setup.files.revisions)
-    return files
 
 
 def _sample_lines(results: TaskResults, other: TaskResults | None = None) -> Iterator[dict[str, Any]]:

@@ -29,6 +29,17 @@ def _heading(entry: Mapping[str, Any]) -> str:
     return ", ".join(parts)
 
 
+def _task_findings(entry: Mapping[str, Any]) -> Iterator[str]:
+    """Yields the scores of `eval --tasks`, whose keys are lm-eval's: a metric and a filter, joined by a comma."""
+    for task, scores in entry.get("tasks", {}).items():
+        for key, score in scores.items():
+            if isinstance(score, float) and "_stderr," not in key:
+                text = f"{task}, {key.removesuffix(',none')}: {score:.4f} on {count(scores['sample_len'], 'row')}"
+                if difference := entry.get("differences", {}).get(task, {}).get(key):
+                    text += f", a difference of {difference['mean']:+.4f}: {difference['verdict'] or 'no verdict'}"
+                yield text
+
+
 def _findings(entry: Mapping[str, Any]) -> Iterator[str]:
     if entry.get("verdict"):
         yield entry["verdict"]
@@ -40,5 +51,6 @@ def _findings(entry: Mapping[str, Any]) -> Iterator[str]:
         if difference := entry.get("differences", {}).get(key):
             text += f", a difference of {name.format_difference(difference)}: {difference['verdict']}"
         yield text
+    yield from _task_findings(entry)
     if entry.get("agreement") is not None:
         yield f"Equal replies: {entry['agreement']:.1%}"

@@ -23,14 +23,13 @@ from sapwood._results.evaluate_head import evaluate_head
 from sapwood._results.evaluate_replies import ReplyEvaluation
 from sapwood._results.evaluate_rewards import RewardEvaluation
 from sapwood._results.exporting import export_if_needed, scratch_in_cache
-from sapwood._results.weights import Step, check_base
+from sapwood._results.other_model import find_other_model
+from sapwood._results.weights import Step
 from sapwood._results.writing import GGUF_NAME
-from sapwood._runs.run import Run
-from sapwood._setup.contenders import BASE, config_against, files_asked_as, stand_in_files
+from sapwood._setup.contenders import stand_in_files
 from sapwood._setup.held_out import evaluation_sets
 from sapwood._setup.method import check_scorers
 from sapwood._setup.model_files import ModelFiles
-from sapwood._setup.model_setup import model_of_run
 from sapwood._setup.scoring import scorers_for
 
 
@@ -91,16 +90,7 @@ class Contenders:
             run = self._ready(first.files, first.datasets, scoring, outside)
             return Contender(name, first.files, first.datasets, None, run)
 
-        config, other_run = config_against(name, self._config, self._run)
-        exported = self._stack.enter_context(export_if_needed(config, other_run, None))
-        if other_run:
-            files = _files_of(config, other_run, exported)
-        else:
-            files = files_asked_as(config.model_copy(update={"distill": None}), first.files.chat_format)
-        if other_run and name.lower() == BASE:
-            base_setup = model_of_run(self._config.model_copy(update={"model": config.model}), Run(other_run))
-            check_base(base_setup, Run(other_run))
-            files.revisions.update(base_setup.files.revisions)
+        files, config, other_run, exported = find_other_model(name, self._config, self._run, first.files, self._stack)
         if (files.task.kind, files.base.labels) != (first.files.task.kind, first.files.base.labels):
             raise Refused(f"{name} and {first.name} can't be compared, as they don't have the same head and labels.")
         datasets, trained_examples = evaluation_sets(files, config, other_run, exported, same_as=first.datasets)
