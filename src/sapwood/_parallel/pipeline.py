@@ -6,8 +6,8 @@ Without pipeline parallelism, the whole model is one stage. What a stage hands t
 a step into the same forests, so it knows the size of what it will receive.
 """
 
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -69,11 +69,18 @@ class Pipeline:
         `run_last_stage` is called in place of the last stage's model. A `teacher`'s stages run each forest beside
         this pipeline's.
         """
-        with ExitStack() as stack:
+        with self.rounded_once(), ExitStack() as stack:
             for model in self.models:
                 stack.enter_context(adapters_cast_once(model, model.execution.dtype))
-                stack.enter_context(rounded_once(model, model.blocks, model.execution))
             self._run_schedule(forests, run_last_stage, teacher)
+
+    @contextmanager
+    def rounded_once(self) -> Iterator[None]:
+        """Has all the passes within it share one rounding of the weights, under `qat`. They must not change in it."""
+        with ExitStack() as stack:
+            for model in self.models:
+                stack.enter_context(rounded_once(model, model.blocks, model.execution))
+            yield
 
     def _run_schedule(
         self, forests: Sequence[ModelInputs], run_last_stage: RunLastStage, teacher: "Pipeline | None"

@@ -92,7 +92,7 @@ class RoundableModule(nn.Module):
         """Returns the rounded weight that the module computes with, with no gradient."""
         if self.kept_rounded is not None:
             return self.kept_rounded
-        assert self.rounding
+        assert self.rounding is not None
         return self.fake_quantized(self.rounding, dtype)
 
     def _in_use(self, weight: Tensor, dtype: torch.dtype) -> Tensor:

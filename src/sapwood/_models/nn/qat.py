@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +23,7 @@ from sapwood._models.nn.layers import OutputHead, Projection, TokenTable
 
 Roundable = Projection | TokenTable
 _Keeper = Projection | FusedProjections | OutputHead  # a module that can keep a rounded weight between microbatches
+_keeping_models = WeakSet[nn.Module]()  # those within `rounded_once`
 
 
 def _roundable_modules(model: nn.Module) -> dict[str, Roundable]:
@@ -65,12 +67,12 @@ def with_constants_rounded(model: nn.Module, weights: TensorSource) -> TensorSou
 
 @contextmanager
 def rounded_once(model: nn.Module, blocks: Iterable[nn.Module], execution: Execution) -> Iterator[None]:
-    """Keeps each rounded weight from its first use until the block ends. The weights must not change meanwhile.
+    """Keeps each rounded weight from its first use until the context ends. The weights must not change meanwhile.
 
     A weight is rounded as its transformer block is first called, which is after FSDP has gathered it and outside
-    any compiled graph. It does nothing unless `execution.keeps_rounded`.
+    any compiled graph. It does nothing unless `execution.keeps_rounded`, nor within itself.
     """
-    if not execution.keeps_rounded:
+    if not execution.keeps_rounded or model in _keeping_models:
         yield
         return
 
@@ -87,6 +89,8 @@ def rounded_once(model: nn.Module, blocks: Iterable[nn.Module], execution: Execu
             is_gathered_apart = execution.experts.ranks > 1 and isinstance(keeper, Projection) and keeper.stack
             keepers_by_caller.setdefault(keeper if is_gathered_apart else caller, []).append(keeper)
     with ExitStack() as stack:
+        _keeping_models.add(model)
+        stack.callback(_keeping_models.discard, model)
         for caller, keepers in keepers_by_caller.items():
             stack.enter_context(caller.register_forward_pre_hook(partial(keep, keepers)))
             for keeper in keepers:
