@@ -1,15 +1,15 @@
 """Finds the weights to export from a run, and exports them into the cache for as long as a command uses them."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
-from sapwood import _files, _locks
 from sapwood._config.earlier_runs import is_same_place
 from sapwood._config.load import load
 from sapwood._config.schema import Config
 from sapwood._errors import Refused, SapwoodError
 from sapwood._export.folders import exporting
+from sapwood._results.scratch import scratch_in_cache
 from sapwood._results.weights import Step, check_base, resolve_step, trained_weights
 from sapwood._results.writing import Exporter
 from sapwood._runs.run import Run
@@ -40,7 +40,7 @@ def export_if_needed(config: Config, folder: Path | None, step: Step) -> Iterato
     """Yields a temporary export of a run, for a command to load as its model, or None if it needs none.
 
     An export is needed for the checkpoint of a `step`, for another `export.dtype` than the run's, and for an adapter
-    that was trained on a quantized base and not merged. It is removed when the block ends.
+    that was trained on a quantized base or with `qat`, and not merged. It is removed when the block ends.
     """
     if not folder or not is_same_place(config.model, folder):
         if step is not None:
@@ -48,7 +48,7 @@ def export_if_needed(config: Config, folder: Path | None, step: Step) -> Iterato
         yield None
         return
     run_config = load([folder])
-    needs_merging = run_config.is_quantized and not run_config.export.merge  # its adapter belongs on the rounded base
+    needs_merging = run_config.weight_quantization != "none" and not run_config.export.merge
     if step is None and config.export.dtype == run_config.export.dtype and not needs_merging:
         yield None
         return
@@ -62,17 +62,3 @@ def export_if_needed(config: Config, folder: Path | None, step: Step) -> Iterato
         with explaining_write_errors(exported), exporting(exported) as draft:
             exporter.write_folder(draft)
         yield exported
-
-
-@contextmanager
-def scratch_in_cache(config: Config) -> Iterator[Path]:
-    """Yields a temporary folder in the cache, since the system's temporary folder is often too small for a model."""
-    cache = _files.cache_folder(config.data.cache)
-    with ExitStack() as stack:
-        try:
-            scratch = stack.enter_context(_locks.scratch_folder(cache))
-        except OSError as error:
-            raise Refused(
-                f"Can't export into the cache, {cache}: {error.strerror}. Choose another data.cache."
-            ) from None
-        yield scratch
