@@ -10,7 +10,7 @@ from sapwood._config.earlier_runs import is_same_place
 from sapwood._config.load import is_outside_model
 from sapwood._config.schema import Config
 from sapwood._config.task_options import TaskOptions
-from sapwood._console import count, say
+from sapwood._console import say
 from sapwood._errors import Refused
 from sapwood._evaluation.harness import Harness, TaskResults, as_json
 from sapwood._evaluation.harness_model import HarnessModel
@@ -36,32 +36,33 @@ def evaluate_tasks(
     with ExitStack() as stack:
         write_samples = stack.enter_context(predictions_file(predictions)) if predictions else None
         files = ModelFiles.of_result(config, run, stack.enter_context(export_if_needed(config, run, step)))
-        models = [_harness_model(files, options.is_chat)]
+        model = _harness_model(files, options.is_chat)
+        other_model = None
         if against:
-            other = find_other_model(against, config, run, files, stack)
-            models.append(_harness_model(other.files, options.is_chat))
+            other_files = find_other_model(against, config, run, files, stack).files
+            other_model = _harness_model(other_files, options.is_chat)
         tokenizer = files.template.tokenizer.pretrained.name_or_path
         harness = Harness(options.names, options.folder, options.shots, options.runs_code, tokenizer)
 
-        results = []
-        for model, name in zip(models, (config.model, against), strict=False):
-            say(f"Scoring {name} on {count(len(harness.tasks), 'task')}.")
-            results.append(harness.score(model, config.eval.limit))
-            model.close()
-        scores = {
-            "tasks": results[0].scores,
+        results = harness.score(model, config.eval.limit)
+        scores: dict[str, Any] = {
+            "tasks": results.scores,
             "shots": harness.shots,
-            "total_rows": results[0].total_rows,
+            "total_rows": results.total_rows,
             "chat": options.is_chat,
         }
-        if against:
-            scores["against"] = {"name": against, "tasks": results[1].scores}
-            scores |= as_json(compare_tasks(harness, *results))
+        other_results = None
+        if other_model:
+            model.close()
+            say(f"Now the same rows for {against}.")
+            other_results = harness.score(other_model, config.eval.limit)
+            scores["against"] = {"name": against, "tasks": other_results.scores}
+            scores |= as_json(compare_tasks(harness, results, other_results))
 
         if run and is_same_place(config.model, run):
             log_in_run(scores, config, Run(run), step)
         if write_samples:
-            write_samples(_sample_lines(*results), json.dumps(scores["tasks"]))
+            write_samples(_sample_lines(results, other_results), json.dumps(scores["tasks"]))
     return scores
 
 
@@ -75,7 +76,7 @@ def _harness_model(files: ModelFiles, is_chat: bool) -> HarnessModel:
     return HarnessModel(files.base, template, open_engine, is_chat=is_chat, system=system, seed=files.config.seed)
 
 
-def _sample_lines(results: TaskResults, other: TaskResults | None = None) -> Iterator[dict[str, Any]]:
+def _sample_lines(results: TaskResults, other: TaskResults | None) -> Iterator[dict[str, Any]]:
     """Yields lm-eval's samples with their tasks' names, and with any other model's answers and scores."""
     for name, samples in results.samples.items():
         for index, sample in enumerate(samples):
