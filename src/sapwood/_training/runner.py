@@ -369,10 +369,11 @@ class ModelRunner:
         """Returns the objective's metrics over at least one batch, and the normalizer that they are means over."""
         sums = torch.zeros(1, dtype=torch.float64)
         normalizer = 0.0
-        for batch in map(objective.prepare, batches):
-            names, batch_sums = self._losses(objective, batch, self.prepare_inputs(batch), 1.0)
-            sums = sums + batch_sums.cpu()
-            normalizer += objective.normalizer(batch)
+        with self.pipeline.rounded_once():
+            for batch in map(objective.prepare, batches):
+                names, batch_sums = self._losses(objective, batch, self.prepare_inputs(batch), 1.0)
+                sums = sums + batch_sums.cpu()
+                normalizer += objective.normalizer(batch)
         totals = map(sum, self.mesh.world.all_gather_scalars(*sums.tolist()))
         means = {name: total / normalizer for name, total in zip(names, totals, strict=True)}
         return means, normalizer
