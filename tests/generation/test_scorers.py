@@ -8,7 +8,7 @@ import pytest
 import tiny
 
 import sapwood
-from sapwood._cli import tables
+from sapwood._cli import score_tables
 from sapwood._data.chat.reply_parser import ParsedReply
 from sapwood._evaluation.final_answers import have_the_same_value
 from sapwood._evaluation.questions import Answer
@@ -89,7 +89,13 @@ def test_a_function_is_called_as_trl_calls_a_reward_function(classifier, chats):
     assert given["completions"] == texts and (result["seen"], result["valid_json"]) == (10, 0)
 
     sapwood.eval(classifier["model"], {"data.eval": chats, "eval": {"metrics": seen, "max_new_tokens": 1}})
-    assert calls[1]["prompts"] == [row["messages"][:-1] for row in tiny.chats(22)]
+    before_each_reply = [
+        row["messages"][:index]
+        for row in tiny.chats(22)
+        for index, message in enumerate(row["messages"])
+        if message["role"] == "assistant"
+    ]
+    assert calls[1]["prompts"] == before_each_reply
     assert all([one["role"] for one in completion] == ["assistant"] for completion in calls[1]["completions"])
 
 
@@ -122,7 +128,7 @@ def test_a_runs_own_code_is_run_only_when_told(classifier, tmp_path, monkeypatch
     assert sapwood.eval(result["output"], trust_code=True)["short"] == result["eval_short"] < 0
     assert sapwood.eval(result["output"], "eval.metrics=valid_json")["metrics"] == ["valid_json"]
     (tmp_path / "mine.py").write_text("raise SystemExit")
-    assert "Held-out short" in sapwood.report(result["output"]).read_text()
+    assert '<th scope="row">short</th>' in sapwood.report(result["output"]).read_text()
 
 
 @pytest.mark.parametrize(
@@ -158,7 +164,7 @@ def test_labels_get_precision_recall_confusions_and_wrong_rows(classifier, tmp_p
     ]
     assert [tuple(one.values()) for one in result["labels"]["confusions"]] == [("tall", "old", 2), ("<b>", "old", 1)]
     assert [one["line"] for one in result["labels"]["wrong_rows"]] == [4, 5, 7]
-    tables.evaluation(result)
+    score_tables.evaluation(result)
     assert "odd.jsonl, line 7: <b> -> old" in capsys.readouterr().out
 
     Path(classifier["data.eval"]).write_text(test.read_text())

@@ -1,16 +1,19 @@
 import base64
+import html
 import math
 import re
 import shutil
 from pathlib import Path
 
 import pytest
+import taught
 import tiny
 
 import sapwood
 from sapwood._report.findings import findings
 from sapwood._report.seen import ReportedRun
 from sapwood._runs.record import RunRecord
+from sapwood._runs.run import Run
 
 MARKUP = '<script>document.title = "ran"</script><img src="x" onerror="document.title = \'ran\'">'
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
@@ -78,13 +81,13 @@ def test_it_names_overfitting_and_the_best_step(runs, visit):
     found = page.locator(".findings").inner_text()
     assert f"Overfitting. The evaluation loss was best, {best['eval_loss']:.4f} at step {best['step']}," in found
     assert "80.0 passes" in found
-    assert row(page, "Last loss") == [f"{tiny.metrics(runs[0])[-1]['loss']:.4f}"]
+    assert row(page, "Last training loss") == [f"{tiny.metrics(runs[0])[-1]['loss']:.4f}"]
 
 
 @pytest.mark.slow
 def test_answers_are_the_models_before_and_after(runs, visit, model, tmp_path):
     page, _ = visit(sapwood.report(runs[0], to=tmp_path / "page.html", answers=1))
-    prompt, expected, *replies = page.locator("dd").all_text_contents()
+    prompt, expected, *replies = page.locator("dl:not(.moved) dd").all_text_contents()
     question, answer = (message["content"] for message in tiny.chats(12)[4]["messages"][-2:])
     assert question in prompt and expected == answer
     assert replies == [sapwood.chat(one, "eval.max_new_tokens=64", prompt=question) for one in (model, runs[0])]
@@ -107,7 +110,7 @@ def test_a_run_that_is_writing_and_has_lost_its_data_still_has_a_page(job, chats
     with (tmp_path / "run/metrics.jsonl").open("a") as file:
         file.write('{"step": 4, "lo')
     text = sapwood.report(run).read_text()
-    assert "None can be shown" in text and "Training loss" in text
+    assert "None can be shown" in text and 'alt="Loss"' in text
 
 
 @pytest.mark.parametrize(("leap", "expected"), [(None, []), (60, ["Loss spikes"])])
@@ -141,9 +144,54 @@ def test_findings_are_right_when_few_steps_are_logged():
 
 def test_both_losses_share_a_chart_and_prompts_are_messages(job):
     page = sapwood.report(sapwood.train(job, "data.eval=0.3", "eval.max_new_tokens=2")["output"]).read_text()
-    (chart,) = re.findall(r'alt="Training loss[^"]*" src="data:image/svg\+xml;base64,([^"]*)', page)
+    (chart,) = re.findall(r'alt="Loss" src="data:image/svg\+xml;base64,([^"]*)', page)
     assert b"stroke-dasharray" in base64.b64decode(chart) and 'alt="Evaluation loss"' not in page
+    assert re.search(r'class="line solid"[^>]*></span>training.*class="line dashed"[^>]*></span>held-out', page)
     assert "<dt>User</dt>" in page and "im_start|&gt;user" not in page
+
+
+def text_of(page, name):
+    section = re.search(rf'<(\w+) class="{name}[ "].*?</\1>', page.read_text(), re.DOTALL)[0]
+    return " ".join(html.unescape(re.sub("<[^>]*>", " ", section)).split())
+
+
+def test_the_verdict_comes_first_and_has_each_score_once(models, tmp_path):
+    run = taught.train(models, tmp_path, **{"eval.metrics": "exact_match"})
+    untested = text_of(sapwood.report(run, answers=0), "verdict")
+    assert untested.startswith("Better in exact match than the base, but untested.")
+
+    page = sapwood.report(run, answers=2)
+    verdict = text_of(page, "verdict")
+    scores = sapwood.eval(run, against="base")
+    gain = scores["differences"]["exact_match"]
+    assert re.search("<h2>(.*?)</h2>", page.read_text())[1] == "Verdict"
+    assert verdict.startswith(f"Better than the base, by {100 * gain['mean']:.1f} points in exact match.")
+    assert f"({100 * gain['low']:+.1f} to {100 * gain['high']:+.1f}) better" in verdict
+    assert f"drifted {tiny.metrics(run, 'drift')[-1]['drift']:.3f}" in verdict
+    most_drifted = max(chat.drift for chat in Run(run).general_chats())
+    assert text_of(page, "grid moved").startswith(f"User (drift {most_drifted:.3f})")
+
+    page = sapwood.report(run, answers=0)  # which loads no model, and takes the comparison that the run has kept
+    assert text_of(page, "verdict") == verdict
+    assert page.read_text().count("Exact match") == 1 and "eval_" not in page.read_text()
+
+
+def test_a_run_that_got_worse_is_called_so(taught_run, tmp_path):
+    wrong = [row | {"response": "root"} for row in taught.rows()[0]]
+    settings = {"data.train": wrong, "steps": 8, "output": tmp_path / "worse"}
+    verdict = text_of(sapwood.report(sapwood.train(taught_run, {"model": taught_run}, settings)["output"]), "verdict")
+    assert verdict.startswith("Worse than the base, by ")
+    assert "What was lost It is measurably worse in " in verdict and "replies score worse, and 0 better" in verdict
+
+
+def test_runs_that_can_not_be_compared_are_not_ranked(job, tmp_path):
+    shares = {"a": 0.3, "b": 0.3, "c": 0.6}
+    for name, share in shares.items():
+        sapwood.train(job, {"data.eval": share, "steps": 1, "output": tmp_path / name})
+    ranked = sapwood.report(tmp_path / "a", tmp_path / "b", answers=0).read_text()
+    assert "By held-out loss, the best is" in ranked and "<ol>" in ranked
+    unranked = sapwood.report(tmp_path / "a", tmp_path / "c", answers=0).read_text()
+    assert "The runs aren't ranked" in unranked and "the best is" not in unranked and "<ol>" not in unranked
 
 
 def test_half_of_a_surrogate_pair_is_spelled_out(job, tmp_path):

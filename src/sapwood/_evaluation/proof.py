@@ -1,7 +1,7 @@
 """Holds what an export's proof found, and finds the faults that aren't a matter of rounding."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from os.path import commonprefix
 from typing import Any
 
@@ -66,7 +66,7 @@ class Proof:
         if not self.engine:
             return {"verdict": "The export is NOT proven, as it couldn't be run on held-out rows."}
         faults = [fault.partition(":")[0] for fault in self.faults]
-        verdict = Proof(**vars(self) | {"faults": faults}).verdict
+        verdict = replace(self, faults=faults).verdict
         facts: dict[str, Any] = {"verdict": verdict, "engine": self.engine, "rows": self.rows}
         facts["agreement"] = f"{self.agreement:.1%} of {self.replies:,} replies are the run's"
         for key, difference in self.differences.items():

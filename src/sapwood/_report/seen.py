@@ -72,6 +72,12 @@ class ReportedRun:
         return self.record.result_step if self.record.finished and self.record.result_step else self.step
 
     @property
+    def evaluations_against_base(self) -> list[dict[str, Any]]:
+        """Returns the results of `sapwood eval --against base` for the weights that the run has kept."""
+        compared = [entry for entry in self.evaluations if entry.get("against", {}).get("name", "").lower() == "base"]
+        return [entry for entry in compared if entry["step"] == self.kept_step]
+
+    @property
     def scorers(self) -> list[str]:
         """Returns the titles of the held-out scores that the run may have. Each is logged as `eval_TITLE`."""
         named = (*self.settings.get("eval.metrics", ()), self.settings.get("eval.best", "loss"))

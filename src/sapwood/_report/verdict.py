@@ -119,11 +119,26 @@ def _rank_of(change: ScoreChange, run: ReportedRun) -> int:
     return titles.index(title) if title in titles and not says_nothing else len(titles)
 
 
+def _worse_tasks(run: ReportedRun) -> list[str]:
+    """Returns the lm-eval tasks on which the kept weights' latest comparison with the base found them worse."""
+    differences_by_task: dict[str, Any] = {}
+    for entry in run.evaluations_against_base:
+        if "tasks" in entry:
+            differences_by_task |= entry["differences"]
+    return [
+        task
+        for task, differences in differences_by_task.items()
+        if any(difference["verdict"] == WORSE for difference in differences.values())
+    ]
+
+
 def _losses(run: ReportedRun, changes: list[ScoreChange]) -> Iterator[str]:
     """Yields a sentence for each score that fell, for the replies that got worse, and for the drift."""
     worse = [name_of(change.key).title.lower() for change in changes if change.difference["verdict"] == WORSE]
     if worse:
         yield f"It is measurably worse in {', '.join(worse)}."
+    if tasks := _worse_tasks(run):
+        yield f"It is measurably worse than the base on the benchmarks {', '.join(tasks)}."
     changed = run.comparison["changed"] if run.comparison else None
     if changed and changed[WORSE]:
         yield f"{changed[WORSE]:,} of its {changed['of']:,} replies score worse, and {changed[BETTER]:,} better."

@@ -17,7 +17,6 @@ from sapwood._errors import Refused, SapwoodError, first_line
 from sapwood._report.seen import Group, MovedAnswer, ReportedRun
 from sapwood._results.report_answers import prompt_messages, with_answers
 from sapwood._runs.run import Run, step_of
-from sapwood._setup.contenders import BASE
 from sapwood._setup.datasets import batches_of, training_data
 from sapwood._setup.model_setup import ModelSetup, model_of_run
 
@@ -73,16 +72,8 @@ def read_run_in_full(run: Run, name: str, num_answers: int, trust_code: bool) ->
 
 def _kept_comparison(reported: ReportedRun) -> dict[str, Any] | None:
     """Returns the latest `eval --against base` of the weights that a run has kept, on any rows, if there was one."""
-    for entry in reversed(reported.evaluations):
-        is_against_base = entry.get("against", {}).get("name", "").lower() == BASE
-        if (
-            is_against_base
-            and entry.get("differences")
-            and "tasks" not in entry
-            and entry["step"] == reported.kept_step
-        ):
-            return entry
-    return None
+    on_rows = [entry for entry in reported.evaluations_against_base if entry["differences"] and "tasks" not in entry]
+    return on_rows[-1] if on_rows else None
 
 
 def _first_and_last_groups(run: Run) -> list[list[dict[str, Any]]]:

@@ -16,7 +16,7 @@ from sapwood._setup.model_files import ModelFiles, Recorded
 
 BASE = "base"
 # The settings that build or load one model, at the values that leave another as it is.
-_UNCHANGED_MODEL = {
+_UNCHANGED_MODEL: dict[str, object] = {
     "revision": None,
     "overrides": {},
     "tokenizer": None,
