@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
+from sapwood._cli.score_tables import print_columns
 from sapwood._console import printable
 
 Result = dict[str, Any]
-_LEFT_ALIGNED = ("Task", "Metric", "")
 
 
 def task_scores(result: Result) -> None:
@@ -17,11 +17,7 @@ def task_scores(result: Result) -> None:
     lines = [header]
     for name in result["tasks"]:
         lines += _lines_of(result, name)
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        columns = zip(line, widths, header, strict=True)
-        cells = [cell.ljust(width) if title in _LEFT_ALIGNED else cell.rjust(width) for cell, width, title in columns]
-        print(printable("  ".join(cells).rstrip()))
+    print_columns(lines)
 
     print()
     if "against" in result:

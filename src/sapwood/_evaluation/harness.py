@@ -15,7 +15,7 @@ from lm_eval.defaults import DEFAULT_OTHER_SEED, DEFAULT_RANDOM_SEED
 from lm_eval.evaluator import evaluate
 from lm_eval.utils import handle_non_serializable
 
-from sapwood._console import count, warn
+from sapwood._console import count, on_terminal, say, warn
 from sapwood._errors import Refused, SapwoodError, first_line
 from sapwood._evaluation.harness_model import HarnessModel
 from sapwood._evaluation.task_index import index_tasks, with_members
@@ -51,10 +51,14 @@ class Harness:
         )
         with self._calling_lm_eval():
             manager = index_tasks(names, folder, {"tokenizer": tokenizer})
-            index = manager.task_index
-            configs = {name: index[name].cfg or {} for name in with_members(names, index) if name in index}
-            if not runs_code:  # some of those tasks run code as they load
-                _refuse_code([name for name, config in configs.items() if config.get("unsafe_code")])
+        index = manager.task_index
+        configs = {name: index[name].cfg or {} for name in with_members(names, index) if name in index}
+        if not runs_code:  # some of those tasks run code as they load
+            _refuse_code([name for name, config in configs.items() if config.get("unsafe_code")])
+
+        if on_terminal():  # the bars of its downloads are hidden with the rest
+            say("Loading the tasks' data.")
+        with self._calling_lm_eval():
             try:
                 loaded = manager.load(list(names))
             except Exception as error:  # a task is a program, and can raise anything

@@ -1,5 +1,6 @@
 """Answers lm-evaluation-harness's requests with Sapwood's engine, by the rules of its own transformers backend."""
 
+import gc
 import logging
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -92,6 +93,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
     def close(self) -> None:
         """Frees the weights and the cache."""
         self._engine = None
+        gc.collect()  # an engine's parts refer to each other
 
     def _loaded_engine(self) -> Engine:
         if self._engine is None:
