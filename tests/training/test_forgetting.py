@@ -14,6 +14,7 @@ from transformers import AutoTokenizer
 import sapwood
 from sapwood._errors import Refused
 from sapwood._kernels.top_k_kl import TopKDivergence
+from sapwood._objectives.base import Context
 from sapwood._objectives.retain import Retain
 from sapwood._runs.general_chats import read_base_chats
 from sapwood._runs.run import Run
@@ -92,7 +93,7 @@ def test_retain_adds_the_gradient_of_transformers_exact_kl(models, family):
     session = matrix.Session({"model": str(models(family)), "precision": "fp32", "data.max_length": 64})
     batch = matrix.steps()[0]
     loss, without = session.loss_and_gradients(batch)
-    session.objective.context = matrix.Context(session.runner, added_term=Retain(chats, 0.7, seed=0))
+    session.objective.context = Context(session.runner, added_term=Retain(chats, 0.7, seed=0))
     metrics = session.forward_backward(batch).metrics
     added = {name: gradient - without[name] for name, gradient in session.gradients().items()}
     assert metrics == pytest.approx({"loss": loss, "retain_kl": kl.item()}, rel=1e-5)
@@ -181,6 +182,7 @@ def test_a_run_that_goes_on_keeps_its_chats_and_an_older_one_gets_the_bases(job,
     assert restored["drift"] == expected
 
 
+@pytest.mark.slow
 def test_retain_lowers_drift_on_other_chats_and_resumes_to_the_same_bits(job, tmp_path):
     job |= CONSTANT | {"steps": 8}
     plain = sapwood.train(job, output=tmp_path / "plain")
@@ -208,7 +210,7 @@ def test_steps_go_through_all_the_chats_in_an_order_that_the_seed_decides():
     assert lengths(0) != lengths(1)
 
 
-@pytest.mark.parametrize("name", tiny.slow_but(["sft", "experts", "grpo", "distill", "kto", "custom"], "sft", "grpo"))
+@pytest.mark.parametrize("name", tiny.slow_but(["sft", "experts", "grpo", "distill", "kto", "custom"], "sft"))
 def test_retain_verifies_and_a_wrong_gradient_does_not(job, models, tmp_path, monkeypatch, name):
     job |= {"retain": 2, "lora": {"rank": 2, "dropout": 0.1}}
     if name == "experts":
@@ -243,7 +245,7 @@ def test_nothing_is_measured_where_it_has_no_meaning_and_retain_is_refused(job, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", [{"tensor": 2}, {"pipeline": 2}], ids=str)
+@pytest.mark.parametrize("layout", [{}, {"tensor": 2}, {"pipeline": 2}], ids=str)
 def test_a_layout_writes_the_same_chats_and_measures_the_same_drift(job, peaked, tmp_path, layout):
     job |= {"model": str(peaked), "optimizer.eps": 1e-3}
     sapwood.train(job)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from sapwood._data.batching.batches import Batch
+from sapwood._forest import Array
 from sapwood._hashing import seed_of
 from sapwood._kernels.top_k_kl import TopKDivergence
 from sapwood._models.causal_lm import CausalLM, ModelInputs
@@ -32,7 +33,7 @@ def with_kl_head(batch: Batch, model: CausalLM, inputs: ModelInputs) -> ModelInp
     """Returns a microbatch's inputs, changed so that the model gives minus each target's KL as its log-prob."""
     indices = target_indices_in_batch(inputs.forest, batch)
 
-    def of_local_targets(values: np.ndarray) -> Tensor:
+    def of_local_targets(values: Array) -> Tensor:
         return model.put(values[indices]).index_select(0, inputs.target_places)
 
     top_tokens = of_local_targets(batch.extras["top_tokens"]).long()

@@ -65,7 +65,7 @@ def with_checkpoint(weights: TensorSource, checkpoint: Checkpoint, spec: ModelSp
 
 
 def load_run(setup: RunSetup, run: Run, start: Start, weights: TensorSource, world: World) -> LoadedRun:
-    """Loads the models, finds any reference scores and general chats, and restores the optimizer. Every rank calls it."""
+    """Loads the models, any reference scores and general chats, and the optimizer. Every rank calls it."""
     mesh = Mesh(world, setup.plan.layout)
     reference = None
     if setup.method.needs.reference_scores:
