@@ -155,7 +155,7 @@ class _SharedWeights:
     def attach(self, modules: Iterable[nn.Module]) -> None:
         """Gives these modules of the one-device model their whole weights. Every rank calls it."""
         fetched: dict[_WeightInfo, nn.Parameter] = {}  # so that tied weights stay one
-        roundings = {}
+        roundings: dict[Any, Rounding] = {}
         for module in modules:
             for attribute, info in self._weights_by_module.get(module, {}).items():
                 if info not in fetched:
