@@ -1,8 +1,7 @@
 """Refuses `qat` for a model that couldn't then be exported in the format that it trains for."""
 
-from importlib.util import find_spec
-
 from sapwood._errors import Refused
+from sapwood._export.gguf.families import convert
 from sapwood._models.causal_lm import Feature
 from sapwood._models.shipped_roundings import block_projections, shipped_roundings
 from sapwood._models.spec import ModelSpec
@@ -24,10 +23,6 @@ def check_qat(spec: ModelSpec, qat: str) -> None:
 
 
 def _check_goes_in_gguf(spec: ModelSpec) -> None:
-    if not find_spec("gguf"):
-        raise Refused("qat=q4_0 trains for a GGUF file, which needs an extra: pip install 'sapwood[gguf]'")
-    from sapwood._export.gguf.writer import convert
-
     model = spec.meta_model
     try:
         if not model.supports(Feature.GGUF):

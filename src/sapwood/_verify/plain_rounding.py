@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sapwood._errors import Refused
 from sapwood._kernels.block_rounding import Rounding
 
 
@@ -16,8 +17,10 @@ def plainly_rounded(weight: Tensor, rounding: Rounding) -> Tensor:
     if rounding.name == "int4":
         assert rounding.block_size
         return torch.from_numpy(_in_int4(values, rounding.block_size))
-    import gguf  # an extra, which `qat=q4_0` has asked for
-
+    try:
+        import gguf
+    except ImportError:
+        raise Refused("verify needs an extra for qat=q4_0: pip install 'sapwood[gguf]'") from None
     kind = gguf.GGMLQuantizationType[rounding.name.upper()]
     return torch.from_numpy(gguf.dequantize(gguf.quantize(values, kind), kind))
 

@@ -12,14 +12,11 @@ import torch
 
 from sapwood._data.chat.chat_format import ChatFormat
 from sapwood._errors import Refused
-from sapwood._export.gguf.architectures import ARCHITECTURES
-from sapwood._export.gguf.conversion import Conversion, Recipe
-from sapwood._export.gguf.names import gguf_names
+from sapwood._export.gguf.conversion import Conversion
+from sapwood._export.gguf.families import convert
 from sapwood._export.gguf.tokenizer import describe_tokenizer
 from sapwood._export.origin import Origin
 from sapwood._models.causal_lm import CausalLM
-from sapwood._models.config import ModelConfig
-from sapwood._models.files.pretrained import PretrainedModel
 from sapwood._models.files.sources import TensorSource
 from sapwood._models.shipped_roundings import GGUF_ROUNDINGS, shipped_roundings
 
@@ -99,19 +96,6 @@ def _describe_decoding(writer: Any, chat_format: ChatFormat) -> None:
     writer.add_sampling_top_p(chat_format.top_p)
     writer.add_sampling_min_p(0.0)
     writer.add_sampling_penalty_repeat(1.0)
-
-
-def convert(base: PretrainedModel, config: ModelConfig, names: Iterable[str]) -> Conversion:
-    """Returns the model's GGUF metadata and tensor recipes, as the function for its family fills them in."""
-    family = base.text_config.model_type
-    if family not in ARCHITECTURES:
-        raise Refused(f"Sapwood can't put the {family} family in GGUF. Use --format hf.")
-    tensors = {gguf_name: Recipe(name) for name, gguf_name in gguf_names(config, names).items()}
-    rope_parameters = getattr(base.text_config, "rope_parameters", None) or {}
-    model = Conversion(config, rope_parameters, base.context, tensors)
-    describe_family = ARCHITECTURES[family]
-    describe_family(model)
-    return model
 
 
 def _write_with_tensors(writer: Any, model: Conversion, weights: TensorSource, layouts: dict[str, _Layout]) -> None:
