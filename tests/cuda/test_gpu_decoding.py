@@ -194,6 +194,8 @@ def test_each_round_of_grpo_samples_from_the_latest_weights(job, tmp_path, monke
     def checked(generator, asked, *rest):
         replays.clear()
         actual = generate(generator, asked, *rest)
+        if not generator.engine.plan.graphs:  # the general chats, before training
+            return actual
         assert replays
         eager = open_engine(generator.engine.model, EAGER)
         assert_same_replies(actual, generate(replace(generator, engine=eager), asked))

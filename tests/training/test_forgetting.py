@@ -147,6 +147,13 @@ def test_measuring_changes_no_bit_and_a_failure_to_write_chats_stops_nothing(job
     assert weights_of(tmp_path / "without") == weights_of(job["output"])
 
 
+def test_running_out_of_memory_while_measuring_stops_nothing(job, monkeypatch, capsys):
+    monkeypatch.setattr(TopKDivergence, "_kl_and_gradient", lambda *_: torch.empty(2**50))
+    result = sapwood.train(job, steps=1)
+    assert result["model"] and "drift" not in result
+    assert "drift can't be measured at step 1" in capsys.readouterr().err
+
+
 def test_frequent_evaluations_measure_it_as_their_tokens_allow(job, monkeypatch):
     monkeypatch.setattr("sapwood._training.drift._MAX_SHARE_OF_RUN", 3.0)
     result = sapwood.train(job, {"data.eval": 0.3, "eval.every": 2, "batch.share_prefixes": False}, steps=25)

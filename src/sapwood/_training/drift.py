@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from sapwood._console import warn
+from sapwood._errors import first_line
 from sapwood._objectives.retain import batch_of, with_kl_head
 from sapwood._runs.general_chats import BaseChat, GeneralChat
-from sapwood._runtime.failures import is_out_of_memory
 from sapwood._training.runner import ModelRunner
 
 _MAX_SHARE_OF_RUN = 0.03
@@ -61,10 +61,10 @@ class DriftMeter:
         try:
             with self._runner.compiler.paused():  # a graph without a backward pass would never repay its compiling
                 scores = self._runner.score(batch, partial(with_kl_head, batch), self._max_nodes)
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error) or self._runner.mesh.world.size > 1:
+        except Exception as error:  # such as running out of memory, which shouldn't cost the run its last steps
+            if self._runner.mesh.world.size > 1:  # ranks can't agree in the middle of a pass to give it up
                 raise
-            warn(f"memory ran out while drift was measured, so step {step} has none.")
+            warn(f"drift can't be measured at step {step} ({first_line(error)[:200]}).")
             return {}
 
         kl_by_chat = (-scores).clip(min=0)  # rounding may leave a sum just under zero
