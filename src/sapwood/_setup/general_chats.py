@@ -127,18 +127,22 @@ def write_chats(setup: RunSetup, spec: ModelSpec, runner: ModelRunner, sets: lis
     world = runner.mesh.world
     load = SamplingLoad(max(map(len, sets)), writer.max_context_tokens, writer.max_reply_tokens)
     plan = world.run_on_rank0(lambda: setup.planner.sampling_before_training(load))
-    written: list[list[BaseChat]] = [[] for _ in sets]
+    no_chats: list[list[BaseChat]] = [[] for _ in sets]
     if not plan:
         warn("there isn't the memory for the model to write general chats, so drift isn't measured.")
-        return written
-    with ExitStack() as stack:
-        try:
-            model = stack.enter_context(whole_model(spec, runner.pipeline, plan.holds_weights))
-            if world.rank == 0:
-                written = [writer.write(open_engine(model, plan), numbers) for numbers in sets]
-        except Exception as error:  # a model that trains may still be unable to generate, in any way
-            warn(f"the model can't write general chats ({first_line(error)[:200]}), so drift isn't measured.")
-        model = None
+        return no_chats
+
+    def write_on_rank0() -> list[list[BaseChat]]:
+        with ExitStack() as stack:  # which ends without an error, so that the other ranks aren't left waiting
+            try:
+                model = stack.enter_context(whole_model(spec, runner.pipeline, plan.holds_weights))
+                if world.rank == 0:
+                    return [writer.write(open_engine(model, plan), numbers) for numbers in sets]
+            except Exception as error:  # a model that trains may still be unable to generate, in any way
+                warn(f"the model can't write general chats ({first_line(error)[:200]}), so drift isn't measured.")
+        return no_chats
+
+    written = write_on_rank0()
     if world.device.type == "cuda":  # training starts with the device as it would have found it
         gc.collect()
         torch.cuda.empty_cache()
