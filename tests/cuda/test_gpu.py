@@ -10,6 +10,8 @@ from reference import ours
 import sapwood
 from sapwood._forest import Forest
 from sapwood._kernels import attention, cudnn
+from sapwood._kernels.block_rounding import Q4_0, Q8_0, Int4
+from sapwood._kernels.fake_quantize import fake_quantize
 from sapwood._kernels.scores import ScoreConfig
 from sapwood._training.runner import ModelRunner
 from sapwood._verify.flash_check import fault_in_flash
@@ -63,7 +65,7 @@ def test_long_chains_on_cudnn_are_right_to_within_rounding(dtype, head_dim, kv_h
         {"compile": True},
         {"compile": True, "memory.recompute": "selective", **LORA},
         {"compile": True, "memory": {"offload": "all", "mlp_chunk": 64}, "lora.quantize": "nf4"},
-        {"qat": "q4_0", "compile": True, "memory.recompute": "selective", **LORA},
+        {"qat": "int4", "compile": True, "memory.recompute": "selective", **LORA},
         {"qat": "int4"},
         {"precision": "fp8", "memory.recompute": "full"},
         {"precision": "fp8_rowwise", **LORA},
@@ -77,6 +79,12 @@ def test_a_config_verifies(job, capsys, more):
     result = sapwood.verify(job, more)
     assert result["ok"], result
     assert "Warning" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("rounding", [Q4_0(), Q8_0(), Int4()], ids=str)
+def test_qat_rounds_a_weight_as_an_export_does_on_the_cpu(rounding):
+    weight = torch.randn(512, 1024, generator=torch.Generator().manual_seed(0)).bfloat16()
+    assert torch.equal(fake_quantize(weight.cuda(), rounding, torch.float32).cpu(), rounding.rounded(weight))
 
 
 @pytest.mark.parametrize("more", [{}, {"precision": "fp16", "lora": {"rank": 3}}, {"compile": True}], ids=str)

@@ -160,7 +160,11 @@ def gguf_tensors(file):
 
 @pytest.mark.parametrize(
     "more",
-    [{}, SOME_ADAPTED, {**LORA, "precision": "bf16", "export.dtype": "bf16"}, {"precision": "bf16"}],
+    tiny.slow_but(
+        [{}, SOME_ADAPTED, {**LORA, "precision": "bf16", "export.dtype": "bf16"}, {"precision": "bf16"}],
+        {},
+        SOME_ADAPTED,
+    ),
     ids=["all", "lora", "lora-bf16", "all-bf16"],
 )
 def test_a_q4_0_file_holds_the_weights_that_were_evaluated(job, models, tmp_path, monkeypatch, more):
