@@ -8,6 +8,7 @@ from sapwood._evaluation.score_names import BETTER, NOISE, WORSE, keys_to_show, 
 from sapwood._evaluation.statistics import Estimate, paired_difference
 
 _MAX_CHANGED_ROWS = 100
+_ROUNDING_IN_A_LOSS = 1e-4  # by which two engines may steadily differ on the same weights
 # Whether a changed reply got better or worse goes by the first of its scores that differs, with these last.
 _LEAST_TELLING = ("right_function", "right_arguments", "missed_call", "false_call")
 
@@ -94,6 +95,8 @@ def are_equal(first: Outcome, second: Outcome) -> bool:
 def verdict_on(key: str, difference: Estimate) -> str:
     """Returns whether a difference in the score `key` is for the better, for the worse, or within noise."""
     if difference.low is None or difference.high is None or difference.low <= 0 <= difference.high:
+        return NOISE
+    if key == "loss" and abs(difference.mean) < _ROUNDING_IN_A_LOSS:
         return NOISE
     return BETTER if (difference.mean < 0) == name_of(key).is_lower_better else WORSE
 

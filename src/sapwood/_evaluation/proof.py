@@ -12,7 +12,7 @@ from sapwood._evaluation.questions import Answer
 from sapwood._evaluation.score_names import WORSE, name_of
 
 # With enough rows, any rounding has a measurably higher loss. This much, 1% of perplexity, isn't held against it.
-LOSS_MARGIN = 0.01
+_LOSS_MARGIN = 0.01
 _TOKENS_QUOTED = 12
 
 
@@ -33,8 +33,7 @@ class Proof:
     @property
     def worse_scores(self) -> list[str]:
         """The keys of the scores on which the export is measurably worse than the run."""
-        worse = [key for key, difference in self.differences.items() if difference["verdict"] == WORSE]
-        return [key for key in worse if key != "loss" or self.differences[key]["low"] > LOSS_MARGIN]
+        return [key for key, difference in self.differences.items() if difference["verdict"] == WORSE]
 
     @property
     def is_sound(self) -> bool | None:
@@ -77,6 +76,14 @@ class Proof:
                 "difference": name.format_difference(difference),
             }
         return facts
+
+
+def with_loss_margin(differences: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """Returns an export's differences, in which a loss is worse only if it is surely so by more than the margin."""
+    loss = differences.get("loss")
+    if loss and loss["verdict"] == WORSE and loss["low"] <= _LOSS_MARGIN:
+        return differences | {"loss": loss | {"verdict": "within the margin"}}
+    return differences
 
 
 def find_faults(answers: Sequence[Answer], responses: Sequence[Response], tokenizer: Tokenizer) -> Iterator[str]:

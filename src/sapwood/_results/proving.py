@@ -27,7 +27,7 @@ from sapwood._errors import Refused, SapwoodError, Stopped, first_line
 from sapwood._evaluation.comparison import compare
 from sapwood._evaluation.outcomes import SetResult, measures_of
 from sapwood._evaluation.outside import OutsideModel
-from sapwood._evaluation.proof import Proof, find_faults
+from sapwood._evaluation.proof import Proof, find_faults, with_loss_margin
 from sapwood._evaluation.questions import Answer, Question, RowNamer, generate_answers
 from sapwood._evaluation.reply_outcomes import losses_by_row, outcomes_of
 from sapwood._evaluation.scorers import Scorers
@@ -103,7 +103,7 @@ class Prover:
             agreement=comparison["agreement"],
             scores={key: measure.mean for key, measure in measures_of(result).items()},
             run_scores={key: measure.mean for key, measure in measures_of(self._result).items()},
-            differences=comparison["differences"],
+            differences=with_loss_margin(comparison["differences"]),
             faults=list(find_faults(self._answers, responses, self._files.template.tokenizer)),
         )
 

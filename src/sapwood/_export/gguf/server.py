@@ -121,7 +121,7 @@ def llama_server(file: Path, longest_sequence: int) -> Iterator[LlamaModel]:
         url = _wait_until_listening(process, log, file.name)
         with closing(ChatClient(url, key, _KEY_VARIABLE, slots, is_private=True)) as client:
             try:
-                yield LlamaModel(client, client.models()[0], _name_with_build(log))
+                yield LlamaModel(client, client.models()[0], _PROGRAM)
             except ServerFailed:
                 if process.poll() is None:
                     raise
@@ -136,11 +136,6 @@ def _wait_until_listening(process: subprocess.Popen[bytes], log: Path, name: str
         if process.poll() is not None:
             raise ServerFailed(f"{_PROGRAM} can't load {name}: {_cause(process, log)}")
         time.sleep(0.05)
-
-
-def _name_with_build(log: Path) -> str:
-    build = re.search(r"build(?:_info)?: (\S+)", log.read_text(errors="replace"))
-    return f"{_PROGRAM} {build[1]}" if build else _PROGRAM
 
 
 def _cause(process: subprocess.Popen[bytes], log: Path) -> str:
