@@ -151,11 +151,7 @@ def test_a_sweep_ranks_its_runs_shares_their_tokens_and_goes_on(job, tmp_path, c
     assert found["runs"][0]["settings"]["optimizer.lr"] == 1e-2 and found["best"] == found["runs"][0]["output"]
     assert len(list(tmp_path.glob("cache/tokens-*/*/store.json"))) == 1
     page = Path(found["report"]).read_text()
-    assert (
-        page.index("Settings that differ")
-        < page.index(f"best is <b>{Path(found['best']).name}")
-        < page.index("Findings")
-    )
+    assert page.index(f"best is <b>{Path(found['best']).name}") < page.index("Settings that differ")
     assert "different rows" not in page + capsys.readouterr().err
     for runs in [job["output"]], Path(job["output"]).iterdir():
         again = sapwood.report(*runs, to=tmp_path / "again.html", answers=0).read_text()

@@ -170,7 +170,8 @@ def test_a_run_that_a_callback_stops_measures_it_there(job):
         return step == 2
 
     result = sapwood.train(job, callbacks=[stop])
-    assert result["history"][-1] == {"step": 2, "drift": result["drift"]}
+    assert "loss" in result["history"][-1]  # which programs read
+    assert all(chat.step == 2 and chat.drift > 0 for chat in Run(Path(result["output"])).general_chats())
 
 
 def test_a_run_that_goes_on_keeps_its_chats_and_an_older_one_gets_the_bases(job, peaked, tmp_path, monkeypatch):

@@ -83,14 +83,9 @@ class Logger:
 
     def evaluation(self, step: int, metrics: dict[str, float]) -> None:
         """Logs and prints an evaluation, and tells the callbacks of it."""
-        self.measurement(step, metrics)
+        self.write({"step": step, **metrics})
+        self.show(step, metrics)
         self._callbacks.after("evaluation", {"step": step, **metrics})
-
-    def measurement(self, step: int, metrics: dict[str, float]) -> None:
-        """Logs and prints any metrics as an entry of their own."""
-        if metrics:
-            self.write({"step": step, **metrics})
-            self.show(step, metrics)
 
     def show(self, step: int, metrics: dict[str, float]) -> None:
         """Prints any metrics, without logging them."""

@@ -72,8 +72,8 @@ class Trainer:
                 self._evaluate_if_due(batch.step, is_last=batch.step == self.batches.total)
                 decision = self._decide(batch.step)
                 self._evaluate_if_due(batch.step, decision.is_last)
-                if decision.is_last:  # a run that ends early may not have measured it yet
-                    self.logger.measurement(batch.step, self.drift.measure(batch.step))
+                if decision.is_last:  # a callback may end the run once the step's entries are written
+                    self.logger.show(batch.step, self.drift.measure(batch.step))
                 if decision.stops or decision.is_save_due or self.evaluator.best.step == batch.step:
                     self._save(batch)
                 if decision.stops:
