@@ -138,7 +138,9 @@ def test_commands_take_a_step_or_the_best_and_evaluations_are_kept(job, trees, t
     for name, model, step in ("ours.csv", run, "best"), ("theirs.csv", exported, None):
         sapwood.predict(model, SHORT, "data.prompt=leaf", input=trees, to=tmp_path / name, step=step)
     assert (tmp_path / "ours.csv").read_text() == (tmp_path / "theirs.csv").read_text()
-    assert re.search(f"Step 2, on .*>Loss: {losses[2]['eval_loss']:.2f}"[:-1], sapwood.report(run, answers=0).read_text())
+    assert re.search(
+        f"Step 2, on .*>Loss: {losses[2]['eval_loss']:.2f}"[:-1], sapwood.report(run, answers=0).read_text()
+    )
     with pytest.raises(sapwood.Refused, match="number or best"):
         sapwood.chat(run, prompt="oak", step="worst")
 
