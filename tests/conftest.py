@@ -108,6 +108,22 @@ def taught_run(models, tmp_path_factory):
     return taught.train(models, tmp_path_factory.mktemp("taught"))
 
 
+@pytest.fixture(scope="session")
+def player(models, tmp_path_factory):
+    """A tiny model that plays `games.Game` at random, through tool calls."""
+    import games
+
+    return games.teach(models, tmp_path_factory.mktemp("player"))
+
+
+@pytest.fixture
+def game(player, tmp_path):
+    """Settings for a short run of episodes, which needs `grpo.environment` or `grpo.agent`."""
+    import games
+
+    return games.settings(player, tmp_path)
+
+
 @pytest.fixture
 def llama_cpp():
     if not shutil.which("llama-server"):

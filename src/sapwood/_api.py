@@ -40,8 +40,8 @@ Pathish = str | os.PathLike[str]
 Step = int | str | None
 _MAX_SWEEP_RUNS = 1000
 # The settings whose code a command loads.
-_CODE_TO_READ = ("data.transform", "grpo.tools")
-_CODE_TO_SCORE = (*_CODE_TO_READ, "eval.metrics", "grpo.rewards", "judge.url")
+_CODE_TO_READ = ("data.transform", "grpo.tools", "grpo.environment")
+_CODE_TO_SCORE = (*_CODE_TO_READ, "eval.metrics", "grpo.rewards", "grpo.agent", "judge.url")
 _CODE_TO_TRAIN = (*_CODE_TO_SCORE, "loss", "callbacks")
 
 

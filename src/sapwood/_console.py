@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 _SECONDS_BETWEEN_LINES = 10
@@ -47,6 +48,12 @@ def say(text: str, end: str = "\n") -> None:
 def warn(text: str) -> None:
     """Prints a warning, even if the command is quiet."""
     _write(f"Warning: {text}")
+
+
+@cache
+def warn_once(text: str) -> None:
+    """Prints a warning, unless this process has printed the same one."""
+    warn(text)
 
 
 def _write(text: str, end: str = "\n") -> None:

@@ -9,7 +9,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from functools import cache, reduce
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
@@ -120,7 +120,7 @@ def call_with_timeout(
     """Calls ordinary functions one after another, and then async ones all at once. Each has `seconds` to return."""
     outcomes = [_outcome_of(function, keywords, seconds) for function, keywords in calls]
     running = {
-        number: asyncio.run_coroutine_threadsafe(_awaited(outcome.value), _event_loop())
+        number: start_awaiting(outcome.value)
         for number, outcome in enumerate(outcomes)
         if inspect.isawaitable(outcome.value)
     }
@@ -130,7 +130,7 @@ def call_with_timeout(
             if future.done():
                 outcomes[number] = future.result()
             else:
-                outcomes[number] = Outcome(error=_timeout_error(seconds or 0))
+                outcomes[number] = Outcome(error=timeout_error(seconds or 0))
     finally:
         for future in running.values():
             future.cancel()
@@ -143,6 +143,11 @@ def _outcome_of(function: Callable[..., Any], keywords: dict[str, Any], seconds:
             return Outcome(function(**keywords))
     except USERS_ERRORS as error:
         return Outcome(error=error)
+
+
+def start_awaiting(awaitable: Awaitable[Any]) -> Future[Outcome]:
+    """Starts to await something on the users' event loop. Cancelling the future cancels it."""
+    return asyncio.run_coroutine_threadsafe(_awaited(awaitable), _event_loop())
 
 
 async def _awaited(awaitable: Awaitable[Any]) -> Outcome:
@@ -163,7 +168,8 @@ def _event_loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-def _timeout_error(seconds: float) -> TookTooLong:
+def timeout_error(seconds: float) -> TookTooLong:
+    """Returns the error of a call that has had `seconds`, and hasn't returned."""
     return TookTooLong(f"it gave no answer in {seconds:g} s, which grpo.timeout sets")
 
 
@@ -179,7 +185,7 @@ def _time_limit(seconds: float | None) -> Iterator[None]:
         return
 
     def interrupt(*_: object) -> None:
-        raise _timeout_error(seconds)
+        raise timeout_error(seconds)
 
     previous_handler = signal.signal(signal.SIGUSR2, interrupt)
     timer = threading.Timer(seconds, signal.pthread_kill, [threading.get_ident(), signal.SIGUSR2])

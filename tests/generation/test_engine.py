@@ -60,9 +60,8 @@ def check_against_the_training_pass(model, request, how, reply):
     seeds = torch.full([count], how.seed_for(request, reply.sample))
     distributions = RowDistributions.of([how.distribution] * count, seeds.device)
     expected = plain_sample(logits[0], seeds, torch.arange(count), distributions)
-    sampled = [index for index in range(count) if index not in reply.given]
-    assert [reply.tokens[index] for index in sampled] == expected.tokens[sampled].tolist()
-    assert [reply.log_probs[index] for index in sampled] == pytest.approx(expected.log_probs[sampled], abs=1e-4)
+    assert reply.tokens == expected.tokens.tolist()
+    assert reply.log_probs == pytest.approx(expected.log_probs.tolist(), abs=1e-4)
 
 
 @pytest.fixture
@@ -263,20 +262,14 @@ def test_an_adapter_that_is_replaced_shares_no_prefix_with_its_successor(model):
 
 @pytest.mark.parametrize("plan", [PLAN, replace(PLAN, graphs=True, steps_at_once=4)], ids=["eager", "graphs"])
 @pytest.mark.parametrize("family", [*WITH_AND_WITHOUT_STATES, "starcoder2"])
-def test_a_tools_result_is_prefilled_and_the_reply_goes_on_from_it(models, captured, fed, family, plan):
-    def respond(request, reply):
-        if not reply.given:
-            reply.resume_with(list(range(100, 140)))
-
+def test_a_tools_result_is_prefilled_and_the_next_turn_goes_on_from_it(models, captured, fed, family, plan):
     model = ours(models(family))
-    request = Request([5, 6, 7], 99)
-    how = params(Distribution(1.0), frozenset(range(3, tiny.VOCABULARY, 5)), respond=respond, samples=2)
-    for reply in ask(open_engine(model, plan), request, how):
-        assert len(reply.given) == 40 and len(reply.last_turn) >= 1
-        (forest,) = ForestPacker(10**6).forests([Example.of_turn(request.prompt, reply.tokens)])
-        expected = model(model.prepare_inputs(forest)).log_probs
-        expected[reply.given] = 0
-        assert reply.log_probs == pytest.approx(expected.tolist(), abs=1e-4)
+    engine = open_engine(model, plan)
+    how = params(Distribution(1.0), frozenset(range(3, tiny.VOCABULARY, 5)), samples=2)
+    for first in ask(engine, Request([5, 6, 7], 99), how):
+        request = Request([5, 6, 7, *first.tokens, *range(100, 140)], 99)
+        (second,) = ask(engine, request, replace(how, samples=1))
+        check_against_the_training_pass(model, request, how, second)
     assert len(fed) < 40
 
 

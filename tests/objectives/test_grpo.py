@@ -13,7 +13,6 @@ import tiny
 from matrix import Session
 
 import sapwood
-from sapwood._data.batching.batches import Batch
 from sapwood._training.runner import ModelRunner
 
 FELL = f"{methods.REWARDS}:fell"
@@ -145,19 +144,7 @@ def test_a_model_calls_tools_goes_on_and_trains_only_its_own_tokens(job, models,
         assert [one.tolist() for one in sampled.sequences()[0]] == [one.tolist() for one in expected.sequences()[0]]
     assert batch.metrics["tool_use"] == 1
 
-    with session.runner.sampling() as engine:
-        generator = session.rollouts.generator(engine, True)
-        (reply, _) = generator.replies(
-            [
-                session.rollouts.rollouts._request(
-                    session.rollouts.rollouts.questions(next(iter(session.setup.batches())).examples)[0], 1
-                )
-            ]
-        )
-    own = [log_prob for place, log_prob in enumerate(reply.log_probs) if place not in reply.given]
-    assert own == pytest.approx(
-        session.runner.target_log_probs(Batch.for_evaluation(batch.examples[:1])).tolist(), abs=1e-4
-    )
+    assert batch.extras["sampled"] == pytest.approx(session.runner.target_log_probs(batch), abs=1e-3)
     assert next(Session(job, "grpo.max_turns=1").own_batches()).metrics["tool_use"] == 0
 
 

@@ -14,7 +14,8 @@ import tiny
 
 import sapwood
 from sapwood._data.store import originals
-from sapwood._inference.replies import Reply, Request
+from sapwood._rl.episode_loop import EpisodeLoop
+from sapwood._rl.user_calls import UsersCalls
 from sapwood._setup.users_code import rollout_setup
 
 ROWS = [{"prompt": word, "answer": "ash", "weight": 1, "note": "a"} for word in tiny.WORDS]
@@ -132,10 +133,12 @@ def test_no_more_of_a_tools_result_is_tokenized_than_could_fit(grpo):
         """Gives all that there is."""
         return "oak " * 2_000_000
 
-    tools = rollout_setup(matrix.set_up(grpo, {"grpo.tools": dump, "data.chat_template": "basic"}))._tools
-    reply = Reply(0, tokens=tiny.tokenizer().encode('<tool_call>{"name": "dump", "arguments": {}}</tool_call>'))
-    tools.respond(Request([0], 10**9), reply)
-    assert grpo["sampling.max_new_tokens"] < len(reply.given) < 1000
+    setup = rollout_setup(matrix.set_up(grpo, {"grpo.tools": dump, "data.chat_template": "basic"}))
+    loop = EpisodeLoop()
+    running = loop.start(setup.rollouts.episodes.tools.run([{"name": "dump", "arguments": {}}], {}, {}, UsersCalls(60)))
+    loop.run_until_done([running])
+    _, tokens = running.result
+    assert grpo["sampling.max_new_tokens"] < len(tokens) < 1000
 
 
 @pytest.mark.slow

@@ -39,12 +39,12 @@ from sapwood._runs.general_chats import BaseChat
 from sapwood._runtime.world import World
 from sapwood._setup.planning import planner_without_data
 from sapwood._setup.run_setup import set_up_run
+from sapwood._setup.sampler import sampler_for
 from sapwood._setup.trainer import objective_for
 from sapwood._setup.users_code import rollout_setup
 from sapwood._training import runner
 from sapwood._training.meters import Meter
 from sapwood._training.optimizer import Optimizer
-from sapwood._training.sampled import Sampler
 from sapwood._verify import selfcheck
 
 LR = 1e-2
@@ -180,7 +180,7 @@ class Session:
         """The run's, for the objective that its settings and data imply."""
         self.objective = objective_for(self.setup, self.runner, added_term=self.retain)
         self.rollouts = rollout_setup(self.setup)
-        sampler = self.rollouts and Sampler(self.runner, self.rollouts.rollouts, self.rollouts.generator)
+        sampler = self.rollouts and sampler_for(self.setup, self.rollouts, self.runner)
         return (sampler.sample(batch).batch if sampler else batch for batch in self.setup.batches())
 
     def forward_backward(self, batch):

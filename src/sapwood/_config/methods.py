@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from sapwood._config.scorers import JUDGE, Function, Reward, is_code, title_of
-from sapwood._config.values import Amount, Count, Duration, Positive, Section, Share, Text, names, seconds
+from sapwood._config.values import Amount, Count, Duration, Positive, Section, Share, Text, Whole, names, seconds
 
 
 class Dpo(Section):
@@ -85,8 +85,13 @@ def _weighted_rewards(given: Any) -> Any:
 class Grpo(Section):
     """Reinforcement learning from rewards. Rows are prompts."""
 
-    rewards: Annotated[tuple[dict[Reward, float], ...], Field(min_length=1), BeforeValidator(_weighted_rewards)]
+    rewards: Annotated[tuple[dict[Reward, float], ...], BeforeValidator(_weighted_rewards)] = ()
     """Scorers as in `eval.metrics` and reward models, or mappings of them to weights. They are added up."""
+    environment: Function | None = None
+    """A class as for TRL's `environment_factory`, such as `env.py:Game`. Its methods are tools, and each episode gets
+    an instance. With `get_reward`, `rewards` may be left out."""
+    agent: Function | None = None
+    """An `async def run(client, row)` that plays an episode through an `openai.AsyncOpenAI`, and returns its reward."""
     group_size: Annotated[Count, Field(ge=2)] = 8
     """Samples for each prompt; TRL's `num_generations`."""
     loss: Literal["dapo", "grpo", "dr_grpo", "cispo", "gspo"] = "dapo"
@@ -106,9 +111,28 @@ class Grpo(Section):
     tools: Annotated[tuple[Function, ...], BeforeValidator(names)] = ()
     """Functions that the model may call, named as scorers are. They need type hints and a Google-style docstring."""
     max_turns: Count = 8
-    """Most turns of the model's in one reply."""
+    """Most turns of the model's in an episode with tools. An agent counts its own."""
     timeout: Duration = "5m"
-    """How long a call to a reward or a tool may take."""
+    """How long a call to a reward, a tool or an environment may take, and an agent between its requests."""
+    staleness: Annotated[Whole, Field(le=8)] = 0
+    """How many steps sampling runs ahead of training. Above 0 it changes the result, and is corrected for."""
+    refill: bool = False
+    """Sample further prompts in place of the groups whose rewards are all equal, up to three times a step."""
+
+    @property
+    def has_own_episodes(self) -> bool:
+        """Whether the user's code is given each row, and decides what the model is asked."""
+        return bool(self.environment or self.agent)
+
+    @property
+    def has_tools(self) -> bool:
+        """Whether Sapwood itself runs the model's tool calls."""
+        return bool(self.tools or self.environment)
+
+    @property
+    def has_turns(self) -> bool:
+        """Whether an episode can be more than one reply."""
+        return self.has_tools or bool(self.agent)
 
     @property
     def scorers(self) -> dict[str, str]:
@@ -135,8 +159,17 @@ class Grpo(Section):
         return seconds(self.timeout)
 
     @model_validator(mode="after")
+    def _check_episodes(self) -> Self:
+        if not self.rewards and not self.has_own_episodes:
+            raise ValueError("needs rewards, an environment or an agent, as in grpo.rewards=final_number")
+        if self.agent and self.has_tools:
+            raise ValueError("takes an agent without tools or an environment, since an agent runs its own")
+        return self
+
+    @model_validator(mode="after")
     def _check_distinct_titles(self) -> Self:
         tool_titles = {title_of(tool) for tool in self.tools}
-        if len(self.scorers) < len(self.rewards) or len(tool_titles) < len(self.tools):
+        episode_title = title_of(self.environment or self.agent or "")
+        if len(self.scorers) < len(self.rewards) or episode_title in self.scorers or len(tool_titles) < len(self.tools):
             raise ValueError("has two rewards or two tools of the same name. Rename one")
         return self

@@ -75,7 +75,8 @@ def _grpo_with_absolute_paths(grpo: Grpo) -> Grpo:
     for reward in grpo.rewards:
         rewards.append({with_absolute_path(name): weight for name, weight in reward.items()})
     tools = tuple(map(with_absolute_path, grpo.tools))
-    return grpo.model_copy(update={"rewards": tuple(rewards), "tools": tools})
+    episodes = {key: with_absolute_path(name) for key, name in grpo if key in ("environment", "agent") and name}
+    return grpo.model_copy(update={"rewards": tuple(rewards), "tools": tools, **episodes})
 
 
 def with_sources_at(config: Config, place_for: Callable[[str], str]) -> Config:

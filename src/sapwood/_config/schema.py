@@ -396,6 +396,8 @@ class Config(Section):
         if self.grpo:
             code["grpo.rewards"] = self.grpo.code
             code["grpo.tools"] = list(self.grpo.tools)
+            code["grpo.environment"] = [self.grpo.environment] if self.grpo.environment else []
+            code["grpo.agent"] = [self.grpo.agent] if self.grpo.agent else []
         if self.loss:
             code["loss"] = [self.loss]
         if self.data.transform:

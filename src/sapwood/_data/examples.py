@@ -4,7 +4,7 @@ A target is a token that the model is trained to predict. Each token is one uint
 flags in the high ones. A forest, which some methods speak of, is a microbatch.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -49,9 +49,22 @@ class Example:
         if positions:
             reply = reply[: positions - len(context)]
         tokens = np.array(context + reply, np.int64)
-        packed = np.where(tokens < 0, IMAGE, tokens).astype(np.uint32)  # an image's tokens are negative
-        packed[len(context) :] |= TARGET
-        return cls(packed, images=images_in(tokens, images))
+        return cls.of_sequences([(tokens, range(len(context), len(tokens)))], images)
+
+    @classmethod
+    def of_sequences(cls, sequences: Iterable[tuple[Array, Sequence[int]]], images: Iterable[Image] = ()) -> "Example":
+        """Returns the example of some sequences, each given as its tokens and the indices of its targets."""
+        known_images = list(images)
+        parts: list[Array] = []
+        placed_images: list[Image] = []
+        for tokens, targets in sequences:
+            packed = np.where(tokens < 0, IMAGE, tokens).astype(np.uint32)  # an image's tokens are negative
+            packed[np.array(targets, int)] |= TARGET
+            if parts:
+                packed[0] |= STARTS_SEQUENCE
+            parts.append(packed)
+            placed_images += images_in(tokens, known_images)
+        return cls(np.concatenate(parts), images=tuple(placed_images))
 
     def __len__(self) -> int:
         return len(self.packed)

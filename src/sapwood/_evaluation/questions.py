@@ -105,14 +105,13 @@ class Answer:
     error: str | None = None  # why it ended before it was whole
 
     @classmethod
-    def of(cls, question: Question, reply: Reply, reader: ReplyReader, runs_tools: bool = False) -> "Answer":
+    def of(cls, question: Question, reply: Reply, reader: ReplyReader) -> "Answer":
         """Decodes and parses a sampler's reply to a question."""
         parsed = reader.last_turn(question.request(0, 0), reply)
         completion = reader.completion(reply)
         # TRL parses a reply only where it runs tools, or where the tokenizer has a response template.
-        trl_would_parse = runs_tools or reader.parser.is_published
-        last_turn = parsed if trl_would_parse else ParsedReply.plain(completion)
-        messages = [*reply.messages, last_turn.message(reader.parser.reasoning_key)]
+        as_trl_has_it = parsed if reader.parser.is_published else ParsedReply.plain(completion)
+        messages = [as_trl_has_it.message(reader.parser.reasoning_key)]
         return cls(question, reply.sample, parsed, reply.tokens, completion, messages, reply.is_cut, reply.error)
 
     @property

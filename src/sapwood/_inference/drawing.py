@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sapwood._inference.replies import SamplingParams
 from sapwood._inference.sequences import Drawn, SampledSequence, Scored
 from sapwood._kernels.sampling import RowDistributions, sample
 from sapwood._kernels.transfer import to_device
@@ -28,6 +29,10 @@ class TokenSampler:
         self._distributions = RowDistributions.of(
             [sequence.params.distribution for sequence in self._sequences], device
         )
+        temperatures = [_temperature_of_log_probs(sequence.params) for sequence in self._sequences]
+        self._temperatures = None
+        if any(temperature != 1 for temperature in temperatures):
+            self._temperatures = to_device(np.array(temperatures, np.float32)[:, None], device)
         self._top_count = max(sequence.params.top_log_probs for sequence in sequences)
         self._steps: list[Tensor] = []  # each [rows, 3 + 2 * top_count]; any token's id is exact in fp32
 
@@ -43,6 +48,8 @@ class TokenSampler:
             rows = to_device(np.array(constrained), logits.device)
             tokens[rows] = self._draw_allowed(logits[rows], constrained, rows)
             log_probs[rows] = logits[rows].log_softmax(1).gather(1, tokens[rows, None])[:, 0]
+        if self._temperatures is not None:
+            log_probs = (logits / self._temperatures).log_softmax(1).gather(1, tokens[:, None])[:, 0]
 
         columns = [tokens[:, None].float(), log_probs[:, None], entropies[:, None]]
         if self._top_count:
@@ -69,6 +76,10 @@ class TokenSampler:
                 top_log_probs = dict(zip(map(int, top[:count]), top[count:], strict=True))
             results.append(Drawn(int(token), log_prob, entropy, top_log_probs))
         return results
+
+
+def _temperature_of_log_probs(params: SamplingParams) -> float:
+    return (params.distribution.temperature or 1.0) if params.tempers_log_probs else 1.0
 
 
 def score_candidates(logits: Tensor, candidates: list[list[int]], finds_likeliest: bool) -> list[Scored]:

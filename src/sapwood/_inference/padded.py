@@ -31,7 +31,7 @@ class _ChoiceRequest(NamedTuple):
 
 
 class PaddedEngine(Engine):
-    """Each step takes one batch to the end of its turns. Nothing is cached from one step to the next, or drafted."""
+    """Each step takes one batch to the end of its replies. Nothing is cached from one step to the next, or drafted."""
 
     def __init__(self, model: CausalLM, plan: SamplingPlan) -> None:
         super().__init__(model, plan)
@@ -68,9 +68,7 @@ class PaddedEngine(Engine):
         if self._scored_by_shape:
             _score(self._take_scored())
         if self._waiting:
-            batch = self._take_batch()
-            _generate(batch)
-            self._waiting[:0] = [sequence for sequence in batch if not sequence.reply.is_done]
+            _generate(self._take_batch())
             self._drop_aborted()
 
     def _take_scored(self) -> list[ScoredSequence]:

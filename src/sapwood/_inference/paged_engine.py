@@ -187,7 +187,7 @@ class PagedEngine(Engine):
         return count
 
     def _report(self, chain: Chain, is_state_exact: bool = True) -> None:
-        """Passes on what a chain has given, and releases its sequence if that has ended or has a tool's result.
+        """Passes on what a chain has given, and releases its sequence if that has ended.
 
         Unless `is_state_exact`, the recurrent state has run on beyond the reply's end.
         """
@@ -200,8 +200,6 @@ class PagedEngine(Engine):
         assert isinstance(sequence, SampledSequence)
         if sequence.reply.is_done:
             self._scheduler.release(sequence, is_state_exact)
-        elif sequence.computed < len(sequence.tokens) - 1:
-            self._scheduler.requeue(sequence, is_state_exact)
         sequence.watch(sequence.reply)
 
 

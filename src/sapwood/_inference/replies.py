@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, Protocol
 from sapwood._data.chat.reply_parser import Definitions, ParsedReply, ReplyParser
 from sapwood._data.chat.template import Template
 from sapwood._data.chat.tokenizer import Tokenizer
-from sapwood._data.records import Message
 from sapwood._forest import Array
 from sapwood._hashing import seed_of
 from sapwood._image import Image
@@ -55,7 +54,7 @@ class Request(NamedTuple):
 
 @dataclass
 class Reply:
-    """One sample for one request. It grows until it is done, and has several turns if it calls tools."""
+    """One sample for one request. It grows until it is done."""
 
     request: int = 0  # the request's index among those that were given together
     sample: int = 0
@@ -66,33 +65,10 @@ class Reply:
     choice: str | None = None  # the text that was picked, if the reply was restricted to choices
     probabilities: dict[str, float] | None = None  # the probability of each choice, if that was asked for
     entropy: float = 0.0  # summed over the tokens that the model generated
-    given: list[int] = field(default_factory=list)  # the indices of the tokens from a tool, which have no log-prob
-    messages: list[Message] = field(default_factory=list)  # the tool calls and results before its last turn
     top_log_probs: list[dict[int, float]] = field(default_factory=list)  # the likeliest in each sampled token's place
     cached_tokens: int = 0  # how many of the prompt's tokens came from the cache
     error: str | None = None  # why it ended before it was whole
     is_aborted: bool = False
-
-    def resume_with(self, tool_tokens: list[int]) -> None:
-        """Appends a tool's result to a reply that was done, so that it goes on. The tokens count towards its limit."""
-        self.given += range(len(self.tokens), len(self.tokens) + len(tool_tokens))
-        self.tokens += tool_tokens
-        self.log_probs += [0.0] * len(tool_tokens)
-        self.is_done = False
-
-    @property
-    def last_turn(self) -> list[int]:
-        """The tokens after the last tool result, or all the tokens if there is none."""
-        return self.tokens[self._last_turn_start :]
-
-    @property
-    def before_last_turn(self) -> list[int]:
-        """The tokens through the end of the last tool result."""
-        return self.tokens[: self._last_turn_start]
-
-    @property
-    def _last_turn_start(self) -> int:
-        return self.given[-1] + 1 if self.given else 0
 
 
 def finish_reason(is_cut: bool) -> str:
@@ -135,7 +111,7 @@ class StopCriteria:
             return False
         # A token is at least a byte, so only the last few tokens can have completed a stop string.
         lookback = max(len(string.encode()) for string in self.strings) + _MAX_BYTES_PER_CHARACTER
-        tail = self.tokenizer.decode(reply.last_turn[-lookback:])
+        tail = self.tokenizer.decode(reply.tokens[-lookback:])
         return any(string in tail for string in self.strings)
 
     def text(self, tokens: Sequence[int], decode: Callable[[Sequence[int]], str] | None = None) -> str:
@@ -162,20 +138,19 @@ class ReplyReader:
         return self.parser.parse(self.parser.opening(context) + text, tools)
 
     def last_turn(self, request: Request, reply: Reply) -> ParsedReply:
-        """Parses a reply's last turn. A reply that was restricted to choices is just its choice."""
+        """Parses the reply to a request. One that was restricted to choices is just its choice."""
         if reply.choice is not None:
             return ParsedReply.plain(reply.choice)
-        context = [*request.prompt, *reply.before_last_turn] if request.is_chat else []
-        return self.parsed(context, reply.last_turn, request.tools)
+        return self.parsed(request.prompt if request.is_chat else [], reply.tokens, request.tools)
 
     def answer(self, tokens: Sequence[int]) -> str:
         """Returns a trained reply's answer, without the white space around it."""
         return self.parsed([], tokens).text.strip()
 
-    def completion(self, reply: Reply) -> str:
-        """Returns all of a reply's turns as TRL decodes them: with their white space, and without special tokens."""
+    def completion(self, reply: Reply, earlier_tokens: Sequence[int] = ()) -> str:
+        """Returns a reply, after any earlier turns, as TRL decodes it: with its white space, and no special tokens."""
         decode = partial(self.stop_criteria.tokenizer.decode, skip_special=True)
-        return decode(reply.before_last_turn) + self.stop_criteria.text(reply.last_turn, decode)
+        return decode(earlier_tokens) + self.stop_criteria.text(reply.tokens, decode)
 
 
 @dataclass(frozen=True)
@@ -188,8 +163,7 @@ class SamplingParams:
     seed: int = 0
     top_log_probs: int = 0  # how many of the likeliest tokens to report at each position
     gives_probabilities: bool = False  # of a request's choices
-    # This is called when the model ends a turn. It may give the reply a tool's result, so that the reply goes on.
-    respond: Callable[[Request, Reply], None] | None = None
+    tempers_log_probs: bool = False  # whether the replies' log-probs are at the temperature, as training's are
 
     def seed_for(self, request: Request, sample: int) -> int:
         """Returns the seed of one sample for one request."""

@@ -122,10 +122,7 @@ class SampledSequence(TokenSequence):
         return self._text
 
     def append(self, drawn: Drawn) -> bool:
-        """Adds a sampled token to the reply, and returns whether the model's turn goes on after it.
-
-        If it doesn't, the reply is done, or else a tool's result has been added and must be prefilled.
-        """
+        """Adds a sampled token to the reply, and returns whether the reply goes on after it."""
         reply = self.reply
         params = self.params
         self.tokens.append(drawn.token)
@@ -137,12 +134,7 @@ class SampledSequence(TokenSequence):
             self.matcher.advance(reply)
         if not reply.is_done:
             return True
-        if params.respond and not reply.is_cut and not reply.error:
-            length = len(reply.tokens)
-            params.respond(self.request, reply)
-            self.tokens += reply.tokens[length:]
-        if reply.is_done:
-            self.group = []  # which would keep it alive until the garbage collector runs
+        self.group = []  # which would keep it alive until the garbage collector runs
         return False
 
 

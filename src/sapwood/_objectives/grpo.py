@@ -1,7 +1,8 @@
 """The GRPO objective and its variants.
 
-A batch is a step's samples with their rewards. The samples of one prompt stand together, and are called a group.
-A target is a token of a sample that is trained on. A forest is a microbatch whose equal prefixes are merged into trees.
+A batch's examples are a step's episodes, with their rewards. Those of one prompt are called a group. An episode is
+several sequences if its history was rewritten. A target is a token that the model wrote, and that is trained on.
+ A forest is a microbatch whose equal prefixes are merged into trees.
 """
 
 import statistics
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor
 
 from sapwood._config.methods import Grpo
+from sapwood._config.scorers import title_of
 from sapwood._data.batching.batches import Batch
 from sapwood._forest import Array
 from sapwood._models.causal_lm import CausalLM, ModelInputs
@@ -23,6 +25,9 @@ from sapwood._verify.plain import PlainModel
 
 _STD_EPSILON = 1e-4  # is added to the rewards' standard deviation, as in TRL
 _CISPO_MAX_RATIO = 5.0
+_MAX_IMPORTANCE_RATIO = 3.0  # at which the correction for another sampler is truncated, as in TRL
+# A run that leaves one of these at its default has the identity of one from before they existed.
+_ONLY_IF_SET = ("environment", "agent", "staleness", "refill")
 
 
 class GRPO(LogProbObjective):
@@ -43,12 +48,20 @@ class GRPO(LogProbObjective):
     def identity(cls, settings: Grpo) -> dict[str, Any]:
         """Returns the settings that decide the run's result, and so can't change on resuming."""
         decisive = settings.model_dump(mode="json", exclude={"rewards", "tools", "timeout"})
+        for key in "environment", "agent":
+            decisive[key] = title_of(decisive[key] or "")
+        decisive = {key: value for key, value in decisive.items() if value or key not in _ONLY_IF_SET}
         decisive["rewards"] = [[title, weight] for title, weight in sorted(settings.weights.items())]
         return {"grpo": decisive}
 
     @property
     def updates(self) -> int:
         return self.settings.iterations
+
+    @property
+    def _corrects_samples(self) -> bool:
+        """Whether the samples come from other weights than those that train, or from ones that round otherwise."""
+        return bool(self.settings.staleness) or self.context.policy.model.execution.weight_format.startswith("fp8")
 
     @property
     def _clip_range(self) -> tuple[float, float]:
@@ -63,18 +76,25 @@ class GRPO(LogProbObjective):
     def prepare(self, batch: Batch) -> Batch:
         """Adds the sequences' advantages and weights, and the old and the reference log-probs if the loss reads them.
 
-        A sequence with no advantage is dropped, unless the KL term or the experts' load balancing needs it.
+        An episode with no advantage is dropped, unless the KL term or the experts' load balancing needs it.
         """
-        advantages = self._advantages(batch.extras["rewards"])
-        weights = self._weights(batch)
+        example_targets = np.array([example.targets for example in batch.examples], int)
+        advantages = self._advantages(batch.extras["rewards"], self._groups(batch))
+        weights = self._weights(example_targets, batch.extras["is_cut"])
         has_other_terms = bool(self.settings.beta or self.context.policy.model.load_balance)
         is_needed = (weights > 0) & ((advantages != 0) | has_other_terms)
         kept = replace(batch, examples=list(compress(batch.examples, is_needed)), extras={})
-        kept = kept.with_extras(advantages=advantages[is_needed], weights=weights[is_needed])
+        sequence_counts = np.array([len(example.sequences()) for example in kept.examples], int)
+        kept = kept.with_extras(
+            advantages=np.repeat(advantages[is_needed], sequence_counts),
+            weights=np.repeat(weights[is_needed], sequence_counts),
+        )
 
+        is_target_needed = np.repeat(is_needed, example_targets)
+        if "sampled" in batch.extras:
+            kept = kept.with_extras(sampled=batch.extras["sampled"][is_target_needed])
         # Shifts are made-up offsets to the old and the reference log-probs. Only `move_off_start` adds any.
         shifts = batch.extras.get("shifts", np.zeros((2, batch.targets)))
-        is_target_needed = np.repeat(is_needed, batch.sequence_targets)
         old_shifts, reference_shifts = shifts[:, is_target_needed]
         if self.updates > 1:
             kept = kept.with_extras(old=self.context.policy.target_log_probs(kept) + old_shifts)
@@ -87,21 +107,29 @@ class GRPO(LogProbObjective):
     def has_signal(self, batch: Batch) -> bool:
         return bool(batch.extras["advantages"].any())
 
-    def _advantages(self, rewards: Array) -> Array:
-        """Returns each sample's advantage within its group, as [sequences]. A sample with no reward gets zero."""
-        groups = np.ma.masked_invalid(rewards).reshape(-1, self.settings.group_size)
-        centred = groups - groups.mean(1, keepdims=True)
-        rewards_differ = groups.max(1) > groups.min(1)
-        advantages = centred * rewards_differ[:, None]
-        if self.settings.scale_rewards != "none":
-            axis = 1 if self.settings.scale_rewards == "group" else None
-            advantages = advantages / (groups.std(axis, ddof=1, keepdims=True) + _STD_EPSILON)
-        return advantages.filled(0).ravel()
+    def _groups(self, batch: Batch) -> Array:
+        """Returns each episode's group, as [examples]. A batch that doesn't say has whole groups, one after another."""
+        return batch.extras.get("groups", np.arange(len(batch.examples)) // self.settings.group_size)
 
-    def _weights(self, batch: Batch) -> Array:
-        """Returns the weight in the loss of each sequence's targets, as [sequences]."""
-        is_masked = batch.extras["is_cut"] & self.settings.mask_truncated
-        target_counts = ~is_masked * batch.sequence_targets
+    def _advantages(self, rewards: Array, groups: Array) -> Array:
+        """Returns each episode's advantage within its group, as [examples]. One with no reward gets zero."""
+        has_reward = ~np.isnan(rewards)
+        advantages = np.zeros(len(rewards))
+        for group in np.unique(groups[has_reward]):
+            is_member = has_reward & (groups == group)
+            members = rewards[is_member]
+            if members.max() == members.min():
+                continue
+            advantages[is_member] = members - members.mean()
+            if self.settings.scale_rewards != "none":
+                scaled_by = members if self.settings.scale_rewards == "group" else rewards[has_reward]
+                advantages[is_member] /= scaled_by.std(ddof=1) + _STD_EPSILON
+        return advantages
+
+    def _weights(self, targets: Array, is_cut: Array) -> Array:
+        """Returns the weight in the loss of each episode's targets, given how many it has. All are [examples]."""
+        is_masked = is_cut & self.settings.mask_truncated
+        target_counts = ~is_masked * targets
         is_counted = target_counts > 0
         if self.settings.loss in ("dapo", "cispo"):  # a mean over the step's targets
             return is_counted / max(target_counts.sum(), 1)
@@ -117,17 +145,21 @@ class GRPO(LogProbObjective):
         With one update on a batch, every ratio is one. So each target's weight is known before the forward pass, and
         the logits are computed only once.
         """
-        if self.updates > 1 or self.settings.beta or model.load_balance:
+        if self.updates > 1 or self.settings.beta or model.load_balance or self._corrects_samples:
             return super().loss(model, inputs, batch, scale)
         sequence_weights = (batch.extras["advantages"] * batch.extras["weights"]).astype(np.float32)
         # Each of the forest's targets gets its sequence's weight, and `target_places` picks those on this device.
         weights = model.put(sequence_weights[inputs.forest.target_sequences])[inputs.target_places]
         weighted_inputs = replace(inputs, targets=inputs.targets._replace(weights=weights))
-        loss = model(weighted_inputs, scale).loss
+        log_probs, loss, _ = model(weighted_inputs, scale)
         # That loss has the right gradient. The value that is logged is the one that `sums` gives at ratios of one.
         logged_loss = loss.detach() if self.settings.loss == "cispo" else -weights.sum() * scale
         # Metrics are summed over all ranks, and every tensor-parallel rank has this same value.
-        return ForestLoss(loss, {"loss": logged_loss / model.execution.tensor.size})
+        metrics = {"loss": logged_loss / model.execution.tensor.size}
+        if "sampled" in batch.extras:
+            mismatch = _mismatch(ForestScores(model, inputs.forest, log_probs.detach(), batch), batch)
+            metrics["sampler_mismatch"] = mismatch * scale / model.execution.forests.ranks
+        return ForestLoss(loss, metrics)
 
     def sums(self, scores: ForestScores, batch: Batch) -> dict[str, Tensor]:
         """Returns a microbatch's weighted loss, and its shares of the clipped targets and the KL where those apply."""
@@ -148,6 +180,11 @@ class GRPO(LogProbObjective):
             is_clipped = torch.where(advantages > 0, ratios > high, ratios < low)
 
         metrics = {}
+        if "sampled" in batch.extras:
+            metrics["sampler_mismatch"] = _mismatch(scores, batch)
+            if self._corrects_samples:  # truncated importance sampling, token by token
+                importance = (old_log_probs - scores.select_targets(batch.extras["sampled"])).exp()
+                losses = losses * importance.clamp(max=_MAX_IMPORTANCE_RATIO)
         if self.updates > 1:
             metrics["clipped"] = is_clipped.sum() / max(batch.targets, 1)
         if settings.beta:
@@ -162,12 +199,13 @@ class GRPO(LogProbObjective):
         """Adds made-up rewards for `verify`, which are never all equal, and shifts that make the model seem moved.
 
         `verify` checks a step's gradient against that of `plain_losses`. At step 0 the model equals the old policy and
-        the reference, so without the shifts it would test neither the clipping nor the KL term.
+        the reference, so without the shifts it would test neither the clipping, the KL term nor the correction.
         """
         generator = np.random.default_rng(0)
         return batch.with_extras(
             shifts=generator.choice([-0.5, -0.1, 0.1, 0.4], (2, batch.targets)),  # of the old and reference log-probs
             rewards=generator.normal(size=len(batch.examples)),
+            sampled=batch.extras["sampled"] + generator.choice([-1.5, -0.2, 0.3], batch.targets),
             is_cut=np.arange(len(batch.examples)) % 5 == 1,
         )
 
@@ -181,25 +219,31 @@ class GRPO(LogProbObjective):
         counted = [
             number for number, is_cut in enumerate(batch.extras["is_cut"]) if not (is_cut and settings.mask_truncated)
         ]
-        counted_targets = sum(int(batch.sequence_targets[number]) for number in counted)
-        shifts = torch.from_numpy(batch.extras["shifts"]).float().split(batch.sequence_targets.tolist(), dim=1)
+        targets = [example.targets for example in batch.examples]
+        counted_targets = sum(targets[number] for number in counted)
+        groups = self._groups(batch).tolist()
+        shifts = torch.from_numpy(batch.extras["shifts"]).float().split(targets, dim=1)
+        sampled = torch.from_numpy(batch.extras["sampled"]).float().split(targets)
         for number in counted:
-            group_start = number - number % settings.group_size
-            group = rewards[group_start : group_start + settings.group_size]
+            group = [reward for reward, its_group in zip(rewards, groups, strict=True) if its_group == groups[number]]
+            if len(group) < 2:
+                continue
             advantage = rewards[number] - statistics.mean(group)
             if settings.scale_rewards == "group":
                 advantage /= statistics.stdev(group) + 1e-4
             elif settings.scale_rewards == "batch":
                 advantage /= statistics.stdev(rewards) + 1e-4
 
-            (sequence,) = batch.examples[number].sequences()
+            sequences = batch.examples[number].sequences()
             old_shift, reference_shift = shifts[number]
-            log_probs = model.log_probs(*sequence, batch.temperature)
+            by_sequence = [model.log_probs(*sequence, batch.temperature) for sequence in sequences]
+            log_probs = torch.cat(by_sequence)
             has_old_policy = settings.iterations > 1
             token_ratios = (log_probs - log_probs.detach() - old_shift * has_old_policy).exp()
             ratio = token_ratios
             if settings.loss == "gspo":
-                ratio = token_ratios.prod() ** (1 / len(log_probs)) * torch.ones_like(log_probs)
+                parts = token_ratios.split(list(map(len, by_sequence)))
+                ratio = torch.cat([part.prod() ** (1 / len(part)) * torch.ones_like(part) for part in parts])
 
             if settings.loss == "cispo":
                 gain = ratio.detach().clamp(max=settings.epsilon_high or 5) * advantage * log_probs
@@ -207,11 +251,15 @@ class GRPO(LogProbObjective):
                 gain = ratio.clamp(max=1 + (settings.epsilon_high or settings.epsilon)) * advantage
             else:
                 gain = ratio.clamp(min=1 - settings.epsilon) * advantage
+            if self._corrects_samples:
+                old_probs = (log_probs.detach() + old_shift * has_old_policy).exp()
+                gain = gain * (old_probs / sampled[number].exp()).clamp(max=3)
 
             reference = log_probs
             if settings.beta:
                 with torch.no_grad():
-                    reference = model.log_probs(*sequence, batch.temperature) + reference_shift
+                    unshifted = [model.log_probs(*sequence, batch.temperature) for sequence in sequences]
+                    reference = torch.cat(unshifted) + reference_shift
             reference_ratios = (reference - log_probs).exp()
             kl_penalty = settings.beta * token_ratios * (reference_ratios - reference_ratios.log() - 1)
             total = (kl_penalty - gain).sum()
@@ -222,3 +270,9 @@ class GRPO(LogProbObjective):
                 yield total / (len(rewards) * self.context.max_new_tokens)
             else:
                 yield total / (len(rewards) * len(log_probs))
+
+
+def _mismatch(scores: ForestScores, batch: Batch) -> Tensor:
+    """Returns a forest's share of the mean distance between the targets' log-probs now and when they were sampled."""
+    now = scores.select_targets(batch.extras["old"]) if "old" in batch.extras else scores.log_probs.detach()
+    return (now - scores.select_targets(batch.extras["sampled"])).abs().sum() / max(batch.targets, 1)

@@ -30,12 +30,15 @@ from sapwood._parallel.pipeline import Pipeline
 
 
 @contextmanager
-def whole_model(spec: ModelSpec, pipeline: Pipeline, holds_weights: bool) -> Iterator[CausalLM]:
+def whole_model(
+    spec: ModelSpec, pipeline: Pipeline, holds_weights: bool, copies_trained: bool = False
+) -> Iterator[CausalLM]:
     """Yields a one-device model that has the pipeline's weights. Every rank calls it.
 
     If it `holds_weights`, all are gathered at once. Otherwise each block's are gathered whenever the block runs.
+    With `copies_trained`, it shares no tensor that training changes.
     """
-    shared = _SharedWeights(spec, pipeline, casts=holds_weights)
+    shared = _SharedWeights(spec, pipeline, holds_weights, copies_trained)
     world = pipeline.mesh.world
     model = shared.model
     if holds_weights or is_all_local(pipeline):
@@ -99,7 +102,8 @@ class _SharedWeights:
     the merged and rounded weights, and so is a plain model.
     """
 
-    def __init__(self, spec: ModelSpec, pipeline: Pipeline, casts: bool) -> None:
+    def __init__(self, spec: ModelSpec, pipeline: Pipeline, casts: bool, copies_trained: bool) -> None:
+        self._copies_trained = copies_trained
         self._pipeline = pipeline
         self._mesh = pipeline.mesh
         training = pipeline.models[0].execution
@@ -124,7 +128,7 @@ class _SharedWeights:
                 self._weights_by_module.setdefault(module, {})[attribute] = info
             for name, buffer in contents.buffers.items():
                 module, attribute = self._resolve(name)
-                setattr(module, attribute, buffer)
+                setattr(module, attribute, buffer.clone() if copies_trained else buffer)
             for name, matmuls in contents.matmuls.items():
                 projection: Any = self.model.get_submodule(name)
                 projection.matmuls = matmuls
@@ -177,6 +181,8 @@ class _SharedWeights:
         if info.stage in self._pipeline.stages:
             weight = self._pipeline.stages[info.stage].model.get_parameter(info.name)
             whole = gathered(local(weight).to(info.dtype), like=weight)
+            if self._copies_trained and weight.requires_grad and whole.data_ptr() == local(weight).data_ptr():
+                whole = whole.clone()
         else:
             whole = torch.empty(info.shape, dtype=info.dtype, device=self._mesh.world.device)
         if self._mesh.pipeline_group is not None:

@@ -32,6 +32,7 @@ class SamplingLoad(NamedTuple):
     reply_length: int
     is_open_ended: bool = False  # longer ones may come, so the cache may take all that is spare
     is_serving: bool = False  # many clients may come back to their chats
+    has_turns: bool = False  # each reply's tokens are needed again by its episode's next turn
 
 
 class WeightCopies(NamedTuple):
@@ -96,7 +97,7 @@ def plan_sampling(
     tokens = max(int(spare_bytes - bytes_needed(rows, 0, micro_tokens)) // bytes_per_token, length)
     if not load.is_open_ended:
         tokens = min(tokens, rows * (length + _SPARE_TOKENS_PER_ROW))
-    idle_tokens = _IDLE_TOKENS
+    idle_tokens = max(rows * length, _IDLE_TOKENS) if load.has_turns else _IDLE_TOKENS
     if load.is_serving:
         idle_tokens = _idle_tokens_on_a_cpu(model, itemsize, bytes_per_token) if is_cpu else tokens
 

@@ -21,7 +21,8 @@ from sapwood._evaluation.questions import Answer, RowNamer
 from sapwood._inference.generator import Generator
 from sapwood._inference.replies import finish_reason
 from sapwood._results.asking_outside import ask_outside
-from sapwood._rl.rollouts import Sampled, mean_metrics
+from sapwood._rl.metrics import mean_metrics
+from sapwood._rl.rollouts import Sampled
 from sapwood._runtime.world import World
 from sapwood._setup.generation import GenerationSetup
 from sapwood._setup.inference import InferenceSetup
@@ -38,9 +39,9 @@ class RewardEvaluation:
     def __init__(self, files: ModelFiles, datasets: Mapping[str, TokenDataset], is_outside: bool = False) -> None:
         """`is_outside` says that the model will be in another engine."""
         grpo = files.config.grpo
-        if is_outside and grpo and grpo.tools:
+        if is_outside and grpo and grpo.has_turns:
             raise Refused(
-                "Only Sapwood's own engine runs grpo.tools, so a server or a GGUF file can't be scored on them."
+                "Only Sapwood's own engine runs tools, environments and agents, so that model can't be scored."
             )
         self._files = files
         self._datasets = datasets
@@ -54,7 +55,7 @@ class RewardEvaluation:
     def longest_sequence(self) -> int:
         """The most tokens in a prompt and its reply."""
         longest_prompt = max(dataset.totals.longest for dataset in self._datasets.values())
-        return longest_prompt + self._setup.rollouts.max_new_tokens
+        return longest_prompt + self._setup.limits.max_new_tokens
 
     def run(self) -> Evaluation:
         """Loads the model, and evaluates it."""
@@ -82,7 +83,7 @@ class RewardEvaluation:
         assert rollouts.rewards
         examples = list(chain.from_iterable(self._datasets[name].in_order(_PROMPTS_PER_BATCH, self._limit)))
         questions = rollouts.questions(examples)
-        responses = ask_outside(model, questions, self._files, self._generation, rollouts.max_new_tokens)
+        responses = ask_outside(model, questions, self._files, self._generation, self._setup.limits.max_new_tokens)
         answers = [response.answer for response in responses]
         rewards = rollouts.rewards.of(answers, step=0)
         batch = Batch.for_evaluation(examples).with_extras(rewards=rewards.totals)
@@ -98,7 +99,7 @@ class RewardEvaluation:
         examples = chain.from_iterable(self._datasets[name].in_order(_PROMPTS_PER_BATCH, self._limit))
         rows = list(map(RowNamer(), examples))
         outcomes = []
-        for batch, answers in sampled:
+        for batch, answers, _ in sampled:
             for answer, total in zip(answers, batch.extras["rewards"].tolist(), strict=True):
                 scores = {"reward": None if np.isnan(total) else total}
                 line = _describe(answer) | scores
@@ -109,9 +110,9 @@ class RewardEvaluation:
 
 def _scores(sets: Mapping[str, SetResult], sampled: Sequence[Sampled]) -> dict[str, Any]:
     """Returns the reward and the means of the batches' other metrics, with the numbers of replies cut and failed."""
-    means = mean_metrics([batch for batch, _ in sampled])
+    means = mean_metrics([batch for batch, _, _ in sampled])
     means.pop("reward", None)
-    answers = [answer for _, batch_answers in sampled for answer in batch_answers]
+    answers = [answer for _, batch_answers, _ in sampled for answer in batch_answers]
     counts = {
         "cut_replies": sum(answer.is_cut for answer in answers),
         "failed_replies": sum(answer.error is not None for answer in answers),

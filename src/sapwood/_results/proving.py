@@ -37,6 +37,7 @@ from sapwood._models.execution import DTYPES
 from sapwood._results.asking_outside import ask_outside
 from sapwood._results.exporting import export_if_needed
 from sapwood._results.weights import Step
+from sapwood._rl.episodes import Limits, SingleReplies
 from sapwood._rl.rollouts import Rollouts
 from sapwood._runs.run import Run
 from sapwood._setup.generation import GenerationSetup
@@ -125,7 +126,14 @@ class Prover:
         rows = list(map(RowNamer(), examples))
         if self._files.task.kind == "prompts":
             tools = json.loads(self._files.task.tools) if self._files.task.tools else None
-            rollouts = Rollouts(all_originals([dataset]), None, 0, 0, generation.reader, generation.constraints, tools)
+            rollouts = Rollouts(
+                all_originals([dataset]),
+                None,
+                SingleReplies(generation.reader, Limits(0, 0)),
+                generation.reader,
+                generation.constraints,
+                tools,
+            )
             questions = [replace(question, row=rows[question.number]) for question in rollouts.questions(examples)]
         else:
             questions = generation.questions(dataset, with_rows=True)

@@ -81,9 +81,9 @@ def _first_and_last_groups(run: Run) -> list[list[dict[str, Any]]]:
 
     A group is the replies that were sampled for one prompt, as lines of `samples.jsonl`.
     """
-    first_group_samples = (sample for sample in run.samples() if not sample["group"])
     groups: list[list[dict[str, Any]]] = []
-    for _, samples in groupby(first_group_samples, key=lambda sample: sample["step"]):
+    for _, step_samples in groupby(run.samples(), key=lambda sample: sample["step"]):
+        _, samples = next(groupby(step_samples, key=lambda sample: sample["group"]))
         groups[1:] = [list(samples)]  # the first stays, and each later one replaces the one before
     return groups
 

@@ -1,44 +1,58 @@
-"""Turns a batch of prompts into a batch of the model's own samples, with their rewards."""
+"""Turns a batch of prompts into a batch of the model's own episodes, with their rewards."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
+from sapwood._console import warn
 from sapwood._data.batching.batches import Batch
 from sapwood._data.chat.reply_parser import Definitions, ParsedReply
-from sapwood._data.examples import TARGET, Example
+from sapwood._data.examples import Example
 from sapwood._data.records import Chat
 from sapwood._data.store.originals import Original, Place
+from sapwood._errors import UsersCodeFailed
 from sapwood._evaluation.questions import Answer, Question
-from sapwood._forest import Array
 from sapwood._inference.constraints import Constraints
 from sapwood._inference.generator import Generator
-from sapwood._inference.replies import Reply, ReplyReader, Request
+from sapwood._inference.replies import Reply, ReplyReader
+from sapwood._rl.episode_loop import EpisodeLoop, Running
+from sapwood._rl.episodes import Episodes, Policy
+from sapwood._rl.metrics import episode_metrics, reward_metrics
 from sapwood._rl.rewards import Rewards
+from sapwood._rl.trajectory import Trajectory
 from sapwood._runtime.world import World
 
-_TRAINING_ONLY_METRICS = ("reward_std", "flat_groups", "entropy")
+_MAX_SHARE_FAILED = 0.5  # of the episodes that are sampled together
+
+
+class Rewarded(NamedTuple):
+    """The trajectories for some prompts, by prompt and then by sample, which are the same on every rank."""
+
+    trajectories: list[Trajectory]
+    metrics: Mapping[str, float]
 
 
 class Sampled(NamedTuple):
-    """The samples for a batch of prompts, which are the same on every rank. A prompt's samples are consecutive."""
+    """A batch of episodes, without those that failed, in three forms."""
 
-    batch: Batch  # with `rewards` and `is_cut` among its extras
+    batch: (
+        Batch  # its extras have each example's `groups`, `rewards` and `is_cut`, and each target's `sampled` log-prob
+    )
     answers: list[Answer]
+    trajectories: Sequence[Trajectory] = ()
 
 
 @dataclass(frozen=True)
 class Rollouts:
-    """Samples replies to prompts and rewards them. The ranks divide the prompts, and rank 0 calls the rewards."""
+    """Samples episodes for prompts and rewards them. The ranks divide the prompts, and rank 0 calls the rewards."""
 
-    rows: dict[Place, Original]  # every prompt's row of data, if there are rewards or constraints to read it
+    rows: dict[Place, Original]  # every prompt's row of data, if anything reads it
     rewards: Rewards | None
-    max_new_tokens: int
-    max_length: int
+    episodes: Episodes
     reader: ReplyReader
     constraints: Constraints  # which only `sapwood eval` can have any of
     tools: Definitions = None  # the tools that the run calls
@@ -55,8 +69,10 @@ class Rollouts:
             number, prompt.file, prompt.line, context, expected="", expected_length=0, images=prompt.images
         )
         row = self.rows.get((prompt.file, prompt.line, prompt.row_digest))
-        if not row:
-            return question
+        return self.with_row(question, row) if row else question
+
+    def with_row(self, question: Question, row: Original) -> Question:
+        """Returns a question with its row of data, the run's tools, and what the row expects."""
         chat = row.chat or Chat([])
         if self.tools:
             row = row._replace(chat=replace(chat, tools=list(self.tools)))
@@ -78,86 +94,94 @@ class Rollouts:
     def sample(
         self, prompts: Batch, sampling: Callable[[], AbstractContextManager[Generator]], world: World, first: int = 0
     ) -> Sampled:
-        """Samples replies to a batch of prompts, and returns them as a batch to train on. Every rank calls it.
+        """Samples and rewards episodes for a batch of prompts, on a loop of their own. Every rank calls it.
 
         `sampling` opens the context in which the model can generate. A sample's seed depends on the step and on its
         prompt's number, which counts from `first`.
         """
         questions = self.questions(prompts.examples, first)
-        local_questions = questions[world.rank :: world.size]
-        with sampling() as generator:
-            requests = [self._request(question, prompts.step) for question in local_questions]
-            local_replies = generator.replies(requests)
+        with sampling() as generator, closing(EpisodeLoop()) as loop, playing(loop, generator, prompts.step) as policy:
+            trajectories = finished(self.start(questions, policy, world), loop)
+        rewarded = self.rewarded(trajectories, questions, prompts.step, world)
+        examples = dict(enumerate(prompts.examples, first))
+        return self.as_batch(prompts, examples, rewarded, generator.params.distribution.temperature)
 
-        # Each reply's request index is changed from this rank's to the whole batch's before the ranks exchange them.
-        renumbered = [replace(reply, request=local_questions[reply.request].number - first) for reply in local_replies]
-        replies_by_rank = world.all_gather_object(renumbered)
-        replies = sorted(chain(*replies_by_rank), key=lambda reply: (reply.request, reply.sample))
-        answers = [Answer.of(questions[reply.request], reply, self.reader, bool(self.tools)) for reply in replies]
+    def start(self, questions: Sequence[Question], policy: Policy, world: World) -> list[Running]:
+        """Starts the episodes of this rank's share of some questions."""
+        # Prompts with a common prefix are made neighbours, so that it is still cached when the next one needs it.
+        local_questions = sorted(questions[world.rank :: world.size], key=lambda question: question.context.tolist())
+        episodes = chain.from_iterable(self.episodes.for_prompt(question, policy) for question in local_questions)
+        return list(map(policy.loop.start, episodes))
 
-        examples = [_append_reply(prompts.examples[reply.request], reply) for reply in replies]
-        temperature = generator.params.distribution.temperature or 1.0
-        batch = replace(prompts, examples=examples, temperature=temperature)
-        batch = batch.with_extras(is_cut=np.array([reply.is_cut for reply in replies]))
-        metrics = _reply_metrics(replies, has_tools=generator.params.respond is not None)
-        if rewards := self.rewards:
-            totals, means_by_reward = world.run_on_rank0(lambda: rewards.of(answers, prompts.step))
-            batch = batch.with_extras(rewards=totals)
-            metrics = _reward_metrics(totals.reshape(len(questions), -1)) | means_by_reward | metrics
-        return Sampled(replace(batch, metrics=metrics), answers)
+    def rewarded(self, local: list[Trajectory], questions: Sequence[Question], step: int, world: World) -> Rewarded:
+        """Gathers all ranks' trajectories for some questions, and gives each its reward. Every rank calls it."""
+        gathered = chain.from_iterable(world.all_gather_object(local))
+        trajectories = sorted(gathered, key=lambda trajectory: (trajectory.group, trajectory.sample))
+        by_number = {question.number: question for question in questions}
+        _report_failures(trajectories, by_number, step)
+        metrics = episode_metrics(trajectories, self.episodes.has_turns)
+        rewards = self.rewards
+        if not rewards:
+            return Rewarded(trajectories, metrics)
 
-    def _request(self, question: Question, step: int) -> Request:
-        max_new_tokens = min(self.max_new_tokens, self.max_length - len(question.context))
-        # `row` seeds the samples, so it has both the step and the question's number in it.
-        return question.request(max_new_tokens, row=(step << 32) | question.number)
+        kept = [trajectory for trajectory in trajectories if trajectory.error is None]
+        answers = [trajectory.answer(by_number[trajectory.group]) for trajectory in kept]
+        given = [trajectory.rewards for trajectory in kept]
+        totals, means_by_reward = world.run_on_rank0(lambda: rewards.of(answers, step, given))
+        remaining_totals = (None if np.isnan(total) else total for total in totals.tolist())
+        trajectories = [
+            replace(trajectory, reward=next(remaining_totals)) if trajectory.error is None else trajectory
+            for trajectory in trajectories
+        ]
+        return Rewarded(trajectories, reward_metrics(trajectories) | means_by_reward | metrics)
 
-
-def _append_reply(prompt: Example, reply: Reply) -> Example:
-    """Returns a prompt followed by a reply's tokens, exactly as they were sampled. A tool's tokens aren't targets."""
-    tokens = np.array(reply.tokens, np.uint32) | TARGET
-    tokens[reply.given] &= ~TARGET
-    return replace(prompt, packed=np.concatenate([prompt.packed, tokens]))
-
-
-def _reply_metrics(replies: list[Reply], has_tools: bool) -> dict[str, float]:
-    """Returns the replies' mean entropy and length, and the shares of them that were cut and that used a tool."""
-    generated_tokens = sum(len(reply.tokens) - len(reply.given) for reply in replies)
-    metrics = {
-        "entropy": sum(reply.entropy for reply in replies) / max(generated_tokens, 1),
-        "completion_length": generated_tokens / len(replies),
-        "truncated": sum(reply.is_cut for reply in replies) / len(replies),
-    }
-    if has_tools:
-        metrics["tool_use"] = sum(bool(reply.messages) for reply in replies) / len(replies)
-    return metrics
-
-
-def _reward_metrics(rewards: Array) -> dict[str, float]:
-    """Returns the rewards' mean and standard deviation, and the share of groups in which no two rewards differ.
-
-    rewards: [prompts, samples], with NaN for a sample that has no reward. A group is one prompt's samples.
-    """
-    groups = [group[~np.isnan(group)] for group in rewards]
-    all_rewards = np.concatenate(groups)
-    if not len(all_rewards):
-        return {"flat_groups": 1.0}
-    flat_groups = sum(len(set(group.tolist())) < 2 for group in groups)
-    return {
-        "reward": float(all_rewards.mean()),
-        "reward_std": float(all_rewards.std(ddof=1)) if len(all_rewards) > 1 else 0.0,
-        "flat_groups": flat_groups / len(groups),
-    }
+    def as_batch(
+        self, prompts: Batch, examples: Mapping[int, Example], rewarded: Rewarded, temperature: float
+    ) -> Sampled:
+        """Returns trajectories as the batch of a step's `prompts`. `examples` has each group's prompt by its number."""
+        kept = [trajectory for trajectory in rewarded.trajectories if trajectory.error is None]
+        groups = dict.fromkeys(trajectory.group for trajectory in kept)
+        questions = {group: self.questions([examples[group]], group)[0] for group in groups}
+        batch = replace(
+            prompts,
+            examples=[trajectory.example(examples[trajectory.group]) for trajectory in kept],
+            temperature=temperature or 1.0,
+            metrics=rewarded.metrics,
+        )
+        batch = batch.with_extras(
+            groups=np.array([trajectory.group for trajectory in kept]),
+            rewards=np.array([trajectory.reward for trajectory in kept], float),  # in which None becomes NaN
+            is_cut=np.array([trajectory.is_cut for trajectory in kept]),
+            sampled=np.array([log_prob for trajectory in kept for log_prob in trajectory.log_probs]),
+        )
+        return Sampled(batch, [trajectory.answer(questions[trajectory.group]) for trajectory in kept], kept)
 
 
-def mean_metrics(batches: Sequence[Batch]) -> dict[str, float]:
-    """Returns the mean of each metric over the evaluation batches that have it, weighted by their sizes."""
-    names = dict.fromkeys(name for batch in batches for name in batch.metrics)
-    means = {}
-    for name in names:
-        if name in _TRAINING_ONLY_METRICS:
-            continue
-        measured = [batch for batch in batches if name in batch.metrics]
-        values = [batch.metrics[name] for batch in measured]
-        sizes = [len(batch.examples) for batch in measured]
-        means[name] = float(np.average(values, weights=sizes))
-    return means
+@contextmanager
+def playing(loop: EpisodeLoop, generator: Generator, step: int) -> Iterator[Policy]:
+    """Yields the policy for a step's episodes. The loop steps its engine until the block ends."""
+    loop.add_engine(generator.engine)
+    try:
+        yield Policy(loop, generator, step)
+    finally:
+        loop.remove_engine(generator.engine)
+
+
+def finished(episodes: list[Running], loop: EpisodeLoop) -> list[Trajectory]:
+    """Runs the loop until some episodes are done, and returns their trajectories."""
+    loop.run_until_done(episodes)
+    return [trajectory for episode in episodes for trajectory in episode.result]
+
+
+def _report_failures(trajectories: Sequence[Trajectory], questions: Mapping[int, Question], step: int) -> None:
+    """Warns of the episodes that are left out, and raises if they are too many to go on without."""
+    failed = [trajectory for trajectory in trajectories if trajectory.error is not None]
+    if not failed:
+        return
+    question = questions[failed[0].group]
+    when = f" of step {step:,}" if step else ""
+    counted = f"{len(failed):,} of the {len(trajectories):,} episodes{when} failed twice"
+    example = f"For {question.file}, line {question.line}: {failed[0].error}"
+    if len(failed) > _MAX_SHARE_FAILED * len(trajectories):
+        raise UsersCodeFailed(f"{counted}. {example}")
+    warn(f"{counted}, and are left out. {example}")

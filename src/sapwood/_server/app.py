@@ -57,9 +57,9 @@ def create_app(
         try:
             guard.check(request.headers)
         except ApiError as error:
-            return _error_response(error)
+            return error_response(error)
         message = f"This server has no {request.method} {request.scope['path'][:100]}."
-        return _error_response(ApiError(problem.status_code, message))
+        return error_response(ApiError(problem.status_code, message))
 
     app = Starlette(routes=routes, exception_handlers={HTTPException: on_no_route})
     app.router.redirect_slashes = False
@@ -83,7 +83,7 @@ class _Endpoint:
             except ClientDisconnect:
                 return
             except Exception as error:
-                response = _error_response(_as_api_error(error))
+                response = error_response(_as_api_error(error))
             if isinstance(response, StreamingResponse):
                 await response.stream_response(send)  # the handler is already listening for the client to leave
             else:
@@ -118,13 +118,13 @@ class _Api:
         self._heavy_work = asyncio.Lock()
 
     async def health(self, *_: object) -> Response:
-        return _json_response({"status": "ok"})
+        return json_response({"status": "ok"})
 
     async def list_models(self, *_: object) -> Response:
-        return _json_response({"object": "list", "data": self._models.cards()})
+        return json_response({"object": "list", "data": self._models.cards()})
 
     async def show_model(self, request: Request, _: ExitStack) -> Response:
-        return _json_response(self._models.card(request.path_params["model"]))
+        return json_response(self._models.card(request.path_params["model"]))
 
     async def load_adapter(self, request: Request, cleanup: ExitStack) -> Response:
         self._models.adapter_finder()
@@ -170,7 +170,7 @@ class _Api:
         if body.stream:
             headers = {"Cache-Control": "no-cache"}
             return StreamingResponse(_events(job, writer), headers=headers, media_type="text/event-stream")
-        return await asyncio.to_thread(lambda: _json_response(writer.whole(job.progress)))
+        return await asyncio.to_thread(lambda: json_response(writer.whole(job.progress)))
 
     async def _cancel_if_the_client_leaves(self, request: Request, job: Job) -> None:
         while (await request.receive())["type"] != "http.disconnect":
@@ -217,7 +217,7 @@ async def _events(job: Job, writer: ResponseWriter) -> AsyncIterator[str]:
     """Yields a stream's server-sent events, with all that are ready in one piece. A failure is its last event."""
     try:
         while True:
-            events = "".join(map(_event, writer.chunks(job.progress)))
+            events = "".join(map(event, writer.chunks(job.progress)))
             if writer.is_done:
                 yield f"{events}data: [DONE]\n\n"
                 return
@@ -227,7 +227,7 @@ async def _events(job: Job, writer: ResponseWriter) -> AsyncIterator[str]:
     except ClientDisconnect:
         return
     except Exception as error:
-        yield _event(_as_api_error(error).body)
+        yield event(_as_api_error(error).body)
 
 
 def _as_api_error(error: Exception) -> ApiError:
@@ -237,16 +237,16 @@ def _as_api_error(error: Exception) -> ApiError:
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode  # in ASCII, whatever the text holds
 
 
-def _event(content: dict[str, Any]) -> str:
+def event(content: dict[str, Any]) -> str:
     return f"data: {_to_json(content)}\n\n"
 
 
-def _json_response(content: dict[str, Any], status: int = 200) -> Response:
+def json_response(content: dict[str, Any], status: int = 200) -> Response:
     return Response(_to_json(content), status, media_type="application/json")
 
 
-def _error_response(error: ApiError) -> Response:
-    response = _json_response(error.body, error.status)
+def error_response(error: ApiError) -> Response:
+    response = json_response(error.body, error.status)
     if error.status == 429:
         response.headers["Retry-After"] = "1"
     return response

@@ -8,7 +8,7 @@ import json
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -72,8 +72,11 @@ class _ChoiceWriter(ABC):
 class _ChatChoiceWriter(_ChoiceWriter):
     _body: ChatBody
 
-    def __init__(self, body: ChatBody, model: ServedModel, work: Work, index: int) -> None:
+    def __init__(
+        self, body: ChatBody, model: ServedModel, work: Work, index: int, new_call_id: Callable[[], str]
+    ) -> None:
         super().__init__(body, model, work, index)
+        self._new_call_id = new_call_id
         self._turn = TurnStream(self._reader, self._request) if body.stream else None
         self._reasoning = GrowingText()
         self._content = GrowingText()
@@ -115,7 +118,7 @@ class _ChatChoiceWriter(_ChoiceWriter):
 
     def _as_tool_call(self, call: Call, index: int) -> Json:
         function = {"name": call["name"], "arguments": json.dumps(call["arguments"], ensure_ascii=False)}
-        tool_call: Json = {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
+        tool_call: Json = {"id": self._new_call_id(), "type": "function", "function": function}
         if self._body.stream:
             tool_call["index"] = index
         return tool_call
@@ -172,17 +175,27 @@ def _finite(log_prob: float) -> float:
     return log_prob if log_prob > _MIN_LOG_PROB else _MIN_LOG_PROB
 
 
+def _random_call_id() -> str:
+    return f"call_{secrets.token_hex(12)}"
+
+
 class ResponseWriter:
     """Writes the response to one request. Its methods take the progress of each reply, by prompt and then by sample."""
 
-    def __init__(self, body: ChatBody | CompletionBody, model: ServedModel, work: Work) -> None:
+    def __init__(
+        self,
+        body: ChatBody | CompletionBody,
+        model: ServedModel,
+        work: Work,
+        new_call_id: Callable[[], str] = _random_call_id,
+    ) -> None:
         self._body = body
         self._work = work
         self._first_fields: Json = {}  # those that a stream has only in its first chunk
         indices = range(len(work.requests) * work.params.samples)
         self._choices: list[_ChoiceWriter]
         if isinstance(body, ChatBody):
-            self._choices = [_ChatChoiceWriter(body, model, work, index) for index in indices]
+            self._choices = [_ChatChoiceWriter(body, model, work, index, new_call_id) for index in indices]
             id_prefix = "chatcmpl"
             kind = "chat.completion.chunk" if body.stream else "chat.completion"
             if body.return_token_ids:

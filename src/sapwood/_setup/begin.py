@@ -85,7 +85,7 @@ def _users_code(config: Config, resumed: RunRecord | None, step: int) -> tuple[d
     A new change is warned of but allowed, since mending a reward that failed is how a run goes on.
     """
     names: list[str] = []
-    for setting in ("grpo.rewards", "grpo.tools", "loss"):
+    for setting in ("grpo.rewards", "grpo.tools", "grpo.environment", "grpo.agent", "loss"):
         names.extend(config.code.get(setting, ()))
     digests = {title_of(name): source_digest(name) for name in names}
     if not resumed:

@@ -31,6 +31,7 @@ from sapwood._objectives.retain import CHATS_PER_STEP, METRIC, Retain
 from sapwood._parallel.mesh import Mesh
 from sapwood._plan.plan import Plan
 from sapwood._planner.hardware import host_memory
+from sapwood._rl.episodes import Limits, SingleReplies
 from sapwood._rl.rollouts import Rollouts
 from sapwood._runtime.world import World
 from sapwood._setup.frozen import FrozenModel
@@ -125,12 +126,20 @@ class GradientCheck:
         generation = self._setup.generation
         assert generation
         params = replace(generation.params, distribution=Distribution(config.training_temperature))
-        params = replace(params, samples=config.grpo.group_size if config.grpo else 1)
+        params = replace(params, samples=config.grpo.group_size if config.grpo else 1, tempers_log_probs=True)
         context = self._setup.model.files.base.context
         runner = self._runner(plan)
         max_new_tokens = min(config.training_max_new_tokens, 2 * _TOKENS_SAMPLED)
-        rollouts = Rollouts({}, None, max_new_tokens, context, generation.reader, generation.constraints)
-        sampler = Sampler(runner, rollouts, lambda engine, _: Generator(engine, params, context))
+        rollouts = Rollouts(
+            {},
+            None,
+            SingleReplies(generation.reader, Limits(max_new_tokens, context)),
+            generation.reader,
+            generation.constraints,
+        )
+        sampler = Sampler(
+            runner, rollouts, lambda engine, _: Generator(engine, params, context), config.training_temperature
+        )
         prompts = replace(self.batch, examples=self.batch.examples[:_PROMPTS_SAMPLED])
         self.batch = sampler.sample(prompts).batch
 

@@ -145,7 +145,7 @@ def _prepare_again(run: Path, config: Config, result: Path | None) -> Datasets:
     run_config = run_config.model_copy(update=changes)
 
     record = Run(run).record()
-    if run_config.grpo and run_config.grpo.tools and record.tools is None:
+    if run_config.grpo and run_config.grpo.has_tools and record.tools is None:
         raise Refused("its tools weren't recorded")
     files = ModelFiles.of_result(run_config, run, result, Recorded.of(record))
     datasets = prepare_data(files, quiet=True)

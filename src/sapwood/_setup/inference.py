@@ -105,6 +105,7 @@ class InferenceSetup:
         prompt_length = min(_USUAL_PROMPT_TOKENS, context)
         reply_length = min(DEFAULT_MAX_NEW_TOKENS, context)
         load = SamplingLoad(2**31, prompt_length, reply_length, is_open_ended=True, is_serving=is_serving)
+        load = load._replace(has_turns=bool(self.files.config.grpo and self.files.config.grpo.has_turns))
 
         # Streaming a sharded model takes room for two whole blocks, and for all that is outside the blocks.
         block_parameters = sum(weight.numel() for block in model.blocks for weight in block.parameters())

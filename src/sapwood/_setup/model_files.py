@@ -21,7 +21,7 @@ from sapwood._data.chat.chat_format import ChatFormat
 from sapwood._data.chat.template import Template
 from sapwood._data.images import ImageReader
 from sapwood._data.prepare import labels_in
-from sapwood._data.store.tasks import Task
+from sapwood._data.store.tasks import EpisodeTask, Task
 from sapwood._errors import Refused
 from sapwood._export.origin import Origin
 from sapwood._hashing import digest
@@ -237,9 +237,10 @@ class ModelFiles:
         if labels:
             pad_token_id = getattr(self.base.text_config, "pad_token_id", None)
             return Task("reward" if len(labels) == 1 else "classify", labels=labels, padding=pad_token_id)
-        if config.grpo and config.grpo.tools:
-            tools = self._recorded.tools or json.dumps(definitions_of(config.grpo.tools))
-            return Task("prompts", tools)
+        grpo = config.grpo
+        if grpo and grpo.has_turns:
+            tools = self._recorded.tools or json.dumps(definitions_of(grpo) or None)
+            return EpisodeTask("prompts", tools) if grpo.has_own_episodes else Task("prompts", tools)
         return Task("prompts" if config.samples_to_train else "replies")
 
     @cached_property

@@ -2,22 +2,28 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from importlib.util import find_spec
 
+from sapwood._config.sampling import Sampling
 from sapwood._data.prepare import rules_for
 from sapwood._data.store.dataset import TokenDataset
 from sapwood._data.store.originals import all_originals, columns_fingerprint, places_in
+from sapwood._errors import Refused
 from sapwood._evaluation.judge.rubric import rubric_columns
 from sapwood._hashing import digest
 from sapwood._inference.engine import Engine
 from sapwood._inference.generator import Generator
+from sapwood._rl.environments import ToolEpisodes
+from sapwood._rl.episodes import Episodes, Limits, SingleReplies
 from sapwood._rl.rewards import Rewards
 from sapwood._rl.rollouts import Rollouts
-from sapwood._rl.tools import Tools
+from sapwood._server.served import ServedModel
 from sapwood._setup.generation import GenerationSetup
 from sapwood._setup.model_files import ModelFiles
 from sapwood._setup.reward_models import RewardModel, ScoringModels, judge_among
 from sapwood._user_code import accepted, load_function
 
+_AGENTS_MODEL_ID = "policy"  # a request may name any
 _ROWS_TRIED = 16
 _ROWS_CHECKED_AT_ONCE = 1024
 
@@ -42,18 +48,39 @@ class RolloutSetup:
         self._grpo = grpo
         self._reward_models = reward_models
         self.judge = judge_among(reward_models)
-        self._tools = None
-        if grpo and grpo.tools:
-            self._tools = Tools(grpo, files.template, generation.reader, config.training_max_new_tokens)
-
-        rewards = Rewards(grpo, self._reward_models, steps) if grpo else None
         rules = rules_for(config.data, files.base.context, 0)
-        max_length = min(rules.max_length, files.base.context)
+        self.limits = Limits(config.training_max_new_tokens, min(rules.max_length, files.base.context))
+        rewards = Rewards(grpo, self._reward_models, steps) if grpo else None
+        episodes = self._episodes(rewards)
         rows = all_originals(self._datasets) if grpo or generation.constraints.reads_rows else {}
-        tools = self._tools.definitions if self._tools else None
-        self.rollouts = Rollouts(
-            rows, rewards, config.training_max_new_tokens, max_length, generation.reader, generation.constraints, tools
+        tools = episodes.tools.definitions if isinstance(episodes, ToolEpisodes) else None
+        self.rollouts = Rollouts(rows, rewards, episodes, generation.reader, generation.constraints, tools)
+
+    def _episodes(self, rewards: Rewards | None) -> Episodes:
+        """Returns the kind of episode that the settings ask for, having loaded its code."""
+        grpo = self._grpo
+        reader = self._generation.reader
+        if not grpo or not rewards or not grpo.has_turns:
+            return SingleReplies(reader, self.limits)
+        if grpo.has_tools:
+            return ToolEpisodes(grpo, self._files.template, reader, self.limits, rewards)
+        if not find_spec("starlette") or not find_spec("uvicorn"):
+            raise Refused("grpo.agent needs an extra: pip install 'sapwood[serve]'")
+        from sapwood._rl.agents import AgentEpisodes
+
+        model = ServedModel(
+            id=_AGENTS_MODEL_ID,
+            template=self._files.template,
+            reader=reader,
+            grammars=self._generation.grammars,
+            system=self._files.chat_format.system,
+            sampling=Sampling(),
+            choices=None,
+            max_new_tokens=self.limits.max_new_tokens,
+            context=self.limits.max_length,
+            vocab_size=self._files.base.text_config.vocab_size,
         )
+        return AgentEpisodes(grpo, model)
 
     def columns_fingerprint(self, datasets: Sequence[TokenDataset]) -> str | None:
         """Returns a digest of the answers and other columns that the rewards are given for these rows."""
@@ -61,7 +88,7 @@ class RolloutSetup:
             return None
         rows = [self.rollouts.rows[place] for dataset in datasets for place in places_in(dataset)]
         all_columns = dict.fromkeys(name for row in rows for name in row.columns)
-        used_columns: set[str] = set()
+        used_columns = set(all_columns if self._grpo.has_own_episodes else ())
         for reward in self._grpo.code:
             used_columns.update(accepted(load_function(reward), all_columns))
         if self.judge:
@@ -83,6 +110,7 @@ class RolloutSetup:
             return
         for dataset in self._datasets:
             examples = next(dataset.in_order(_ROWS_TRIED, _ROWS_TRIED))
+            self.rollouts.episodes.try_on(self.rollouts.questions(examples))
             rewards.try_on(self.rollouts.questions(examples), self.rollouts.answer_with)
         if self.judge:
             for dataset in self._datasets:
@@ -98,11 +126,11 @@ class RolloutSetup:
                     self.rollouts.questions(examples)
 
     def generator(self, engine: Engine, is_training: bool) -> Generator:
-        """Returns a generator that can call the tools. Unless `is_training`, it samples as `sapwood eval` does."""
+        """Returns the generator for episodes. Unless `is_training`, it samples as `sapwood eval` does."""
         generator = self._generation.generator(engine)
-        params = replace(generator.params, respond=self._tools.respond if self._tools else None)
+        params = generator.params
         if is_training:
             distribution = params.distribution._replace(temperature=self._files.config.training_temperature)
             samples = self._grpo.group_size if self._grpo else 1
-            params = replace(params, distribution=distribution, samples=samples)
+            params = replace(params, distribution=distribution, samples=samples, tempers_log_probs=True)
         return replace(generator, params=params)

@@ -1,13 +1,11 @@
 """Loads a run's models onto its devices, and puts the `Trainer` together."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
-from sapwood._config.schema import Config
 from sapwood._config.values import step_range
 from sapwood._console import progress
-from sapwood._data.batching.batches import BatchSource
 from sapwood._errors import Refused
 from sapwood._models.files.sources import ChainedSource, TensorSource
 from sapwood._models.spec import ModelSpec
@@ -23,6 +21,7 @@ from sapwood._runtime.world import World
 from sapwood._setup.general_chats import GeneralChats
 from sapwood._setup.reference_pass import ReferencePass
 from sapwood._setup.run_setup import RunSetup
+from sapwood._setup.sampler import open_sampled_batches, sampler_for
 from sapwood._setup.start import Start
 from sapwood._setup.users_code import UsersCode
 from sapwood._trackers.board import TensorBoardWriter
@@ -33,7 +32,6 @@ from sapwood._training.meters import Meter
 from sapwood._training.optimizer import Optimizer
 from sapwood._training.profiling import Profiler
 from sapwood._training.runner import LossScale, ModelRunner
-from sapwood._training.sampled import SampledBatches, Sampler
 from sapwood._training.schedule import LRSchedule
 from sapwood._training.trainer import Trainer
 from sapwood._training.unreached import Unreached
@@ -121,7 +119,7 @@ def open_trainer(
     runner = loaded.runner
     world = runner.mesh.world
     total = start.batches.total
-    sampler = Sampler(runner, code.rollouts.rollouts, code.rollouts.generator) if code.rollouts else None
+    sampler = sampler_for(setup, code.rollouts, runner) if code.rollouts else None
     best = None
     if start.checkpoint and start.is_own:
         best = Best(**start.checkpoint.manifest["best"])
@@ -134,9 +132,10 @@ def open_trainer(
     with (
         progress("Training", total, start.batches.done, every_update=True) as show,
         Checkpointer(run, config.checkpoint, world, on_saved) as checkpointer,
+        open_sampled_batches(setup, sampler, run, start) if sampler else nullcontext(start.batches) as batches,
     ):
         yield Trainer(
-            batches=_sampled_batches(start.batches, sampler, config, run) if sampler else start.batches,
+            batches=batches,
             objective=loaded.objective,
             runner=runner,
             optimizer=loaded.optimizer,
@@ -178,11 +177,3 @@ def _writers(run: Run, has_tensorboard: bool, done: int) -> list[Writer]:
     if has_tensorboard:
         return [run.log, TensorBoardWriter(run.folder / "tensorboard", done).write]
     return [run.log]
-
-
-def _sampled_batches(prompts: BatchSource, sampler: Sampler, config: Config, run: Run) -> BatchSource:
-    """Returns batches of the model's samples for these prompts. The first rank logs some of them."""
-    groups_logged = None if config.log.samples == "all" else config.log.samples
-    if sampler.runner.mesh.world.rank != 0:
-        groups_logged = 0
-    return SampledBatches(prompts, sampler, config.skips, groups_logged, run.log_samples)

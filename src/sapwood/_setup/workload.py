@@ -130,6 +130,7 @@ def _with_samples(prompts: Workload, config: Config, data: Datasets, context: in
     length = prompts.mean_length + reply_length
     prompt_copies = 1 if config.batch.share_prefixes else samples
     eval_sizes = [min(len(dataset), config.eval.limit or len(dataset)) for dataset in data.evals.values()]
+    has_turns = bool(config.grpo and config.grpo.has_turns)
     eval_replies = max(eval_sizes, default=0)
     return replace(
         prompts,
@@ -139,7 +140,9 @@ def _with_samples(prompts: Workload, config: Config, data: Datasets, context: in
         mean_length=min(length, context),
         computed=(prompts.computed * prompts.mean_length / samples + reply_length) / length,
         usual_predicting=1.0,
-        sampling=SamplingLoad(max(replies, eval_replies), prompts.longest, reply_length),
+        sampling=SamplingLoad(
+            max(replies, eval_replies), prompts.longest, reply_length, is_open_ended=has_turns, has_turns=has_turns
+        ),
     )
 
 

@@ -9,7 +9,7 @@ from sapwood._data.batching.batches import Batch
 from sapwood._data.store.dataset import TokenDataset
 from sapwood._hashing import digest
 from sapwood._objectives.base import Objective
-from sapwood._rl.rollouts import mean_metrics
+from sapwood._rl.metrics import mean_metrics
 from sapwood._training.runner import ModelRunner
 from sapwood._training.sampled import Sampler
 from sapwood._training.scoring import ReplyScoring

@@ -8,7 +8,7 @@ import gc
 import math
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain, compress, repeat
 from typing import NamedTuple
@@ -23,6 +23,7 @@ from sapwood._data.batching.packer import ForestPacker
 from sapwood._forest import Array, Forest
 from sapwood._hashing import seed_of
 from sapwood._inference.engine import Engine
+from sapwood._inference.generator import open_engine
 from sapwood._kernels.compiling import Compiler
 from sapwood._models.causal_lm import CausalLM, ModelInputs
 from sapwood._models.files.sources import TensorSource
@@ -33,10 +34,12 @@ from sapwood._objectives.base import Loss, sum_by_sequence, target_indices_in_ba
 from sapwood._parallel import gradients
 from sapwood._parallel.mesh import Mesh
 from sapwood._parallel.pipeline import Pipeline
+from sapwood._parallel.whole import whole_model
 from sapwood._plan.plan import Plan, SamplingPlan
 from sapwood._runtime.device import set_up_allocator
 from sapwood._runtime.failures import is_out_of_memory
 from sapwood._training.loads import ExpertLoads
+from sapwood._training.pauses import pause_between_blocks
 from sapwood._training.round_engines import RoundEngines
 from sapwood._verify.selfcheck import proven
 
@@ -134,6 +137,7 @@ class ModelRunner:
         self.packer = ForestPacker(budget, plan.shares_prefixes, mesh.dp_rank, plan.layout.dp_size, self.flops.key_cost)
         self._dropout_seed = seed if spec.lora and spec.lora.dropout else None
         self._prefetched: _Prefetched | None = None
+        self._other_work: Callable[[], None] | None = None
 
     def _can_pack(self) -> bool:
         """Returns whether the model keeps the sequences of a forest from seeing each other, on all ranks."""
@@ -297,6 +301,8 @@ class ModelRunner:
         forest_metrics: list[dict[str, Tensor]] = []
 
         def compute_loss(model: CausalLM, inputs: ModelInputs) -> Tensor:
+            if self._other_work and torch.is_grad_enabled():
+                self._other_work()
             loss, metrics = objective.loss(model, inputs, batch, scale)
             forest_metrics.append(metrics)
             return loss
@@ -329,6 +335,26 @@ class ModelRunner:
         plan = plan or self.plan.sampling
         assert plan is not None
         return self._engines.open(plan)
+
+    @contextmanager
+    def sampling_from_a_copy(self) -> Iterator[Engine]:
+        """Opens an engine that keeps the current weights while training goes on. Only those that train are copied."""
+        assert self.plan.sampling is not None
+        with whole_model(self._spec, self.pipeline, holds_weights=True, copies_trained=True) as model:
+            engine = open_engine(model, self.plan.sampling)
+            try:
+                yield engine
+            finally:
+                engine.reset()
+
+    def pause_for(self, other_work: Callable[[], None]) -> None:
+        """Has every later training pass stop now and then for other work on this thread, such as sampling.
+
+        It stops before each forest. On a CPU, where those are few and long, it also does between any two blocks.
+        """
+        self._other_work = other_work
+        if self.mesh.world.device.type == "cpu" and self.mesh.world.size == 1 and not self.plan.compile:
+            pause_between_blocks(self.model, other_work)
 
     @torch.no_grad()
     def score(self, batch: Batch, adapt: AdaptInputs | None = None, max_nodes: int | None = None) -> Array:

@@ -26,7 +26,7 @@ class Batch:
     step: int  # from 1
     examples: list[Example]
     end: int = 0  # the data position after it
-    extras: Mapping[str, Array] = field(default_factory=dict)  # each is [sequences], or [targets] in the same order
+    extras: Mapping[str, Array] = field(default_factory=dict)  # each is [examples], [sequences] or [targets], in order
     temperature: float = 1.0  # that its logits are divided by
     metrics: Mapping[str, float] = field(default_factory=dict)  # about how it was sampled
     is_training: bool = True  # or else it runs without dropout, and is sampled as evaluations are

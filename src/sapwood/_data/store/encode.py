@@ -238,9 +238,7 @@ class Encoder:
         """Adds to a draft that is all of its row the row's content key, and its chat's prompt settings."""
         if not isinstance(row, dict):
             return draft
-        answer = ""
-        if self._task.kind in ("prompts", "classify"):
-            answer = forms.answer_of(row, self.columns)
+        answer = self._task.answer_of(row, self.columns)
         draft = replace(draft, content_key=content_key(row, record, self.columns, answer))
         if chats := chats_in(record):
             chat = chats[0]

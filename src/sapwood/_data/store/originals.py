@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
 
+from sapwood._config.data import Columns
 from sapwood._data.chat.template_tags import TemplateTags
 from sapwood._data.read import forms
 from sapwood._data.read.fields import Account
@@ -14,6 +15,7 @@ from sapwood._data.read.messages import TYPED_MARK
 from sapwood._data.records import IMAGE_MARK, OPENING, Chat, Message, Pair, Text, as_text
 from sapwood._data.store.dataset import TokenDataset
 from sapwood._data.store.encode import row_digest
+from sapwood._data.store.tasks import Task
 from sapwood._data.store.token_store import Recipe
 from sapwood._errors import Refused
 
@@ -137,7 +139,7 @@ def _read_original(row: dict[str, Any], recipe: Recipe, tags: TemplateTags) -> O
     find_image = _leave_image_unread if recipe.template.images else None
     account = Account(recipe.ignored, find_image, recipe.is_literal)
     if recipe.task.kind == "prompts":
-        return _read_prompt(row, recipe, account)
+        return read_prompt(row, recipe.task, recipe.columns, account)
 
     record = tags.resolved(forms.to_record(row, recipe.columns, account), account)
     if not isinstance(record, Chat | Pair):
@@ -156,9 +158,11 @@ def _read_original(row: dict[str, Any], recipe: Recipe, tags: TemplateTags) -> O
     return original.at_turn(-1)
 
 
-def _read_prompt(row: dict[str, Any], recipe: Recipe, account: Account) -> Original:
-    chat = forms.to_prompt(row, recipe.columns, account)
-    expected = forms.expected_reply(row, recipe.columns)
+def read_prompt(row: dict[str, Any], task: Task, columns: Columns, account: Account) -> Original:
+    """Reads a row as a prompt, with the reply that it expects if it has one."""
+    chat = task.record(row, columns, account)
+    assert not isinstance(chat, Pair)
+    expected = forms.expected_reply(row, columns)
     expected_text = expected["content"].strip()
     if isinstance(chat, Text):
         return Original(row, chat.text, [{"role": "user", "content": chat.text}], expected_text)

@@ -14,10 +14,12 @@ from sapwood._data.examples import STARTS_SEQUENCE, TARGET
 from sapwood._data.read import forms
 from sapwood._data.read.content_keys import chats_in
 from sapwood._data.read.fields import Account
-from sapwood._data.records import BadRow, Chat, Pair, Text
+from sapwood._data.records import BadRow, Chat, Pair, Text, as_text
 from sapwood._errors import did_you_mean
 from sapwood._forest import Array
 from sapwood._image import Image
+
+_PROMPT_COLUMNS = ("prompt", "messages", "conversations")
 
 
 class Rendered(NamedTuple):
@@ -80,6 +82,10 @@ class Task:
             tokens.pop()
         return tokens
 
+    def answer_of(self, row: Any, columns: Columns) -> str:
+        """Returns what a row holds besides its `record` that makes it another example, such as its expected answer."""
+        return forms.answer_of(row, columns) if self.kind in ("prompts", "classify") else ""
+
     def label_of(self, row: Any, columns: Columns) -> int:
         """Returns the number of a row's label, whatever its letter case, or zero unless the task is to classify."""
         if self.kind != "classify":
@@ -103,6 +109,25 @@ class Task:
         for part in parts[1:]:
             part[0] |= STARTS_SEQUENCE
         return np.concatenate(parts)
+
+
+@dataclass(frozen=True)
+class EpisodeTask(Task):
+    """Rows for an environment or an agent, which is given all their columns. They need no prompt."""
+
+    def record(self, row: Any, columns: Columns, account: Account) -> Chat | Pair | Text:
+        """Reads a row's prompt if it has one by name, and else gives an empty one. No other column is taken for it."""
+        has_prompt = not isinstance(row, dict) or any(str(name).strip().casefold() in _PROMPT_COLUMNS for name in row)
+        if has_prompt or columns.prompt:
+            return forms.to_prompt(row, columns, account)
+        system = [{"role": "system", "content": columns.system}] if columns.system else []
+        return Chat([*system, {"role": "user", "content": ""}])
+
+    def answer_of(self, row: Any, columns: Columns) -> str:
+        """Returns all of a row's cells, since any of them may decide its episode."""
+        return json.dumps(
+            {name: as_text(cell) for name, cell in row.items() if not isinstance(cell, bytes)}, sort_keys=True
+        )
 
 
 def _render_whole(chat: Chat, template: Template) -> Rendered:
