@@ -143,7 +143,7 @@ def test_an_episode_that_fails_is_tried_again_or_left_out(game, tmp_path, capsys
 
     class Picky(games.Game):
         def get_reward(self):
-            return "none" if self.guesses == ["oak", "oak"] else super().get_reward()
+            return "none" if self.guesses == ["elm", "elm"] else super().get_reward()
 
     left_out = sapwood.train(
         game, {"grpo.environment": Picky, "batch.examples": 6}, steps=1, output=tmp_path / "uneven"
