@@ -10,6 +10,7 @@ UNSLOTH_NEEDS := '$(CPU_TORCH)' transformers==5.17.0 trl==1.15.0 peft==0.22.0 ac
 UNSLOTH_NEEDS += bitsandbytes==0.51.0 einops msgspec pillow protobuf psutil sentencepiece structlog tyro
 GRADIENT_TESTS := tests/cuda/test_standin.py tests/kernels tests/models/test_gradients.py tests/models/test_experts.py
 GRADIENT_TESTS += tests/training/test_selfcheck.py tests/models/test_families.py::test_a_branching_forest_gives_transformers_gradient
+SITE_PACKAGES := import site; print(site.getsitepackages()[0])
 WHEELS_PYTHON ?= 3.12
 WHEELS_MACHINE ?= x86_64
 
@@ -26,7 +27,7 @@ endif
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: quickstart test test-slow test-oldest test-newest lint bench bench-counts bench-data bench-ranks bench-memory bench-overheads
-.PHONY: test-slow-rest bench-sampling bench-methods bench-published bench-defaults bench-serving bench-drafting bench-tasks bench-gpu test-gpu wheels build/site
+.PHONY: test-slow-rest bench-sampling bench-methods bench-published bench-defaults bench-serving bench-drafting bench-tasks bench-episodes bench-gpu test-gpu wheels build/site
 
 quickstart: .venv/.product
 	$(BIN)/python examples/quickstart.py
@@ -34,7 +35,7 @@ quickstart: .venv/.product
 test: .venv/.dev
 	$(BIN)/pytest -n 2 --junitxml=build/reports/quick.xml -m "not slow and not gpu"
 
-test-slow: .venv/.dev build/transformers-4/.ready
+test-slow: .venv/.dev build/transformers-4/.ready build/openenv/.ready
 	$(BIN)/pytest -n 2 --junitxml=build/reports/slow.xml --dist loadgroup -m "slow and not gpu" $(ARGS)
 
 # To save time, CI leaves the slow gradient tests to `test-oldest`, but for one through this PyTorch's compiler.
@@ -58,7 +59,7 @@ lint: .venv/.dev
 bench: .venv/.dev build/unsloth/.ready
 	$(BIN)/python -m bench.speed $(ARGS)
 
-bench-data bench-ranks bench-memory bench-overheads bench-sampling bench-methods bench-published bench-defaults bench-serving bench-drafting bench-tasks: bench-%: .venv/.dev
+bench-data bench-ranks bench-memory bench-overheads bench-sampling bench-methods bench-published bench-defaults bench-serving bench-drafting bench-tasks bench-episodes: bench-%: .venv/.dev
 	$(BIN)/python -m bench.$* $(ARGS)
 
 bench-counts: build/oldest/.ready
@@ -86,6 +87,13 @@ build/oldest/.ready build/newest/.ready: build/%/.ready: pyproject.toml
 build/transformers-4/.ready:
 	$(PYTHON) -m venv build/transformers-4
 	build/transformers-4/bin/pip install -q --no-compile 'transformers==4.57.*' jinja2
+	touch $@
+
+# OpenEnv brings Gradio and an older MCP. They go in a venv of their own, which sees .venv's packages behind them.
+build/openenv/.ready: .venv/.dev
+	$(PYTHON) -m venv build/openenv
+	$(BIN)/python -c '$(SITE_PACKAGES)' > "$$(build/openenv/bin/python -c '$(SITE_PACKAGES)')/dev.pth"
+	build/openenv/bin/pip install -q --no-compile 'openenv==0.10.*'
 	touch $@
 
 build/unsloth/.ready:
