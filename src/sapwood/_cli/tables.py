@@ -50,6 +50,8 @@ def _print_example(example: Result) -> None:
             if span["target"] and not console.color_system:
                 shown = f"[[{shown}]]"
             text.append(shown, "bold green" if span["target"] else "dim")
+        if "row" in example:
+            text.append(printable(f"\nRow: {example['row']}"))
         console.print(text, end="\n\n")
 
 

@@ -17,6 +17,8 @@ from sapwood._data.read.fields import Account
 from sapwood._data.read.sources import Part
 from sapwood._data.read.transform import Transform
 from sapwood._data.records import BadRow, Chat, Text
+from sapwood._data.store.encode import row_digest
+from sapwood._data.store.originals import Original, read_prompt
 from sapwood._data.store.tasks import Task
 from sapwood._errors import Refused
 from sapwood._hashing import digest
@@ -38,6 +40,7 @@ class Prompt(NamedTuple):
     images: Sequence[Image]
     chat: Chat | None = None  # unless it is plain text or a pair
     constraint: RowConstraint = RowConstraint()
+    original: Original | None = None  # its row, if an episode is played on it
 
 
 def fingerprint_of(prompt: Prompt | BadRow) -> str:
@@ -45,6 +48,8 @@ def fingerprint_of(prompt: Prompt | BadRow) -> str:
     if isinstance(prompt, BadRow):
         return digest(prompt.cause)
     constraint = json.dumps(prompt.constraint, default=str)  # as text, since the order of a schema's keys matters
+    if prompt.original:
+        return digest(prompt.sequences, constraint, row_digest(prompt.original.columns, keeps_ids=True))
     return digest(prompt.sequences, constraint)
 
 
@@ -64,6 +69,8 @@ class Prompts:
     def rows(self) -> Iterator[InputRow]:
         """Yields the rows of all the source's files, as they stand there."""
         is_header = partial(forms.is_header, columns=self.columns, of_prompts=self.task.kind != "reward")
+        if self.task.kind == "prompts":
+            is_header = partial(self.task.is_header, columns=self.columns)
         for part in self.parts:
             for line, row in part.read(is_header, lambda _: None):
                 if isinstance(row, Text):
@@ -113,4 +120,5 @@ class Prompts:
         images = rendered[0].images
         chat = record if isinstance(record, Chat) else None
         sequences = [self.template.with_image_tokens(tokens, images) for tokens in sequences]
-        return Prompt(sequences, images, chat, read_constraint(content, self.sampling))
+        original = read_prompt(content, self.task, self.columns, account) if self.task.kind == "prompts" else None
+        return Prompt(sequences, images, chat, read_constraint(content, self.sampling), original)

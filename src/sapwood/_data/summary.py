@@ -59,9 +59,10 @@ def details(data: Datasets, batches: StoredBatches, share: bool) -> dict[str, An
     # same digest, so they fall together.
     num_examples = sum(map(len, datasets))
     one_in = -(-num_examples // _MAX_DIGESTS_IN_MEMORY)  # rounded up
-    digests = _sample_digests(datasets, one_in)
+    field = "row_digest" if data.task.reads_whole_rows else "digest"
+    digests = _sample_digests(datasets, field, one_in)
     distinct = np.unique(digests)
-    eval_digests = _sample_digests(list(data.evals.values()), one_in)
+    eval_digests = _sample_digests(list(data.evals.values()), field, one_in)
     return {
         "longest": max(dataset.totals.longest for dataset in datasets),
         "histogram": _length_histogram(datasets),
@@ -140,12 +141,12 @@ def _passes_by_source(data: Datasets, batches: StoredBatches) -> list[float]:
     return [tokens / dataset.totals.tokens for tokens, dataset in zip(trained_tokens, datasets, strict=True)]
 
 
-def _sample_digests(datasets: Sequence[TokenDataset], one_in: int) -> Array:
-    """Returns those of the examples' digests that are multiples of `one_in`."""
+def _sample_digests(datasets: Sequence[TokenDataset], field: str, one_in: int) -> Array:
+    """Returns those of the examples' digests that are multiples of `one_in`. `field` names the kind of digest."""
     samples = [np.zeros(0, np.uint64)]
     for dataset in datasets:
         for _, entries in dataset.chunks():
-            digests = entries["digest"]
+            digests = entries[field]
             samples.append(digests[digests % np.uint64(one_in) == 0])
     return np.concatenate(samples)
 

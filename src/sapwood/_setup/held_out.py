@@ -19,13 +19,15 @@ from sapwood._config.schema import Config
 from sapwood._console import count, say, warn
 from sapwood._data.prepare import Datasets
 from sapwood._data.store.dataset import TokenDataset
+from sapwood._data.store.token_store import Store
 from sapwood._errors import Refused, first_line
 from sapwood._forest import Array
 from sapwood._runs.run import TRAINED_ROWS, Run
 from sapwood._setup.datasets import prepare_data
 from sapwood._setup.model_files import ModelFiles, Recorded
 
-_DIGESTS = ("digest", "row_digest", "content_key")  # a match in any of them makes two examples the same
+_ROW_DIGESTS = ("row_digest", "content_key")
+_DIGESTS = ("digest", *_ROW_DIGESTS)  # a match in any of them makes two examples the same
 _MAX_EXAMPLES_RECORDED = 2**22
 _EXAMPLES_READ_AT_A_TIME = 1024
 _MAX_TOKENS_PREPARED = 10**8  # the token store may be gone, and no more than this is tokenized just to be compared
@@ -174,24 +176,25 @@ def _as_originally_held_out(
     return {"eval": replace(TokenDataset(current.stores), lines=lines)}
 
 
-def _digests_of(entries: Array) -> list[Array]:
-    """Returns an array for each kind of digest that a token store's entries have."""
-    return [entries[name] for name in _DIGESTS if name in (entries.dtype.names or ())]
+def _digests_of(store: Store, entries: Array) -> list[Array]:
+    """Returns an array for each kind of digest that tells a token store's entries apart."""
+    names = _ROW_DIGESTS if store.recipe.task.reads_whole_rows else _DIGESTS
+    return [entries[name] for name in names if name in (entries.dtype.names or ())]
 
 
 def _digests_in(data: Datasets) -> Array:
     """Returns every digest of every training example, in one array."""
     digests = []
     for dataset in data.whole:
-        for _, entries in dataset.entries():
-            digests += _digests_of(entries)
+        for store, entries in dataset.entries():
+            digests += _digests_of(store, entries)
     return np.concatenate(digests)
 
 
 def _count_among(dataset: TokenDataset, known: Array) -> int:
     """Returns how many of a data set's examples have a digest among the `known` ones."""
     total = 0
-    for _, entries in dataset.entries():
-        is_known = np.isin(_digests_of(entries), known).any(0)
+    for store, entries in dataset.entries():
+        is_known = np.isin(_digests_of(store, entries), known).any(0)
         total += int(is_known.sum())
     return total

@@ -24,7 +24,7 @@ from sapwood._data.chat.template_tags import TemplateTags
 from sapwood._data.chat.tokenizer import MAX_CHARACTERS_PER_TOKEN, Piece, join_piece_ids
 from sapwood._data.examples import DESIRABLE, IMAGE, STARTS_REPLY, STARTS_SEQUENCE, TARGET, UNDESIRABLE, Example
 from sapwood._data.read import containers, forms
-from sapwood._data.read.content_keys import chats_in, content_key
+from sapwood._data.read.content_keys import chats_in
 from sapwood._data.read.fields import Account, is_empty
 from sapwood._data.records import BadRow, Chat, Pair, Record, Text, Tokens, as_text
 from sapwood._data.store.findings import Findings, PromptSettings
@@ -123,7 +123,7 @@ class Encoder:
                 if findings.rows == limit or findings.is_hopeless:
                     return
                 findings.rows += 1
-            digest = row_digest(row) if isinstance(row, dict) else None
+            digest = row_digest(row, self._task.reads_whole_rows) if isinstance(row, dict) else None
             try:
                 if isinstance(row, BadRow):
                     raise row
@@ -238,8 +238,7 @@ class Encoder:
         """Adds to a draft that is all of its row the row's content key, and its chat's prompt settings."""
         if not isinstance(row, dict):
             return draft
-        answer = self._task.answer_of(row, self.columns)
-        draft = replace(draft, content_key=content_key(row, record, self.columns, answer))
+        draft = replace(draft, content_key=self._task.content_key(row, record, self.columns))
         if chats := chats_in(record):
             chat = chats[0]
             system = None if "images" in chat.messages[0] else chat.system
@@ -444,14 +443,14 @@ class Encoder:
         return BadRow(cause, f"{needed_length:,} tokens")
 
 
-def row_digest(row: dict[str, object]) -> int:
+def row_digest(row: dict[str, object], keeps_ids: bool = False) -> int:
     """Returns a digest of a row's cells as they were typed, whatever the file's format.
 
-    Columns of ids are left out, so that duplicates agree, unless the row has no other.
+    Columns of ids are left out, so that duplicates agree, unless it `keeps_ids` or the row has no other.
     """
     cells = {str(name).strip().casefold(): cell for name, cell in row.items() if not is_empty(cell)}
     names = sorted(name for name in cells if not _ID_COLUMN.fullmatch(name))
-    if not names:
+    if keeps_ids or not names:
         names = sorted(cells)
     content = hashlib.blake2b(digest_size=8)
     for name in names:

@@ -60,7 +60,7 @@ class Rows:
             for line, row in islice(recipe.rows(), recipe.limit):
                 if isinstance(row, dict):
                     rows_on_line = self._by_line.setdefault((recipe.part.name, line), {})
-                    rows_on_line[row_digest(row)] = row
+                    rows_on_line[row_digest(row, recipe.task.reads_whole_rows)] = row
 
     def at(self, place: Place) -> dict[str, Any]:
         """Returns an example's row. A window of a long text has its own digest, and a text file has no columns."""
@@ -124,7 +124,7 @@ def originals(dataset: TokenDataset, places: Sequence[Place]) -> list[Original]:
             if line > last_line:
                 break
             if line in lines and isinstance(row, dict):
-                place = file, line, row_digest(row)
+                place = file, line, row_digest(row, recipe.task.reads_whole_rows)
                 if place in missing:
                     missing.remove(place)
                     by_place[place] = _read_original(row, recipe, tags)

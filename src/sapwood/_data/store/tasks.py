@@ -12,9 +12,9 @@ from sapwood._config.data import Columns
 from sapwood._data.chat.template import NO_TEMPLATE, Template
 from sapwood._data.examples import STARTS_SEQUENCE, TARGET
 from sapwood._data.read import forms
-from sapwood._data.read.content_keys import chats_in
-from sapwood._data.read.fields import Account
-from sapwood._data.records import BadRow, Chat, Pair, Text, as_text
+from sapwood._data.read.content_keys import chats_in, content_key
+from sapwood._data.read.fields import Account, is_empty
+from sapwood._data.records import BadRow, Chat, Pair, Record, Text, as_text
 from sapwood._errors import did_you_mean
 from sapwood._forest import Array
 from sapwood._image import Image
@@ -43,6 +43,15 @@ class Task:
     def has_head(self) -> bool:
         """Whether the model scores a sequence with a head, as a classifier or a reward model does."""
         return self.kind in ("classify", "reward")
+
+    @property
+    def reads_whole_rows(self) -> bool:
+        """Whether any column may decide what the model is asked, so that rows with the same tokens still differ."""
+        return False
+
+    def is_header(self, cells: list[str], columns: Columns) -> bool:
+        """Returns whether a table's row names the columns that the task needs."""
+        return forms.is_header(cells, columns, of_prompts=self.kind == "prompts")
 
     def record(self, row: Any, columns: Columns, account: Account) -> Chat | Pair | Text:
         """Reads what the model is given of a row: its prompt, or for a reward model its replies too."""
@@ -82,9 +91,10 @@ class Task:
             tokens.pop()
         return tokens
 
-    def answer_of(self, row: Any, columns: Columns) -> str:
-        """Returns what a row holds besides its `record` that makes it another example, such as its expected answer."""
-        return forms.answer_of(row, columns) if self.kind in ("prompts", "classify") else ""
+    def content_key(self, row: dict[str, Any], record: Record, columns: Columns) -> int:
+        """Returns the hash that decides whether a row is held out. It covers the record and any expected answer."""
+        answer = forms.answer_of(row, columns) if self.kind in ("prompts", "classify") else ""
+        return content_key(row, record, columns, answer)
 
     def label_of(self, row: Any, columns: Columns) -> int:
         """Returns the number of a row's label, whatever its letter case, or zero unless the task is to classify."""
@@ -115,19 +125,36 @@ class Task:
 class EpisodeTask(Task):
     """Rows for an environment or an agent, which is given all their columns. They need no prompt."""
 
+    reads_whole_rows: bool = True
+
+    def is_header(self, cells: list[str], columns: Columns) -> bool:
+        if columns.prompt:
+            return super().is_header(cells, columns)
+        return any(map(_is_a_prompt_column, cells))
+
     def record(self, row: Any, columns: Columns, account: Account) -> Chat | Pair | Text:
         """Reads a row's prompt if it has one by name, and else gives an empty one. No other column is taken for it."""
-        has_prompt = not isinstance(row, dict) or any(str(name).strip().casefold() in _PROMPT_COLUMNS for name in row)
-        if has_prompt or columns.prompt:
+        if columns.prompt or not isinstance(row, dict) or any(map(_is_a_prompt_column, _filled_cells(row))):
             return forms.to_prompt(row, columns, account)
         system = [{"role": "system", "content": columns.system}] if columns.system else []
         return Chat([*system, {"role": "user", "content": ""}])
 
-    def answer_of(self, row: Any, columns: Columns) -> str:
-        """Returns all of a row's cells, since any of them may decide its episode."""
-        return json.dumps(
-            {name: as_text(cell) for name, cell in row.items() if not isinstance(cell, bytes)}, sort_keys=True
-        )
+    def content_key(self, row: dict[str, Any], record: Record, columns: Columns) -> int:
+        """Returns a hash of all of a row's cells, since any of them may decide its episode."""
+        return content_key(row, Text(json.dumps(_filled_cells(row), sort_keys=True)), Columns())
+
+
+def _is_a_prompt_column(name: str) -> bool:
+    return name.strip().casefold() in _PROMPT_COLUMNS
+
+
+def _filled_cells(row: dict[str, Any]) -> dict[str, str]:
+    """Returns the text of each of a row's cells that isn't empty, by its column's name in lower case."""
+    return {
+        str(name).strip().casefold(): repr(cell) if isinstance(cell, bytes) else as_text(cell)
+        for name, cell in row.items()
+        if not is_empty(cell)
+    }
 
 
 def _render_whole(chat: Chat, template: Template) -> Rendered:

@@ -22,7 +22,6 @@ from sapwood._config.data import Columns
 from sapwood._console import warn
 from sapwood._data.chat.template import Template
 from sapwood._data.examples import Example
-from sapwood._data.read import forms
 from sapwood._data.read.containers import Row
 from sapwood._data.read.sources import Part
 from sapwood._data.store import image_store
@@ -69,8 +68,7 @@ class Recipe:
 
     def rows(self, advance: Callable[[int], None] = lambda _: None) -> Iterator[Row]:
         """Returns an iterator over the file's rows, each with its line. `advance` is told of the progress."""
-        of_prompts = self.task.kind == "prompts"
-        is_header = partial(forms.is_header, columns=self.columns, of_prompts=of_prompts)
+        is_header = partial(self.task.is_header, columns=self.columns)
         return self.part.read(is_header, advance)
 
     def folder(self, cache: Path) -> Path:
