@@ -12,7 +12,7 @@ import os
 import re
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from shlex import quote
@@ -41,7 +41,8 @@ Step = int | str | None
 _MAX_SWEEP_RUNS = 1000
 # The settings whose code a command loads.
 _CODE_TO_READ = ("data.transform", "grpo.tools", "grpo.environment")
-_CODE_TO_SCORE = (*_CODE_TO_READ, "eval.metrics", "grpo.rewards", "grpo.agent", "judge.url")
+_CODE_TO_PLAY = ("grpo.tools", "grpo.environment", "grpo.agent", "grpo.rewards", "judge.url")
+_CODE_TO_SCORE = (*_CODE_TO_READ, *_CODE_TO_PLAY, "eval.metrics")
 _CODE_TO_TRAIN = (*_CODE_TO_SCORE, "loss", "callbacks")
 
 
@@ -123,7 +124,7 @@ def plan(*arguments: Argument, gpu: str | None = None, trust_code: bool = False,
 
 def verify(*arguments: Argument, trust_code: bool = False, **settings: Any) -> dict[str, Any]:
     """Compares this config's loss and gradients with a plain reference. `ok` says whether they agree."""
-    with _config(arguments, settings, trust_code, (*_CODE_TO_READ, "loss")) as config:
+    with _config(arguments, settings, trust_code, (*_CODE_TO_READ, "grpo.agent", "loss")) as config:
         from sapwood._commands.verify import verify
 
         return verify(_with_loss_columns(config))
@@ -182,7 +183,7 @@ def chat(
     """Returns the model's reply to `prompt`, which `stream` is given piece by piece.
 
     Without a prompt, it talks on the terminal and returns the last reply. `image` is a file or a PIL image, or a list
-    of them.
+    of them. With an environment, an agent or tools, the prompt starts an episode, and `stream` is given each turn.
     """
     with _config(arguments, settings, trust_code, (), to_reply=True) as config:
         _refuse_untrusted_choices(config, arguments, settings, trust_code)
@@ -190,7 +191,27 @@ def chat(
 
         images = [] if image is None else listed(image)
         tools_file = Path(tools) if tools else None
-        return chat(config, run_folder(arguments), prompt, tools_file, stream, images, step)
+        plays_episodes = not images and not tools_file and _plays_episodes(config, arguments, settings, trust_code)
+        return chat(config, run_folder(arguments), prompt, tools_file, stream, images, step, plays_episodes)
+
+
+def _plays_episodes(
+    config: Config, arguments: Sequence[Argument], settings: Mapping[str, Any], trust_code: bool
+) -> bool:
+    """Returns whether `chat` or `predict` plays the config's episodes. If it has some and doesn't, it says how to.
+
+    Plain `grpo.tools` run only with `trust_code`, even if the user names them.
+    """
+    if not config.grpo or not config.grpo.has_turns:
+        return False
+    if trust_code:
+        return True
+    if config.grpo.has_own_episodes:
+        with suppress(Refused):
+            configs.refuse_untrusted_code(config, arguments, settings, _CODE_TO_PLAY)
+            return True
+    say("These are single replies. To play whole episodes, add --trust-code (in Python, trust_code=True).")
+    return False
 
 
 def _refuse_untrusted_choices(
@@ -246,7 +267,8 @@ def predict(
     with _config(arguments, settings, trust_code, ["data.transform"], to_reply=True) as config:
         from sapwood._commands.predict import predict
 
-        return predict(config, str(run) if run else None, os.fspath(input), os.fspath(to), step)
+        plays_episodes = _plays_episodes(config, arguments, settings, trust_code)
+        return predict(config, str(run) if run else None, os.fspath(input), os.fspath(to), step, plays_episodes)
 
 
 def load(*arguments: Argument, step: Step = None, trust_code: bool = False, **settings: Any) -> "LoadedModel":
@@ -254,7 +276,8 @@ def load(*arguments: Argument, step: Step = None, trust_code: bool = False, **se
     with _config(arguments, settings, trust_code, ["data.transform"], to_reply=True) as config:
         from sapwood._commands.load import LoadedModel
 
-        return LoadedModel(config, run_folder(arguments), step)
+        plays_episodes = _plays_episodes(config, arguments, settings, trust_code)
+        return LoadedModel(config, run_folder(arguments), step, plays_episodes)
 
 
 def export(

@@ -13,11 +13,12 @@ from sapwood._config.schema import Config
 from sapwood._config.values import listed
 from sapwood._console import progress, quietly
 from sapwood._data.read.containers import columnar
-from sapwood._data.read.patterns import fields_in
 from sapwood._data.read.sources import Part, parts_of
 from sapwood._export.predictions import with_outcome
 from sapwood._process import command_settings
 from sapwood._results.conversation import Conversation
+from sapwood._results.episode_chat import EpisodeChat, as_row
+from sapwood._results.episode_player import EpisodePlayer
 from sapwood._results.exporting import export_if_needed
 from sapwood._results.predictor import BatchPredictor, make_prompts
 from sapwood._results.weights import Step
@@ -39,13 +40,14 @@ class LoadedModel:
     """
 
     @command_settings()
-    def __init__(self, config: Config, run: Path | None, step: Step) -> None:
+    def __init__(self, config: Config, run: Path | None, step: Step, plays_episodes: bool = False) -> None:
         """Loads the weights. Call `sapwood.load` to make one."""
         stack = ExitStack()
         weakref.finalize(self, stack.close)  # a temporary export lasts as long as this object
         exported = stack.enter_context(export_if_needed(config, run, step))
         self._files = ModelFiles.of_result(config, run, result=exported)
         self._generation = GenerationSetup(self._files)
+        self._player = EpisodePlayer(self._files, self._generation) if plays_episodes else None
         inference = InferenceSetup.here(self._files)
         self._generator = self._generation.generator(inference.engine())
 
@@ -60,6 +62,9 @@ class LoadedModel:
     ) -> str:
         """Returns the text of the model's reply to a prompt. Nothing is remembered from one call to the next.
 
+        With an environment, an agent or tools of its own, the model plays an episode, and its last reply is returned.
+        The text may then be a JSON object that has a whole row, and `stream` is called with each turn.
+
         Args:
             prompt: A text, or a list of messages such as `{"role": "user", "content": "Hello"}`. A text is filled
                 into the run's `data.prompt`, if that is a template. Messages are used as they are. Either gets the
@@ -71,6 +76,9 @@ class LoadedModel:
         with quietly(self._files.config.log.quiet):
             images = [] if image is None else listed(image)
             tools_file = Path(tools) if tools else None
+            if self._player and not images and not tools_file:
+                episodes = EpisodeChat(self._files, self._generation, self._player)
+                return episodes.play(episodes.question(as_json(prompt)), self._generator, stream)
             conversation = Conversation(self._files, self._generation, images, tools_file)
             if isinstance(prompt, str):
                 conversation.ask(prompt)
@@ -83,7 +91,8 @@ class LoadedModel:
         """Returns each row, in order, as a dict of its own columns and the model's `reply`.
 
         A reward model gives a `score` in place of a reply, and a row that can't be used gets an `error`. With
-        `sampling.samples` above 1, a row is returned once for each sample.
+        `sampling.samples` above 1, a row is returned once for each sample. An episode adds its `messages` and its
+        `reward`.
 
         Args:
             rows: A file's name, a table such as a pandas DataFrame, one dict, or an iterable of dicts, of texts or of
@@ -96,12 +105,12 @@ class LoadedModel:
             parts = parts_of(Source(path=rows), "eval", self._files.config.data)
         else:
             items = [rows] if isinstance(rows, Mapping) else rows_in(rows)
-            given_rows = [self._as_row(item) for item in items]
+            given_rows = [as_row(item, self._files.columns) for item in items]
             parts = [Part("the rows", None, len(given_rows), lambda *_: columnar(map(as_json, given_rows)))]
-        prompts = make_prompts(parts, self._files, self._generation)
+        prompts = make_prompts(parts, self._files, self._generation, bool(self._player))
         input_rows = list(prompts.rows())
 
-        predictor = BatchPredictor(prompts, self._generation, self._generator, StopRequest())
+        predictor = BatchPredictor(prompts, self._generation, self._generator, StopRequest(), self._player)
         with quietly(self._files.config.log.quiet), progress("Predicting", len(input_rows)) as show:
             numbered_prompts = {number: prompts.prompt(row) for number, row in enumerate(input_rows)}
             outcomes = predictor.predict(numbered_prompts, lambda rows_done: show(int(rows_done)))
@@ -114,14 +123,3 @@ class LoadedModel:
         for content, outcome in zip(contents, outcomes, strict=True):
             output_rows += with_outcome(content, outcome, added_columns)
         return output_rows
-
-    def _as_row(self, item: Any) -> dict[str, Any]:
-        """Returns a dict, a list of messages or a text as a row. A text becomes the column that prompts come from."""
-        if isinstance(item, Mapping):
-            return dict(item)
-        pattern = self._files.columns.prompt or self._files.columns.text  # a column's name, or a template
-        if not isinstance(item, str):
-            return {"messages": item}
-        if fields := fields_in(pattern):
-            return {fields[0]: item}
-        return {pattern or "prompt": item}

@@ -16,6 +16,7 @@ from sapwood._hashing import digest
 from sapwood._plan.parallel_dims import ParallelDims
 from sapwood._planner.hardware import Hardware
 from sapwood._process import command_settings
+from sapwood._results.episode_player import EpisodePlayer
 from sapwood._results.exporting import export_if_needed
 from sapwood._results.prediction_waves import fill_journal
 from sapwood._results.predictor import check_and_count_rows, make_prompts
@@ -29,7 +30,13 @@ from sapwood._setup.ranks import Result, on_every_device
 
 @command_settings()
 def predict(
-    config: Config, run: str | None, source: str, to: str, step: Step = None, result: str | None = None
+    config: Config,
+    run: str | None,
+    source: str,
+    to: str,
+    step: Step = None,
+    plays_episodes: bool = False,
+    result: str | None = None,
 ) -> Result:
     """Writes each row of `source`, with its reply, in the new file `to`. Returns counts of what was written.
 
@@ -42,9 +49,10 @@ def predict(
     with export_if_needed(config, run_folder, step) as exported:
         if not exported and result:
             exported = Path(result)
-        work = partial(_on_this_rank, config, run_folder, exported, source, target)
+        work = partial(_on_this_rank, config, run_folder, exported, source, target, plays_episodes)
         result_for_ranks = str(exported) if exported else None
-        return on_every_device("predict", config, work, run=run, source=source, to=to, result=result_for_ranks)
+        arguments = {"run": run, "source": source, "to": to, "plays_episodes": plays_episodes}
+        return on_every_device("predict", config, work, result=result_for_ranks, **arguments)
 
 
 def _on_this_rank(
@@ -53,6 +61,7 @@ def _on_this_rank(
     exported: Path | None,
     source: str,
     to: Path,
+    plays_episodes: bool,
     world: World,
     hardware: Hardware,
     layout: ParallelDims,
@@ -63,10 +72,11 @@ def _on_this_rank(
     """
     files = world.rank0_first(lambda: ModelFiles.of_result(config, run, exported))
     generation = world.rank0_first(lambda: GenerationSetup(files))
+    player = world.rank0_first(lambda: EpisodePlayer(files, generation)) if plays_episodes else None
 
     def open_source() -> Prompts:
         parts = parts_of(Source(path=source), "eval", config.data)
-        return make_prompts(parts, files, generation)
+        return make_prompts(parts, files, generation, plays_episodes)
 
     prompts = world.rank0_first(open_source)
     source_digest = digest([part.identity for part in prompts.parts])
@@ -79,6 +89,6 @@ def _on_this_rank(
     with ExitStack() as stack:
         draft = world.run_on_rank0(lambda: stack.enter_context(_locks.claimed(to)))
         world.run_on_rank0(lambda: check_target(to))  # again, now that no other command can write it
-        total = world.run_on_rank0(lambda: check_and_count_rows(prompts, source))
-        fill_journal(journal, prompts, total, generation, inference, world)
+        total = world.run_on_rank0(lambda: check_and_count_rows(prompts, source, player))
+        fill_journal(journal, prompts, total, generation, inference, world, player)
         return world.run_on_rank0(lambda: write_predictions(to, draft, prompts.rows, journal))

@@ -41,6 +41,8 @@ class Prompt(NamedTuple):
     chat: Chat | None = None  # unless it is plain text or a pair
     constraint: RowConstraint = RowConstraint()
     original: Original | None = None  # its row, if an episode is played on it
+    file: str = ""
+    line: int = 0
 
 
 def fingerprint_of(prompt: Prompt | BadRow) -> str:
@@ -121,4 +123,4 @@ class Prompts:
         chat = record if isinstance(record, Chat) else None
         sequences = [self.template.with_image_tokens(tokens, images) for tokens in sequences]
         original = read_prompt(content, self.task, self.columns, account) if self.task.kind == "prompts" else None
-        return Prompt(sequences, images, chat, read_constraint(content, self.sampling), original)
+        return Prompt(sequences, images, chat, read_constraint(content, self.sampling), original, row.file, row.line)

@@ -10,14 +10,15 @@ class ScoreName(NamedTuple):
     title: str
     is_percentage: bool = True
     is_lower_better: bool = False
+    decimals: int = 4  # unless it is a percentage
 
     def format(self, value: float) -> str:
         """Returns a score as text, such as "71.5%" or "0.4210"."""
-        return f"{value:.1%}" if self.is_percentage else f"{value:,.4f}"
+        return f"{value:.1%}" if self.is_percentage else f"{value:,.{self.decimals}f}"
 
     def format_change(self, change: float) -> str:
         """Returns a difference between two scores, with its sign. One between percentages is in points."""
-        return f"{100 * change:+.1f}" if self.is_percentage else f"{change:+,.4f}"
+        return f"{100 * change:+.1f}" if self.is_percentage else f"{change:+,.{self.decimals}f}"
 
     def format_difference(self, difference: Mapping[str, Any]) -> str:
         """Returns a difference's `mean` with its interval, as in "+3.1 points (+0.4 to +5.8)"."""
@@ -51,6 +52,9 @@ _NAMES = {
     "completion_length": ScoreName("Tokens in a reply", is_percentage=False),
     "truncated": ScoreName("Replies at their limit", is_lower_better=True),
     "tool_use": ScoreName("Replies that call a tool"),
+    "turns": ScoreName("Turns in an episode", is_percentage=False, decimals=2),
+    "failed_episodes": ScoreName("Episodes that failed", is_percentage=False, is_lower_better=True, decimals=0),
+    "retried_episodes": ScoreName("Episodes tried again", is_percentage=False, is_lower_better=True, decimals=0),
     "drift": ScoreName("Drift", is_percentage=False, is_lower_better=True),
 }
 # The scores that every evaluation has a key for, in the order in which they are shown. Others are in its `metrics`.

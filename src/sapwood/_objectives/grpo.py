@@ -8,7 +8,7 @@ several sequences if its history was rewritten. A target is a token that the mod
 import statistics
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import compress
+from itertools import compress, zip_longest
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from torch import Tensor
 from sapwood._config.methods import Grpo
 from sapwood._config.scorers import title_of
 from sapwood._data.batching.batches import Batch
+from sapwood._data.examples import Example
 from sapwood._forest import Array
 from sapwood._models.causal_lm import CausalLM, ModelInputs
 from sapwood._objectives.base import PREFERENCE_LR, ForestLoss, ForestScores, LogProbObjective, Needs
@@ -27,7 +28,7 @@ _STD_EPSILON = 1e-4  # is added to the rewards' standard deviation, as in TRL
 _CISPO_MAX_RATIO = 5.0
 _MAX_IMPORTANCE_RATIO = 3.0  # at which the correction for another sampler is truncated, as in TRL
 # A run that leaves one of these at its default has the identity of one from before they existed.
-_ONLY_IF_SET = ("environment", "agent", "staleness", "refill")
+_ONLY_IF_SET = ("environment", "agent", "staleness", "refill", "replay_experts")
 
 
 class GRPO(LogProbObjective):
@@ -100,7 +101,8 @@ class GRPO(LogProbObjective):
             kept = kept.with_extras(old=self.context.policy.target_log_probs(kept) + old_shifts)
         if self.settings.beta:
             assert self.context.frozen
-            reference = self.context.frozen.target_log_probs(replace(kept, is_training=False))
+            freely_routed = [replace(example, experts=()) for example in kept.examples]
+            reference = self.context.frozen.target_log_probs(replace(kept, examples=freely_routed, is_training=False))
             kept = kept.with_extras(reference=reference + reference_shifts)
         return kept
 
@@ -200,7 +202,9 @@ class GRPO(LogProbObjective):
 
         `verify` checks a step's gradient against that of `plain_losses`. At step 0 the model equals the old policy and
         the reference, so without the shifts it would test neither the clipping, the KL term nor the correction.
+        Some tokens also get other experts to replay than those that the routers would choose again.
         """
+        batch = replace(batch, examples=list(map(_with_other_experts, batch.examples)))
         generator = np.random.default_rng(0)
         return batch.with_extras(
             shifts=generator.choice([-0.5, -0.1, 0.1, 0.4], (2, batch.targets)),  # of the old and reference log-probs
@@ -226,17 +230,18 @@ class GRPO(LogProbObjective):
         sampled = torch.from_numpy(batch.extras["sampled"]).float().split(targets)
         for number in counted:
             group = [reward for reward, its_group in zip(rewards, groups, strict=True) if its_group == groups[number]]
-            if len(group) < 2:
-                continue
-            advantage = rewards[number] - statistics.mean(group)
-            if settings.scale_rewards == "group":
+            advantage = rewards[number] - statistics.mean(group)  # zero in a group of one, which still has its KL
+            if advantage and settings.scale_rewards == "group":
                 advantage /= statistics.stdev(group) + 1e-4
-            elif settings.scale_rewards == "batch":
+            elif advantage and settings.scale_rewards == "batch":
                 advantage /= statistics.stdev(rewards) + 1e-4
 
             sequences = batch.examples[number].sequences()
             old_shift, reference_shift = shifts[number]
-            by_sequence = [model.log_probs(*sequence, batch.temperature) for sequence in sequences]
+            by_sequence = [
+                model.log_probs(*sequence, batch.temperature, experts)
+                for sequence, experts in zip_longest(sequences, batch.examples[number].experts)
+            ]
             log_probs = torch.cat(by_sequence)
             has_old_policy = settings.iterations > 1
             token_ratios = (log_probs - log_probs.detach() - old_shift * has_old_policy).exp()
@@ -270,6 +275,14 @@ class GRPO(LogProbObjective):
                 yield total / (len(rewards) * self.context.max_new_tokens)
             else:
                 yield total / (len(rewards) * len(log_probs))
+
+
+def _with_other_experts(example: Example) -> Example:
+    """Returns an example in which every fourth token has the recorded experts of the token before it."""
+    changed = tuple(experts.copy() for experts in example.experts)
+    for experts in changed:
+        experts[1::4] = experts[:-1:4]
+    return replace(example, experts=changed)
 
 
 def _mismatch(scores: ForestScores, batch: Batch) -> Tensor:

@@ -10,6 +10,7 @@ import jinja2
 import numpy as np
 
 from sapwood._console import duration, size
+from sapwood._data.chat.transcript import speaker_of, text_of
 from sapwood._report.charts import COLOURS, charts
 from sapwood._report.evaluations import evaluations_of
 from sapwood._report.findings import findings
@@ -52,6 +53,8 @@ def page(runs: list[ReportedRun], defaults: dict[str, Any]) -> str:
         charts=charts(runs),
         tables=tables,
         ranked=ranked,
+        speaker_of=speaker_of,
+        text_of=text_of,
     )
 
 

@@ -40,7 +40,15 @@ class Group:
     step: int
     prompt: str
     samples: list[dict[str, Any]]  # as in samples.jsonl
-    messages: Sequence[dict[str, Any]] = ()
+    messages: Sequence[dict[str, Any]] = ()  # its prompt, if all its samples have the same one
+
+    def turns_of(self, sample: dict[str, Any]) -> list[dict[str, Any]]:
+        """Returns an episode's messages, without a prompt that the group shares. A lone reply has none."""
+        if "messages" not in sample and "prompt" not in sample:
+            return []
+        own_prompt = [] if self.messages else sample.get("prompt", [])
+        last_message = sample.get("last_message") or {"role": "assistant", "content": sample["completion"]}
+        return [*own_prompt, *sample.get("messages", ()), last_message]
 
 
 @dataclass(frozen=True)

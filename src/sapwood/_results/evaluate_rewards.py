@@ -7,12 +7,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from sapwood._console import progress
 from sapwood._data.batching.batches import Batch
+from sapwood._data.examples import Example
 from sapwood._data.store.dataset import TokenDataset
 from sapwood._errors import Refused
 from sapwood._evaluation.outcomes import Evaluation, Outcome, SetResult, summarize
@@ -21,6 +23,7 @@ from sapwood._evaluation.questions import Answer, RowNamer
 from sapwood._inference.generator import Generator
 from sapwood._inference.replies import finish_reason
 from sapwood._results.asking_outside import ask_outside
+from sapwood._results.episode_player import episode_columns
 from sapwood._rl.metrics import mean_metrics
 from sapwood._rl.rollouts import Sampled
 from sapwood._runtime.world import World
@@ -96,23 +99,37 @@ class RewardEvaluation:
         return Evaluation(_scores(sets, all_sampled) | {"sets": scores_by_set}, sets)
 
     def _set_result(self, name: str, sampled: Sequence[Sampled]) -> SetResult:
-        examples = chain.from_iterable(self._datasets[name].in_order(_PROMPTS_PER_BATCH, self._limit))
+        examples = list(chain.from_iterable(self._datasets[name].in_order(_PROMPTS_PER_BATCH, self._limit)))
         rows = list(map(RowNamer(), examples))
         outcomes = []
-        for batch, answers, _ in sampled:
-            for answer, total in zip(answers, batch.extras["rewards"].tolist(), strict=True):
-                scores = {"reward": None if np.isnan(total) else total}
-                line = _describe(answer) | scores
+        for part in sampled:
+            for answer, line in self._lines(part, examples):
                 row = rows[answer.question.number]
+                scores = {"reward": line["reward"]}
                 outcomes.append(Outcome(row, 0, answer.sample, answer.reply, scores, line.copy, answer.is_cut))
         return SetResult(len(rows), outcomes)
+
+    def _lines(self, sampled: Sampled, examples: Sequence[Example]) -> Iterator[tuple[Answer, dict[str, Any]]]:
+        """Yields each answer with its line for `--predictions`. Episodes that failed are among them, in their places."""
+        rollouts = self._setup.rollouts
+        if not rollouts.episodes.has_turns:
+            for answer, total in zip(sampled.answers, sampled.batch.extras["rewards"].tolist(), strict=True):
+                yield answer, _describe(answer) | {"reward": None if np.isnan(total) else total}
+            return
+        for trajectory in sorted([*sampled.trajectories, *sampled.failed], key=attrgetter("group", "sample")):
+            (question,) = rollouts.questions([examples[trajectory.group]], trajectory.group)
+            answer = trajectory.answer(question)
+            line = _describe(answer) | episode_columns(trajectory, answer)
+            if trajectory.error is not None:
+                line |= {"prediction": None, "finish_reason": None}
+            yield answer, line
 
 
 def _scores(sets: Mapping[str, SetResult], sampled: Sequence[Sampled]) -> dict[str, Any]:
     """Returns the reward and the means of the batches' other metrics, with the numbers of replies cut and failed."""
-    means = mean_metrics([batch for batch, _, _ in sampled])
+    means = mean_metrics([part.batch for part in sampled])
     means.pop("reward", None)
-    answers = [answer for _, batch_answers, _ in sampled for answer in batch_answers]
+    answers = [answer for part in sampled for answer in part.answers]
     counts = {
         "cut_replies": sum(answer.is_cut for answer in answers),
         "failed_replies": sum(answer.error is not None for answer in answers),

@@ -26,6 +26,7 @@ from sapwood._parallel.mesh import Mesh
 from sapwood._parallel.pipeline import Pipeline
 from sapwood._plan.parallel_dims import ParallelDims
 from sapwood._plan.plan import Plan, SamplingPlan
+from sapwood._results.episode_player import EpisodePlayer
 from sapwood._results.predictor import BatchPredictor
 from sapwood._runtime.stop import StopRequest
 from sapwood._runtime.world import World
@@ -38,7 +39,13 @@ _BATCHES_IN_A_WAVE = 4  # enough that finished rows usually have others to make 
 
 
 def fill_journal(
-    journal: Journal, prompts: Prompts, total: int, generation: GenerationSetup, inference: InferenceSetup, world: World
+    journal: Journal,
+    prompts: Prompts,
+    total: int,
+    generation: GenerationSetup,
+    inference: InferenceSetup,
+    world: World,
+    player: EpisodePlayer | None,
 ) -> None:
     """Loads the model, and predicts for each of the `total` rows that the journal lacks. Every rank calls it.
 
@@ -47,7 +54,7 @@ def fill_journal(
     shards = _choose_shards(inference, world.size)
     plan = inference.sampling(shards)
     weights = world.rank0_first(lambda: initial_weights(inference.spec))
-    rows_done = world.run_on_rank0(lambda: _open_journal(journal, prompts, generation, inference))
+    rows_done = world.run_on_rank0(lambda: _open_journal(journal, prompts, generation, inference, player))
     if rows_done:
         say(f"Going on after {count(rows_done, 'row')}.")
 
@@ -65,7 +72,7 @@ def fill_journal(
             local_prompts = {number: prompts.prompt(row) for number, row in wave[world.rank :: world.size]}
             on_progress = partial(_show_progress, show, rows_done, world.size)
             with use_engine() as engine:
-                predictor = BatchPredictor(prompts, generation, generation.generator(engine), stop)
+                predictor = BatchPredictor(prompts, generation, generation.generator(engine), stop, player)
                 outcomes = predictor.predict(local_prompts, on_progress)
             local_entries = None  # if this rank was stopped before it finished
             if outcomes is not None:
@@ -89,7 +96,13 @@ def _show_progress(show: Callable[[int], None], rows_before_wave: int, ranks: in
     show(rows_before_wave + int(local_rows_done * ranks))
 
 
-def _open_journal(journal: Journal, prompts: Prompts, generation: GenerationSetup, inference: InferenceSetup) -> int:
+def _open_journal(
+    journal: Journal,
+    prompts: Prompts,
+    generation: GenerationSetup,
+    inference: InferenceSetup,
+    player: EpisodePlayer | None,
+) -> int:
     """Starts or resumes the journal, and returns how many rows are done.
 
     The prompts of those rows are compared with the journal's, since a transform or an image may have changed.
@@ -104,6 +117,8 @@ def _open_journal(journal: Journal, prompts: Prompts, generation: GenerationSetu
         return current == recorded
 
     identity = _work_identity(inference.files, prompts, generation, inference.precision)
+    if player:
+        identity = digest(identity, player.fingerprint)
     return journal.open(identity, has_same_prompts)
 
 

@@ -172,6 +172,11 @@ class Prover:
 def _check_provable(config: Config, format: str, quantize: str | None, trusts_code: bool) -> None:
     if config.head:
         raise Refused("a scoring head gives no replies. Compare it with `sapwood eval RUN --against FOLDER`.")
+    if config.grpo and config.grpo.has_own_episodes:
+        raise Refused(
+            "its environment or agent makes its prompts, and a proof plays no episodes. "
+            "`sapwood eval RUN --against FOLDER` plays them with a model's folder."
+        )
     if config.data.eval is None:
         raise Refused("the run has no held-out rows. Name some, as in data.eval=test.jsonl")
     if config.data.transform and not trusts_code:

@@ -42,6 +42,10 @@ _OPENING_TOKENS = 32  # of plain text, which the model continues
 _MAX_LABELLED_EXAMPLES = 512
 _MAX_OTHER_EXAMPLES = 128
 _THUMBNAIL_PIXELS = 256
+_ABOUT_EPISODES = (
+    "None can be shown: the run's own code makes its prompts, and a report plays no episodes. Those of training are "
+    "under Samples. `sapwood eval RUN --against base --predictions FILE` plays the held-out ones with both models."
+)
 
 
 class _Outputs(NamedTuple):
@@ -67,6 +71,8 @@ def with_answers(
     config = setup.config
     if data.task.has_head:
         raise Refused("a scoring head gives no replies. `sapwood eval` has its results.")
+    if data.task.reads_whole_rows and not general_contexts:
+        return replace(reported, about_answers=_ABOUT_EPISODES)
     check_base(setup, run)
     trained, step = trained_weights(setup, run, None)
     device = "auto" if run.record().finished else "cpu"  # a run that may still be going keeps its device to itself
@@ -74,7 +80,7 @@ def with_answers(
     free_bytes = _free_bytes(inference)
 
     dataset = next(iter(data.evals.values()), data.train[0][1])
-    examples = next(dataset.in_order(num_answers, num_answers))
+    examples = [] if data.task.reads_whole_rows else next(dataset.in_order(num_answers, num_answers))
     generation = GenerationSetup(setup.files, data.whole)
     requests = _requests_for(examples, dataset, setup, generation.constraints)
     general_requests = [Request(context, _MAX_ANSWER_TOKENS) for context in general_contexts]
@@ -105,8 +111,10 @@ def with_answers(
         replace(answer, before=before.general[index], after=after.general[index])
         for index, answer in enumerate(reported.moved)
     ]
-    source = "held-out" if data.evals else "training"
-    caption = f"Greedy, on {source} examples, at steps 0 and {step:,}, to {requests[0].max_new_tokens} tokens."
+    caption = _ABOUT_EPISODES
+    if requests:
+        source = "held-out" if data.evals else "training"
+        caption = f"Greedy, on {source} examples, at steps 0 and {step:,}, to {requests[0].max_new_tokens} tokens."
     reported = replace(reported, answers=answers, about_answers=caption, moved=moved, labels=_labels(after.evaluation))
     if before.evaluation and after.evaluation:
         comparison = kept_results(with_comparison(after.evaluation, before.evaluation, BASE))
@@ -131,7 +139,7 @@ def _requests_for(
     """Returns the request for each example that is shown."""
     contexts = [_context_and_reply(example)[0] for example in examples]
     asked_limit = setup.config.eval.max_new_tokens
-    room_to_reply = max(setup.files.base.context - max(map(len, contexts)), 1)
+    room_to_reply = max(setup.files.base.context - max(map(len, contexts), default=0), 1)
     max_new_tokens = min(_MAX_ANSWER_TOKENS if asked_limit == "auto" else asked_limit, room_to_reply)
     requests = []
     for example, context in zip(examples, contexts, strict=True):

@@ -91,6 +91,10 @@ def _first_and_last_groups(run: Run) -> list[list[dict[str, Any]]]:
 def _group_with_prompt(samples: list[dict[str, Any]], setup: ModelSetup | None, datasets: list[TokenDataset]) -> Group:
     """Returns a group with its prompt: as messages if the data has it, or else decoded if a tokenizer is at hand."""
     step = samples[0]["step"]
+    prompts = [sample["prompt"] for sample in samples if "prompt" in sample]  # which the episodes made themselves
+    if prompts:
+        is_shared = prompts == prompts[:1] * len(samples)
+        return Group(step, "", samples, prompts[0] if is_shared else ())
     prompt_ids = samples[0]["prompt_ids"]
     for dataset in datasets:
         for example in chain.from_iterable(dataset.in_order(_EXAMPLES_READ_AT_A_TIME)):

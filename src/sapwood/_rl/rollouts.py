@@ -22,6 +22,7 @@ from sapwood._inference.replies import Reply, ReplyReader
 from sapwood._rl.episode_loop import EpisodeLoop, Running
 from sapwood._rl.episodes import Episodes, Policy
 from sapwood._rl.metrics import episode_metrics, reward_metrics
+from sapwood._rl.replay import with_settled_experts
 from sapwood._rl.rewards import Rewards
 from sapwood._rl.trajectory import Trajectory
 from sapwood._runtime.world import World
@@ -44,6 +45,7 @@ class Sampled(NamedTuple):
     )
     answers: list[Answer]
     trajectories: Sequence[Trajectory] = ()
+    failed: Sequence[Trajectory] = ()
 
 
 @dataclass(frozen=True)
@@ -142,9 +144,11 @@ class Rollouts:
         kept = [trajectory for trajectory in rewarded.trajectories if trajectory.error is None]
         groups = dict.fromkeys(trajectory.group for trajectory in kept)
         questions = {group: self.questions([examples[group]], group)[0] for group in groups}
+        episodes = [trajectory.example(examples[trajectory.group]) for trajectory in kept]
+        experts = [sequence.experts for trajectory in kept for sequence in trajectory.sequences]
         batch = replace(
             prompts,
-            examples=[trajectory.example(examples[trajectory.group]) for trajectory in kept],
+            examples=with_settled_experts(episodes, experts),
             temperature=temperature or 1.0,
             metrics=rewarded.metrics,
         )
@@ -154,7 +158,8 @@ class Rollouts:
             is_cut=np.array([trajectory.is_cut for trajectory in kept]),
             sampled=np.array([log_prob for trajectory in kept for log_prob in trajectory.log_probs]),
         )
-        return Sampled(batch, [trajectory.answer(questions[trajectory.group]) for trajectory in kept], kept)
+        failed = [trajectory for trajectory in rewarded.trajectories if trajectory.error is not None]
+        return Sampled(batch, [trajectory.answer(questions[trajectory.group]) for trajectory in kept], kept, failed)
 
 
 @contextmanager

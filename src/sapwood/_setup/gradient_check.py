@@ -15,7 +15,7 @@ import numpy as np
 from sapwood._console import say
 from sapwood._data.batching.batches import Batch
 from sapwood._data.examples import Example
-from sapwood._errors import SapwoodError
+from sapwood._errors import SapwoodError, UsersCodeFailed, first_line
 from sapwood._hashing import seed_of
 from sapwood._image import Image
 from sapwood._inference.generator import Generator
@@ -34,6 +34,7 @@ from sapwood._planner.hardware import host_memory
 from sapwood._rl.episodes import Limits, SingleReplies
 from sapwood._rl.rollouts import Rollouts
 from sapwood._runtime.world import World
+from sapwood._setup.checked_episodes import episodes_to_check
 from sapwood._setup.frozen import FrozenModel
 from sapwood._setup.general_chats import write_chats
 from sapwood._setup.ranks import Result
@@ -81,6 +82,7 @@ class GradientCheck:
             self._teacher = replace(setup.frozen, spec=spec, initial_weights=lambda: weights)
         self._expected = Gradient(math.nan, {})  # the first call of `step` fills it in, on the first rank
         self._retain: Retain | None = None
+        self._episodes_error = 0.0
 
     @property
     def is_cut_down(self) -> bool:
@@ -120,9 +122,17 @@ class GradientCheck:
     def take_samples(self, plan: Plan) -> None:
         """Replaces the batch of prompts with a few short samples from the model.
 
-        No reward or tool is called: the objective makes rewards up.
+        No reward is called: the objective makes rewards up.
         """
         config = self._setup.config
+        if config.grpo and config.grpo.has_turns:
+            try:
+                self._play_episodes(in_fp32(plan))
+                return
+            except UsersCodeFailed as failure:
+                if not self.is_cut_down:
+                    raise
+                say(f"The cut-down model can't play, so it is checked on single replies. {first_line(failure)}")
         generation = self._setup.generation
         assert generation
         params = replace(generation.params, distribution=Distribution(config.training_temperature))
@@ -142,6 +152,13 @@ class GradientCheck:
         )
         prompts = replace(self.batch, examples=self.batch.examples[:_PROMPTS_SAMPLED])
         self.batch = sampler.sample(prompts).batch
+
+    def _play_episodes(self, plan: Plan) -> None:
+        """Replaces the batch of prompts with real episodes, and notes how far their log-probs are from training's."""
+        runner = self._runner(plan)
+        self.batch = episodes_to_check(self._setup, runner, self.batch)
+        trained = runner.target_log_probs(replace(self.batch, is_training=False))
+        self._episodes_error = float(np.abs(trained - self.batch.extras["sampled"]).mean())
 
     def step(self, plan: Plan) -> Agreement:
         """Takes a step under a plan, and returns how well its loss and gradient agree with the plain reference's."""
@@ -196,7 +213,7 @@ class GradientCheck:
         errors = [
             abs(sum(reply.log_probs) - score) / len(reply.tokens) for reply, score in zip(replies, scores, strict=True)
         ]
-        error = float(np.nan_to_num(np.max(errors, initial=0), nan=1e30))
+        error = float(np.nan_to_num(np.max([*errors, self._episodes_error]), nan=1e30))
         return {"ok": error <= _LOG_PROB_TOLERANCE, "log_prob_error": error, "tolerance": _LOG_PROB_TOLERANCE}
 
     def _plain_gradient(self, objective: Objective, batch: Batch, seed: int | None, weights: TensorSource) -> Gradient:

@@ -39,7 +39,7 @@ def on_every_device(
         )
 
     if not started_ranks and (devices > 1 or restarts):
-        _check_importable(command, config)
+        _check_importable(command, config, arguments.get("plays_episodes", False))
         settings = config.model_dump(mode="json", by_alias=True, exclude_unset=True)
         request = {"command": command, "config": settings, "arguments": arguments, "path": sys.path}
         return launch("sapwood._commands.rank", request, devices, restarts)
@@ -56,11 +56,11 @@ def on_every_device(
     return result
 
 
-def _check_importable(command: str, config: Config) -> None:
+def _check_importable(command: str, config: Config, plays_episodes: bool) -> None:
     """Refuses a function of the user's that the command needs and that a new process couldn't import."""
     needed: list[str] = []
     for setting, names in config.code.items():
-        if command != "predict" or setting == "data.transform":
+        if command != "predict" or setting == "data.transform" or (plays_episodes and setting.startswith("grpo.")):
             needed.extend(names)
     missing = [name for name in needed if not is_importable(name)]
     if missing:
