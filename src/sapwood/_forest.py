@@ -20,6 +20,8 @@ from sapwood._image import Image, images_in
 
 Array = NDArray[Any]
 
+NOT_RECORDED = -1  # in place of a recorded expert, at a node whose router is to choose for itself
+
 
 @dataclass(frozen=True)
 class Forest:
@@ -36,6 +38,7 @@ class Forest:
     sequence_ends: Array  # [sequences] each sequence's last node
     filler: int = 0  # inert nodes at the end
     images: tuple[Image, ...] = ()  # one for each run of negative tokens
+    experts: Array | None = None  # [nodes, moe_layers, top_k] those that the nodes go to, if sampling's are replayed
 
     @classmethod
     def grow(
@@ -93,13 +96,40 @@ class Forest:
     def padded(self, nodes: int) -> "Forest":
         """Returns the forest padded to `nodes` nodes with filler: one-node trees that nothing sees."""
         extra = np.arange(len(self), nodes)
+        experts = self.experts
+        if experts is not None:
+            experts = np.pad(experts, [(0, len(extra)), (0, 0), (0, 0)], constant_values=NOT_RECORDED)
         return replace(
             self,
             tokens=np.concatenate([self.tokens, np.zeros_like(extra)]),
             positions=np.concatenate([self.positions, np.zeros_like(extra)]),
             subtree_end=np.concatenate([self.subtree_end, extra + 1]),
             filler=self.filler + len(extra),
+            experts=experts,
         )
+
+    def with_experts(self, recorded: Sequence[Array]) -> "Forest":
+        """Returns the forest with the experts that were recorded for the first tokens of each of the step's sequences.
+
+        Each record is [tokens, moe_layers, top_k]. Sequences must agree on the nodes that they share.
+        """
+        by_node = np.full((len(self), *recorded[0].shape[1:]), NOT_RECORDED, np.int16)
+        for number, path in self.sequence_paths().items():
+            by_node[path[: len(recorded[number])]] = recorded[number]
+        return replace(self, experts=by_node)
+
+    def sequence_paths(self) -> dict[int, Array]:
+        """Returns each sequence's nodes from its root down, by its number in the step."""
+        paths = {}
+        path = np.zeros(0, np.int64)
+        first_new_node = 0
+        for number, end in zip(self.sequence_ids.tolist(), self.sequence_ends.tolist(), strict=True):
+            new_nodes = np.arange(first_new_node, end + 1)
+            num_shared = self.positions[end] + 1 - len(new_nodes)
+            path = np.concatenate([path[:num_shared], new_nodes])
+            paths[number] = path
+            first_new_node = end + 1
+        return paths
 
     def path(self, node: int) -> Array:
         """Returns the nodes from the root down to `node`."""

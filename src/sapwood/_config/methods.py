@@ -118,6 +118,8 @@ class Grpo(Section):
     """How many steps sampling runs ahead of training. Above 0 it changes the result, and is corrected for."""
     refill: bool = False
     """Sample further prompts in place of the groups whose rewards are all equal, up to three times a step."""
+    replay_experts: bool = False
+    """In a mixture of experts, train each token with the experts that sampling chose for it."""
 
     @property
     def has_own_episodes(self) -> bool:

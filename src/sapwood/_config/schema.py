@@ -376,6 +376,11 @@ class Config(Section):
         return self.grpo is not None or bool(self.distill and self.distill.on_policy)
 
     @property
+    def replays_experts(self) -> bool:
+        """Whether training sends each token to the experts that sampling chose for it."""
+        return bool(self.grpo and self.grpo.replay_experts)
+
+    @property
     def training_temperature(self) -> float:
         """The temperature at which training samples replies, with `auto` resolved."""
         return 1.0 if self.sampling.temperature == "auto" else self.sampling.temperature

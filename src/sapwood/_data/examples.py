@@ -37,6 +37,8 @@ class Example:
     row_digest: int | None = None  # of the row that it came from, before any setting was applied
     images: tuple[Image, ...] = ()  # in the order of `packed`, each as often as it stands there
     content_key: int | None = None  # of what was read of that row; known only as it is tokenized
+    # If training replays the experts that sampling chose: each sequence's, as [its first tokens, moe_layers, top_k].
+    experts: tuple[Array, ...] = ()
 
     @classmethod
     def of_turn(

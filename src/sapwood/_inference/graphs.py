@@ -23,6 +23,7 @@ from sapwood._inference.sequences import Chain
 from sapwood._kernels.paged import PagedQueries
 from sapwood._kernels.resumed_recurrence import RecurrentChains, ResumedRecurrence
 from sapwood._models.causal_lm import CausalLM, GenerationInputs
+from sapwood._models.nn.routers import empty_record
 
 _MIN_TABLE_LENGTH = 2**20
 _MIN_FREE_BYTES = 2**31  # for a graph's pool, and for the driver's copy of it
@@ -43,12 +44,15 @@ class _Rows(NamedTuple):
 class DecodeGraphs:
     """The graphs of one model on one cache. They stay valid while the model's weights keep their addresses."""
 
-    def __init__(self, model: CausalLM, cache: Cache, max_rows: int) -> None:
+    def __init__(self, model: CausalLM, cache: Cache, max_rows: int, records_experts: bool = False) -> None:
         self._model = model
         self._cache = cache
         self._rows = model.put(np.zeros((len(_Rows()), padded_rows(max_rows)), np.int64))
         self._table = model.put(np.zeros(0, np.int64))
         self._hidden = self._rows.new_empty(self._rows.shape[1], model.config.hidden_size, dtype=model.execution.dtype)
+        self.expert_record: Tensor | None = None  # to which each `run` writes its rows' chosen experts
+        if records_experts:
+            self.expert_record = empty_record(model.config, self._rows.shape[1], model.execution.device)
         self._row_count = 0
         self._replays: dict[int, Callable[[], None]] = {}  # by the number of rows, with the padding
         self._addresses: list[int] = []  # of the tensors that may move, when the graphs were captured
@@ -90,8 +94,10 @@ class DecodeGraphs:
         else:
             rows = _Rows(*self._rows[:, :size])
             states = RecurrentChains(np.ones(size, np.int64), rows.states)
+            record = None if self.expert_record is None else self.expert_record[:size]
+            outputs = (self._hidden[:size], record)
             # It doesn't refer to `self`: in a cycle, dropped graphs would keep the weights until the next collection.
-            forward = partial(_forward, self._model, self._cache, self._table, rows, states, self._hidden[:size])
+            forward = partial(_forward, self._model, self._cache, self._table, rows, states, *outputs)
             forward()  # capturing runs nothing, and needs the kernels to have run before
             self._replays[size] = self._captured(forward)
         return self._hidden[: self._row_count]
@@ -116,13 +122,21 @@ class DecodeGraphs:
 
 
 def _forward(
-    model: CausalLM, cache: Cache, table: Tensor, rows: _Rows, states: RecurrentChains, hidden: Tensor
+    model: CausalLM,
+    cache: Cache,
+    table: Tensor,
+    rows: _Rows,
+    states: RecurrentChains,
+    hidden: Tensor,
+    expert_record: Tensor | None,
 ) -> None:
-    """Runs the rows through the model, and writes their hidden states to `hidden`."""
+    """Runs the rows through the model, and writes their hidden states to `hidden` and their experts to any record."""
     queries = PagedQueries(table, rows.starts, rows.positions, rows.positions, states.lengths)
     kernels = attention_kernels(model, cache, queries, queries)
     kernels |= {layer: ResumedRecurrence(states, stored) for layer, stored in cache.states.items()}
-    hidden.copy_(model.advance(GenerationInputs(rows.tokens, rows.rope_positions, kernels)))
+    hidden.copy_(
+        model.advance(GenerationInputs(rows.tokens, rows.rope_positions, kernels, expert_record=expert_record))
+    )
 
 
 def padded_rows(rows: int) -> int:

@@ -17,6 +17,7 @@ from sapwood._inference.choice_search import ChoiceSearch
 from sapwood._inference.drafts import Drafter
 from sapwood._inference.drawing import TokenSampler, score_candidates
 from sapwood._inference.engine import Engine
+from sapwood._inference.expert_records import ExpertRecords
 from sapwood._inference.graphs import DecodeGraphs
 from sapwood._inference.passes import ForwardPass
 from sapwood._inference.replies import Reply, Request, SamplingParams, Watch
@@ -61,6 +62,7 @@ class PagedEngine(Engine):
         self._cache.clear()
         self._scheduler = Scheduler(self._cache, self.plan)
         self._drafter = Drafter(self.plan)
+        self._records = ExpertRecords(self.model) if self.plan.records_experts else None
 
     @property
     def has_work(self) -> bool:
@@ -121,12 +123,14 @@ class PagedEngine(Engine):
         if needs_the_host or not all(reserve(chain.sequence, chain.start + steps) for chain in chains):
             steps = 1
         if model not in self._graphs:
-            self._graphs[model] = DecodeGraphs(model, self._cache, self._drafter.max_rows)
+            self._graphs[model] = DecodeGraphs(model, self._cache, self._drafter.max_rows, self.plan.records_experts)
         graphs = self._graphs[model]
         graphs.load(chains)
         sampler = TokenSampler(sequences, [chain.length for chain in chains], model.execution.device)
-        for _ in range(steps):
+        for step in range(steps):
             graphs.advance(sampler.draw(model.logits(graphs.run())))
+            if self._records and graphs.expert_record is not None:
+                self._records.store(chains, graphs.expert_record, step)
 
         results = iter(sampler.results())
         for chain in chains:
@@ -138,7 +142,12 @@ class PagedEngine(Engine):
         """Runs any chains in one pass, and samples or scores where they ask for it."""
         chains = sorted(chains, key=lambda chain: chain.length > 1)
         forward_pass = ForwardPass(model, self._cache, chains)
-        hidden = forward_pass.run()
+        if self._records:
+            expert_record = self._records.buffer_for(sum(chain.length for chain in chains))
+            hidden = forward_pass.run(expert_record)
+            self._records.store(chains, expert_record)
+        else:
+            hidden = forward_pass.run()
         counts = [chain.outputs for chain in chains]
         is_sampled = np.repeat([isinstance(chain.sequence, SampledSequence) for chain in chains], counts)
         drawn = _draw(model, chains, _select(model, hidden, is_sampled))
@@ -192,12 +201,16 @@ class PagedEngine(Engine):
         Unless `is_state_exact`, the recurrent state has run on beyond the reply's end.
         """
         sequence = chain.sequence
+        if self._records:  # reading the chain's results has waited for the device
+            self._records.receive()
         if isinstance(sequence, ScoredSequence):
             if sequence.computed == len(sequence.tokens):
                 self._scheduler.release(sequence, keeps_state=False)
                 sequence.on_scored(sequence.log_probs)
             return
         assert isinstance(sequence, SampledSequence)
+        if self._records and sequence.params.gives_experts:
+            self._records.give_to(sequence)
         if sequence.reply.is_done:
             self._scheduler.release(sequence, is_state_exact)
         sequence.watch(sequence.reply)

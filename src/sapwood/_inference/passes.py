@@ -47,8 +47,8 @@ class ForwardPass:
             for layer, stored in cache.states.items():
                 self._recurrences[layer] = ResumedRecurrence(states, stored, defers_commit=has_drafts)
 
-    def run(self) -> Tensor:
-        """Returns the hidden states of each chain's outputs in turn."""
+    def run(self, expert_record: Tensor | None = None) -> Tensor:
+        """Returns the hidden states of each chain's outputs in turn. Its tokens' experts go to any `expert_record`."""
         model = self._model
         outputs = [
             range(end - chain.outputs, end) for chain, end in zip(self._chains, self._ends.tolist(), strict=True)
@@ -61,6 +61,7 @@ class ForwardPass:
             kernels=self._kernels | self._recurrences,
             rows=model.put(output_rows) if len(output_rows) < len(self._tokens) else None,
             images=model.image_inputs(self._tokens, images),
+            expert_record=expert_record,
         )
         return model.advance(inputs)
 

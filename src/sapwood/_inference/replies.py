@@ -69,6 +69,8 @@ class Reply:
     cached_tokens: int = 0  # how many of the prompt's tokens came from the cache
     error: str | None = None  # why it ended before it was whole
     is_aborted: bool = False
+    # Once it is done, if they were asked for: [tokens, moe_layers, top_k], for the prompt and all but its last token.
+    experts: Array | None = None
 
 
 def finish_reason(is_cut: bool) -> str:
@@ -164,6 +166,7 @@ class SamplingParams:
     top_log_probs: int = 0  # how many of the likeliest tokens to report at each position
     gives_probabilities: bool = False  # of a request's choices
     tempers_log_probs: bool = False  # whether the replies' log-probs are at the temperature, as training's are
+    gives_experts: bool = False  # whether the replies have their chosen experts, which the plan must record
 
     def seed_for(self, request: Request, sample: int) -> int:
         """Returns the seed of one sample for one request."""

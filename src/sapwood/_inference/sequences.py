@@ -87,6 +87,8 @@ class SampledSequence(TokenSequence):
     seed: int
     matcher: Matcher | None  # if the reply must follow a grammar
     group: list["SampledSequence"]  # all the samples for its request, until its reply is done
+    experts: list[Array] = field(default_factory=list)  # those chosen for its tokens, in runs, if they are asked for
+    recorded: int = 0  # how many tokens those runs have
     _text: str = ""
 
     @classmethod

@@ -30,7 +30,7 @@ def compile_for_any_size(function: Function, fixed: Collection[int] = ()) -> Fun
     """Compiles the function so that one graph serves every forest, from the first call on.
 
     `fixed` holds the indices of the arguments whose shapes never change. Of the others, an activation varies in its
-    rows, and a table of integers in all its dimensions.
+    rows, and so do the nodes' replayed experts, which are int16. Any other table of integers varies in all dimensions.
     """
     _compat.configure_compiler(_MAX_GRAPHS)
     compiled = torch.compile(function, fullgraph=True, dynamic=False, options=dict(_ANY_SIZE_OPTIONS))
@@ -38,7 +38,8 @@ def compile_for_any_size(function: Function, fixed: Collection[int] = ()) -> Fun
     def call(*arguments: Any) -> Any:
         varying = tuple(argument for number, argument in enumerate(arguments) if number not in fixed)
         for tensor in _tensors_in(varying):
-            num_dynamic_dims = 1 if tensor.is_floating_point() else tensor.ndim
+            has_fixed_width = tensor.is_floating_point() or tensor.dtype == torch.int16
+            num_dynamic_dims = 1 if has_fixed_width else tensor.ndim
             for dim in range(num_dynamic_dims):
                 if tensor.shape[dim] < 2:  # would need a graph of its own, for next to no work
                     return function(*arguments)

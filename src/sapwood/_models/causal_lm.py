@@ -64,6 +64,8 @@ class ModelInputs:
     attention_positions: Tensor | None = None
     # LoRA dropout's noise: for this device's nodes, and for the nodes that tensor parallelism gathers.
     noises: tuple[Tensor, Tensor] | tuple[None, None] = (None, None)
+    # The experts that sampling chose, if they are replayed: [nodes, moe_layers, top_k], for the same two sets of nodes.
+    replayed_experts: tuple[Tensor, Tensor] | None = None
     paths: tuple[Tensor, ...] = ()  # each sequence's nodes and its weight, while the experts' load is counted
     images: ImageInputs | None = None  # on the first stage
     received: Carry | None = None  # from the pipeline stage before
@@ -81,6 +83,7 @@ class GenerationInputs(NamedTuple):
     kernels: Mapping[int, Any]  # by layer; each holds that layer's cache
     rows: Tensor | None = None  # the tokens whose hidden states are wanted, or None for all
     images: ImageInputs | None = None
+    expert_record: Tensor | None = None  # [tokens, moe_layers, top_k] to which the chosen experts are written
 
 
 class ModelOutput(NamedTuple):

@@ -57,6 +57,8 @@ class _NodeInputs(NamedTuple):
     rows: Tensor | None  # the nodes that go on after the last block's mixer, or None if all do
     noises: tuple[Tensor, Tensor] | tuple[None, None] = (None, None)  # as in `ModelInputs`
     paths: Tensor | None = None  # [sequences, nodes] each sequence's nodes, while the experts' load is counted
+    replayed_experts: tuple[Tensor, Tensor] | None = None  # as in `ModelInputs`
+    expert_record: Tensor | None = None  # as in `GenerationInputs`
 
 
 class Decoder(CausalLM):
@@ -191,6 +193,9 @@ class Decoder(CausalLM):
         noise = None if dropout_seed is None else node_noise(padded, dropout_seed)
         kernel_kinds = {self._kernel_kind(layer) for layer in layers if layer.attends}
         has_recurrent_layers = any(layer.is_recurrent for layer in layers)
+        replayed_experts = None
+        if padded.experts is not None:
+            replayed_experts = (put(padded.experts[shard.between]), put(padded.experts[shard.nodes]))
         return ModelInputs(
             forest=forest,
             tokens=self.token_ids(padded.tokens[shard.nodes]),
@@ -206,6 +211,7 @@ class Decoder(CausalLM):
             recurrence=self._recurrent_kernel(padded) if has_recurrent_layers else None,
             attention_positions=self._rope_positions(padded, shard.attention),
             noises=(None, None) if noise is None else (put(noise[shard.between]), put(noise[shard.nodes])),
+            replayed_experts=replayed_experts,
             paths=tuple(map(put, balance.sequence_paths(shard))) if self.counts_loads else (),
             images=self.image_inputs(padded.tokens[shard.between], padded.images),
         )
@@ -332,7 +338,7 @@ class Decoder(CausalLM):
                 kernels[block.number] = inputs.recurrence
         rows = inputs.rows if self._is_last_block_pruned else None
         paths = inputs.paths[0] if inputs.paths else None
-        nodes = _NodeInputs(inputs.attention_positions, rows, inputs.noises, paths)
+        nodes = _NodeInputs(inputs.attention_positions, rows, inputs.noises, paths, inputs.replayed_experts)
         return self._run_blocks(blocks, carry, nodes, kernels)
 
     def _run_blocks(self, blocks: list[Block], carry: Carry, nodes: _NodeInputs, kernels: Mapping[int, Any]) -> Carry:
@@ -357,6 +363,8 @@ class Decoder(CausalLM):
                 per_layer_input=per_layer_inputs.pop(block.number, None),
                 reports_routing=nodes.paths is not None,
             )
+            if layer.moe:
+                context = self._with_experts(context, nodes, block.number)
             is_last_block = block.number == len(config.layers) - 1
             rows = nodes.rows if is_last_block else None
             hidden, routing, keys_and_values = block(hidden, context, rows)
@@ -375,6 +383,17 @@ class Decoder(CausalLM):
             still_needed = kv_sources_before(config, blocks[-1].number + 1)
             shared_kv = {source: shared_kv[source] for source in still_needed}
         return Carry(hidden, per_layer_inputs, shared_kv, routing_sum, image_features)
+
+    def _with_experts(self, context: LayerContext, nodes: _NodeInputs, number: int) -> LayerContext:
+        """Returns the context of layer `number`, with its part of the experts that are replayed or recorded."""
+        if nodes.replayed_experts:
+            index = self.config.moe_layers.index(number)
+            # They are copied, since a compiled block would be specialized on the strides of a view.
+            local_experts, gathered_experts = (experts[:, index].clone() for experts in nodes.replayed_experts)
+            return context._replace(replayed_experts=(local_experts, gathered_experts))
+        if nodes.expert_record is not None:
+            return context._replace(expert_record=nodes.expert_record[:, self.config.moe_layers.index(number)])
+        return context
 
     def _constant(self, values: tuple[float, ...]) -> Tensor:
         """Returns the values as an fp32 tensor on the device.
@@ -448,7 +467,12 @@ class Decoder(CausalLM):
     def advance(self, inputs: GenerationInputs) -> Tensor:
         """Runs some new tokens through the layers, and returns the hidden states of `inputs.rows`."""
         carry = self._embed_tokens(inputs.tokens, inputs.positions, images=inputs.images)
-        return self._run_blocks(self.blocks, carry, _NodeInputs(inputs.positions, inputs.rows), inputs.kernels).hidden
+        if inputs.expert_record is None:
+            nodes = _NodeInputs(inputs.positions, inputs.rows)
+            return self._run_blocks(self.blocks, carry, nodes, inputs.kernels).hidden
+        # The last block drops no token, so that a record doesn't depend on which pass computed it.
+        nodes = _NodeInputs(inputs.positions, rows=None, expert_record=inputs.expert_record)
+        return select(inputs.rows, self._run_blocks(self.blocks, carry, nodes, inputs.kernels).hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Returns the fp32 logits for hidden states from `advance`."""

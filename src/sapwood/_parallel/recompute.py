@@ -72,10 +72,10 @@ def chunk_mlps(model: CausalLM, rows: int, pieces: int | None) -> None:
         return tensor.tensor_split(pieces) if pieces else tensor.split(rows)
 
     def wrap(forward: Forward) -> Forward:
-        def chunked(hidden: Tensor, noise: Tensor | None) -> Tensor:
+        def chunked(hidden: Tensor, *per_token: Tensor | None) -> Tensor:
             chunks = split(hidden)
-            noises = [None] * len(chunks) if noise is None else split(noise)
-            return torch.cat([_checkpoint(forward, *chunk) for chunk in zip(chunks, noises, strict=True)])
+            others = [[None] * len(chunks) if tensor is None else split(tensor) for tensor in per_token]
+            return torch.cat([_checkpoint(forward, *chunk) for chunk in zip(chunks, *others, strict=True)])
 
         return chunked
 

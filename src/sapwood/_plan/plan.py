@@ -35,6 +35,7 @@ class SamplingPlan:
     # Whether matrices are copied into their fastest form for a round: panels on a CPU, or unpacked from NF4 or FP8.
     copies_base: bool = True
     weight_bytes: int = 0  # for those copies of the weights, besides the weights as they train
+    records_experts: bool = False  # whether each token's chosen experts are kept, for `grpo.replay_experts`
 
     @property
     def total_bytes(self) -> int:

@@ -3,10 +3,13 @@
 import math
 from typing import NamedTuple
 
+import torch
+
 from sapwood._config.values import Auto
 from sapwood._kernels import cuda
 from sapwood._models.cache_shapes import CacheSize
 from sapwood._models.causal_lm import CausalLM, Feature
+from sapwood._models.nn.routers import empty_record
 from sapwood._models.sampling_weights import derived_bytes
 from sapwood._plan.plan import SamplingPlan
 from sapwood._planner.hardware import Hardware
@@ -33,6 +36,7 @@ class SamplingLoad(NamedTuple):
     is_open_ended: bool = False  # longer ones may come, so the cache may take all that is spare
     is_serving: bool = False  # many clients may come back to their chats
     has_turns: bool = False  # each reply's tokens are needed again by its episode's next turn
+    records_experts: bool = False  # each token's chosen experts are kept
 
 
 class WeightCopies(NamedTuple):
@@ -73,10 +77,14 @@ def plan_sampling(
     shapes = model.cache_shapes()
     length = load.prompt_length + load.reply_length
 
+    record_bytes = empty_record(model.config, 1, torch.device("meta")).nbytes if load.records_experts else 0
+    kept_record_bytes = record_bytes if is_cpu else 0  # a pass writes its tokens' experts, and the host keeps them
+
     def bytes_needed(rows: int, tokens: int, prefilled: int) -> int:
         if not model.supports(Feature.DECODING):  # a transformers class prefills all its rows at once
             prefilled = rows * load.prompt_length
-        return shapes.bytes_for(CacheSize(rows, tokens, prefilled), itemsize)
+        records = (rows + prefilled) * record_bytes + tokens * kept_record_bytes
+        return shapes.bytes_for(CacheSize(rows, tokens, prefilled), itemsize) + records
 
     min_bytes = bytes_needed(1, length, min(micro_tokens, _MIN_MICRO_TOKENS))
     adapter_bytes, base_bytes = derived_bytes(model, itemsize, is_cpu, copies.is_low_bit)
@@ -93,7 +101,7 @@ def plan_sampling(
     while rows > 1 and bytes_needed(rows, max(rows * length // 4, length), micro_tokens) > spare_bytes:
         rows = rows * 7 // 8
 
-    bytes_per_token = max(shapes.bytes_per_token(itemsize), 1)
+    bytes_per_token = max(shapes.bytes_per_token(itemsize) + kept_record_bytes, 1)
     tokens = max(int(spare_bytes - bytes_needed(rows, 0, micro_tokens)) // bytes_per_token, length)
     if not load.is_open_ended:
         tokens = min(tokens, rows * (length + _SPARE_TOKENS_PER_ROW))
@@ -115,6 +123,7 @@ def plan_sampling(
         holds_weights=holds_weights,
         copies_base=copies_base,
         weight_bytes=math.ceil(weight_bytes),
+        records_experts=load.records_experts,
     )
 
 

@@ -1,5 +1,7 @@
 """Defines a trajectory: all that sampling gives for one episode, whether that is one reply or an agent's many turns."""
 
+import base64
+import io
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
@@ -10,6 +12,7 @@ from sapwood._data.chat.reply_parser import ParsedReply
 from sapwood._data.examples import Example
 from sapwood._data.records import Message
 from sapwood._evaluation.questions import Answer, Question
+from sapwood._forest import Array
 from sapwood._inference.replies import Reply
 
 
@@ -27,12 +30,34 @@ class SampledTokens:
     tokens: list[int] = field(default_factory=list)
     sampled: list[int] = field(default_factory=list)  # the indices of those that the model wrote
     log_probs: list[float] = field(default_factory=list)  # of those, when they were sampled
+    experts: Array | None = None  # [tokens, moe_layers, top_k] chosen for all but the last, for `grpo.replay_experts`
 
     def append(self, turn: Turn) -> None:
         """Adds a turn whose context starts with all the tokens so far."""
         self.tokens = turn.context + turn.reply.tokens
         self.sampled += range(len(turn.context), len(self.tokens))
         self.log_probs += turn.reply.log_probs
+        if self.experts is None:
+            self.experts = turn.reply.experts
+        elif turn.reply.experts is not None:  # the earlier turns keep their own, even if they were computed again
+            self.experts = np.concatenate([self.experts, turn.reply.experts[len(self.experts) :]])
+
+    def as_json(self) -> dict[str, Any]:
+        """Returns the sequence as a checkpoint keeps it, with any experts as an `.npy` file in base64."""
+        stored = dict(vars(self))
+        experts = stored.pop("experts")
+        if experts is not None:
+            file = io.BytesIO()
+            np.save(file, experts)
+            stored["experts"] = base64.b64encode(file.getvalue()).decode()
+        return stored
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "SampledTokens":
+        """Returns the sequence that `as_json` described."""
+        if "experts" not in stored:
+            return cls(**stored)
+        return cls(**{**stored, "experts": np.load(io.BytesIO(base64.b64decode(stored["experts"])))})
 
 
 def sequences_of(turns: Iterable[Turn]) -> list[SampledTokens]:
@@ -109,13 +134,13 @@ class Trajectory:
 
     def as_json(self) -> dict[str, Any]:
         """Returns the trajectory as a checkpoint keeps it."""
-        sequences = [dict(vars(sequence)) for sequence in self.sequences]
+        sequences = [sequence.as_json() for sequence in self.sequences]
         return vars(self) | {"sequences": sequences, "last_reply": asdict(self.last_reply)}
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Trajectory":
         """Returns the trajectory that `as_json` described."""
-        sequences = [SampledTokens(**sequence) for sequence in stored["sequences"]]
+        sequences = [SampledTokens.from_json(sequence) for sequence in stored["sequences"]]
         last_reply = ParsedReply(**stored["last_reply"] | {"calls": tuple(stored["last_reply"]["calls"])})
         return cls(**{**stored, "sequences": sequences, "last_reply": last_reply})
 

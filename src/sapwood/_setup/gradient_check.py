@@ -32,6 +32,7 @@ from sapwood._parallel.mesh import Mesh
 from sapwood._plan.plan import Plan
 from sapwood._planner.hardware import host_memory
 from sapwood._rl.episodes import Limits, SingleReplies
+from sapwood._rl.replay import with_settled_experts
 from sapwood._rl.rollouts import Rollouts
 from sapwood._runtime.world import World
 from sapwood._setup.checked_episodes import episodes_to_check
@@ -137,6 +138,7 @@ class GradientCheck:
         assert generation
         params = replace(generation.params, distribution=Distribution(config.training_temperature))
         params = replace(params, samples=config.grpo.group_size if config.grpo else 1, tempers_log_probs=True)
+        params = replace(params, gives_experts=config.replays_experts)
         context = self._setup.model.files.base.context
         runner = self._runner(plan)
         max_new_tokens = min(config.training_max_new_tokens, 2 * _TOKENS_SAMPLED)
@@ -201,6 +203,7 @@ class GradientCheck:
         prompts = [_prompt_of(example) for example in self.batch.examples[:_PROMPTS_SAMPLED]]
         requests = [Request(prompt, _TOKENS_SAMPLED, row, self._images) for row, prompt in enumerate(prompts)]
         params = SamplingParams(StopCriteria(files.template.tokenizer), Distribution(temperature=1), samples=2)
+        params = replace(params, gives_experts=self._setup.config.replays_experts)
         with runner.sampling() as engine:
             local_replies = Generator(engine, params, files.base.context).replies(requests)
         rank0_replies = world.all_gather_object(local_replies)[0]
@@ -209,6 +212,7 @@ class GradientCheck:
         examples = [
             Example.of_turn(requests[reply.request].prompt, reply.tokens, images=self._images) for reply in replies
         ]
+        examples = with_settled_experts(examples, [reply.experts for reply in replies])
         scores = runner.score(Batch.for_evaluation(examples))
         errors = [
             abs(sum(reply.log_probs) - score) / len(reply.tokens) for reply, score in zip(replies, scores, strict=True)

@@ -9,6 +9,7 @@ from sapwood._data.prepare import Datasets
 from sapwood._data.records import BadRow
 from sapwood._data.store.tasks import Task
 from sapwood._errors import Refused, did_you_mean
+from sapwood._models.spec import ModelSpec
 from sapwood._objectives.base import Context, Needs, Objective
 from sapwood._objectives.custom import UsersLoss
 from sapwood._objectives.registry import OBJECTIVES, objective_class
@@ -164,6 +165,19 @@ def check_scorers(config: Config, task: Task) -> None:
     if config.eval.scorers and task.kind != "replies":
         advice = "Add the scorer to grpo.rewards; a weight of 0 only logs it." if config.grpo else "Leave them out."
         raise Refused(f"eval.metrics and eval.best don't apply to a method that has its own scores. {advice}")
+
+
+def check_replayed_experts(config: Config, spec: ModelSpec) -> None:
+    """Refuses `grpo.replay_experts` for a model that has no experts to record."""
+    if not config.replays_experts:
+        return
+    if not spec.is_tuned:
+        raise Refused(
+            f"grpo.replay_experts can't be used: because of {spec.meta_model.limiting_reason}, this model trains "
+            "through its transformers class, whose routers Sapwood doesn't control. Leave it out."
+        )
+    if not spec.meta_model.config.has_experts:
+        raise Refused("grpo.replay_experts is for a mixture of experts, and this model has none. Leave it out.")
 
 
 def _check_sampling(config: Config) -> None:

@@ -133,4 +133,5 @@ class RolloutSetup:
             distribution = params.distribution._replace(temperature=self._files.config.training_temperature)
             samples = self._grpo.group_size if self._grpo else 1
             params = replace(params, distribution=distribution, samples=samples, tempers_log_probs=True)
+            params = replace(params, gives_experts=self._files.config.replays_experts)
         return replace(generator, params=params)

@@ -16,7 +16,7 @@ from sapwood._runs.run import Run
 from sapwood._setup.datasets import batches_of, training_data
 from sapwood._setup.frozen import FrozenModel, frozen_model, named_reference
 from sapwood._setup.generation import GenerationSetup
-from sapwood._setup.method import Method, chat_writer_for, choose_method
+from sapwood._setup.method import Method, chat_writer_for, check_replayed_experts, choose_method
 from sapwood._setup.model_files import ModelFiles
 from sapwood._setup.model_setup import ModelSetup, set_up_model
 from sapwood._setup.planning import Planner
@@ -83,6 +83,7 @@ def set_up_run(
     data = training_data(files)
     batches = batches_of(config, data)
     model = set_up_model(files, data.has_images)
+    check_replayed_experts(config, model.spec)
 
     generates = config.samples_to_train or (config.eval.scorers and data.task.kind == "replies")
     generation = GenerationSetup(files, data.whole) if generates else None

@@ -141,7 +141,12 @@ def _with_samples(prompts: Workload, config: Config, data: Datasets, context: in
         computed=(prompts.computed * prompts.mean_length / samples + reply_length) / length,
         usual_predicting=1.0,
         sampling=SamplingLoad(
-            max(replies, eval_replies), prompts.longest, reply_length, is_open_ended=has_turns, has_turns=has_turns
+            max(replies, eval_replies),
+            prompts.longest,
+            reply_length,
+            is_open_ended=has_turns,
+            has_turns=has_turns,
+            records_experts=config.replays_experts,
         ),
     )
 

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -24,6 +25,7 @@ from sapwood._models.peft.adapters import merge_adapter
 from sapwood._models.shipped_roundings import shipped_roundings
 from sapwood._models.spec import ModelSpec
 from sapwood._models.weights.published import gradients_from_transformers, to_transformers_model
+from sapwood._verify.forced_experts import ForcedExperts
 from sapwood._verify.plain_rounding import plainly_rounded
 
 
@@ -108,10 +110,17 @@ class PlainModel:
             x = x * dropout_mask(self._noise, salt_of(name), x.shape[-1], lora.dropout) / (1 - lora.dropout)
         return output + lora.scale * (x @ lora_a.T @ lora_b.T)
 
-    def log_probs(self, tokens: Array, is_target: Array, temperature: float = 1.0) -> Tensor:
-        """Returns the log-probs of one sequence's targets, as [targets]. `torch.no_grad()` turns dropout off."""
+    def log_probs(
+        self, tokens: Array, is_target: Array, temperature: float = 1.0, experts: Array | None = None
+    ) -> Tensor:
+        """Returns the log-probs of one sequence's targets, as [targets]. `torch.no_grad()` turns dropout off.
+
+        Its first tokens go to any `experts` that are given, as [tokens, moe_layers, top_k].
+        """
         labels = torch.from_numpy(tokens[1:][is_target[1:]].astype(np.int64))
-        return -nn.functional.cross_entropy(self.logits(tokens, is_target) / temperature, labels, reduction="none")
+        with nullcontext() if experts is None else ForcedExperts(experts, self._spec.meta_model.config.num_experts):
+            logits = self.logits(tokens, is_target)
+        return -nn.functional.cross_entropy(logits / temperature, labels, reduction="none")
 
     def logits(self, tokens: Array, is_target: Array) -> Tensor:
         """Returns the logits that predict one sequence's targets, as [targets, vocab_size]."""

@@ -68,10 +68,12 @@ class ForestPacker:
 
         costliest_first = sorted(split(high), key=cost.of, reverse=True)
         images = [image for example in examples for image in example.images]
+        experts = [recorded for example in examples for recorded in example.experts]
         forests = []
         for run in self._deal(costliest_first, rounds):
             sequences = [sequence for index in run for sequence in groups[index]]
-            forests.append(Forest.grow(sequences, self.share, images))
+            forest = Forest.grow(sequences, self.share, images)
+            forests.append(forest.with_experts(experts) if experts else forest)
         return forests
 
     def _deal(self, runs: list[range], rounds: int) -> list[range]:

@@ -133,10 +133,16 @@ class Block(NamedModule):
         outputs = []
         for role in self._feed_forward_roles:
             sublayer = self.child(role)
-            inputs = hidden if role == "moe" and sublayer.takes_unnormed_input else normed
-            if role == "moe" and context.reports_routing:
-                routing = sublayer.routing(inputs)
-            output = sublayer(inputs, select(rows, sublayer.noise(context)))
+            noise = select(rows, sublayer.noise(context))
+            if role == "moe":
+                inputs = hidden if sublayer.takes_unnormed_input else normed
+                local_experts, gathered_experts = context.replayed_experts
+                if context.reports_routing:
+                    routing = sublayer.routing(inputs, local_experts)
+                replayed = select(rows, gathered_experts if sublayer.is_split else local_experts)
+                output = sublayer(inputs, noise, replayed, context.expert_record)
+            else:
+                output = sublayer(normed, noise)
             outputs.append(self.normalize(f"{role}_alone_after", output))
         total = sum(outputs[1:], outputs[0])
         return self.normalize("mlp_after", total), routing

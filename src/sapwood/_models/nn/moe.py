@@ -105,10 +105,18 @@ class MoE(FeedForward):
             return False
         return self._shared_expert is None or self._shared_expert.can_split(ranks)
 
-    def forward(self, hidden: Tensor, noise: Tensor | None) -> Tensor:
-        """Returns the mixture's output for hidden: [nodes, hidden_size]. noise: [nodes], while LoRA dropout is on."""
+    def forward(
+        self, hidden: Tensor, noise: Tensor | None, replayed: Tensor | None = None, record: Tensor | None = None
+    ) -> Tensor:
+        """Returns the mixture's output for hidden: [nodes, hidden_size]. noise: [nodes], while LoRA dropout is on.
+
+        The nodes go to the `replayed` experts if those are given. Their experts are written to `record` if that is.
+        Both are [nodes, top_k].
+        """
         moe = self.moe
-        _, weights, chosen = self.child("router")(hidden)
+        _, weights, chosen = self.child("router")(hidden, replayed)
+        if record is not None:
+            record.copy_(chosen)
         if moe.latent_size:
             expert_inputs = self.child("to_latent")(hidden, noise)
         else:
@@ -133,9 +141,9 @@ class MoE(FeedForward):
             return clamped_gate(gates, values, *self.moe.clamp)
         return activate(parts, self.moe.projections, self.config.activation)
 
-    def routing(self, hidden: Tensor) -> Tensor:
+    def routing(self, hidden: Tensor, replayed: Tensor | None) -> Tensor:
         """Runs the router, and returns [nodes, 2, experts]: each expert's probability, and whether it was chosen."""
-        probabilities, _, chosen = self.child("router")(hidden)
+        probabilities, _, chosen = self.child("router")(hidden, replayed)
         is_chosen = torch.zeros_like(probabilities).scatter(1, chosen, 1.0)
         return torch.stack([probabilities, is_chosen], dim=1)
 

@@ -1,10 +1,14 @@
-"""The routers, which choose the experts for each token, or "node". A router trains only when all weights do."""
+"""The routers, which choose the experts for each token, or "node". A router trains only when all weights do.
+
+A router may be given `replayed`: [nodes, top_k], the experts that sampling chose. It then only weighs those.
+"""
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from sapwood._forest import NOT_RECORDED
 from sapwood._kernels.pointwise import rms_norm
 from sapwood._models.config import ModelConfig, MoEConfig
 from sapwood._models.nn.layers import ParameterHolder, meta_parameter
@@ -37,16 +41,19 @@ class Router(nn.Module):
         """Returns the [experts, hidden_size] weight that makes the router's logits."""
         return self.weight
 
-    def forward(self, x: Tensor) -> Routing:
+    def forward(self, x: Tensor, replayed: Tensor | None = None) -> Routing:
         """Chooses the experts for x: [nodes, hidden_size]."""
         logits = x @ self.weight.to(x.dtype).T
         if self.bias is not None:
             logits = logits + self.bias.to(x.dtype)
-        return self._softmax_top_k(logits)
+        return self._softmax_top_k(logits, replayed)
 
-    def _softmax_top_k(self, logits: Tensor) -> Routing:
+    def _softmax_top_k(self, logits: Tensor, replayed: Tensor | None) -> Routing:
         probabilities = logits.float().softmax(1)
         weights, chosen = probabilities.topk(self.moe.top_k)
+        if replayed is not None:
+            chosen = _replayed_or(chosen, replayed)
+            weights = probabilities.gather(1, chosen)
         if self.moe.normalized:
             weights = weights / weights.sum(1, keepdim=True)
         return Routing(probabilities, weights, chosen)
@@ -59,7 +66,7 @@ class SigmoidRouter(Router):
         super()._add_weights(config)
         self.register_buffer(BALANCING_BIAS, torch.zeros(self.moe.num_experts))
 
-    def forward(self, x: Tensor) -> Routing:
+    def forward(self, x: Tensor, replayed: Tensor | None = None) -> Routing:
         """Chooses the experts for x: [nodes, hidden_size]. The bias changes the choice, but not the weights."""
         moe = self.moe
         scores = (x.float() @ self.weight.float().T).sigmoid()
@@ -72,6 +79,8 @@ class SigmoidRouter(Router):
             is_best = (best_groups[:, None] == torch.arange(num_groups, device=x.device)[:, None]).any(2, keepdim=True)
             biased_scores = by_group.masked_fill(~is_best, -torch.inf).flatten(1)
         chosen = biased_scores.topk(moe.top_k).indices
+        if replayed is not None:
+            chosen = _replayed_or(chosen, replayed)
         weights = scores.gather(1, chosen)
         if moe.normalized:
             weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
@@ -92,12 +101,24 @@ class ScaledRouter(Router):
         """Returns the [experts, hidden_size] weight that makes the router's logits."""
         return self.proj.weight
 
-    def forward(self, x: Tensor) -> Routing:
+    def forward(self, x: Tensor, replayed: Tensor | None = None) -> Routing:
         """Chooses the experts for x: [nodes, hidden_size], which hasn't been normed."""
         normed = rms_norm(x, self.scale.float() * x.shape[1] ** -0.5, self._eps)
         logits = normed @ self.matrix.to(x.dtype).T
-        probabilities, weights, chosen = self._softmax_top_k(logits)
+        probabilities, weights, chosen = self._softmax_top_k(logits, replayed)
         return Routing(probabilities, weights * self.per_expert_scale[chosen], chosen)
 
 
 ROUTERS = {"softmax": Router, "sigmoid": SigmoidRouter, "scaled": ScaledRouter}
+
+
+def _replayed_or(chosen: Tensor, replayed: Tensor) -> Tensor:
+    """Returns the replayed experts, or the router's own at a node that sampling never computed."""
+    return torch.where(replayed == NOT_RECORDED, chosen, replayed)
+
+
+def empty_record(config: ModelConfig, tokens: int, device: torch.device) -> Tensor:
+    """Returns room for some tokens' chosen experts, as [tokens, moe_layers, top_k] in the smallest dtype that does."""
+    top_k = max((layer.moe.top_k for layer in config.layers if layer.moe), default=0)
+    dtype = torch.uint8 if config.num_experts <= 2**8 else torch.int16
+    return torch.empty(tokens, len(config.moe_layers), top_k, dtype=dtype, device=device)

@@ -42,6 +42,9 @@ class LayerContext(NamedTuple):
     noises: tuple[Tensor | None, Tensor | None]
     per_layer_input: Tensor | None = None
     reports_routing: bool = False  # whether the block is to return its experts' routing
+    # The experts that sampling chose, if they are replayed: each is [nodes, top_k], for the same nodes as in `noises`.
+    replayed_experts: tuple[Tensor | None, Tensor | None] = (None, None)
+    expert_record: Tensor | None = None  # [nodes, top_k] to which the chosen experts are written, while sampling
 
 
 class ActivePath(NamedTuple):
