@@ -8,7 +8,7 @@ import gc
 import math
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from itertools import chain, compress, repeat
 from typing import NamedTuple
@@ -23,7 +23,6 @@ from sapwood._data.batching.packer import ForestPacker
 from sapwood._forest import Array, Forest
 from sapwood._hashing import seed_of
 from sapwood._inference.engine import Engine
-from sapwood._inference.generator import open_engine
 from sapwood._kernels.compiling import Compiler
 from sapwood._models.causal_lm import CausalLM, ModelInputs
 from sapwood._models.files.sources import TensorSource
@@ -34,7 +33,6 @@ from sapwood._objectives.base import Loss, sum_by_sequence, target_indices_in_ba
 from sapwood._parallel import gradients
 from sapwood._parallel.mesh import Mesh
 from sapwood._parallel.pipeline import Pipeline
-from sapwood._parallel.whole import whole_model
 from sapwood._plan.plan import Plan, SamplingPlan
 from sapwood._runtime.device import set_up_allocator
 from sapwood._runtime.failures import is_out_of_memory
@@ -336,16 +334,10 @@ class ModelRunner:
         assert plan is not None
         return self._engines.open(plan)
 
-    @contextmanager
-    def sampling_from_a_copy(self) -> Iterator[Engine]:
+    def sampling_from_a_copy(self) -> AbstractContextManager[Engine]:
         """Opens an engine that keeps the current weights while training goes on. Only those that train are copied."""
         assert self.plan.sampling is not None
-        with whole_model(self._spec, self.pipeline, holds_weights=True, copies_trained=True) as model:
-            engine = open_engine(model, self.plan.sampling)
-            try:
-                yield engine
-            finally:
-                engine.reset()
+        return self._engines.open_copy(self.plan.sampling)
 
     def pause_for(self, other_work: Callable[[], None]) -> None:
         """Has every later training pass stop now and then for other work on this thread, such as sampling.
