@@ -43,7 +43,7 @@ _MAX_SWEEP_RUNS = 1000
 _CODE_TO_READ = ("data.transform", "grpo.tools", "grpo.environment")
 _CODE_TO_PLAY = ("grpo.tools", "grpo.environment", "grpo.agent", "grpo.rewards", "judge.url")
 _CODE_TO_SCORE = (*_CODE_TO_READ, *_CODE_TO_PLAY, "eval.metrics")
-_CODE_TO_TRAIN = (*_CODE_TO_SCORE, "loss", "callbacks")
+_CODE_TO_TRAIN = (*_CODE_TO_SCORE, "loss", "callbacks", "grpo.server")
 
 
 def train(*arguments: Argument, trust_code: bool = False, **settings: Any) -> dict[str, Any]:

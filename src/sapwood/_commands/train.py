@@ -27,6 +27,7 @@ from sapwood._setup.identity import identity_of
 from sapwood._setup.lineage import with_kept_base
 from sapwood._setup.ranks import Result, on_every_device
 from sapwood._setup.run_setup import RunSetup, rules_of_run, set_up_run
+from sapwood._setup.server_checks import check_server
 from sapwood._setup.start import Start, find_start, is_complete
 from sapwood._setup.trainer import load_run, open_trainer, with_checkpoint
 from sapwood._setup.users_code import UsersCode, load_users_code
@@ -59,6 +60,8 @@ def _on_this_rank(
             world.run_on_rank0(partial(_check_same_data, setup, earlier_run))
         if not is_complete(setup, record):
             world.run_on_rank0(partial(_check_that_it_can_train, setup, code))
+            if code.rollouts and config.grpo and config.grpo.server:
+                world.run_on_rank0(partial(check_server, setup, code.rollouts.limits.max_length, run.folder))
 
         weights = world.rank0_first(setup.model.initial_weights)
         # The identity is the settings and fingerprints that decide the result, which can't change on resuming.

@@ -23,6 +23,11 @@ from sapwood._setup.run_setup import set_up_run
 @command_settings()
 def verify(config: Config) -> Result:
     """Returns how well a training step agrees with the reference, and under `ok` whether every check passed."""
+    if config.grpo and config.grpo.server:
+        say("The samples are drawn here, and not on grpo.server, whose log-probs `sapwood train` checks as it starts.")
+        # Stale samples get the same correction as a server's.
+        grpo = config.grpo.model_copy(update={"server": None, "staleness": config.grpo.staleness or 1})
+        config = config.model_copy(update={"grpo": grpo})
     return on_every_device("verify", config, partial(_on_this_rank, config))
 
 

@@ -10,6 +10,11 @@ from sapwood._config.values import Section, Text
 KEY_VARIABLE = "SAPWOOD_JUDGE_API_KEY"
 
 
+def has_secret(url: str) -> bool:
+    """Returns whether a server's URL has a login or a query, either of which may hold a key."""
+    return bool(re.search(r"^([^/]*//)?[^/]*@|\?", url))
+
+
 class JudgeSettings(Section):
     """The model that gives the score `judge`, in `eval.metrics`, `eval.best` and `grpo.rewards`."""
 
@@ -22,6 +27,6 @@ class JudgeSettings(Section):
 
     @model_validator(mode="after")
     def _check_no_secret(self) -> Self:
-        if re.search(r"^([^/]*//)?[^/]*@|\?", self.url or ""):
+        if has_secret(self.url or ""):
             raise ValueError(f"has a url with a login or query, which would be saved. Put the key in {KEY_VARIABLE}")
         return self

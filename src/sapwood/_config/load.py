@@ -25,6 +25,7 @@ from sapwood._config.earlier_runs import (
 from sapwood._config.explain import explain, is_text
 from sapwood._config.given_rows import are_rows, with_rows_saved
 from sapwood._config.judge import KEY_VARIABLE
+from sapwood._config.methods import SERVER_KEY_VARIABLE
 from sapwood._config.schema import Config
 from sapwood._config.strict_yaml import StrictLoader
 from sapwood._console import warn
@@ -88,8 +89,8 @@ def refuse_untrusted_code(
 ) -> None:
     """Refuses to run code that only a run's config names or allows, since a run's folder may be anyone's.
 
-    `keys` are the settings whose code the command would load. A model's own code counts for every command. The
-    judge's URL is treated as code is, since it is sent the user's rows and key.
+    `keys` are the settings whose code the command would load. A model's own code counts for every command. A
+    server's URL is treated as code is, since it is sent the user's rows and key.
     """
     run = run_folder(arguments)
     if run is None:
@@ -105,11 +106,16 @@ def refuse_untrusted_code(
             f"The config in {run} would run code: {functions}. "
             f"Allow that with --trust-code (in Python, trust_code=True), or give {' and '.join(untrusted)} yourself."
         )
-    if "judge.url" in keys and "judge.url" not in given and config.uses_judge and config.judge.url:
-        raise Refused(
-            f"The config in {run} would send your rows and {KEY_VARIABLE} to {config.judge.url}. "
-            "Allow that with --trust-code (in Python, trust_code=True), or give judge.url yourself."
-        )
+    servers = [
+        ("judge.url", config.uses_judge and config.judge.url, KEY_VARIABLE),
+        ("grpo.server", config.grpo and config.grpo.server, SERVER_KEY_VARIABLE),
+    ]
+    for key, url, key_variable in servers:
+        if url and key in keys and key not in given:
+            raise Refused(
+                f"The config in {run} would send your rows and {key_variable} to {url}. "
+                f"Allow that with --trust-code (in Python, trust_code=True), or give {key} yourself."
+            )
 
 
 def overrides_between(before: Config, after: Config) -> list[str]:

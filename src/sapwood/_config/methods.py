@@ -4,8 +4,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from sapwood._config.judge import has_secret
 from sapwood._config.scorers import JUDGE, Function, Reward, is_code, title_of
 from sapwood._config.values import Amount, Count, Duration, Positive, Section, Share, Text, Whole, names, seconds
+
+SERVER_KEY_VARIABLE = "SAPWOOD_GRPO_API_KEY"
 
 
 class Dpo(Section):
@@ -118,6 +121,8 @@ class Grpo(Section):
     """How many steps sampling runs ahead of training. Above 0 it changes the result, and is corrected for."""
     refill: bool = False
     """Sample further prompts in place of the groups whose rewards are all equal, up to three times a step."""
+    server: Text | None = None
+    """With LoRA, the URL of a `sapwood serve` or vLLM that samples for training. The key is `SAPWOOD_GRPO_API_KEY`."""
     replay_experts: bool = False
     """In a mixture of experts, train each token with the experts that sampling chose for it."""
 
@@ -166,6 +171,14 @@ class Grpo(Section):
             raise ValueError("needs rewards, an environment or an agent, as in grpo.rewards=final_number")
         if self.agent and self.has_tools:
             raise ValueError("takes an agent without tools or an environment, since an agent runs its own")
+        return self
+
+    @model_validator(mode="after")
+    def _check_no_secret(self) -> Self:
+        if has_secret(self.server or ""):
+            raise ValueError(
+                f"has a server with a login or query, which would be saved. Put the key in {SERVER_KEY_VARIABLE}"
+            )
         return self
 
     @model_validator(mode="after")

@@ -1,7 +1,6 @@
 """Asks a model behind an OpenAI-compatible URL the questions of an evaluation."""
 
 import json
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
@@ -14,7 +13,7 @@ from sapwood._errors import Refused, did_you_mean
 from sapwood._evaluation.outside import OutsideModel, Prompting, Response, answer_from, in_openai_form
 from sapwood._evaluation.questions import Question
 from sapwood._hashing import seed_of
-from sapwood._inference.chat_client import ChatClient, RequestRefused, ServerFailed, is_loopback
+from sapwood._inference.chat_client import ChatClient, RequestRefused, ServerFailed, key_for
 
 _KEY_VARIABLE = "SAPWOOD_EVAL_API_KEY"
 _MODELS_NAMED = 8
@@ -94,10 +93,7 @@ class ServedModel(OutsideModel):
 def connect(address: str) -> Iterator[ServedModel]:
     """Yields the model at a URL, which may end in `#MODEL`. It refuses a server that doesn't answer, or lacks that."""
     url, wanted = urldefrag(address)
-    key = os.environ.get(_KEY_VARIABLE)
-    if not key and is_loopback(url):  # the key of the user's own `sapwood serve` never leaves the machine
-        key = os.environ.get("SAPWOOD_API_KEY")
-    with closing(ChatClient(url, key, _KEY_VARIABLE)) as client:
+    with closing(ChatClient(url, key_for(url, _KEY_VARIABLE), _KEY_VARIABLE)) as client:
         try:
             model_ids = client.models()
         except (ServerFailed, RequestRefused) as failure:

@@ -120,6 +120,7 @@ def _settings_section(config: Config) -> dict[str, Any]:
     if config.lora:
         settings["lora"] = config.lora.model_dump(mode="json")
     settings.get("judge", {}).pop("url", None)  # which may name a private host
+    settings.get("grpo", {}).pop("server", None)
     return settings
 
 

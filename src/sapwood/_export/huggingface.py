@@ -23,7 +23,7 @@ from sapwood._export.compressed import CompressedSource
 from sapwood._export.origin import Origin
 from sapwood._export.text_files import write_text_files
 from sapwood._models.causal_lm import CausalLM
-from sapwood._models.files.pretrained import ADAPTER_CONFIG, untied
+from sapwood._models.files.pretrained import ADAPTER_CONFIG, PretrainedModel, untied
 from sapwood._models.files.sources import PEFT_PREFIX, TensorSource
 from sapwood._models.hf.classes import class_name
 from sapwood._models.nn.experts import StackedProjection
@@ -75,7 +75,13 @@ def _with_dtype(settings: dict[str, Any], dtype: torch.dtype, is_top_level: bool
 
 
 def write_adapter(folder: Path, origin: Origin, trained: TensorSource, lora: Lora, model: CausalLM) -> None:
-    """Writes the `trained` weights of a LoRA run as a PEFT adapter's folder."""
+    """Writes the `trained` weights of a LoRA run as a PEFT adapter's folder, with its tokenizer and chat template."""
+    write_text_files(folder, origin)
+    write_peft_files(folder, origin.base, trained, lora, model)
+
+
+def write_peft_files(folder: Path, base: PretrainedModel, trained: TensorSource, lora: Lora, model: CausalLM) -> None:
+    """Writes the two files that PEFT itself reads of an adapter on `base`: its config and its weights."""
     tensors, target_parameters = to_peft(trained, model)
     adapts_experts = any(projection.stack and projection.rank for projection in projections(model).values())
     if adapts_experts and lora.dora:
@@ -88,8 +94,8 @@ def write_adapter(folder: Path, origin: Origin, trained: TensorSource, lora: Lor
     if modules_to_save := _modules_to_save(model):
         config["modules_to_save"] = modules_to_save
     config |= {
-        "base_model_name_or_path": origin.base.name,
-        "revision": origin.base.revision,
+        "base_model_name_or_path": base.name,
+        "revision": base.revision,
         "r": lora.rank,
         "lora_alpha": int(alpha) if alpha % 1 == 0 else alpha,
         "lora_dropout": 0.0 if adapts_experts else lora.dropout,  # PEFT refuses any on experts
@@ -106,11 +112,11 @@ def write_adapter(folder: Path, origin: Origin, trained: TensorSource, lora: Lor
     }
     tables_with_new_rows = [name.split(".")[-3] for name in trained.shapes if name.endswith(NEW_ROWS)]
     if tables_with_new_rows:
-        config["trainable_token_indices"] = {table: list(origin.base.new_rows) for table in tables_with_new_rows}
+        config["trainable_token_indices"] = {table: list(base.new_rows) for table in tables_with_new_rows}
 
     _files.write_json(folder / ADAPTER_CONFIG, config)
-    write_text_files(folder, origin)
-    _save({PEFT_PREFIX + name: tensor for name, tensor in tensors.items()}, folder / "adapter_model.safetensors")
+    stored = {PEFT_PREFIX + name: tensor for name, tensor in tensors.items()}
+    _save(stored, folder / "adapter_model.safetensors", ADAPTER_CONFIG)
 
 
 def _target_modules(trained: TensorSource, lora: Lora, model: CausalLM) -> list[str]:
@@ -191,10 +197,10 @@ def _cpu_copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to("cpu", dtype, copy=True).contiguous()
 
 
-def _save(tensors: dict[str, Tensor], file: Path) -> None:
-    """Writes a safetensors file, unless a tensor has overflowed fp16."""
+def _save(tensors: dict[str, Tensor], file: Path, sibling: str = "generation_config.json") -> None:
+    """Writes a safetensors file with the permissions of a `sibling` file, unless a tensor has overflowed fp16."""
     for name, tensor in tensors.items():
         if tensor.dtype == torch.float16 and not tensor.isfinite().all():
             raise SapwoodError(f"{name} is too large for fp16. Export with export.dtype=bf16.")
     save_file(tensors, file, {"format": "pt"})
-    shutil.copymode(file.with_name("generation_config.json"), file)  # safetensors makes its files private
+    shutil.copymode(file.with_name(sibling), file)  # safetensors makes its files private

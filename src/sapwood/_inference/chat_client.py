@@ -28,6 +28,10 @@ class RequestRefused(SapwoodError):
 class ServerFailed(SapwoodError):
     """A server can't be reached, refuses the key, or still fails after the client's retries."""
 
+    def __init__(self, message: str, *, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status  # HTTP's, if it answered with an error
+
 
 class ServerUnreachable(ServerFailed):
     """No answer of any kind comes from a URL."""
@@ -40,6 +44,14 @@ def is_loopback(url: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def key_for(url: str, key_variable: str) -> str | None:
+    """Returns the key in a variable. On loopback, that of the user's `sapwood serve` stands in for a missing one."""
+    key = os.environ.get(key_variable)
+    if not key and is_loopback(url):
+        return os.environ.get("SAPWOOD_API_KEY")
+    return key
 
 
 def check_url(url: str, key_variable: str) -> None:
@@ -74,12 +86,63 @@ def _ambient_headers() -> list[str]:
     return [name for name in names if name and name.lower() != "authorization"]
 
 
-class ChatClient:
-    """A connection to one server. It retries as OpenAI's client does: with backoff, and for as long as a server asks.
+class _Client:
+    """What the clients of a server share: its URL, its key, and how its errors are told.
 
     Only `key` is sent, and never the key, organization, project or headers that the environment has for OpenAI itself.
-    `key_variable` is where the user sets that key, for messages. `timeout` is in seconds, for each try.
+    `key_variable` is where the user sets that key, for messages.
     """
+
+    def __init__(self, url: str, key: str | None, key_variable: str) -> None:
+        check_url(url, key_variable)
+        self.url = url.rstrip("/").removesuffix("/chat/completions")
+        if not urlsplit(self.url).path:
+            self.url += "/v1"
+        self._key = _checked_key(key, key_variable)
+        self._key_variable = key_variable
+        self._refusals: tuple[int, ...] = _ABOUT_ONE_REQUEST
+        self._uses_proxies = not is_loopback(url)
+
+    def _options(self) -> dict[str, Any]:
+        """Returns the arguments that give OpenAI's client the URL and the key."""
+        import openai
+
+        api_key = self._key or "none"
+        headers = dict.fromkeys(_ambient_headers(), openai.omit) | {"Authorization": f"Bearer {api_key}"}
+        return {"base_url": self.url, "api_key": api_key, "default_headers": headers}
+
+    @contextmanager
+    def _explaining_errors(self) -> Iterator[None]:
+        """Turns the client's errors into one short line, which never has the key in it."""
+        import openai
+
+        try:
+            yield
+        except openai.APIStatusError as error:
+            if error.status_code in (401, 403):
+                message = f"{self.url} refuses the key. Set it in {self._key_variable}."
+                raise ServerFailed(message, status=error.status_code) from None
+            detail = error.body.get("message", error.body) if isinstance(error.body, dict) else error.body
+            cause = self.quotable(str(detail or error.message))
+            if error.status_code in self._refusals:
+                raise RequestRefused(cause) from None
+            message = f"{self.url} answered with status {error.status_code}: {cause}"
+            raise ServerFailed(message, status=error.status_code) from None
+        except openai.APIError as error:
+            cause = self.quotable(first_line(error.__cause__ or error))
+            raise ServerUnreachable(f"{self.url} can't be reached: {cause}") from None
+        except json.JSONDecodeError:
+            raise ServerFailed(f"{self.url} answered with malformed JSON.") from None
+
+    def quotable(self, text: str) -> str:
+        """Returns a server's text as a short line for a message, without the key."""
+        if self._key:
+            text = text.replace(self._key, "[the key]")
+        return printable(" ".join(text.split())[:_MAX_CAUSE_CHARACTERS])
+
+
+class ChatClient(_Client):
+    """A connection to one server. It retries as OpenAI's client does: with backoff, for as long as a server asks."""
 
     def __init__(
         self,
@@ -90,26 +153,21 @@ class ChatClient:
         is_private: bool = False,
         timeout: float = 600,
     ) -> None:
-        """A server that `is_private` is a child of this process. Its errors would only recur, so none is retried."""
+        """A server that `is_private` is a child of this process. Its errors would only recur, so none is retried.
+
+        `timeout` is in seconds, for each try.
+        """
         import openai  # which takes half a second
 
-        check_url(url, key_variable)
-        self.url = url.rstrip("/").removesuffix("/chat/completions")
-        if not urlsplit(self.url).path:
-            self.url += "/v1"
-        self._key = _checked_key(key, key_variable)
-        self._key_variable = key_variable
+        super().__init__(url, key, key_variable)
         self._concurrency = concurrency
-        self._refusals = (*_ABOUT_ONE_REQUEST, 500) if is_private else _ABOUT_ONE_REQUEST
-        api_key = self._key or "none"
-        headers: dict[str, Any] = dict.fromkeys(_ambient_headers(), openai.omit)
+        if is_private:
+            self._refusals = (*_ABOUT_ONE_REQUEST, 500)
         self._client = openai.OpenAI(
-            base_url=self.url,
-            api_key=api_key,
             max_retries=0 if is_private else _MAX_RETRIES,
-            timeout=None if is_private else openai.Timeout(timeout, connect=_SECONDS_TO_CONNECT),
-            default_headers=headers | {"Authorization": f"Bearer {api_key}"},
-            http_client=openai.DefaultHttpxClient(trust_env=not is_loopback(url)),  # no proxy stands before loopback
+            timeout=None if is_private else _timeout(timeout),
+            http_client=openai.DefaultHttpxClient(trust_env=self._uses_proxies),
+            **self._options(),
         )
 
     def close(self) -> None:
@@ -163,29 +221,35 @@ class ChatClient:
             threads.shutdown(wait=False, cancel_futures=True)
         return [results[index] for index in range(len(calls))]
 
-    @contextmanager
-    def _explaining_errors(self) -> Iterator[None]:
-        """Turns the client's errors into one short line, which never has the key in it."""
+
+class AsyncClient(_Client):
+    """A connection to one server, for one event loop. It tries each request once, and a cancelled one hangs up."""
+
+    def __init__(self, url: str, key: str | None, key_variable: str) -> None:
         import openai
 
-        try:
-            yield
-        except openai.APIStatusError as error:
-            if error.status_code in (401, 403):
-                raise ServerFailed(f"{self.url} refuses the key. Set it in {self._key_variable}.") from None
-            detail = error.body.get("message", error.body) if isinstance(error.body, dict) else error.body
-            cause = self.quotable(str(detail or error.message))
-            if error.status_code in self._refusals:
-                raise RequestRefused(cause) from None
-            raise ServerFailed(f"{self.url} answered with status {error.status_code}: {cause}") from None
-        except openai.APIError as error:
-            cause = self.quotable(first_line(error.__cause__ or error))
-            raise ServerUnreachable(f"{self.url} can't be reached: {cause}") from None
-        except json.JSONDecodeError:
-            raise ServerFailed(f"{self.url} answered with malformed JSON.") from None
+        super().__init__(url, key, key_variable)
+        http_client = openai.DefaultAsyncHttpxClient(trust_env=self._uses_proxies)
+        self._client = openai.AsyncOpenAI(max_retries=0, http_client=http_client, **self._options())
 
-    def quotable(self, text: str) -> str:
-        """Returns a server's text as a short line for a message, without the key."""
-        if self._key:
-            text = text.replace(self._key, "[the key]")
-        return printable(" ".join(text.split())[:_MAX_CAUSE_CHARACTERS])
+    async def close(self) -> None:
+        """Closes the connections."""
+        await self._client.close()
+
+    async def get(self, path: str, seconds: float) -> Any:
+        """Returns the JSON at a path under the base URL, which has `seconds` to answer."""
+        with self._explaining_errors():
+            return await self._client.get(path, cast_to=object, options={"timeout": _timeout(seconds)})
+
+    async def post(self, path: str, body: Body, seconds: float) -> Any:
+        """Sends JSON to a path under the base URL, and returns the JSON or the text that comes back in `seconds`."""
+        with self._explaining_errors():
+            return await self._client.post(
+                path, body=dict(body), cast_to=object, options={"timeout": _timeout(seconds)}
+            )
+
+
+def _timeout(seconds: float) -> Any:
+    import openai
+
+    return openai.Timeout(seconds, connect=_SECONDS_TO_CONNECT)

@@ -90,6 +90,9 @@ class Engine(ABC):
             self.reset()
             raise
 
+    def raise_any_failure(self) -> None:  # noqa: B027
+        """Raises if the replies that are waited for will never come, as from a server that is gone."""
+
     @property
     @abstractmethod
     def has_work(self) -> bool:

@@ -28,7 +28,7 @@ _STD_EPSILON = 1e-4  # is added to the rewards' standard deviation, as in TRL
 _CISPO_MAX_RATIO = 5.0
 _MAX_IMPORTANCE_RATIO = 3.0  # at which the correction for another sampler is truncated, as in TRL
 # A run that leaves one of these at its default has the identity of one from before they existed.
-_ONLY_IF_SET = ("environment", "agent", "staleness", "refill", "replay_experts")
+_ONLY_IF_SET = ("environment", "agent", "staleness", "refill", "server", "replay_experts")
 
 
 class GRPO(LogProbObjective):
@@ -51,6 +51,7 @@ class GRPO(LogProbObjective):
         decisive = settings.model_dump(mode="json", exclude={"rewards", "tools", "timeout"})
         for key in "environment", "agent":
             decisive[key] = title_of(decisive[key] or "")
+        decisive["server"] = bool(settings.server)  # which may move
         decisive = {key: value for key, value in decisive.items() if value or key not in _ONLY_IF_SET}
         decisive["rewards"] = [[title, weight] for title, weight in sorted(settings.weights.items())]
         return {"grpo": decisive}
@@ -62,7 +63,9 @@ class GRPO(LogProbObjective):
     @property
     def _corrects_samples(self) -> bool:
         """Whether the samples come from other weights than those that train, or from ones that round otherwise."""
-        return bool(self.settings.staleness) or self.context.policy.model.execution.weight_format.startswith("fp8")
+        return bool(
+            self.settings.staleness or self.settings.server
+        ) or self.context.policy.model.execution.weight_format.startswith("fp8")
 
     @property
     def _clip_range(self) -> tuple[float, float]:

@@ -90,6 +90,8 @@ class EpisodeLoop:
             if waited_for[0].is_done:
                 waited_for.popleft()
             elif not self._advance() and not waited_for[0].is_done:
+                for engine in self._engines:
+                    engine.raise_any_failure()
                 with suppress(queue.Empty):
                     self._inbox.get(timeout=_POLL_SECONDS)()
 

@@ -15,6 +15,7 @@ _MAX_TOP_LOGPROBS = 20
 _MAX_TOOLS = 128
 _MAX_STOP_STRINGS = 16
 _MAX_STOP_CHARACTERS = 256
+_MAX_STOP_TOKENS = 64
 # These say who is asking, or how OpenAI should bill or speed up the request. None of them changes a reply.
 _HARMLESS_FIELDS = {
     *("user", "metadata", "safety_identifier", "service_tier", "prediction", "request_id"),
@@ -24,10 +25,10 @@ _HARMLESS_FIELDS = {
 _NEUTRAL_VALUES: dict[str, Any] = {
     **dict.fromkeys(("frequency_penalty", "presence_penalty", "min_p", "min_tokens", "priority"), 0),
     **dict.fromkeys(("repetition_penalty", "length_penalty", "best_of"), 1),
-    **dict.fromkeys(("store", "echo", "ignore_eos", "use_beam_search", "include_stop_str_in_output"), False),
+    **dict.fromkeys(("store", "echo", "use_beam_search", "include_stop_str_in_output"), False),
     **dict.fromkeys(("continue_final_message", "skip_special_tokens"), False),
     **dict.fromkeys(("add_generation_prompt", "include_reasoning"), True),
-    **{name: [] for name in ("stop_token_ids", "bad_words", "functions")},
+    **{name: [] for name in ("bad_words", "functions")},
     "logit_bias": {},
     "modalities": ["text"],
     "suffix": "",
@@ -72,6 +73,8 @@ class GenerationBody(Body):
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     stop: Annotated[list[StopString], BeforeValidator(listed), Field(max_length=_MAX_STOP_STRINGS)] = []
+    stop_token_ids: Annotated[list[Annotated[int, Field(ge=0)]], Field(max_length=_MAX_STOP_TOKENS)] = []
+    ignore_eos: bool = False  # whether the model's own stop tokens are left out
     response_format: ResponseFormat | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()

@@ -43,9 +43,12 @@ class ModelRegistry:
         return self._models[model_id]
 
     def card(self, model_id: str) -> dict[str, Any]:
-        """Returns a model's entry in /v1/models. `max_model_len` is vLLM's name for the context."""
+        """Returns a model's entry in /v1/models. `max_model_len` and `root` are vLLM's names."""
+        model = self.get(model_id)
         fields = {"object": "model", "created": self._created, "owned_by": "sapwood"}
-        return {"id": model_id, **fields, "max_model_len": self.get(model_id).context}
+        if self._find_adapter:
+            fields["root"] = model.root
+        return {"id": model_id, **fields, "max_model_len": model.context}
 
     def cards(self) -> list[dict[str, Any]]:
         """Returns every model's entry in /v1/models."""

@@ -220,8 +220,14 @@ def _work(requests: list[Request], body: GenerationBody, model: ServedModel, top
         raise ApiError(400, message, "logprobs")
 
     stop_criteria = model.reader.stop_criteria
+    stop_tokens = frozenset(body.stop_token_ids)
+    if (stop_tokens or body.ignore_eos) and (requests[0].choices or requests[0].grammar):
+        message = "A reply that is held to choices or to JSON takes neither stop_token_ids nor ignore_eos."
+        raise ApiError(400, message, code="unsupported_parameter")
+    if not body.ignore_eos:
+        stop_tokens |= stop_criteria.tokens
     params = SamplingParams(
-        replace(stop_criteria, strings=(*stop_criteria.strings, *stop_strings)),
+        replace(stop_criteria, tokens=stop_tokens, strings=(*stop_criteria.strings, *stop_strings)),
         _distribution(body, model),
         samples=body.n,
         seed=secrets.randbits(63) if body.seed is None else body.seed,

@@ -28,6 +28,7 @@ class ServedModel:
     context: int  # the most tokens that a prompt and its reply may have together
     vocab_size: int
     adapter: str | None = None  # the name under which the engine has its weights, or None for the base
+    root: str | None = None  # the name that an adapter must have for its base
 
     @cached_property
     def takes_tools(self) -> bool:

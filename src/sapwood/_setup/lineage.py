@@ -91,7 +91,8 @@ def refuse_changes(config: Config, run: Run, changed: list[str], steps: int, has
 
     def command(*extra_overrides: str) -> str:
         words = ["sapwood", "train", str(run.folder), *overrides, *extra_overrides, f"output={output}"]
-        if any(config.code.values()) or config.trust_remote_code or config.judge.url:
+        names_a_server = config.judge.url or (config.grpo and config.grpo.server)
+        if any(config.code.values()) or config.trust_remote_code or names_a_server:
             words.append("--trust-code")
         return shlex.join(words)
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 
 from sapwood._data.examples import Example
@@ -11,6 +12,8 @@ from sapwood._rl.rollouts import Sampled
 from sapwood._runs.run import Run
 from sapwood._setup.rollouts import RolloutSetup
 from sapwood._setup.run_setup import RunSetup
+from sapwood._setup.served_adapters import ServedAdapters, connect
+from sapwood._setup.server_checks import compare_log_probs
 from sapwood._setup.start import Start
 from sapwood._training.runner import ModelRunner
 from sapwood._training.sampled import MAX_REFILLS, FurtherPrompts, OpenSnapshot, Sampler
@@ -44,6 +47,21 @@ def _further_prompts(setup: RunSetup) -> FurtherPrompts:
 
 
 @contextmanager
+def _on_any_server(setup: RunSetup, sampler: Sampler, run: Run, version: int) -> Iterator[Sampler]:
+    """Yields the sampler for training, which samples on `grpo.server` if that is set and has the run's model."""
+    grpo = setup.config.grpo
+    if not grpo or not grpo.server:
+        yield sampler
+        return
+    runner = sampler.runner
+    with connect(grpo.server) as server:
+        with runner.mesh.world.sync_errors():
+            adapters = ServedAdapters(server, setup.model.spec, run.folder)
+        compare_log_probs(setup, adapters, runner, version)
+        yield replace(sampler, open_snapshot=partial(adapters.open_snapshot, runner))
+
+
+@contextmanager
 def open_sampled_batches(setup: RunSetup, sampler: Sampler, run: Run, start: Start) -> Iterator[SampledBatches]:
     """Yields a run's batches of episodes. Those that are sampled ahead go on while the runner trains."""
     config = setup.config
@@ -58,7 +76,10 @@ def open_sampled_batches(setup: RunSetup, sampler: Sampler, run: Run, start: Sta
     if start.checkpoint and (start.is_own or start.checkpoint.manifest["identity"] == start.identity):
         saved = start.checkpoint.manifest.get(IN_FLIGHT, [])
     staleness = config.grpo.staleness if config.grpo else 0
-    with closing(SampledBatches(start.batches, sampler, config.skips, log, staleness, saved)) as batches:
+    with (
+        _on_any_server(setup, sampler, run, start.batches.done) as sampler,
+        closing(SampledBatches(start.batches, sampler, config.skips, log, staleness, saved)) as batches,
+    ):
         if staleness:
             runner.pause_for(sampler.loop.run_while_busy)
         yield batches

@@ -81,6 +81,7 @@ class ServingSetup:
             max_new_tokens=generation.max_new_tokens(),
             context=min(files.base.context, self._plan.tokens),
             vocab_size=files.base.text_config.vocab_size,
+            root=self.base.stored.name,
         )
 
     def engine(self) -> Engine:

@@ -18,11 +18,12 @@ from sapwood._evaluation.questions import QuestionSet
 from sapwood._forest import Forest
 from sapwood._objectives.retain import CHATS_PER_STEP
 from sapwood._planner.sampling import SamplingLoad
-from sapwood._planner.workload import ImageLoad, Workload
+from sapwood._planner.workload import ImageLoad, SampledStep, Workload
 from sapwood._setup.model_files import ModelFiles
 
 _MAX_EXAMPLES_SCANNED = 100_000  # in search of the largest steps
 _MAX_EXAMPLES_READ = 256  # of one step, to see what prefixes they share
+_ASSUMED_PROMPT_TOKENS = 256  # where `reset` or an agent makes the prompt, which planning doesn't run
 _MARGIN = 1.1  # for steps that weren't scanned, or weren't read
 
 
@@ -123,32 +124,70 @@ def _largest_steps(batches: StoredBatches) -> tuple[list[list[Entry]], bool]:
 
 
 def _with_samples(prompts: Workload, config: Config, data: Datasets, context: int) -> Workload:
-    """Returns the workload of training on samples for these prompts, as if every reply reached its limit."""
-    samples = config.grpo.group_size if config.grpo else 1
-    reply_length = min(config.training_max_new_tokens, context - 1)
-    replies = math.ceil(prompts.examples) * samples
-    length = prompts.mean_length + reply_length
+    """Returns the workload of training on samples for these prompts, as if every episode reached its limit."""
+    grpo = config.grpo
+    samples = grpo.group_size if grpo else 1
+    has_turns = bool(grpo and grpo.has_turns)
+    max_length = min(rules_for(config.data, context, 0).max_length, context) if has_turns else context
+    added_prompt, new_tokens, assumption = _episode_lengths(
+        config, max_length - prompts.longest if has_turns else context - 1
+    )
+    unshared = added_prompt + new_tokens  # what an episode adds to its row's prompt
+    episodes = math.ceil(prompts.examples) * samples
+    length = prompts.mean_length + unshared
+    longest = min(prompts.longest + unshared, max_length)
     prompt_copies = 1 if config.batch.share_prefixes else samples
+
+    prompt_tokens = prompts.computed * prompts.usual_tokens + episodes * added_prompt
+    draws = 2 if grpo and grpo.refill else 1
+    sampled_step: SampledStep | None = SampledStep(episodes, prompt_tokens, new_tokens, draws, assumption)
+    local_episodes = episodes
+    if grpo and getattr(grpo, "server", None):  # the devices sample only for evaluations and checks
+        sampled_step = None
+        local_episodes = samples
     eval_sizes = [min(len(dataset), config.eval.limit or len(dataset)) for dataset in data.evals.values()]
-    has_turns = bool(config.grpo and config.grpo.has_turns)
-    eval_replies = max(eval_sizes, default=0)
+    load = SamplingLoad(
+        max([local_episodes, *eval_sizes]),
+        prompts.longest + added_prompt,
+        new_tokens,
+        is_open_ended=has_turns,
+        has_turns=has_turns,
+        max_length=max_length if assumption else longest,
+    )
     return replace(
         prompts,
-        longest=min(prompts.longest + reply_length, context),
-        step_nodes=prompts.step_nodes * prompt_copies + replies * reply_length,
-        examples=replies,
-        mean_length=min(length, context),
-        computed=(prompts.computed * prompts.mean_length / samples + reply_length) / length,
+        longest=longest,
+        step_nodes=prompts.step_nodes * prompt_copies + episodes * unshared,
+        examples=episodes,
+        mean_length=min(length, max_length),
+        computed=(prompts.computed * prompts.mean_length / samples + unshared) / length,
         usual_predicting=1.0,
-        sampling=SamplingLoad(
-            max(replies, eval_replies),
-            prompts.longest,
-            reply_length,
-            is_open_ended=has_turns,
-            has_turns=has_turns,
-            records_experts=config.replays_experts,
-        ),
+        sampling=load,
+        sampled_step=sampled_step,
     )
+
+
+def _episode_lengths(config: Config, room: int) -> tuple[int, int, str]:
+    """Returns the tokens that an episode adds to its row's prompt, those that follow, and what that assumes.
+
+    Together they are at most `room`. Tools' results count towards an episode's `max_new_tokens`, but an agent has that
+    many for each reply.
+    """
+    grpo = config.grpo
+    limit = config.training_max_new_tokens
+    if not grpo or not grpo.has_own_episodes:
+        return 0, min(limit, room), ""
+    added_prompt = min(_ASSUMED_PROMPT_TOKENS, room // 2)
+    if grpo.agent:
+        new_tokens = min(grpo.max_turns * limit, room - added_prompt)
+        source = "the agent's prompt"
+        rest = f"grpo.max_turns={grpo.max_turns} turns"
+    else:
+        new_tokens = min(limit, room - added_prompt)
+        source = "what reset adds to the prompt"
+        rest = "turns and results"
+    assumption = f"assumes {added_prompt:,} tokens for {source}, and {new_tokens:,} for {rest}; data.max_length caps it"
+    return added_prompt, new_tokens, assumption
 
 
 def _scoring_load(sets: dict[str, QuestionSet], samples: int) -> SamplingLoad | None:

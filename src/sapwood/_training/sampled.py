@@ -100,7 +100,7 @@ class Sampler:
     def _draw(self, step: StepInFlight, questions: Sequence[Question]) -> Rewarded:
         """Returns the rewarded episodes for some of a step's questions, which are those that have begun if any have."""
         world = self.runner.mesh.world
-        with ExitStack() as stack:
+        with world.sync_errors(), ExitStack() as stack:  # a server may have failed only some of the ranks
             policy = step.policy
             if not policy:
                 generator = stack.enter_context(self._generator(is_training=True))
