@@ -237,6 +237,21 @@ def test_a_layer_decodes_in_few_kernels_and_lora_is_captured_only_once(models, t
     assert len(lora) == 1 and len(results[2]["bursts"]) >= 3
 
 
+def test_replaying_experts_adds_no_wait_to_sampling_or_to_training(models, tmp_path):
+    grpo = methods.settings("grpo", tmp_path, None) | varied_rewards(tmp_path)
+    grpo |= {"model": str(models("qwen3-moe", **WIDE)), "steps": 4, "batch.examples": 4, "attention": "tiled"}
+    grpo |= {"sampling.max_new_tokens": 24, "sampling.speculate": False, **TRAINED["dora"]}
+    cases = [grpo, grpo | {"grpo.replay_experts": True}, grpo | {"grpo.replay_experts": True, "compile": True}]
+    results = train_on("H100", cases, tmp_path)
+    assert not any("error" in result or result["warnings"] for result in results), results
+    plain, replayed, compiled = results
+    assert by_step(replayed, "waits") == by_step(plain, "waits")
+    assert replayed["bursts"] == plain["bursts"] and max(burst["replays"] for burst in plain["bursts"]) == 8
+    assert replayed["kernels"][0] == plain["kernels"][0] + 1  # a copy, in the one layer that has experts
+    first_step, *later_steps = by_step(compiled, "graphs")
+    assert first_step and not any(later_steps)
+
+
 def test_a_run_goes_on_after_a_failed_capture():
     """The GPU's own test. Its replies are all zeros here, but the stream, the allocator and the generator are real."""
     root = Path(__file__).parents[2]
@@ -254,7 +269,7 @@ def test_every_method_takes_its_steps(models, tmp_path):
         | {key: value for key, value in TRAINED[trained].items() if key != "new_tokens"}
         | {"model": str(models("llama")), "steps": 2, "batch.examples": 4, "attention": "tiled"}
         | {f"parallel.{key}": value for key, value in LAYOUTS["alone" if name in methods.SAMPLING else layout].items()}
-        | (varied_rewards(tmp_path) if name in ("grpo", "gspo-kl") else {})
+        | (varied_rewards(tmp_path) if name in ("grpo", "gspo-kl", "environment", "agent") else {})
         for name, trained, layout in ways
     ]
     for case, result in zip(cases, train_on("H100", cases, tmp_path), strict=True):

@@ -33,7 +33,9 @@ class Suggestion:
 _Ladder = list[Suggestion]  # one kind of change, from its mildest form to its strongest
 
 
-def reasons(settings: PlanSettings, hardware: Hardware, estimate: PlanEstimate) -> dict[str, tuple[object, str]]:
+def reasons(
+    settings: PlanSettings, hardware: Hardware, estimate: PlanEstimate, work: Workload
+) -> dict[str, tuple[object, str]]:
     """Returns, for each setting that the planner resolves, its value and the reason for that value."""
     plan = estimate.plan
     precision_reasons = {
@@ -69,10 +71,12 @@ def reasons(settings: PlanSettings, hardware: Hardware, estimate: PlanEstimate) 
             caveat = "weights are gathered for each token, which is slow"
         else:
             caveat = "fewer if the prompts are long"
-        explained["sampling.batch"] = (
-            sampling.rows,
-            f"in at most {size(sampling.total_bytes)} between steps; {caveat}",
-        )
+        when = "for each engine" if estimate.snapshots else "between steps"
+        explained["sampling.batch"] = (sampling.rows, f"in at most {size(sampling.total_bytes)} {when}; {caveat}")
+    if estimate.snapshots:
+        explained["grpo.staleness"] = (settings.staleness, f"as set; {about_snapshots(estimate)}")
+    if work.sampled_step and work.sampled_step.assumption:
+        explained["episode length"] = (work.longest, work.sampled_step.assumption)
     if settings.qat:
         if plan.keeps_rounded:
             explained["qat"] = (settings.qat, "as set; the weights are rounded once a step")
@@ -83,6 +87,16 @@ def reasons(settings: PlanSettings, hardware: Hardware, estimate: PlanEstimate) 
     if plan.is_fp8 and hardware.kind == "cpu":
         explained["precision"] = (plan.precision, "as set; a CPU only emulates it, which is slow and meant for tests")
     return explained
+
+
+def about_snapshots(estimate: PlanEstimate) -> str:
+    """Returns a clause on the memory of the engines that sample ahead of training."""
+    sampling = estimate.plan.sampling
+    assert sampling
+    return (
+        f"{estimate.snapshots} engines last through the steps, "
+        f"each with {size(sampling.weight_bytes)} of whole weights and up to {size(sampling.bytes)} of cache"
+    )
 
 
 def time_range(hardware: Hardware, estimate: PlanEstimate, work: Workload) -> tuple[list[float] | None, str]:
@@ -97,9 +111,13 @@ def time_range(hardware: Hardware, estimate: PlanEstimate, work: Workload) -> tu
     if work.steps is None:
         return None, "give data.train or steps to say how long the run is"
 
-    seconds = [work.steps * estimate.seconds * factor * spread for spread in _TIME_SPREAD]
+    seconds = [work.steps * estimate.total_seconds * factor * spread for spread in _TIME_SPREAD]
     source = "the matrix rate just measured" if hardware.kind == "cpu" else f"the {hardware.name}'s {plan.dtype} peak"
     caveat = ", without the sampling" if work.sampling else ""
+    if work.sampled_step:
+        refills = " and every step refills once" if work.sampled_step.draws > 1 else ""
+        share = estimate.sampling_seconds / estimate.total_seconds
+        caveat = f"; {share:.0%} is sampling, if every reply reaches its limit{refills}; your own code isn't counted"
     return seconds, f"modelled from {source}{caveat}"
 
 
@@ -114,6 +132,7 @@ def suggestions(
         _auto_ladder(settings.memory, settings.micro_tokens),
         *_layout_ladders(settings.parallel_replicas, settings.parallel_context, settings.parallel_tensor, devices),
         *_hardware_ladders(hardware, devices),
+        _ladder((f"grpo.staleness={steps}" for steps in reversed(range(settings.staleness))), changes_result=True),
         *_result_changing_ladders(settings.precision, settings.lora_rank, settings.lora_quantize, longest),
     ]
     ladders = [ladder for ladder in candidates if ladder]

@@ -414,8 +414,11 @@ class MemoryModel:
         return _FSDPBuffers(in_head, in_head + block_gradient, always + max(at_start, last_gradients))
 
 
-def weight_copies(stats: ParamStats, plan: Plan) -> WeightCopies:
-    """Returns the bytes of the copies of the weights that sampling needs, if it keeps them and if it streams them."""
+def weight_copies(stats: ParamStats, plan: Plan, is_snapshot: bool = False) -> WeightCopies:
+    """Returns the bytes of the copies of the weights that sampling needs, if it keeps them and if it streams them.
+
+    A snapshot samples while training goes on, so it copies every weight that trains, and can't stream.
+    """
     layout = plan.layout
     is_any_divided = False
 
@@ -430,7 +433,7 @@ def weight_copies(stats: ParamStats, plan: Plan) -> WeightCopies:
                 or (param.is_of_experts and layout.expert > 1)
             )
             is_cast = param.trains and plan.trained_itemsize != plan.itemsize
-            if is_divided or is_cast or param.is_rounded:
+            if is_divided or is_cast or param.is_rounded or (is_snapshot and param.trains):
                 size += prod(param.shape) * itemsize_in_use(param, plan)
             is_any_divided |= is_divided
         return size
@@ -441,5 +444,6 @@ def weight_copies(stats: ParamStats, plan: Plan) -> WeightCopies:
     # Weights that are streamed aren't cast, and a block is in pieces before it is whole.
     streamed = 2 * (outside_blocks + 2 * max(block_bytes.values())) if is_any_divided else 0.0
     if not WEIGHT_FORMATS[plan.weight_format].qat:
-        return WeightCopies(resident, streamed, is_low_bit=plan.weight_format != "plain")
-    return WeightCopies(resident, streamed or resident)  # weights that aren't gathered are all rounded at once
+        return WeightCopies(resident, streamed, plan.weight_format != "plain", is_snapshot)
+    # Weights that aren't gathered are all rounded at once.
+    return WeightCopies(resident, streamed or resident, must_be_resident=is_snapshot)

@@ -21,7 +21,8 @@ from sapwood._planner.checks import refuse_uneven_division, refuse_unsupported_s
 from sapwood._planner.hardware import Hardware
 from sapwood._planner.memory import Memory, MemoryModel, weight_copies
 from sapwood._planner.param_stats import ParamStats
-from sapwood._planner.sampling import plan_sampling
+from sapwood._planner.sampling import SamplingLoad, plan_sampling, rows_wanted
+from sapwood._planner.sampling_time import sampling_seconds
 from sapwood._planner.settings import PlanSettings
 from sapwood._planner.shares import shares_of
 from sapwood._planner.timing import step_seconds
@@ -63,6 +64,13 @@ class PlanEstimate:
     host_memory: int  # bytes that each rank needs on the host
     limit: int | None  # bytes that a device may use, or None if the user has lifted the limit
     host_limit: int  # bytes that each rank may use on the host
+    snapshots: int = 0  # engines that each have a copy of the weights, and that last through the steps
+    sampling_seconds: float = 0  # for a usual step, besides `seconds`
+
+    @property
+    def total_seconds(self) -> float:
+        """The seconds of a usual step with its sampling, which runs on the same device even if it runs ahead."""
+        return self.seconds + self.sampling_seconds
 
     @property
     def between_steps(self) -> int:
@@ -73,6 +81,8 @@ class PlanEstimate:
     def peak(self) -> int:
         """The most bytes in use on a device, either in a step or while it generates."""
         sampling = self.plan.sampling
+        if sampling and self.snapshots:
+            return self.memory.total + self.snapshots * sampling.total_bytes
         while_sampling = self.between_steps + sampling.total_bytes if sampling else 0
         return max(self.memory.total, while_sampling)
 
@@ -225,16 +235,32 @@ class PlanChooser:
         timed_plans.sort(key=lambda pair: pair[0])
         tried = []
         for seconds, plan in timed_plans:
-            best = self._estimate(plan, seconds)
-            if best.fits:
+            estimate = self._estimate(plan, seconds)
+            tried.append(estimate)
+            if estimate.fits and not self._crowds_sampling(estimate):
                 break
-            tried.append(best)
+        if fitting := [estimate for estimate in tried if estimate.fits]:
+            best = min(fitting, key=lambda estimate: estimate.total_seconds)
         else:
             best = min(tried, key=lambda estimate: (estimate.peak > self._limit, estimate.peak))
 
         if self._settings.memory.limit == "none":
             return replace(best, limit=None)
         return best
+
+    def _crowds_sampling(self, estimate: PlanEstimate) -> bool:
+        """Returns whether a plan's activations leave the engines beside them too little room for all their rows."""
+        sampling = estimate.plan.sampling
+        if not sampling or not estimate.snapshots:
+            return False
+        return sampling.rows < rows_wanted(self._settings, self._hardware, self._sampling_load)
+
+    @property
+    def _sampling_load(self) -> SamplingLoad:
+        """The most that one device generates at once."""
+        load = self._work.sampling
+        assert load
+        return load._replace(replies=-(-load.replies // self._base_plan.layout.devices))
 
     def _seconds(self, plan: Plan) -> float:
         return step_seconds(self._stats, self._hardware, plan, self._work)
@@ -263,14 +289,20 @@ class PlanChooser:
         if not work.sampling:
             return estimate
 
-        replies_per_device = -(-work.sampling.replies // plan.layout.devices)
-        device_load = work.sampling._replace(replies=replies_per_device)
+        snapshots = self._settings.staleness + 1 if self._settings.staleness else 0
         free_bytes = self._limit - estimate.between_steps
-        copies = weight_copies(stats, plan)
+        if snapshots:
+            free_bytes = (self._limit - estimate.memory.total) // snapshots
+        copies = weight_copies(stats, plan, is_snapshot=bool(snapshots))
         sampling = plan_sampling(
-            self._settings, self._hardware, stats.model, plan.itemsize, device_load, free_bytes, copies
+            self._settings, self._hardware, stats.model, plan.itemsize, self._sampling_load, free_bytes, copies
         )
-        return replace(estimate, plan=replace(plan, sampling=sampling))
+        estimate = replace(estimate, plan=replace(plan, sampling=sampling), snapshots=snapshots)
+        if not work.sampled_step:
+            return estimate
+        return replace(
+            estimate, sampling_seconds=sampling_seconds(stats, self._hardware, estimate.plan, work.sampled_step)
+        )
 
 
 # The choices that trade speed for memory

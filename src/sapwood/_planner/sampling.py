@@ -36,6 +36,7 @@ class SamplingLoad(NamedTuple):
     is_open_ended: bool = False  # longer ones may come, so the cache may take all that is spare
     is_serving: bool = False  # many clients may come back to their chats
     has_turns: bool = False  # each reply's tokens are needed again by its episode's next turn
+    max_length: int | None = None  # of an episode, however the user's code makes it
     records_experts: bool = False  # each token's chosen experts are kept
 
 
@@ -48,6 +49,7 @@ class WeightCopies(NamedTuple):
     resident: float = 0  # if all of them are kept for a round of sampling
     streamed: float = 0  # if one block at a time is gathered, for each token
     is_low_bit: bool = False  # whether the projections are kept in NF4 or FP8, which sampling may unpack
+    must_be_resident: bool = False  # since training changes the weights while they sample
 
 
 def plan_sampling(
@@ -64,10 +66,7 @@ def plan_sampling(
     The plan's `total_bytes` is over `free_bytes` only if even one reply at a time doesn't fit.
     """
     is_cpu = hardware.kind == "cpu"
-    max_rows = settings.sampling_batch
-    if max_rows == "auto":
-        max_rows = 128 if is_cpu else 512
-    rows = min(max_rows, load.replies)
+    rows = rows_wanted(settings, hardware, load)
     micro_tokens = settings.micro_tokens
     if micro_tokens == "auto":
         micro_tokens = 2048 if is_cpu else 8192
@@ -88,7 +87,7 @@ def plan_sampling(
 
     min_bytes = bytes_needed(1, length, min(micro_tokens, _MIN_MICRO_TOKENS))
     adapter_bytes, base_bytes = derived_bytes(model, itemsize, is_cpu, copies.is_low_bit)
-    holds_weights = copies.resident + adapter_bytes + min_bytes <= free_bytes
+    holds_weights = copies.must_be_resident or copies.resident + adapter_bytes + min_bytes <= free_bytes
     weight_bytes = copies.resident + adapter_bytes if holds_weights else copies.streamed
     copies_base = holds_weights and base_bytes <= (free_bytes - weight_bytes - min_bytes) * _MAX_SHARE_FOR_BASE_COPY
     if copies_base:
@@ -106,6 +105,9 @@ def plan_sampling(
     if not load.is_open_ended:
         tokens = min(tokens, rows * (length + _SPARE_TOKENS_PER_ROW))
     idle_tokens = max(rows * length, _IDLE_TOKENS) if load.has_turns else _IDLE_TOKENS
+    if load.has_turns and load.max_length:  # an episode that waits for a tool keeps its tokens
+        tokens = min(tokens, load.replies * (load.max_length + _SPARE_TOKENS_PER_ROW))
+        idle_tokens = tokens
     if load.is_serving:
         idle_tokens = _idle_tokens_on_a_cpu(model, itemsize, bytes_per_token) if is_cpu else tokens
 
@@ -125,6 +127,14 @@ def plan_sampling(
         weight_bytes=math.ceil(weight_bytes),
         records_experts=load.records_experts,
     )
+
+
+def rows_wanted(settings: PlanSettings, hardware: Hardware, load: SamplingLoad) -> int:
+    """Returns how many sequences a device decodes together if it has the memory."""
+    max_rows = settings.sampling_batch
+    if max_rows == "auto":
+        max_rows = 128 if hardware.kind == "cpu" else 512
+    return min(max_rows, load.replies)
 
 
 def _idle_tokens_on_a_cpu(model: CausalLM, itemsize: int, bytes_per_token: int) -> int:

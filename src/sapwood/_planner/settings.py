@@ -27,6 +27,7 @@ class PlanSettings:
     parallel_tensor: int
     sampling_batch: int | Auto
     sampling_speculate: bool | Auto
+    staleness: int  # how far ahead of training the devices themselves sample
     data_cache: str | None
     vision_cache_size: str
 
@@ -52,6 +53,7 @@ class PlanSettings:
             parallel_tensor=config.parallel.tensor,
             sampling_batch=config.sampling.batch,
             sampling_speculate=config.sampling.speculate,
+            staleness=config.grpo.staleness if config.grpo and not getattr(config.grpo, "server", None) else 0,
             data_cache=config.data.cache,
             vision_cache_size=config.vision.cache_size,
         )

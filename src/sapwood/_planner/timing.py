@@ -45,7 +45,7 @@ _MOVES_FOR_FP8 = 3
 _BYTES_TO_ROUND = 70  # that `qat` moves for each value of a weight
 
 
-class _Rates(NamedTuple):
+class Rates(NamedTuple):
     """The speeds that a device reaches under a plan."""
 
     matmuls: float  # FLOP/s, as are the next two
@@ -56,10 +56,11 @@ class _Rates(NamedTuple):
     overlap: float  # the fraction of FSDP's traffic, and of the host's work, that the device's work can hide
 
 
-def _rates(hardware: Hardware, plan: Plan) -> _Rates:
+def rates_of(hardware: Hardware, plan: Plan) -> Rates:
+    """Returns the speeds that a device reaches under a plan."""
     if hardware.kind == "cpu":
         peak = _NOMINAL_CPU_FLOPS
-        return _Rates(matmuls=peak, head=peak, attention=0.4 * peak, memory=peak / 8, dispatch=1e-3, overlap=0)
+        return Rates(matmuls=peak, head=peak, attention=0.4 * peak, memory=peak / 8, dispatch=1e-3, overlap=0)
 
     half_peak = hardware.peak("bf16") or _NOMINAL_GPU_FLOPS
     peak = half_peak / 16 if plan.precision == "fp32" else half_peak
@@ -72,7 +73,7 @@ def _rates(hardware: Hardware, plan: Plan) -> _Rates:
     attention = peak * (_FLASH_EFFICIENCY if plan.attention == "flash" else _TILED_EFFICIENCY)
     memory = half_peak / _FLOPS_PER_BYTE
     dispatch = _COMPILED_DISPATCH if plan.compile else _EAGER_DISPATCH
-    return _Rates(matmuls, head, attention, memory, dispatch, overlap=0.9)
+    return Rates(matmuls, head, attention, memory, dispatch, overlap=0.9)
 
 
 def step_seconds(stats: ParamStats, hardware: Hardware, plan: Plan, work: Workload) -> float:
@@ -104,7 +105,7 @@ class _TimeModel:
         self._plan = plan
         self._layout = plan.layout
         self._work = work
-        self._rates = _rates(hardware, plan)
+        self._rates = rates_of(hardware, plan)
         self._config = stats.model.config
         self._forests, self._nodes = work.usual_forests(plan)
         self._rows = self._nodes / plan.layout.ranks_per_forest  # a forest's nodes on one rank
@@ -127,12 +128,12 @@ class _TimeModel:
         if self._plan.keep_gathered:
             once_a_step += fsdp_seconds
         else:
-            per_forest = _overlapped(per_forest, fsdp_seconds / forests, overlap)
+            per_forest = overlapped(per_forest, fsdp_seconds / forests, overlap)
 
         # While a pipeline fills and drains, its ranks wait. With few forests, it never is full.
         ticks = max(forests * layout.interleave + layout.pipeline - 1, layout.stages + forests - 1)
         before_last_forest = per_forest * (ticks / layout.interleave - 1)
-        last_forest = _overlapped(per_forest, once_a_step, overlap)
+        last_forest = overlapped(per_forest, once_a_step, overlap)
         return before_last_forest + last_forest + self._optimizer_seconds(share) + self._rounding_seconds(share)
 
     def _forest_seconds(self, share: RankShare) -> float:
@@ -162,7 +163,7 @@ class _TimeModel:
 
         dispatch = share.layers * rates.dispatch * _DISPATCH_BY_RECOMPUTE[plan.recompute]
         overlap = rates.overlap / 2 if plan.layout.expert > 1 else rates.overlap
-        return _overlapped(seconds, dispatch, overlap)
+        return overlapped(seconds, dispatch, overlap)
 
     def _block_seconds_per_node(self, kind: int) -> float:
         """Returns the seconds that one node takes in a block of this kind, forward and backward."""
@@ -220,7 +221,7 @@ class _TimeModel:
         return seconds
 
 
-def _overlapped(first: float, second: float, overlap: float) -> float:
+def overlapped(first: float, second: float, overlap: float) -> float:
     """Returns the seconds of two tasks, if the fraction `overlap` of the shorter is hidden behind the longer."""
     return first + second - overlap * min(first, second)
 

@@ -30,6 +30,16 @@ class ForestLoad(NamedTuple):
     images: ImageLoad = ImageLoad()
 
 
+class SampledStep(NamedTuple):
+    """What is generated for a usual step of a run that trains on its own samples, on all devices together."""
+
+    episodes: int
+    prompt_tokens: float  # in all, after prefixes are shared
+    new_tokens: int  # in each episode, with its tools' results
+    draws: int = 1  # how many times that much is sampled
+    assumption: str = ""  # how the lengths were guessed, where the user's code decides them
+
+
 @dataclass(frozen=True)
 class Workload:
     """The sizes of a run's steps. Memory is planned for the largest step, and time for a usual one."""
@@ -43,6 +53,7 @@ class Workload:
     usual_predicting: float = 1.0  # the fraction of nodes that have targets
     images: ImageLoad = field(default_factory=ImageLoad)
     sampling: SamplingLoad | None = None  # on all devices together
+    sampled_step: SampledStep | None = None
     logit_copies: int = 1  # how many copies of each chunk of logits the objective holds
     other_bytes: Callable[[Plan, ForestLoad], float] = lambda *_: 0  # on a device, for models that don't train
 

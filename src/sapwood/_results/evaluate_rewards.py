@@ -110,7 +110,7 @@ class RewardEvaluation:
         return SetResult(len(rows), outcomes)
 
     def _lines(self, sampled: Sampled, examples: Sequence[Example]) -> Iterator[tuple[Answer, dict[str, Any]]]:
-        """Yields each answer with its line for `--predictions`. Episodes that failed are among them, in their places."""
+        """Yields each answer with its line for `--predictions`. Episodes that failed are among them."""
         rollouts = self._setup.rollouts
         if not rollouts.episodes.has_turns:
             for answer, total in zip(sampled.answers, sampled.batch.extras["rewards"].tolist(), strict=True):

@@ -160,7 +160,8 @@ class GradientCheck:
         runner = self._runner(plan)
         self.batch = episodes_to_check(self._setup, runner, self.batch)
         trained = runner.target_log_probs(replace(self.batch, is_training=False))
-        self._episodes_error = float(np.abs(trained - self.batch.extras["sampled"]).mean())
+        errors = np.sort(np.abs(trained - self.batch.extras["sampled"]))
+        self._episodes_error = float(errors[-_TOKENS_SAMPLED:].mean())  # the worst, which a long episode would dilute
 
     def step(self, plan: Plan) -> Agreement:
         """Takes a step under a plan, and returns how well its loss and gradient agree with the plain reference's."""

@@ -185,6 +185,8 @@ class Planner:
             lines = [f"The run needs {size(estimate.peak)} on each device, and the limit is {size(limit)}."]
         else:
             lines = [f"Each rank needs {size(estimate.host_memory)} on the host, and has {size(estimate.host_limit)}."]
+        if estimate.snapshots:
+            lines.append(f"With grpo.staleness, {advice.about_snapshots(estimate)}.")
         if suggestions := self.suggestions():
             lines.append("It fits with any one of these:")
             for suggestion in suggestions:
@@ -201,7 +203,11 @@ class Planner:
         plan = estimate.plan
         stats = self._stats(config, plan.layout)
         seconds, assumption = advice.time_range(self.hardware, estimate, self.work)
-        reasons = advice.reasons(PlanSettings.of(config), self.hardware, estimate)
+        reasons = advice.reasons(PlanSettings.of(config), self.hardware, estimate, self.work)
+        sampling = None
+        if plan.sampling:
+            time_share = estimate.sampling_seconds / estimate.total_seconds
+            sampling = asdict(plan.sampling) | {"engines": estimate.snapshots or 1, "time_share": time_share}
         return {
             "fits": estimate.fits,
             "device": self._hardware.name,
@@ -222,7 +228,7 @@ class Planner:
             "peak_memory_bytes": estimate.peak,
             "memory_limit_bytes": estimate.limit,
             "memory_bytes": {part: int(value) for part, value in asdict(estimate.memory).items()},
-            "sampling": asdict(plan.sampling) if plan.sampling else None,
+            "sampling": sampling,
             "host_memory_bytes": estimate.host_memory,
             "flops_per_token": round(stats.flops.per_token(self.work.usual_length)),
             "steps": self.work.steps,
@@ -271,7 +277,7 @@ class Planner:
         factor = calibration(self.hardware, estimate.plan)
         if not factor:
             return factor
-        return self.work.usual_tokens / (estimate.seconds * factor)
+        return self.work.usual_tokens / (estimate.total_seconds * factor)
 
     def _layout_summary(self, estimate: PlanEstimate) -> dict[str, Any]:
         """Describes one layout's plan, with the overrides that select that layout."""
