@@ -1,5 +1,9 @@
 """Each loss and its gradient against TRL's own trainers, on the same samples and in one microbatch."""
 
+import json
+import statistics
+
+import games
 import methods
 import pytest
 import tiny
@@ -9,15 +13,19 @@ from datasets import Dataset
 from matrix import Session
 from reference import assert_same, theirs
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from trl.chat_template_utils import qwen2_5_chat_template, qwen3_chat_template
 
 import sapwood
+from bench.scripted import make_trl_follow, sapwood_following
+from sapwood._rl.rollouts import Rewarded
+from sapwood._setup.sampler import sampler_for
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
 def trainer(model, tmp_path):
-    def trainer(kind, config, rows, arguments=None, policy=None, **more):
+    def trainer(kind, config, rows, arguments=None, policy=None, model=model, **more):
         usual = {"output_dir": tmp_path / "trl", "use_cpu": True, "bf16": False, "gradient_checkpointing": False}
         usual |= {"report_to": "none", "per_device_train_batch_size": len(rows)}
         tokenizer = AutoTokenizer.from_pretrained(model, pad_token="<|endoftext|>")
@@ -38,12 +46,12 @@ def move(*models):
             weight.data += 0.02 * torch.randn(weight.shape, generator=generator)
 
 
-def assert_as_theirs(session, prepared, model, loss):
+def assert_as_theirs(session, prepared, model, loss, tolerance=1e-4):
     loss.backward()
     result = session.runner.forward_backward(session.objective, prepared)
     assert result.metrics["loss"] == pytest.approx(loss.item(), rel=1e-4, abs=1e-6)
     expected = {name: weight.grad for name, weight in model.named_parameters()}
-    assert_same((1, session.gradients()), (1, expected), 1e-4)
+    assert_same((1, session.gradients()), (1, expected), tolerance)
 
 
 def padded(sequences, on_the_left=False):
@@ -129,6 +137,132 @@ def test_grpo(trainer, job, model, tmp_path, ours, their):
     if "iterations" in ours:
         move(policy, session.runner.model)
     assert_as_theirs(session, prepared, policy, made._compute_loss(policy, inputs))
+
+
+class Woods(games.Game):
+    """Its tools are ordinary and async, give text and other values, and may raise."""
+
+    async def count(self, letter: str) -> dict:
+        """Counts a letter in the tree's name.
+
+        Args:
+            letter: Which.
+        """
+        if len(letter) != 1:
+            raise ValueError("that isn't one letter")
+        return {"count": self.secret.count(letter)}
+
+
+def call(name, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+def brevity(completions, **_):
+    return [1 / len(messages) for messages in completions]
+
+
+OAK, ASH = call("ask", tree="oak"), call("ask", tree="ash")
+EPISODES = [  # the model's turns, for the secrets oak and ash
+    [OAK, OAK, "oak"],
+    [OAK, ASH, call("count", letter="k"), "the oak"],
+    [f"near the root\n{ASH}\n{OAK}", "old"],
+    ["elm"],
+    [call("count", letter="ash"), ASH, "ash"],
+    [OAK, OAK, OAK, ASH],  # whose last call is past the limit of turns, and isn't run
+    [ASH, ASH, "tall"],
+    [call("ask", wood="ash"), "fir"],
+]
+
+
+@pytest.mark.parametrize(
+    ("template", "loss"), [(qwen2_5_chat_template, "dapo"), (qwen3_chat_template, "grpo")], ids=["qwen2.5", "qwen3"]
+)
+def test_an_environment(trainer, job, models, template, loss):
+    model = models("llama", template, pad_token_id=0, max_position_embeddings=2048)
+    rows = [{"prompt": [{"role": "user", "content": "guess the "}], "secret": tree} for tree in ("oak", "ash")]
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    script = [[[tokenizer.encode(turn + tokenizer.eos_token) for turn in episode] for episode in EPISODES]]
+
+    grpo = {"environment": Woods, "rewards": [brevity], "group_size": 4, "max_turns": 4, "loss": loss}
+    job |= {"model": str(model), "data.train": rows, "data.shuffle": False, "batch.examples": 2}
+    session = Session(job, {"grpo": grpo, "sampling": {"max_new_tokens": 900, "temperature": 0.8}})
+    with sapwood_following(script, group_size=4):
+        batch = next(session.own_batches())
+
+    arguments = {"per_device_train_batch_size": 8, "num_generations": 4, "max_tool_calling_iterations": 3}
+    arguments |= {"max_completion_length": 900, "temperature": 0.8, "loss_type": loss}
+    made = trainer(
+        trl.GRPOTrainer, trl.GRPOConfig, rows, arguments, model=model, reward_funcs=brevity, environment_factory=Woods
+    )
+    make_trl_follow(script, made.model)
+    inputs = made._generate_and_score_completions([row for row in rows for _ in range(4)])
+
+    their_tokens = torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], dim=1)
+    is_real = torch.cat([inputs["prompt_mask"], inputs["completion_mask"]], dim=1).bool()
+    is_trained = torch.cat([torch.zeros_like(inputs["prompt_mask"]), inputs["tool_mask"]], dim=1).bool()
+    assert len(batch.examples) == len(EPISODES)
+    for number, example in enumerate(batch.examples):
+        ((tokens, is_target),) = example.sequences()
+        assert tokenizer.decode(tokens) == tokenizer.decode(their_tokens[number, is_real[number]])
+        assert tokens.tolist() == their_tokens[number, is_real[number]].tolist()
+        assert is_target.tolist() == is_trained[number, is_real[number]].tolist()
+        assert tokens[is_target].tolist() == [token for turn in script[0][number] for token in turn]
+    prepared = session.objective.prepare(batch)
+    assert_as_theirs(session, prepared, made.model, made._compute_loss(made.model, inputs), 1e-5)
+
+
+async def forgetful(client, row):
+    """Its second request leaves out the first reply, so its episode is two sequences."""
+    reward = 0
+    for question in row["prompt"], row["prompt"] + " grows":
+        messages = [{"role": "user", "content": question}]
+        response = await client.chat.completions.create(model="any", messages=messages, max_tokens=len(question))
+        reward += len(response.choices[0].message.content or "")
+    return reward
+
+
+def sampled_log_probs(model, trajectory, temperature):
+    """Returns the log-prob of each token that the model wrote, a sequence at a time."""
+    log_probs = []
+    for sequence in trajectory.sequences:
+        tokens = torch.tensor(sequence.tokens)
+        sampled = torch.tensor(sequence.sampled)
+        logits = model(tokens[None]).logits[0, sampled - 1] / temperature
+        log_probs.append(logits.log_softmax(1).gather(1, tokens[sampled, None])[:, 0])
+    return torch.cat(log_probs)
+
+
+@pytest.mark.parametrize("micro_tokens", [32, 1024])
+def test_stale_samples_are_corrected_as_by_token_truncate(job, model, micro_tokens):
+    """TRL corrects only vLLM's samples, so the reference is its formula, with transformers for both sets of weights."""
+    job |= {"data.train": [{"prompt": word} for word in tiny.WORDS], "batch.examples": 3}
+    job |= {"batch.micro_tokens": micro_tokens, "sampling.temperature": 0.8}
+    session = Session(job, {"grpo": {"agent": forgetful, "group_size": 4, "staleness": 1}})
+    session.own_batches()
+    sampler = sampler_for(session.setup, session.rollouts, session.runner)
+    prompts = next(iter(session.setup.batches()))
+    in_flight = sampler.begin(prompts, version=0)
+    stale = theirs(model)
+    policy = theirs(model)
+    for _ in range(5):
+        move(policy, session.runner.model)
+    all_trajectories, metrics = sampler.finish(in_flight)
+    sampler.loop.close()
+    trajectories = [trajectory for trajectory in all_trajectories if trajectory.sample >= trajectory.group]
+    in_flight.rewarded = Rewarded(trajectories, metrics)  # groups of 4, 3 and 2
+    assert len(trajectories) == 9 and all(len(trajectory.sequences) == 2 for trajectory in trajectories)
+
+    terms = []
+    ratios = []
+    for trajectory in trajectories:
+        rewards = [other.reward for other in trajectories if other.group == trajectory.group]
+        advantage = (trajectory.reward - statistics.mean(rewards)) / (statistics.stdev(rewards) + 1e-4)
+        log_probs = sampled_log_probs(policy, trajectory, 0.8)
+        ratios.append((log_probs - sampled_log_probs(stale, trajectory, 0.8)).exp().detach())
+        terms.append(-advantage * ratios[-1].clamp(max=3) * (log_probs - log_probs.detach()).exp())
+    assert 0.02 < (torch.cat(ratios) > 3).float().mean() < 0.5
+    prepared = session.objective.prepare(sampler.batch_of(in_flight).batch)
+    assert_as_theirs(session, prepared, policy, torch.cat(terms).mean(), 1e-5)
 
 
 def first_batch(job, tmp_path, rows, **settings):
