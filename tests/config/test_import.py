@@ -223,6 +223,7 @@ FACTORY = {"model_name_or_path": "m", "stage": "sft", "dataset": "identity", "pe
             TRL | {"use_peft": True, "load_in_4bit": True},
             {"lora.alpha": 32, "lora.dropout": 0.05, "lora.quantize": "nf4"},
         ),
+        (TRL | {"max_tool_calling_iterations": 3}, {"grpo.max_turns": 4}),
         (TRL | {"beta": 0.3, "loss_type": "ipo"}, {"dpo.beta": 0.3, "dpo.loss": "ipo", "optimizer.lr": 1e-6}),
         (
             TRL | {"num_generations": 4, "reward_funcs": ["my.rewards.f"]},

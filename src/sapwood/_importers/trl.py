@@ -10,6 +10,7 @@ from sapwood._importers.sheet import Sheet
 
 # Their keys that change nothing that is trained.
 _HARMLESS = r"dataset_(splits|test_split)|padding_free|pad_to_multiple_of|eval_packing|bnb_4bit_.*|use_bnb_nested_quant"
+_GRPO_KEYS = ("reward_funcs", "num_generations", "max_completion_length", "max_tool_calling_iterations")
 
 
 def translate(sheet: Sheet) -> None:
@@ -24,8 +25,9 @@ def translate(sheet: Sheet) -> None:
     sequences = hf_arguments.sequences_in_a_step(sheet, "per_device_train_batch_size", 8)
     length = sheet.take("max_length", sheet.take("max_seq_length", 1024))
     lr = 1e-6
-    if any(map(sheet.has, ("reward_funcs", "num_generations", "max_completion_length"))):
+    if any(map(sheet.has, _GRPO_KEYS)):
         group_size = hf_arguments.translate_grpo(sheet)
+        _translate_tool_calls(sheet)
         sequences = max(sequences // group_size, 1)
         length = None
     elif any(map(sheet.has, ("desirable_weight", "undesirable_weight"))):
@@ -78,6 +80,13 @@ def _translate_data(sheet: Sheet) -> None:
         sheet.put("data.text", column)
     if sheet.take("chat_template") or sheet.take("chat_template_path"):
         sheet.note("It has a chat template of its own. Save that as a Jinja file, and name it in data.chat_template.")
+
+
+def _translate_tool_calls(sheet: Sheet) -> None:
+    if sheet.has("max_tool_calling_iterations"):
+        rounds_of_calls = sheet.take_int("max_tool_calling_iterations")
+        sheet.put("grpo.max_turns", rounds_of_calls + 1)  # the model answers after the last round
+        sheet.note("Its tools or environment are in its script. Name them in grpo.tools or grpo.environment.")
 
 
 def _translate_train_on(sheet: Sheet) -> None:
