@@ -14,9 +14,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils import _python_dispatch
 
 # Kernels
 
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
 MATMUL_AND_ATTENTION_OPS = frozenset({"aten::mm", "aten::_scaled_mm", "mkldnn::_linear_pointwise", "flex_attention"})
 
 

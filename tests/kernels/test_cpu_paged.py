@@ -105,6 +105,24 @@ def test_an_images_tokens_see_each_other(window):
     assert_matches_plain(queries._replace(last_seen=last_seen), (4, 2, 16), window=window)
 
 
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=["fp32", "bf16"])
+@pytest.mark.parametrize("window", [None, 10, 100])
+@pytest.mark.parametrize("name", PASSES)
+def test_an_invariant_query_has_the_bits_that_it_has_alone(name, window, dtype):
+    queries = queries_of(PASSES[name])
+    kv = cache_for(queries, window, 2, 21, dtype)
+    q, k, v = torch.randn(len(queries.positions), 10, 21).to(dtype).split([6, 2, 2], dim=1)
+    slopes = torch.rand(6) / 8
+    for scoring in ScoreConfig(0.7), ScoreConfig(0.7, slopes=slopes), ScoreConfig(0.7, 3.0, slopes, torch.randn(6)):
+        out = prepare(queries, window, dtype, is_invariant=True)(kv, q, k, v, scoring)
+        usual = prepare(queries, window, dtype)(kv, q, k, v, scoring)
+        torch.testing.assert_close(out, usual, atol=1e-5, rtol=2 * TOLERANCES[dtype])
+        for row in range(0, len(q), 1 + len(q) // 12):
+            fields = [field[row : row + 1] for field in queries[1:4]]
+            alone = prepare(PagedQueries(queries.table, *fields, np.ones(1, int)), window, dtype, is_invariant=True)
+            assert torch.equal(alone(kv, q[row : row + 1], None, None, scoring)[0], out[row]), (scoring, row)
+
+
 def test_a_shared_prefix_is_read_once_for_all_its_rows():
     queries = queries_of([(0, 0, 300, 1), (0, 200, 210, 1), (0, 100, 120, 1), (0, 0, 50, 1)])
     spans = spans_by_prefix(queries.table.numpy(), queries.starts.numpy(), queries.last_seen.numpy(), np.ones(4, int))

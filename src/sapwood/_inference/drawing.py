@@ -49,7 +49,8 @@ class TokenSampler:
             tokens[rows] = self._draw_allowed(logits[rows], constrained, rows)
             log_probs[rows] = logits[rows].log_softmax(1).gather(1, tokens[rows, None])[:, 0]
         if self._temperatures is not None:
-            log_probs = (logits / self._temperatures).log_softmax(1).gather(1, tokens[:, None])[:, 0]
+            tempered = (logits / self._temperatures).log_softmax(1).gather(1, tokens[:, None])[:, 0]
+            log_probs = tempered.where(self._temperatures[:, 0] != 1, log_probs)  # as it would be without the others
 
         columns = [tokens[:, None].float(), log_probs[:, None], entropies[:, None]]
         if self._top_count:

@@ -6,7 +6,9 @@ sequence: a piece of its prompt, or its reply's latest token with any drafts.
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice
+from weakref import WeakSet
 
 import numpy as np
 from torch import Tensor
@@ -24,6 +26,7 @@ from sapwood._inference.replies import Reply, Request, SamplingParams, Watch
 from sapwood._inference.scheduler import Scheduler
 from sapwood._inference.sequences import Chain, Drawn, SampledSequence, Scored, ScoredSequence
 from sapwood._kernels import cuda
+from sapwood._kernels.invariant import InvariantOperations
 from sapwood._models.causal_lm import CausalLM
 from sapwood._models.sampling_weights import SamplingWeights
 from sapwood._plan.plan import SamplingPlan
@@ -42,6 +45,8 @@ class PagedEngine(Engine):
         experts_wait = model.config.has_experts and not model.execution.grouped_experts
         self._uses_graphs = plan.graphs and not attention_waits and not experts_wait
         self._graphs: dict[CausalLM, DecodeGraphs] = {}
+        self._is_invariant = plan.is_invariant and not self._cache.states  # a recurrence rounds by its chunks
+        self._already_invariant = WeakSet[CausalLM]()  # the models that run no operation that has to be replaced
         self._weights = SamplingWeights(model.execution.dtype, model.execution.device, plan.copies_base)
         self.clear()
         self._models[None] = self._prepared(model)
@@ -94,15 +99,28 @@ class PagedEngine(Engine):
             chains_by_model[chain.sequence.model].append(chain)
         with cuda.in_use(self._uses_triton):
             for model, chains in chains_by_model.items():
-                if any(chain.prefilled for chain in chains):
-                    self._run_eagerly(model, chains)
-                else:
-                    self._decode(model, chains)
+                with self._invariant_operations(model, chains):
+                    if any(chain.prefilled for chain in chains):
+                        self._run_eagerly(model, chains)
+                    else:
+                        self._decode(model, chains)
 
         self._drafter.keep_only(self._scheduler.running)
         in_use = {*self._models.values(), *chains_by_model}
         self._scheduler.keep_only(in_use)
         self._graphs = {model: graphs for model, graphs in self._graphs.items() if model in in_use}
+
+    @contextmanager
+    def _invariant_operations(self, model: CausalLM, chains: list[Chain]) -> Iterator[None]:
+        """Replaces the operations that depend on the batch, if the plan asks for that and the model has any."""
+        if not self._is_invariant or model in self._already_invariant:
+            yield
+            return
+        reaches_the_head = any(chain.outputs for chain in chains)
+        with InvariantOperations() as operations:
+            yield
+        if reaches_the_head and not operations.has_replaced:
+            self._already_invariant.add(model)
 
     def _decode(self, model: CausalLM, chains: list[Chain]) -> None:
         """Runs chains that prefill nothing: with drafts where they pay, and as a graph where there can be one."""
@@ -141,7 +159,7 @@ class PagedEngine(Engine):
     def _run_eagerly(self, model: CausalLM, chains: list[Chain]) -> None:
         """Runs any chains in one pass, and samples or scores where they ask for it."""
         chains = sorted(chains, key=lambda chain: chain.length > 1)
-        forward_pass = ForwardPass(model, self._cache, chains)
+        forward_pass = ForwardPass(model, self._cache, chains, self._is_invariant)
         if self._records:
             expert_record = self._records.buffer_for(sum(chain.length for chain in chains))
             hidden = forward_pass.run(expert_record)

@@ -26,7 +26,7 @@ from sapwood._models.vision.tower import grid_positions, position_shift_after
 class ForwardPass:
     """One pass over some chains, of which those of one token must come first."""
 
-    def __init__(self, model: CausalLM, cache: Cache, chains: Sequence[Chain]) -> None:
+    def __init__(self, model: CausalLM, cache: Cache, chains: Sequence[Chain], is_invariant: bool = False) -> None:
         self._model = model
         self._chains = chains
         lengths = np.array([chain.length for chain in chains])
@@ -39,7 +39,7 @@ class ForwardPass:
         positions = model.put(self._positions)
         queries = PagedQueries(model.put(table), model.put(starts), positions, positions, lengths)
         two_way_queries = queries._replace(last_seen=model.put(self._last_seen())) if has_images else queries
-        self._kernels = attention_kernels(model, cache, queries, two_way_queries)
+        self._kernels = attention_kernels(model, cache, queries, two_way_queries, is_invariant)
         self._recurrences: dict[int, ResumedRecurrence] = {}
         if cache.states:
             states = RecurrentChains(lengths, model.put(np.array([chain.sequence.state for chain in chains])))
@@ -126,14 +126,14 @@ def rope_shift(sequence: TokenSequence) -> int:
 
 
 def attention_kernels(
-    model: CausalLM, cache: Cache, queries: PagedQueries, two_way_queries: PagedQueries
+    model: CausalLM, cache: Cache, queries: PagedQueries, two_way_queries: PagedQueries, is_invariant: bool = False
 ) -> dict[int, Any]:
     """Returns each attention layer's kernel. Those that let an image's tokens see each other get `two_way_queries`."""
     config = model.config
 
     @memoized
     def prepared(window: int | None, is_two_way: bool) -> PagedAttention:
-        return paged.prepare(two_way_queries if is_two_way else queries, window, model.execution.dtype)
+        return paged.prepare(two_way_queries if is_two_way else queries, window, model.execution.dtype, is_invariant)
 
     kernels = {}
     for layer, shape in cache.shapes.layers.items():

@@ -62,8 +62,13 @@ class PagedAttention(Protocol):
         """
 
 
-def prepare(queries: PagedQueries, window: int | None, dtype: torch.dtype) -> PagedAttention:
-    """Returns the fastest kernel for the queries' device and the model's dtype."""
+def prepare(
+    queries: PagedQueries, window: int | None, dtype: torch.dtype, is_invariant: bool = False
+) -> PagedAttention:
+    """Returns the fastest kernel for the queries' device and the model's dtype.
+
+    `is_invariant` asks for a result whose bits don't depend on the other queries. Only the CPU's kernel gives that.
+    """
     if cuda.takes(queries.positions):
         from sapwood._kernels.cuda.paged import TritonPagedAttention
 
@@ -71,7 +76,7 @@ def prepare(queries: PagedQueries, window: int | None, dtype: torch.dtype) -> Pa
     if queries.table.is_cpu and dtype in (torch.float32, torch.bfloat16):
         from sapwood._kernels.cpu.paged import CpuPagedAttention
 
-        return CpuPagedAttention(*queries, window)
+        return CpuPagedAttention(*queries, window, is_invariant)
     return PlainPagedAttention(queries, window)
 
 

@@ -36,6 +36,8 @@ class SamplingPlan:
     copies_base: bool = True
     weight_bytes: int = 0  # for those copies of the weights, besides the weights as they train
     records_experts: bool = False  # whether each token's chosen experts are kept, for `grpo.replay_experts`
+    # Whether a CPU gives a reply the same bits in any batch, which a run needs if its batches depend on the clock.
+    is_invariant: bool = False
 
     @property
     def total_bytes(self) -> int:

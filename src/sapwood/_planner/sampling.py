@@ -125,6 +125,7 @@ def plan_sampling(
         holds_weights=holds_weights,
         copies_base=copies_base,
         weight_bytes=math.ceil(weight_bytes),
+        is_invariant=is_cpu and load.has_turns,
         records_experts=load.records_experts,
     )
 

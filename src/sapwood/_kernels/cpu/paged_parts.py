@@ -5,6 +5,9 @@ key head. Both kernels run an online softmax over blocks of keys, and write a "p
 sums: [parts, heads, head_dim] has the values weighted by `exp(score - max_score)`, and softmaxes: [parts, heads, 2] has
 that `max_score` and the sum of the weights. places: [2, queries] has each query's position and the last key it sees.
 No slot outside a span is read, since it may hold NaNs.
+
+With `is_invariant`, a span goes on from what its parts already hold, and both kernels take every sum in the same order.
+Blocks end at multiples of `BLOCK`, and a hidden key adds exactly zero, so a row's bits then depend on that row alone.
 """
 
 import math
@@ -21,7 +24,7 @@ from sapwood._kernels.cpu.attention_tiles import (
 )
 from sapwood._kernels.cpu.functions import tanh
 from sapwood._kernels.cpu.jit import Kernel, inlined, subroutine
-from sapwood._kernels.cpu.tiles import copy_row, multiply_tile, round_up
+from sapwood._kernels.cpu.tiles import copy_row, multiply_tile, round_up, transpose_words
 from sapwood._kernels.cpu.vectors import (
     LANES,
     Buffer,
@@ -41,7 +44,7 @@ from sapwood._kernels.cpu.vectors import (
     where_less,
 )
 
-_INITIAL_MAX_SCORE = -3e38  # the running maximum before any key is seen; minus infinity would give NaNs
+INITIAL_MAX_SCORE = -3e38  # the running maximum before any key is seen; minus infinity would give NaNs
 _PREFETCH_KEYS = 8  # how far ahead keys are prefetched while they are gathered
 _LINE = 16  # fp32 values in a cache line
 # The offsets of the vectors that describe a tile's lanes, and the size of them all.
@@ -83,6 +86,7 @@ def attend_by_tiles(
     window: int,
     scale: float,
     cap: float,
+    is_invariant: bool,
 ) -> None:
     """Writes the parts of this worker's spans with a row in each lane, as in training.
 
@@ -108,6 +112,7 @@ def attend_by_tiles(
     for span in range(bounds[worker], bounds[worker + 1]):
         first_query, end_query, first_key, end_key, table_start, first_part = _fields(spans, span)
         rows = (end_query - first_query) * group
+        span_sums = sums[first_part : first_part + end_query - first_query]
         for kv_head in range(kv_heads):
             clear(weighted_values, round_up(rows, LANES) * width)
             for row in range(round_up(rows, LANES)):
@@ -116,13 +121,17 @@ def attend_by_tiles(
                 lane[_POSITIONS] = places[0, first_query + query]
                 lane[_LAST_SEEN] = places[1, first_query + query]
                 lane[_SLOPES] = slopes[head]
-                lane[_MAX_SCORE] = _INITIAL_MAX_SCORE
-                lane[_SUM_EXP] = 0.0
+                lane[_MAX_SCORE] = softmaxes[first_part + query, head, 0] if is_invariant else INITIAL_MAX_SCORE
+                lane[_SUM_EXP] = softmaxes[first_part + query, head, 1] if is_invariant else 0.0
             for row in range(0, rows, LANES):
                 read_tile(q_rows, q_columns + row * width, q, first_query * group + row, kv_head, group)
+                if is_invariant:
+                    read_tile(q_rows, weighted_values + row * width, span_sums, row, kv_head, group)
 
-            for start in range(first_key, end_key, BLOCK):
-                for key in range(start, min(start + BLOCK, end_key)):
+            for block_start in _block_starts(first_key, end_key, is_invariant):
+                start = max(block_start, first_key)
+                stop = min(block_start + BLOCK, end_key)
+                for key in range(start, stop):
                     slot = table[table_start + key]
                     later_slot = table[table_start + min(key + _PREFETCH_KEYS, end_key - 1)]
                     prefetch(at(cache, later_slot, 0, kv_head), head_dim)
@@ -132,7 +141,7 @@ def attend_by_tiles(
                 for row in range(0, rows, LANES):
                     lanes = all_lanes + row // LANES * _LANE_FIELDS
                     last_seen = int(max_of_lanes(load(lanes + _LAST_SEEN, LANES)))
-                    count = min(BLOCK, min(end_key, last_seen + 1) - start)
+                    count = min(stop, last_seen + 1) - start
                     if count <= 0:
                         continue
                     total = weighted_values + row * width
@@ -144,7 +153,6 @@ def attend_by_tiles(
                         left = values + feature, 1, pitch, HEIGHT
                         multiply_tile(HEIGHT, LANES, target, True, left, (scores, LANES), count)
 
-            span_sums = sums[first_part : first_part + end_query - first_query]
             for row in range(0, rows, LANES):
                 write_tile(span_sums, weighted_values + row * width, full(1.0), row, kv_head, group)
             for row in range(rows):
@@ -159,6 +167,12 @@ def _fields(spans: Buffer, span: int) -> tuple[int, int, int, int, int, int]:
     """Returns a span's first and end query, its first and end key, its start in the table, and its first part."""
     fields = at(spans, span)
     return fields[0], fields[1], fields[2], fields[3], fields[4], fields[5]
+
+
+@inlined
+def _block_starts(first_key: int, end_key: int, is_invariant: bool) -> range:
+    """Returns where the blocks of a span's keys start. An invariant span's first block may start before its keys."""
+    return range(first_key - first_key % BLOCK if is_invariant else first_key, end_key, BLOCK)
 
 
 @subroutine
@@ -208,6 +222,7 @@ def attend_by_rows(
     window: int,
     scale: float,
     cap: float,
+    is_invariant: bool,
 ) -> None:
     """Writes the parts of this worker's spans with a feature in each lane, straight from the cache.
 
@@ -218,6 +233,7 @@ def attend_by_rows(
     group = q.shape[1] // kv_heads
     width = round_up(head_dim, LANES)
     pitch = row_size(head_dim)
+    settings = window, scale, cap
     for span in range(bounds[worker], bounds[worker + 1]):
         first_query, end_query, first_key, end_key, table_start, first_part = _fields(spans, span)
         rows = (end_query - first_query) * group
@@ -226,30 +242,38 @@ def attend_by_rows(
             for row in range(rows):
                 query, head = query_and_head(row, kv_head, group)
                 copy_row(at(workspace, worker, kv_head, row, BLOCK), width, at(q, first_query + query, head), head_dim)
-                softmaxes[first_part + query, head, 0] = _INITIAL_MAX_SCORE
-                softmaxes[first_part + query, head, 1] = 0.0
+                if is_invariant:
+                    total = at(workspace, worker, kv_head, row, BLOCK + width)
+                    copy_row(total, width, at(sums, first_part + query, head), head_dim)
+                else:
+                    softmaxes[first_part + query, head, 0] = INITIAL_MAX_SCORE
+                    softmaxes[first_part + query, head, 1] = 0.0
 
-        for start in range(first_key, end_key, BLOCK):
-            count = min(BLOCK, end_key - start)
+        for block_start in _block_starts(first_key, end_key, is_invariant):
+            start = max(block_start, first_key)
+            count = min(block_start + BLOCK, end_key) - start
             block = table_start + start
             next_block = block + count
             if start + count == end_key and span + 1 < len(spans):
                 _, _, next_first_key, _, next_table_start, _ = _fields(spans, span + 1)
                 next_block = next_table_start + next_first_key
-            for key in range(count):
-                slot = table[block + key]
-                for kv_head in range(kv_heads):
-                    prefetch(at(cache, slot, 1, kv_head), head_dim)
-                    for row in range(0, rows, HEIGHT):
-                        scores = at(workspace, worker, kv_head, row)
-                        _multiply_key(scores + key, scores + BLOCK, pitch, at(cache, slot, 0, kv_head), head_dim)
+            if is_invariant:
+                _multiply_keys_in_order(workspace, worker, rows, cache, at(table, block), count)
+            else:
+                for key in range(count):
+                    slot = table[block + key]
+                    for kv_head in range(kv_heads):
+                        prefetch(at(cache, slot, 1, kv_head), head_dim)
+                        for row in range(0, rows, HEIGHT):
+                            scores = at(workspace, worker, kv_head, row)
+                            _multiply_key(scores + key, scores + BLOCK, pitch, at(cache, slot, 0, kv_head), head_dim)
             for kv_head in range(kv_heads):
                 for row in range(rows):
                     query, head = query_and_head(row, kv_head, group)
-                    place = places[0, first_query + query], min(places[1, first_query + query], end_key - 1)
+                    place = places[0, first_query + query], min(places[1, first_query + query], start + count - 1)
                     scores = at(workspace, worker, kv_head, row)
                     softmax = at(softmaxes, first_part + query, head)
-                    rescale = _weigh_row(scores, softmax, start, count, place, slopes[head], (window, scale, cap))
+                    rescale = _weigh_row(scores, softmax, start, count, place, slopes[head], settings, is_invariant)
                     scale_rows(scores + BLOCK + width, width // LANES, rescale)
                 for row in range(0, rows, HEIGHT):
                     weights = at(workspace, worker, kv_head, row)
@@ -279,6 +303,29 @@ def _multiply_key(products: Pointer, queries: Pointer, pitch: int, key: Pointer,
 
 
 @subroutine
+def _multiply_keys_in_order(
+    workspace: Buffer, worker: int, rows: int, cache: Buffer, slots: Pointer, count: int
+) -> None:
+    """Writes the rows' products with a block's keys. With a key in each lane, each sum runs as a tile's does."""
+    _, _, kv_heads, head_dim = cache.shape
+    width = round_up(head_dim, LANES)
+    pitch = row_size(head_dim)
+    key_rows = scratch(workspace, LANES * width)
+    key_columns = scratch(workspace, LANES * width)
+    for first in range(0, count, LANES):
+        for kv_head in range(kv_heads):
+            for lane in range(LANES):
+                slot = slots[min(first + lane, count - 1)]
+                prefetch(at(cache, slot, 1, kv_head), head_dim)
+                copy_row(key_rows + lane * width, width, at(cache, slot, 0, kv_head), head_dim)
+            transpose_words(key_columns, LANES, key_rows, width, LANES, width)
+            for row in range(0, rows, HEIGHT):
+                scores = at(workspace, worker, kv_head, row)
+                queries = scores + BLOCK, pitch, 1, HEIGHT
+                multiply_tile(HEIGHT, LANES, (scores + first, pitch), False, queries, (key_columns, LANES), head_dim)
+
+
+@subroutine
 def _weigh_row(
     scores: Pointer,
     softmax: Pointer,
@@ -287,6 +334,7 @@ def _weigh_row(
     place: tuple[int, int],
     slope: float,
     settings: tuple[int, float, float],
+    is_invariant: bool,
 ) -> Vector:
     """Turns a row's products, [count], into weights. Returns, in each lane, what rescales its earlier sums."""
     position, last_seen = place
@@ -306,7 +354,13 @@ def _weigh_row(
         store(scores + offset, weights, LANES)
         sum_exp += weights
     softmax[0] = max_score
-    softmax[1] = sum_of_lanes(rescale * (softmax[1] / LANES) + sum_exp)
+    if is_invariant:  # key after key, as a tile's lane adds them
+        sum_in_order = scores[0]
+        for key in range(1, count):
+            sum_in_order += scores[key]
+        softmax[1] = max_of_lanes(rescale * softmax[1] + sum_in_order)
+    else:
+        softmax[1] = sum_of_lanes(rescale * (softmax[1] / LANES) + sum_exp)
     return rescale
 
 

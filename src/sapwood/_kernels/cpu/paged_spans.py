@@ -2,9 +2,11 @@
 
 A span is a run of queries with a run of the keys that they see, in all heads. It gives a "part" of each query's
 softmax, and those are merged at the end. So sequences can read a shared prefix together, and threads can split one.
+
+Where the result must not depend on that cut, a query has one part, which goes through its spans in order.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -38,15 +40,20 @@ class Span(NamedTuple):
         return self.end_key - self.first_key
 
 
-def spans_by_prefix(table: Array, starts: Array, last_seen: Array, chain_lengths: Array) -> list[Span]:
-    """Returns spans that cover each chain's keys once. Neighbouring chains have one span for the slots they share."""
+def spans_by_prefix(
+    table: Array, starts: Array, last_seen: Array, chain_lengths: Array, multiple: int = 1
+) -> list[Span]:
+    """Returns spans that cover each chain's keys once. Neighbouring chains have one span for the slots they share.
+
+    Such a span ends at a multiple of `multiple`.
+    """
     chain_ends = np.cumsum(chain_lengths)
     query_bounds = [0, *chain_ends.tolist()]
     table_starts = starts[chain_ends - 1].tolist()
     key_counts = (last_seen[chain_ends - 1] + 1).tolist()
     sharing_counts = np.where(chain_lengths <= _MAX_SHARING_QUERIES, key_counts, 0).tolist()
     slots = [table[start : start + count] for start, count in zip(table_starts, sharing_counts, strict=True)]
-    shared_with_next = [_common_prefix_length(left, right) for left, right in pairwise(slots)]
+    shared_with_next = [_common_prefix_length(left, right) // multiple * multiple for left, right in pairwise(slots)]
 
     spans = []
     pending = [(0, len(chain_lengths), 0)]  # runs of chains, each with the first key that no span has yet
@@ -81,6 +88,26 @@ def cut_by_queries(spans: list[Span], max_queries: int, first_seen: Array, last_
             end_key = min(span.end_key, max(last_keys[first:end]) + 1)
             if first_key < end_key:
                 yield Span(first, end, first_key, end_key, span.table_start)
+
+
+def in_phases(spans: Iterable[Span], queries: int) -> list[list[Span]]:
+    """Groups spans into phases that run in turn. A query has at most one span in each, and meets its keys in order."""
+    phases: list[list[Span]] = []  # the last first, so that all chains' unshared keys fall into one phase
+    later_phases = [0] * queries
+    for span in sorted(spans, key=lambda span: -span.first_key):
+        phase = max(later_phases[span.first_query : span.end_query])
+        later_phases[span.first_query : span.end_query] = [phase + 1] * span.queries
+        if phase == len(phases):
+            phases.append([])
+        phases[phase].append(span)
+    return [sorted(phase) for phase in reversed(phases)]
+
+
+def share_out_whole(spans: list[Span], key_costs: list[int], threads: int) -> list[int]:
+    """Gives each worker a run of whole spans at about an equal cost. Returns where each one's start: [workers + 1]."""
+    costs = np.array([(span.keys + _SPAN_OVERHEAD) * cost for span, cost in zip(spans, key_costs, strict=True)])
+    midpoints = costs.cumsum() - costs / 2
+    return np.unique(np.searchsorted(midpoints, np.linspace(0, costs.sum(), threads + 1))).tolist()
 
 
 def share_out(spans: list[Span], key_costs: list[int], threads: int) -> tuple[list[Span], list[int]]:
