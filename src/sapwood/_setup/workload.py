@@ -142,7 +142,7 @@ def _with_samples(prompts: Workload, config: Config, data: Datasets, context: in
     draws = 2 if grpo and grpo.refill else 1
     sampled_step: SampledStep | None = SampledStep(episodes, prompt_tokens, new_tokens, draws, assumption)
     local_episodes = episodes
-    if grpo and getattr(grpo, "server", None):  # the devices sample only for evaluations and checks
+    if grpo and grpo.server:  # the devices sample only for evaluations
         sampled_step = None
         local_episodes = samples
     eval_sizes = [min(len(dataset), config.eval.limit or len(dataset)) for dataset in data.evals.values()]
@@ -152,6 +152,7 @@ def _with_samples(prompts: Workload, config: Config, data: Datasets, context: in
         new_tokens,
         is_open_ended=has_turns,
         has_turns=has_turns,
+        records_experts=config.replays_experts,
         max_length=max_length if assumption else longest,
     )
     return replace(
@@ -162,7 +163,7 @@ def _with_samples(prompts: Workload, config: Config, data: Datasets, context: in
         mean_length=min(length, max_length),
         computed=(prompts.computed * prompts.mean_length / samples + unshared) / length,
         usual_predicting=1.0,
-        sampling=load,
+        sampling=load if sampled_step or eval_sizes else None,
         sampled_step=sampled_step,
     )
 
