@@ -182,6 +182,12 @@ class Grpo(Section):
         return self
 
     @model_validator(mode="after")
+    def _check_replay(self) -> Self:
+        if self.replay_experts and self.server:
+            raise ValueError("takes replay_experts or a server, since a server doesn't say which experts it chose")
+        return self
+
+    @model_validator(mode="after")
     def _check_distinct_titles(self) -> Self:
         tool_titles = {title_of(tool) for tool in self.tools}
         episode_title = title_of(self.environment or self.agent or "")
