@@ -14,7 +14,6 @@ import tiny
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import sapwood
-from sapwood._objectives import grpo
 from sapwood._rl.trajectory import SampledTokens
 from sapwood._training.runner import ModelRunner
 
@@ -130,7 +129,8 @@ def test_the_report_shows_each_turn_and_it_and_the_proof_say_what_they_leave_out
     roles = [message["role"] for sample in samples for message in (*sample["messages"], sample["last_message"])]
     assert re.findall(r'class="turn (\w+)"', page) == roles and "tool" in roles
     assert ">guess the tree<" in page and "a report plays no episodes" in page
-    assert "a proof plays no episodes" in sapwood.export(run, to=tmp_path / "exported").proof["why_not"]
+    exported = sapwood.export(run, "export.dtype=fp16", to=tmp_path / "exported")
+    assert "a proof plays no episodes" in exported.proof["why_not"]
 
 
 def test_rows_that_differ_in_any_column_are_neither_duplicates_nor_leaks(game, tmp_path, capsys):
@@ -169,7 +169,7 @@ def large(game):
 
 
 def test_the_plan_counts_an_engine_for_each_step_in_flight(large):
-    large |= {"lora": None, "parallel.devices": 8}
+    large |= {"lora": None, "parallel.devices": 8, "memory": {"offload": "none", "mlp_chunk": "none"}}
     plan = sapwood.plan(large, "grpo.staleness=2", gpu="H100")
     sampling = plan["sampling"]
     assert plan["fits"] and sampling["weight_bytes"] == pytest.approx(2 * plan["parameters"], rel=0.01)
@@ -195,6 +195,12 @@ def test_the_plan_counts_the_time_of_turns_and_refills_and_says_what_it_assumes(
     assert sampling_seconds(refilled) == pytest.approx(2 * sampling_seconds(plan))
     agent = sapwood.plan(large, {"grpo.environment": None} | KINDS[1], gpu="H100")
     assert sampling_seconds(agent) == pytest.approx(3 * sampling_seconds(plan), rel=0.1)
+
+
+def test_the_plan_leaves_a_servers_sampling_out(large):
+    plan = sapwood.plan(large, {"grpo": {"staleness": 2, "server": "http://127.0.0.1:8000"}}, gpu="H100")
+    assert (plan["sampling"]["engines"], plan["sampling"]["time_share"]) == (1, 0)
+    assert "without the sampling" in plan["time_assumption"]
 
 
 def tools_tokens_as_targets(monkeypatch):
@@ -225,7 +231,7 @@ def another_context(monkeypatch):
 
 
 def another_truncation(monkeypatch):
-    monkeypatch.setattr(grpo, "_MAX_IMPORTANCE_RATIO", 4.0)
+    monkeypatch.setattr("sapwood._kernels.logprobs.MAX_IMPORTANCE_RATIO", 4.0)
 
 
 @pytest.mark.parametrize("plant", [None, tools_tokens_as_targets, another_context, another_truncation])

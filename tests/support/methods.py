@@ -1,6 +1,7 @@
 """Settings for each training method, on rows that are made on the spot."""
 
 import random
+from importlib.util import find_spec
 from pathlib import Path
 
 import tiny

@@ -53,7 +53,7 @@ class PlanSettings:
             parallel_tensor=config.parallel.tensor,
             sampling_batch=config.sampling.batch,
             sampling_speculate=config.sampling.speculate,
-            staleness=config.grpo.staleness if config.grpo and not getattr(config.grpo, "server", None) else 0,
+            staleness=config.grpo.staleness if config.grpo and not config.grpo.server else 0,
             data_cache=config.data.cache,
             vision_cache_size=config.vision.cache_size,
         )
