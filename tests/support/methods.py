@@ -9,19 +9,9 @@ import tiny
 REWARDS = Path(__file__).with_name("rewards.py")
 EPISODES = Path(__file__).with_name("short_episodes.py")
 EVEN = f"{REWARDS}:even"
-NAMES = [
-    "grpo",
-    "gspo-kl",
-    "distill",
-    "on-policy",
-    "kto",
-    "orpo",
-    "reward",
-    "classify",
-    "custom",
-    "environment",
-    "agent",
-]
+NAMES = ["grpo", "gspo-kl", "distill", "on-policy", "kto", "orpo", "reward", "classify", "custom", "environment"]
+if find_spec("starlette") and find_spec("uvicorn"):  # an agent's endpoint needs the `serve` extra
+    NAMES.append("agent")
 SAMPLING = ["grpo", "gspo-kl", "on-policy", "environment", "agent"]
 
 
