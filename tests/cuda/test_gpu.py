@@ -115,6 +115,11 @@ def test_every_method_verifies(job, models, tmp_path, name):
     assert sapwood.verify(job | methods.settings(name, tmp_path, models("gemma2", **WIDE)))["ok"]
 
 
+def test_replayed_experts_verify(job, models, tmp_path):
+    mixture = {"model": str(models("mixtral", **WIDE))}
+    assert sapwood.verify(job | methods.settings("replay", tmp_path, None) | mixture)["ok"]
+
+
 def test_dpo_verifies(job, tmp_path):
     pairs = tiny.write_jsonl(tmp_path / "pairs.jsonl", tiny.pairs(8))
     assert sapwood.verify(job | {"data.train": str(pairs)})["ok"]

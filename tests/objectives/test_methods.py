@@ -29,6 +29,23 @@ CASES = {
         is_allowed=lambda case: not (case["retain"] and case["method"] in ("reward", "classify")),
     )
 }
+REPLAYED = matrix.every_pair(
+    {
+        "layout": [(1, 2, 1, 1), (1, 1, 2, 1), (1, 1, 1, 2), (1, 1, 1, 1, 2), (1, 2, 1, 1, 1, 2)],
+        "family": ["mixtral", "glm4-moe"],  # tensor parallelism splits only the first one's experts
+        "trained": ["all", "lora"],
+        "recompute": ["none", "full"],
+        "micro_tokens": [48, 4096],
+        "retain": [0, 0.7],
+        "mlp_chunk": ["none", 32],
+        "load_balance": [0, 0.1],
+    },
+    is_allowed=lambda case: not (case["load_balance"] and (case["family"], case["trained"]) == ("glm4-moe", "lora")),
+)
+ALL_WEIGHTS = {"trained": "all", "retain": 0, "micro_tokens": 4096}
+REPLAYED += [ALL_WEIGHTS | {"layout": (1, 1, 2, 1), "family": "gemma4-moe", "recompute": "selective"}]
+REPLAYED += [ALL_WEIGHTS | {"layout": (1, 1, 1, 2), "family": "mixtral", "recompute": "full", "compile": True}]
+CASES |= {"-".join(map(str, ["replay", *case.values()])): case | {"method": "replay"} for case in REPLAYED}
 
 
 @pytest.fixture(scope="module")
@@ -42,16 +59,19 @@ def method(job, teacher, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def results(model, teacher, tmp_path_factory):
+def results(models, teacher, tmp_path_factory):
     folder = tmp_path_factory.mktemp("methods")
 
     def settings(case):
         return methods.settings(case["method"], folder, teacher) | {
-            "model": str(model),
+            "model": str(models(case.get("family", "llama"))),
             "lora": TRAINED[case["trained"]],
             "steps": 2,
             "retain": case["retain"],
             "memory.recompute": case.get("recompute", "none"),
+            "memory.mlp_chunk": case.get("mlp_chunk", "auto"),
+            "load_balance": case.get("load_balance", 0),
+            "compile": case.get("compile", False),
             "batch": {"examples": 3, "micro_tokens": case.get("micro_tokens", 64)},
             "optimizer": {"eps": 1e-3},
             "precision": "fp32",
@@ -64,7 +84,9 @@ def results(model, teacher, tmp_path_factory):
     def results(name):
         ranks, done = on_two_ranks()
         assert done.returncode == 0, done.stderr[-6000:]
-        mesh, alone = matrix.alone(), {key: CASES[name][key] for key in ("method", "trained", "retain")}
+        mesh = matrix.alone()
+        decisive = ("method", "family", "trained", "retain", "load_balance")
+        alone = {key: value for key, value in CASES[name].items() if key in decisive}
         return matrix.run_case(mesh.world, mesh, settings(alone)), [rank[name] for rank in ranks]
 
     return results

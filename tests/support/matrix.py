@@ -210,6 +210,8 @@ def run_case(world, mesh, settings, holds_weights=True, keep_gathered=True):
     batches = session.own_batches() if "data.train" in settings else pair_steps() if "dpo" in settings else steps()
     if "dpo" in settings and "data.train" not in settings:
         session.use_dpo([pair for batch in pair_steps() for pair in batch.examples])
+    if session.config.replays_experts:  # the routers would choose their own samples' experts again
+        batches = map(session.objective.move_off_start, batches)
     for batch in batches:
         result = session.forward_backward(batch)
         gradients = parts({name: gradient / result.loss_scale for name, gradient in session.gradients().items()})
