@@ -15,6 +15,8 @@ from sapwood._kernels import cpu
 from sapwood._kernels.compiling import unaliased
 from sapwood._kernels.matmul import add_transposed_matmul, matmul
 
+MAX_IMPORTANCE_RATIO = 3.0  # at which the correction for another sampler is truncated, as in TRL
+
 
 class Targets(NamedTuple):
     """The tokens to be predicted."""
@@ -23,6 +25,8 @@ class Targets(NamedTuple):
     tokens: Tensor  # [targets]
     weights: Tensor | None = None  # [targets]
     temperature: float = 1.0
+    # [targets] their log-probs under another sampler. The gradient's weights are then times `importance_ratios`.
+    sampled: Tensor | None = None
 
 
 class Scores(NamedTuple):
@@ -68,8 +72,19 @@ def log_probs(hidden: Tensor, weight: Tensor, targets: Targets, head: HeadConfig
     return Scores(target_log_probs, loss)
 
 
+def importance_ratios(target_log_probs: Tensor, sampled: Tensor) -> Tensor:
+    """Returns the truncated ratios of the targets' probabilities to those that they were sampled with."""
+    return (target_log_probs.detach() - sampled).exp().clamp(max=MAX_IMPORTANCE_RATIO)
+
+
 def score_chunk(
-    hidden: Tensor, weight: Tensor, rows: Tensor, tokens: Tensor, weights: Tensor | None, head: HeadConfig
+    hidden: Tensor,
+    weight: Tensor,
+    rows: Tensor,
+    tokens: Tensor,
+    weights: Tensor | None,
+    head: HeadConfig,
+    sampled: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Returns the log-probs of this chunk's targets, zero for the others, and the loss's gradient in the logits.
 
@@ -80,6 +95,8 @@ def score_chunk(
         from sapwood._kernels.cpu import softmax
 
         logits = matmul(hidden, weight)
+        if weights is not None and sampled is not None:
+            weights = weights * importance_ratios(softmax.log_probs(logits, rows, tokens, None), sampled)
         target_log_probs = softmax.log_probs(logits, rows, tokens, weights)
         if weights is None:
             return target_log_probs, None
@@ -105,6 +122,8 @@ def score_chunk(
     if weights is None:
         return target_log_probs, None
 
+    if sampled is not None:
+        weights = weights * importance_ratios(target_log_probs, sampled)
     row_weights = torch.zeros_like(sum_exp).index_add_(0, rows, weights * in_chunk)
     grad = logits.mul_((row_weights / sum_exp)[:, None])
     grad.view(-1).index_add_(0, rows * len(weight) + columns, -weights * is_local)
@@ -136,7 +155,10 @@ def _score_all_chunks(
             score = head.compiled
         else:
             score = score_chunk
-        chunk_log_probs, grad = score(chunk, weight, targets.rows - start, targets.tokens, targets.weights, head)
+        arguments = [chunk, weight, targets.rows - start, targets.tokens, targets.weights, head]
+        if targets.sampled is not None:
+            arguments.append(targets.sampled)
+        chunk_log_probs, grad = score(*arguments)
         target_log_probs += chunk_log_probs
         if grad is not None and grad_hidden is not None:
             grad_hidden[start : start + size] = matmul(grad, weight.T)
@@ -182,7 +204,7 @@ class _Unweighted(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight = ctx.saved_tensors
-        weighted = ctx.targets._replace(weights=-grad)
+        weighted = ctx.targets._replace(weights=-grad, sampled=None)
         _, grad_hidden, grad_weight = _score_all_chunks(hidden, weight, weighted, ctx.head, ctx.needs_input_grad[1])
         return grad_hidden, grad_weight, None, None
 

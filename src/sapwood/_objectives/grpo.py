@@ -20,13 +20,20 @@ from sapwood._config.scorers import title_of
 from sapwood._data.batching.batches import Batch
 from sapwood._data.examples import Example
 from sapwood._forest import Array
+from sapwood._kernels.logprobs import importance_ratios
 from sapwood._models.causal_lm import CausalLM, ModelInputs
-from sapwood._objectives.base import PREFERENCE_LR, ForestLoss, ForestScores, LogProbObjective, Needs
+from sapwood._objectives.base import (
+    PREFERENCE_LR,
+    ForestLoss,
+    ForestScores,
+    LogProbObjective,
+    Needs,
+    target_indices_in_batch,
+)
 from sapwood._verify.plain import PlainModel
 
 _STD_EPSILON = 1e-4  # is added to the rewards' standard deviation, as in TRL
 _CISPO_MAX_RATIO = 5.0
-_MAX_IMPORTANCE_RATIO = 3.0  # at which the correction for another sampler is truncated, as in TRL
 # A run that leaves one of these at its default has the identity of one from before they existed.
 _ONLY_IF_SET = ("environment", "agent", "staleness", "refill", "server", "replay_experts")
 
@@ -147,18 +154,27 @@ class GRPO(LogProbObjective):
     def loss(self, model: CausalLM, inputs: ModelInputs, batch: Batch, scale: float) -> ForestLoss:
         """Returns a microbatch's scaled loss: from `sums`, or by a faster way if it has one update and no other term.
 
-        With one update on a batch, every ratio is one. So each target's weight is known before the forward pass, and
-        the logits are computed only once.
+        With one update on a batch, every ratio is one. So each target's weight is known before the forward pass, but
+        for the correction that the head makes itself, and the logits are computed only once.
         """
-        if self.updates > 1 or self.settings.beta or model.load_balance or self._corrects_samples:
+        if self.updates > 1 or self.settings.beta or model.load_balance:
             return super().loss(model, inputs, batch, scale)
         sequence_weights = (batch.extras["advantages"] * batch.extras["weights"]).astype(np.float32)
         # Each of the forest's targets gets its sequence's weight, and `target_places` picks those on this device.
         weights = model.put(sequence_weights[inputs.forest.target_sequences])[inputs.target_places]
-        weighted_inputs = replace(inputs, targets=inputs.targets._replace(weights=weights))
+        sampled = None
+        if self._corrects_samples and "sampled" in batch.extras:
+            in_forest = batch.extras["sampled"][target_indices_in_batch(inputs.forest, batch)]
+            sampled = model.put(in_forest.astype(np.float32))[inputs.target_places]
+        weighted_inputs = replace(inputs, targets=inputs.targets._replace(weights=weights, sampled=sampled))
         log_probs, loss, _ = model(weighted_inputs, scale)
         # That loss has the right gradient. The value that is logged is the one that `sums` gives at ratios of one.
-        logged_loss = loss.detach() if self.settings.loss == "cispo" else -weights.sum() * scale
+        local_log_probs = log_probs.detach()[inputs.target_places]
+        if sampled is not None:
+            weights = weights * importance_ratios(local_log_probs, sampled)
+        if self.settings.loss == "cispo":
+            weights = weights * local_log_probs
+        logged_loss = -weights.sum() * scale
         # Metrics are summed over all ranks, and every tensor-parallel rank has this same value.
         metrics = {"loss": logged_loss / model.execution.tensor.size}
         if "sampled" in batch.extras:
@@ -188,8 +204,7 @@ class GRPO(LogProbObjective):
         if "sampled" in batch.extras:
             metrics["sampler_mismatch"] = _mismatch(scores, batch)
             if self._corrects_samples:  # truncated importance sampling, token by token
-                importance = (old_log_probs - scores.select_targets(batch.extras["sampled"])).exp()
-                losses = losses * importance.clamp(max=_MAX_IMPORTANCE_RATIO)
+                losses = losses * importance_ratios(old_log_probs, scores.select_targets(batch.extras["sampled"]))
         if self.updates > 1:
             metrics["clipped"] = is_clipped.sum() / max(batch.targets, 1)
         if settings.beta:

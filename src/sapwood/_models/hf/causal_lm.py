@@ -16,7 +16,7 @@ from torch.nn import functional
 from sapwood._config.schema import Lora
 from sapwood._errors import Refused
 from sapwood._forest import Array, Forest
-from sapwood._kernels.logprobs import Targets
+from sapwood._kernels.logprobs import Targets, importance_ratios
 from sapwood._models.cache_shapes import CacheShapes, KeysShape
 from sapwood._models.carry import Carry
 from sapwood._models.causal_lm import CausalLM, Choose, Feature, ModelInputs, ModelOutput
@@ -138,11 +138,13 @@ class HFCausalLM(CausalLM):
 
     def head(self, carry: Carry, inputs: ModelInputs, scale: float | None) -> ModelOutput:
         """Returns the targets' log-probs and their weighted cross-entropy, from the logits that `run_layers` gave."""
-        rows, tokens, weights, temperature = inputs.targets
+        rows, tokens, weights, temperature, sampled = inputs.targets
         logits = carry.hidden.flatten(0, 1)
         if inputs.logits_function and weights is not None:
             return ModelOutput(*inputs.logits_function(logits[rows].float(), weights * (scale or 1)))
         log_probs = -functional.cross_entropy(logits[rows].float() / temperature, tokens, reduction="none")
+        if weights is not None and sampled is not None:
+            weights = weights * importance_ratios(log_probs, sampled)
         loss = -(log_probs * weights).sum() * (scale or 1)  # type: ignore[operator]
         return ModelOutput(log_probs, loss)
 
