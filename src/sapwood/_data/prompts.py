@@ -122,5 +122,7 @@ class Prompts:
         images = rendered[0].images
         chat = record if isinstance(record, Chat) else None
         sequences = [self.template.with_image_tokens(tokens, images) for tokens in sequences]
-        original = read_prompt(content, self.task, self.columns, account) if self.task.kind == "prompts" else None
+        original = None
+        if self.task.kind == "prompts" and isinstance(content, dict):
+            original = read_prompt(content, self.task, self.columns, account)
         return Prompt(sequences, images, chat, read_constraint(content, self.sampling), original, row.file, row.line)
