@@ -126,6 +126,8 @@ def test_a_method_verifies_and_a_gradient_that_is_off_does_not(method, monkeypat
 @pytest.mark.parametrize("name", tiny.slow_but(methods.NAMES, "grpo", "classify"))
 def test_a_method_trains_evaluates_goes_on_and_is_reported(method, tmp_path, capsys, name):
     job = method(name) | {"data.eval": 0.3, "lora": {"rank": 2}, "schedule": {"name": "constant", "warmup": 0}}
+    if name == "environment":  # a run that has finished has no steps in flight, so extending it gives other samples
+        job |= {"grpo": job["grpo"] | {"staleness": 0}}
     whole_run = sapwood.train(job, output=tmp_path / "whole")
     sapwood.train(job, steps=1)
     assert "Warning" not in capsys.readouterr().err
