@@ -118,7 +118,8 @@ class Checkpointer:
             }
         buffers = [part.values for part in self._staged.values()]
         values = [part.values for part in parts.values()]
-        _compat.foreach_copy_(buffers, values, non_blocking=is_cuda)
+        if buffers:  # under LoRA, a pipeline's stage that has only the head trains nothing
+            _compat.foreach_copy_(buffers, values, non_blocking=is_cuda)
         if is_cuda:
             torch.cuda.synchronize(device)
 
