@@ -97,7 +97,10 @@ def test_a_step_is_sampled_on_the_server_by_the_adapter_of_its_version(plain, se
 
 @pytest.mark.parametrize(
     "episodes",
-    [{"grpo.environment": games.ENVIRONMENT, "grpo.refill": True}, {"grpo.agent": games.AGENT, "grpo.staleness": 1}],
+    [
+        {"grpo.environment": games.ENVIRONMENT, "grpo.refill": True},
+        pytest.param({"grpo.agent": games.AGENT, "grpo.staleness": 1}, marks=pytest.mark.slow),
+    ],
 )
 def test_episodes_are_played_on_the_server(game, player, episodes, tmp_path, monkeypatch):
     monkeypatch.setenv("SAPWOOD_API_KEY", "the-servers-secret")
@@ -125,6 +128,7 @@ def test_episodes_are_played_on_the_server(game, player, episodes, tmp_path, mon
         ({"lora.rank": None, "lora": None}, "needs lora"),
         ({"sampling.temperature": 0.7}, "at a temperature of 1"),
         ({"lora.dora": True}, "has lora.dora"),
+        ({"lora.quantize": "nf4"}, "has lora.quantize"),
         ({"new_tokens": ["<new>"]}, "has new_tokens"),
         ({"grpo.server": "http://me:secret@127.0.0.1:1/v1"}, "would be saved"),
     ],
@@ -148,12 +152,16 @@ def test_a_server_that_cannot_take_the_adapter_is_refused_first(plain, model, tm
     assert not Path(plain["output"]).exists()
 
 
-def test_another_checkpoint_is_refused_and_bf16_is_not(plain, job, model, tmp_path):
+def test_another_checkpoint_is_refused(plain, job, tmp_path):
     tuned = sapwood.train(job, output=tmp_path / "tuned")["model"]
     with serving(tuned, allow_adapters=tmp_path) as server:
         with pytest.raises(sapwood.Refused, match="doesn't have this run's model"):
             sapwood.train(plain, {"grpo.server": url_of(server)})
         assert_nothing_is_left(server, plain["output"])
+
+
+@pytest.mark.slow
+def test_a_server_in_bf16_passes(plain, model, tmp_path):
     with serving(model, allow_adapters=tmp_path, precision="bf16") as server:
         result = sapwood.train(plain, {"grpo.server": url_of(server), "steps": 1})
     assert 1e-5 < tiny.metrics(result["output"])[0]["sampler_mismatch"] < 0.05
@@ -208,6 +216,9 @@ def test_a_server_that_stays_dead_ends_the_run_saved_and_another_goes_on(game, p
 
 
 def test_what_a_killed_run_left_is_removed(plain, server, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
     settings = plain | {"grpo.server": url_of(server), "steps": 1}
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr("sapwood._setup.served_adapters.ServedAdapters.remove", interrupt)
@@ -218,15 +229,15 @@ def test_what_a_killed_run_left_is_removed(plain, server, monkeypatch):
     assert_nothing_is_left(server, plain["output"])
 
 
-def interrupt(*_):
-    raise KeyboardInterrupt
-
-
+@pytest.mark.slow
 def test_evaluations_and_verify_sample_on_the_training_devices(plain, server):
     settings = plain | {"grpo.server": url_of(server), "steps": 1}
     assert sapwood.verify(settings)["ok"]
     result = sapwood.train(settings, {"data.eval": plain["data.train"][:2]})
     assert len(tiny.metrics(result["output"], "eval_reward")) == 2
+    assert sapwood.plan(settings)["sampling"] is None
+    scores = sapwood.eval(result["output"], {"grpo.rewards": token_sum, "sampling.temperature": 0.5})
+    assert "reward" in str(scores)
 
 
 @pytest.mark.slow

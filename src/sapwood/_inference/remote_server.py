@@ -117,7 +117,7 @@ class RemoteServer:
                     if not is_patient:
                         raise
                     if time.monotonic() > deadline:
-                        raise ServerFailed(f"It was waited for, for {duration(PATIENCE_SECONDS)}. {failure}") from None
+                        raise ServerFailed(f"It wasn't back within {duration(PATIENCE_SECONDS)}. {failure}") from None
                     if deadline < math.inf:  # one failure may be only a connection that had been idle
                         self._note_outage(failure)
                     if failure.status != 429:  # which is a full queue
@@ -126,8 +126,11 @@ class RemoteServer:
 
     async def _complete_once(self, adapter: RemoteAdapter, body: Body) -> Any:
         """Makes one try. An adapter's requests share its loading, which is done again after any of them fails."""
-        loading = adapter.loading or asyncio.create_task(self.load(adapter))
-        adapter.loading = loading
+        if not adapter.loading:
+            adapter.loading = asyncio.create_task(self.load(adapter))
+            # If all its requests are dropped, asyncio would print a failure that nobody has read.
+            adapter.loading.add_done_callback(lambda task: task.cancelled() or task.exception())
+        loading = adapter.loading
         try:
             await asyncio.shield(loading)
             response = await self._post("/completions", {**body, "model": adapter.name})

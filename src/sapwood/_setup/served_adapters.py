@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor
 
 from sapwood._config.methods import SERVER_KEY_VARIABLE
@@ -68,7 +69,7 @@ class ServedAdapters:
         try:
             adapter.folder.mkdir(parents=True)
             write_peft_files(adapter.folder, base, InMemorySource(weights), spec.lora, spec.meta_model)
-        except OSError as error:
+        except (OSError, SafetensorError) as error:
             self.remove(adapter)
             raise UsersCodeFailed(f"The adapter for grpo.server can't be written: {first_line(error)}") from None
         return adapter

@@ -76,6 +76,7 @@ def _why_no_server(setup: RunSetup) -> str | None:
         "lora.dora": config.lora.dora,
         "lora.quantize": config.is_quantized,
         "qat": config.qat,
+        f"precision={config.precision}": config.precision.startswith("fp8"),
         "new_tokens": config.new_tokens or setup.model.spec.base.new_rows,
         "images": setup.model.spec.vision,
     }
