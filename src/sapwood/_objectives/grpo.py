@@ -257,8 +257,8 @@ class GRPO(LogProbObjective):
             sequences = batch.examples[number].sequences()
             old_shift, reference_shift = shifts[number]
             by_sequence = [
-                model.log_probs(*sequence, batch.temperature, experts)
-                for sequence, experts in zip_longest(sequences, batch.examples[number].experts)
+                model.log_probs(tokens, is_target, batch.temperature, experts)
+                for (tokens, is_target), experts in zip_longest(sequences, batch.examples[number].experts)
             ]
             log_probs = torch.cat(by_sequence)
             has_old_policy = settings.iterations > 1
