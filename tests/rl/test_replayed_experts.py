@@ -18,6 +18,7 @@ import torch
 from safetensors.torch import load_file
 
 import sapwood
+from sapwood._config.load import load
 from sapwood._data.examples import Example
 from sapwood._errors import Refused
 from sapwood._inference import graphs
@@ -232,14 +233,14 @@ def test_a_stale_step_replays_the_older_weights_experts(stale, tmp_path, monkeyp
 
 
 def test_replaying_lowers_the_mismatch_of_stale_samples(stale, models, tmp_path):
-    """Both runs have the same first step and the same second samples. The experts are large, as a trained model's."""
-    stale |= {"model": str(models("mixtral", initializer_range=0.3)), "optimizer.lr": 3e-3, "batch.examples": 8}
+    """Both runs have the same first step and the same second samples. Large weights make the choice matter."""
+    model = models("mixtral", num_local_experts=8, num_hidden_layers=4, initializer_range=0.2)
+    stale |= {"model": str(model), "optimizer.lr": 3e-4, "batch.examples": 8, "sampling.max_new_tokens": 12}
     mismatches = {}
     for replays in False, True:
         result = sapwood.train(stale, {"grpo.replay_experts": replays}, output=tmp_path / str(replays))
         mismatches[replays] = tiny.metrics(result["output"])[-1]["sampler_mismatch"]
-    print(mismatches)
-    assert 0 < mismatches[True] < 0.9 * mismatches[False]
+    assert 0 < mismatches[True] < 0.75 * mismatches[False]
 
 
 def test_a_stopped_run_replays_the_experts_of_its_steps_in_flight(stale, tmp_path):
@@ -255,6 +256,24 @@ def test_a_stopped_run_replays_the_experts_of_its_steps_in_flight(stale, tmp_pat
     resumed = load_file(Path(sapwood.train(stale)["model"], "model.safetensors"))
     for name, weight in load_file(Path(undisturbed["model"], "model.safetensors")).items():
         assert torch.equal(weight, resumed[name]), name
+
+
+def test_every_sequence_of_an_agents_episodes_has_its_experts(stale):
+    async def agent(client, row):
+        messages = [{"role": "user", "content": row["prompt"]}]
+        for kept in 1, 3, 1:  # the last request has dropped the history
+            response = await client.chat.completions.create(model="any", messages=messages[:kept])
+            messages += [{"role": "assistant", "content": "oak"}, {"role": "user", "content": "ash"}]
+        return len(response.choices[0].message.content or "")
+
+    with mock.patch.object(GRPO, "prepare", autospec=True, side_effect=GRPO.prepare) as prepare:
+        sapwood.train(stale, {"grpo.agent": agent, "steps": 1})
+    theirs = reference.theirs(stale["model"])
+    for example in prepare.call_args.args[1].examples:
+        assert len(example.experts) > 1
+        for (tokens, _), experts in zip(example.sequences(), example.experts, strict=True):
+            assert len(experts) >= len(tokens) - 1
+            np.testing.assert_array_equal(np.sort(experts), their_experts(theirs, tokens[: len(experts)].tolist()))
 
 
 def test_evaluations_have_no_experts_to_replay(stale):
@@ -287,3 +306,5 @@ def test_it_is_refused_before_weights_load_where_nothing_can_be_recorded(stale, 
         sapwood.train(stale, model=str(models("llama")))
     with pytest.raises(Refused, match=r"replay_experts can't be used.*transformers class"):
         sapwood.train(stale, model=str(models("olmoe", num_experts=4, num_experts_per_tok=2)))
+    with pytest.raises(Refused, match="replay_experts or a server"):
+        load((stale, {"lora.rank": 2, "grpo.server": "http://127.0.0.1:8000"}))
