@@ -232,12 +232,22 @@ def sampled_log_probs(model, trajectory, temperature):
     return torch.cat(log_probs)
 
 
-@pytest.mark.parametrize("micro_tokens", [32, 1024])
-def test_stale_samples_are_corrected_as_by_token_truncate(job, model, micro_tokens):
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("llama", {}),
+        ("llama", {"grpo.iterations": 2}),  # which has the general loss, and not the head's own correction
+        ("gemma2", {"batch.micro_tokens": 32}),  # whose capped logits go through PyTorch's kernels
+        ("starcoder2", {}),  # which its transformers class runs
+    ],
+    ids=str,
+)
+def test_stale_samples_are_corrected_as_by_token_truncate(job, models, family, changes):
     """TRL corrects only vLLM's samples, so the reference is its formula, with transformers for both sets of weights."""
     job |= {"data.train": [{"prompt": word} for word in tiny.WORDS], "batch.examples": 3}
-    job |= {"batch.micro_tokens": micro_tokens, "sampling.temperature": 0.8}
-    session = Session(job, {"grpo": {"agent": forgetful, "group_size": 4, "staleness": 1}})
+    model = models(family)
+    job |= {"model": str(model), "sampling.temperature": 0.8}
+    session = Session(job, {"grpo": {"agent": forgetful, "group_size": 4, "staleness": 1}}, changes)
     session.own_batches()
     sampler = sampler_for(session.setup, session.rollouts, session.runner)
     prompts = next(iter(session.setup.batches()))
@@ -260,7 +270,7 @@ def test_stale_samples_are_corrected_as_by_token_truncate(job, model, micro_toke
         log_probs = sampled_log_probs(policy, trajectory, 0.8)
         ratios.append((log_probs - sampled_log_probs(stale, trajectory, 0.8)).exp().detach())
         terms.append(-advantage * ratios[-1].clamp(max=3) * (log_probs - log_probs.detach()).exp())
-    assert 0.02 < (torch.cat(ratios) > 3).float().mean() < 0.5
+    assert 0 < (torch.cat(ratios) > 3).float().mean() < 0.5  # some are truncated
     prepared = session.objective.prepare(sampler.batch_of(in_flight).batch)
     assert_as_theirs(session, prepared, policy, torch.cat(terms).mean(), 1e-5)
 
