@@ -25,6 +25,7 @@ def desk(models, tmp_path):
     seeing.make("smolvlm", tmp_path / "HuggingFaceTB/SmolVLM-256M-Instruct")
     tiny.tokenizer().save_pretrained(large := tmp_path / "meta-llama/Llama-3.1-70B")
     (large / "config.json").write_text(json.dumps(SHAPES["Llama-70B"]))
+    shutil.copytree(ROOT / "examples/guessing", tmp_path / "examples/guessing")
 
     texts = [(f"{a} {b}", a) for a in tiny.WORDS[:4] for b in tiny.WORDS]
     (tmp_path / "banking.csv").write_text("text,category\n" + "".join(f"{text},{label}\n" for text, label in texts))
@@ -47,11 +48,20 @@ def run(command, desk, environment, status=0):
     return done.stdout + done.stderr
 
 
+def as_smoke_run(text, desk):
+    """Cuts a guide's runs of episodes short, and gives them a reward that varies, since a tiny model never wins."""
+    (desk / "length.py").write_text("def length(completions, **_):\n    return [len(str(c)) for c in completions]\n")
+    return text.replace(" output=", " steps=2 batch.examples=2 eval.limit=4 grpo.rewards=length.py:length output=")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("guide", GUIDES, ids=lambda guide: guide.stem)
 def test_a_guide_can_be_followed(guide, desk, with_sapwood_on_the_path):
     printed = None
-    for kind, block in re.findall(r"(?s)```(\w+)\n(.*?)```", guide.read_text()):
+    text = guide.read_text()
+    if guide.stem == "agents":
+        text = as_smoke_run(text, desk)
+    for kind, block in re.findall(r"(?s)```(\w+)\n(.*?)```", text):
         if file := re.match(r"# (\S+)\n", block):
             (desk / file[1]).write_text(block)
         elif kind == "python":
