@@ -18,8 +18,15 @@ from torch.utils import _python_dispatch
 
 # Kernels
 
-TorchDispatchMode = _python_dispatch.TorchDispatchMode
 MATMUL_AND_ATTENTION_OPS = frozenset({"aten::mm", "aten::_scaled_mm", "mkldnn::_linear_pointwise", "flex_attention"})
+
+
+class TorchDispatchMode(_python_dispatch.TorchDispatchMode):
+    """PyTorch's class, for code that is never compiled. It spares the seconds that importing the compiler takes."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
 
 
 def scaled_mm(

@@ -3,11 +3,13 @@
 import random
 from dataclasses import replace
 
+import games
 import pytest
 import tiny
 import torch
 from reference import ours
 
+import sapwood
 from sapwood._config.schema import Lora
 from sapwood._data.chat.tokenizer import Tokenizer
 from sapwood._inference.generator import open_engine
@@ -123,3 +125,11 @@ def test_an_invariant_plan_changes_only_the_rounding(models, family):
     for (_, _, expected), (_, _, replies) in zip(usual, invariant, strict=True):
         assert replies[0].tokens == expected[0].tokens
         assert replies[0].log_probs == pytest.approx(expected[0].log_probs, abs=1e-5)
+
+
+def test_only_a_run_whose_episodes_have_turns_pays_for_invariance(job):
+    def is_invariant(changes):
+        return sapwood.plan(job, {"data.train": games.ROWS}, changes)["sampling"]["is_invariant"]
+
+    assert is_invariant({"grpo.agent": games.AGENT})
+    assert not is_invariant({"grpo.rewards": lambda completions: [0.0] * len(completions)})
