@@ -269,7 +269,9 @@ def test_a_tools_result_is_prefilled_and_the_next_turn_goes_on_from_it(models, c
     for first in ask(engine, Request([5, 6, 7], 99), how):
         request = Request([5, 6, 7, *first.tokens, *range(100, 140)], 99)
         (second,) = ask(engine, request, replace(how, samples=1))
-        check_against_the_training_pass(model, request, how, second)
+        (forest,) = ForestPacker(10**6).forests([Example.of_turn(request.prompt, second.tokens)])
+        expected = model(model.prepare_inputs(forest)).log_probs
+        assert second.log_probs == pytest.approx(expected.tolist(), abs=1e-4)
     assert len(fed) < 40
 
 
