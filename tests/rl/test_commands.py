@@ -130,7 +130,7 @@ def test_the_report_shows_each_turn_and_it_and_the_proof_say_what_they_leave_out
     assert re.findall(r'class="turn (\w+)"', page) == roles and "tool" in roles
     assert ">guess the tree<" in page and "a report plays no episodes" in page
     exported = sapwood.export(run, "export.dtype=fp16", to=tmp_path / "exported")
-    assert "a proof plays no episodes" in exported.proof["why_not"]
+    assert "a proof plays no episodes" in exported.proof["verdict"]
 
 
 def test_rows_that_differ_in_any_column_are_neither_duplicates_nor_leaks(game, tmp_path, capsys):
@@ -198,7 +198,8 @@ def test_the_plan_counts_the_time_of_turns_and_refills_and_says_what_it_assumes(
 
 
 def test_the_plan_leaves_a_servers_sampling_out(large):
-    plan = sapwood.plan(large, {"grpo": {"staleness": 2, "server": "http://127.0.0.1:8000"}}, gpu="H100")
+    served = {"grpo": {"staleness": 2, "server": "http://127.0.0.1:8000"}, "data.eval": 0.3}
+    plan = sapwood.plan(large, served, gpu="H100")
     assert (plan["sampling"]["engines"], plan["sampling"]["time_share"]) == (1, 0)
     assert "without the sampling" in plan["time_assumption"]
 
