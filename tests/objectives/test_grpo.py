@@ -71,6 +71,7 @@ def test_flat_groups_cost_no_pass_and_are_pointed_out(job, capsys):
         sapwood.train(job, {"grpo.rewards": lambda completions: [0.1] * len(completions)})
     last = tiny.metrics(job["output"])[-1]
     assert (last["flat_groups"], last["computed_tokens"], last["grad_norm"]) == (1, 0, 0)
+    assert "sampler_mismatch" not in last
     assert "Warning" not in capsys.readouterr().err
     assert "Flat rewards" in sapwood.report(job["output"], answers=0).read_text()
 
@@ -145,7 +146,8 @@ def test_a_model_calls_tools_goes_on_and_trains_only_its_own_tokens(job, models,
     assert batch.metrics["tool_use"] == 1
 
     assert batch.extras["sampled"] == pytest.approx(session.runner.target_log_probs(batch), abs=1e-3)
-    assert next(Session(job, "grpo.max_turns=1").own_batches()).metrics["tool_use"] == 0
+    unanswered = next(Session(job, "grpo.max_turns=1").own_batches()).metrics
+    assert (unanswered["turns"], unanswered["tool_use"]) == (1, 1)
 
 
 @pytest.mark.slow

@@ -155,7 +155,7 @@ def _score_all_chunks(
             score = head.compiled
         else:
             score = score_chunk
-        arguments = [chunk, weight, targets.rows - start, targets.tokens, targets.weights, head]
+        arguments: list[Any] = [chunk, weight, targets.rows - start, targets.tokens, targets.weights, head]
         if targets.sampled is not None:
             arguments.append(targets.sampled)
         chunk_log_probs, grad = score(*arguments)

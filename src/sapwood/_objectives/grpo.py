@@ -2,7 +2,7 @@
 
 A batch's examples are a step's episodes, with their rewards. Those of one prompt are called a group. An episode is
 several sequences if its history was rewritten. A target is a token that the model wrote, and that is trained on.
- A forest is a microbatch whose equal prefixes are merged into trees.
+A forest is a microbatch whose equal prefixes are merged into trees.
 """
 
 import statistics
@@ -102,7 +102,7 @@ class GRPO(LogProbObjective):
         )
 
         is_target_needed = np.repeat(is_needed, example_targets)
-        if "sampled" in batch.extras:
+        if "sampled" in batch.extras and is_needed.any():  # or else there is no mismatch to measure
             kept = kept.with_extras(sampled=batch.extras["sampled"][is_target_needed])
         # Shifts are made-up offsets to the old and the reference log-probs. Only `move_off_start` adds any.
         shifts = batch.extras.get("shifts", np.zeros((2, batch.targets)))

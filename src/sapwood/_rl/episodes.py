@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -43,7 +43,7 @@ class Limits:
     max_new_tokens: int
     max_length: int  # with the prompt
 
-    def room_after(self, prompt: Sequence[int]) -> int:
+    def room_after(self, prompt: Sized) -> int:
         """Returns how many tokens may follow a prompt."""
         return min(self.max_new_tokens, self.max_length - len(prompt))
 

@@ -30,7 +30,8 @@ def episode_metrics(trajectories: Sequence[Trajectory], has_turns: bool) -> dict
 
 
 def _has_used_a_tool(trajectory: Trajectory) -> bool:
-    return any(message["role"] == "tool" for message in trajectory.messages)
+    """Returns whether the model called a tool, even in its last turn, which gets no result."""
+    return bool(trajectory.last_reply.calls) or any(message["role"] == "tool" for message in trajectory.messages)
 
 
 def rewards_by_group(trajectories: Sequence[Trajectory]) -> dict[int, list[float]]:

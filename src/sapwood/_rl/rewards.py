@@ -99,11 +99,11 @@ class Rewards:
         scores_by_title = self._scores(self._step_titles, answers, step, logged)
         weights = self._settings.weights
         for title in dict.fromkeys(chain.from_iterable(given)):
-            scores = [rewards.get(title) for rewards in given]
+            values = [rewards.get(title) for rewards in given]
             if title.startswith(_LOGGED):
-                logged[title.removeprefix(_LOGGED)] = [value for value in scores if value is not None]
+                logged[title.removeprefix(_LOGGED)] = [value for value in values if value is not None]
             else:
-                scores_by_title[title] = scores
+                scores_by_title[title] = values
                 weights.setdefault(title, 1.0)
         # [rewards, answers], in which a score of None has become NaN.
         weighted = np.array([np.array(scores_by_title[title], float) * weight for title, weight in weights.items()])

@@ -16,7 +16,7 @@ Writer = Callable[[dict[str, Any]], None]
 _MAX_BAD_STEPS = 3  # in a row, whose loss or gradient isn't finite
 _MAX_ROWS_NAMED = 32  # in the report of such a step
 _EXPERT_LOAD_LISTS_PER_RUN = 100
-_SAMPLING_METRICS_SHOWN = ("reward", "entropy", "tool_use")  # on the progress bar
+_SAMPLING_METRICS_SHOWN = ("reward", "entropy", "turns", "tool_use")  # on the progress bar
 
 
 class Logger:
