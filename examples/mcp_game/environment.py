@@ -1,7 +1,7 @@
-"""An environment whose tools are an MCP server's. It plays the game of examples/guessing, and takes that one's rows.
+"""An environment whose tools are an MCP server's. It plays the game of docs/guides/agents.md, after its warm start.
 
     pip install 'mcp>=2'
-    sapwood train CONFIG grpo.environment=examples/mcp_game/environment.py:Game
+    sapwood train examples/guessing/grpo.yaml grpo.environment=examples/mcp_game/environment.py:Game
 
 A server is slow to start, so all episodes share one, and each has a game of its own in it.
 """
@@ -44,16 +44,16 @@ connection = cache(Connection)  # Sapwood runs all async methods on one event lo
 
 
 class Game:
-    """The model is offered only `hint` and `guess`, and so can neither see the score nor reach another game."""
+    """The model is offered only `peek` and `guess`, and so can neither see the score nor reach another game."""
 
     game_id = None
 
     async def reset(self, secret: str, **_) -> None:
         self.game_id = await connection().call("start", secret=secret)
 
-    async def hint(self) -> str:
-        """Asks for a hint."""
-        return await connection().call("hint", game_id=self.game_id)
+    async def peek(self) -> str:
+        """Reads the card."""
+        return await connection().call("peek", game_id=self.game_id)
 
     async def guess(self, word: str) -> str:
         """Makes your one guess.

@@ -25,9 +25,9 @@ def start(secret: str) -> str:
 
 
 @server.tool()
-def hint(game_id: str) -> str:
-    """Asks for a hint."""
-    return f"Think of the {games[game_id].secret}."
+def peek(game_id: str) -> str:
+    """Reads the card."""
+    return f'It says "{games[game_id].secret}".'
 
 
 @server.tool()

@@ -1,8 +1,8 @@
-"""An environment that an OpenEnv server runs. It plays the game of examples/guessing, and takes that one's rows.
+"""An environment that an OpenEnv server runs. It plays the game of docs/guides/agents.md, after its warm start.
 
     pip install openenv
     python examples/openenv_game/server.py &
-    sapwood train CONFIG grpo.environment=examples/openenv_game/environment.py:Game
+    sapwood train examples/guessing/grpo.yaml grpo.environment=examples/openenv_game/environment.py:Game
 
 Each episode has a session of its own on the server. Its calls block only that episode's thread.
 """
@@ -22,8 +22,8 @@ class Game:
         self.client.reset(secret=secret)
         self.reward = 0.0
 
-    def hint(self) -> str:
-        """Asks for a hint."""
+    def peek(self) -> str:
+        """Reads the card."""
         return self._step({})
 
     def guess(self, word: str) -> str:

@@ -9,7 +9,7 @@ MAX_SESSIONS = 256  # at least the episodes of a step, times one more than grpo.
 
 
 class Move(Action):
-    word: str | None = None  # a guess; a move without one asks for a hint
+    word: str | None = None  # a guess; a move without one is a peek
 
 
 class Answer(Observation):
@@ -25,7 +25,7 @@ class Guessing(Environment):
         return Answer()
 
     def step(self, action: Move, timeout_s: float | None = None, **_) -> Answer:
-        text = f"Think of the {self.secret}."
+        text = f'It says "{self.secret}".'
         if action.word is not None:
             self.guesses.append(action.word)
             text = "Noted."

@@ -22,10 +22,10 @@ from bench.scripted import sapwood_following
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("player")]
 
 ROOT = Path(__file__).parents[2]
-HINT = {"name": "hint", "arguments": {}}
+PEEK = {"name": "peek", "arguments": {}}
 OAK = {"name": "guess", "arguments": {"word": "oak"}}
 ASH = {"name": "guess", "arguments": {"word": "ash"}}
-CALLS = [[HINT, OAK], [ASH], [OAK, ASH], []]  # of each group's episodes
+CALLS = [[PEEK, OAK], [ASH], [OAK, ASH], []]  # of each group's episodes
 
 
 def train(settings):
@@ -59,7 +59,7 @@ def assert_plays(python, example, game, **variables):
     assert [sample["reward"] for sample in samples] == [1, 0, 0, 0, 0, 1, 0, 0]  # the secrets are oak and ash
     for sample, secret in (samples[0], "oak"), (samples[4], "ash"):
         results = [message["content"] for message in sample["messages"] if message["role"] == "tool"]
-        assert results == [f"Think of the {secret}.", "Noted."]
+        assert results == [f'It says "{secret}".', "Noted."]
     metrics = json.loads(Path(game["output"], "metrics.jsonl").read_text().splitlines()[0])
     assert metrics["grad_norm"] > 0 and metrics["retried_episodes"] == 0
     return json.loads(done.stdout.splitlines()[-1])
