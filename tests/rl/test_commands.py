@@ -197,9 +197,9 @@ def test_the_plan_counts_the_time_of_turns_and_refills_and_says_what_it_assumes(
     assert sampling_seconds(agent) == pytest.approx(3 * sampling_seconds(plan), rel=0.1)
 
 
-def test_the_plan_leaves_a_servers_sampling_out(large):
-    served = {"grpo": {"staleness": 2, "server": "http://127.0.0.1:8000"}, "data.eval": 0.3}
-    plan = sapwood.plan(large, served, gpu="H100")
+def test_the_plan_leaves_a_servers_sampling_out(game):
+    served = {"grpo": {"staleness": 2, "server": "http://127.0.0.1:8000"}, "data.eval": 0.3, "sampling.temperature": 1}
+    plan = sapwood.plan(game | KINDS[0], served, device="auto", gpu="H100")
     assert (plan["sampling"]["engines"], plan["sampling"]["time_share"]) == (1, 0)
     assert "without the sampling" in plan["time_assumption"]
 

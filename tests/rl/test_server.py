@@ -130,13 +130,15 @@ def test_episodes_are_played_on_the_server(game, player, episodes, tmp_path, mon
         ({"lora.dora": True}, "has lora.dora"),
         ({"lora.quantize": "nf4"}, "has lora.quantize"),
         ({"new_tokens": ["<new>"]}, "has new_tokens"),
+        ({"init": "random"}, "init=random"),
         ({"grpo.server": "http://me:secret@127.0.0.1:1/v1"}, "would be saved"),
     ],
 )
 def test_what_a_server_cannot_honour_is_refused_first(plain, server, changes, message, no_weights_load):
     settings = plain | {"grpo.server": url_of(server)} | changes
-    with pytest.raises(sapwood.Refused, match=message):
-        sapwood.train({key: value for key, value in settings.items() if value is not None})
+    for command in sapwood.plan, sapwood.train:
+        with pytest.raises(sapwood.Refused, match=message):
+            command({key: value for key, value in settings.items() if value is not None})
 
 
 def test_a_server_that_cannot_take_the_adapter_is_refused_first(plain, model, tmp_path, no_weights_load):

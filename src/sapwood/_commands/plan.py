@@ -11,6 +11,7 @@ from sapwood._process import command_settings
 from sapwood._setup.model_files import ModelFiles
 from sapwood._setup.planning import layout_for, planner_without_data
 from sapwood._setup.run_setup import set_up_run
+from sapwood._setup.server_checks import check_server_settings
 
 
 @command_settings()
@@ -24,6 +25,7 @@ def plan(config: Config, gpu: str | None) -> dict[str, Any]:
     hardware = described(gpu, tflops, memory_bytes) if gpu else present(config.device)
     layout = layout_for(config, hardware)
 
+    spec = None
     if not config.data.train:
         planner = planner_without_data(config, hardware, layout, is_sketch="vocab_size" in config.overrides)
     elif ModelFiles(config).lacks_tokenizer:
@@ -33,5 +35,8 @@ def plan(config: Config, gpu: str | None) -> dict[str, Any]:
     else:
         # The reference is gone before training starts, so the plan doesn't need it, and it needn't exist yet.
         no_reference = config.dpo.model_copy(update={"reference": None})
-        planner = set_up_run(config.model_copy(update={"dpo": no_reference}), hardware, layout).planner
+        setup = set_up_run(config.model_copy(update={"dpo": no_reference}), hardware, layout)
+        planner = setup.planner
+        spec = setup.model.spec
+    check_server_settings(config, spec)
     return planner.summary() | planner.what_to_rent()

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from sapwood._config.schema import Config
 from sapwood._console import say
 from sapwood._data.batching.batches import Batch
 from sapwood._data.examples import Example
@@ -20,6 +21,7 @@ from sapwood._inference.remote_engine import sample_reply
 from sapwood._inference.remote_server import RemoteAdapter
 from sapwood._inference.replies import Request, StopCriteria
 from sapwood._kernels.matmul import local
+from sapwood._models.spec import ModelSpec
 from sapwood._setup.run_setup import RunSetup
 from sapwood._setup.served_adapters import ServedAdapters, connect
 from sapwood._training.runner import ModelRunner
@@ -41,9 +43,8 @@ def check_server(setup: RunSetup, max_length: int, run_folder: Path) -> None:
     """
     config = setup.config
     assert config.grpo and config.grpo.server
-    if cause := _why_no_server(setup):
-        raise Refused(f"grpo.server {cause}. Change that, or sample on the training devices with grpo.server=null.")
     spec = setup.model.spec
+    check_server_settings(config, spec)
     with connect(config.grpo.server) as server:
         adapters = ServedAdapters(server, spec, run_folder)
         adapters.remove_leftovers()
@@ -62,9 +63,16 @@ def check_server(setup: RunSetup, max_length: int, run_folder: Path) -> None:
             adapters.remove(adapter)
 
 
-def _why_no_server(setup: RunSetup) -> str | None:
+def check_server_settings(config: Config, spec: ModelSpec | None) -> None:
+    """Refuses settings that `grpo.server` can't honour, if that is set. Without a `spec`, the model isn't checked."""
+    if not config.grpo or not config.grpo.server:
+        return
+    if cause := _why_no_server(config, spec):
+        raise Refused(f"grpo.server {cause}. Change that, or sample on the training devices with grpo.server=null.")
+
+
+def _why_no_server(config: Config, spec: ModelSpec | None) -> str | None:
     """Returns why a server's samples couldn't be those of this run, if they couldn't."""
-    config = setup.config
     if not config.lora:
         return "needs lora, since only an adapter is sent to it"
     if config.training_temperature != 1:
@@ -77,8 +85,8 @@ def _why_no_server(setup: RunSetup) -> str | None:
         "lora.quantize": config.is_quantized,
         "qat": config.qat,
         f"precision={config.precision}": config.precision.startswith("fp8"),
-        "new_tokens": config.new_tokens or setup.model.spec.base.new_rows,
-        "images": setup.model.spec.vision,
+        "new_tokens": config.new_tokens or (spec and spec.base.new_rows),
+        "images": spec and spec.vision,
     }
     for name, is_used in unsupported.items():
         if is_used:
