@@ -17,6 +17,7 @@ import sapwood
 from sapwood._data.batching.batches import Batch
 from sapwood._errors import Refused
 from sapwood._kernels import linear, pointwise
+from sapwood._kernels.fake_quantize import straight_through
 from sapwood._kernels.grouped import Runs, grouped_linear
 from sapwood._kernels.logprobs import HeadConfig, Targets, log_probs
 from sapwood._kernels.matmul import Matmuls
@@ -38,6 +39,7 @@ FUNCTIONS = {
     "_ClampedGate": lambda x, a, b, _: pointwise.clamped_gate(x, a * b, 1.0, 1.7),
     "_Grouped": lambda x, a, b, _: grouped_linear(x, Runs(ROWS, ENDS, False), torch.stack([a, b]), Matmuls()),
     "_PermuteRows": lambda x, a, b, _: permute_rows((x * a)[:4], TOKENS, TOKENS, copies=2) * b,
+    "_StraightThrough": lambda x, a, b, _: x @ straight_through((a * b).detach().round(), a * b),
     "_Weighted": lambda x, a, b, _: log_probs(x, a * b, Targets(ROWS, TOKENS, torch.ones(8)), HeadConfig()).loss,
     "_Unweighted": lambda x, a, b, _: log_probs(x, a * b, Targets(ROWS, TOKENS), HeadConfig()).log_probs,
     "_Exchange": lambda x, a, b, group: group.reduce_scatter(group.all_gather(x * a) * b),

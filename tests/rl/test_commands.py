@@ -199,7 +199,7 @@ def test_the_plan_counts_the_time_of_turns_and_refills_and_says_what_it_assumes(
 
 def test_the_plan_leaves_a_servers_sampling_out(game):
     served = {"grpo": {"staleness": 2, "server": "http://127.0.0.1:8000"}, "data.eval": 0.3, "sampling.temperature": 1}
-    plan = sapwood.plan(game | KINDS[0], served, device="auto", gpu="H100")
+    plan = sapwood.plan(game | KINDS[0], served, device="auto", precision="bf16", gpu="H100")
     assert (plan["sampling"]["engines"], plan["sampling"]["time_share"]) == (1, 0)
     assert "without the sampling" in plan["time_assumption"]
 

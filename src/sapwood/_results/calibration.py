@@ -15,7 +15,7 @@ def calibration_text(data: Datasets, tokenizer: Tokenizer, seed: int) -> tuple[s
     """Returns some rows as they were trained, with their chat template and special tokens, and how many they are.
 
     They are drawn at random from all sources, by the sources' weights. A long row gives its end, where the reply is,
-    and a preference pair its chosen side. Images are left out, as they are from a GGUF file.
+    and a preference pair its longer side. Images are left out, as they are from a GGUF file.
     """
     sampler = replace(data, shuffle=True).sampler(seed)
     num_examples = sum(len(dataset) for dataset in sampler.datasets)
@@ -23,7 +23,7 @@ def calibration_text(data: Datasets, tokenizer: Tokenizer, seed: int) -> tuple[s
     num_tokens = 0
     for entry in sampler.from_position(0):
         (example,) = sampler.read([entry])
-        tokens, _ = example.sequences()[0 if example.is_pair else -1]
+        tokens = max((tokens for tokens, _ in example.sequences()), key=len)
         tokens = tokens[tokens >= 0][-_MAX_TOKENS_OF_A_ROW:]
         texts.append(tokenizer.decode(tokens.tolist()))
         num_tokens += len(tokens)
