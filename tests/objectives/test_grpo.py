@@ -121,9 +121,10 @@ def test_a_model_calls_tools_goes_on_and_trains_only_its_own_tokens(job, models,
 
     chats = [chat("oak", "old", "root"), chat("elm", str({"error": "'elm'"}), "near")]
     taught = {"model": models(family), "data.train": tiny.write_jsonl(tmp_path / "chats.jsonl", chats), "grpo": None}
-    job["model"] = sapwood.train(
-        job, taught, "data.chat_template=basic", "batch.examples=2", "steps=200", "log.every=200"
-    )["model"]
+    lessons = {"batch.examples": 2, "steps": 300, "optimizer.lr": 4e-3, "log.every": 300}
+    trained = sapwood.train(job, taught, lessons, "data.chat_template=basic")
+    assert trained["loss"] < 0.011  # guessing the tree would alone cost 0.0116
+    job["model"] = trained["model"]
 
     seen = []
     job |= {
