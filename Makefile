@@ -80,7 +80,7 @@ build/site:
 
 build/oldest/.ready build/newest/.ready: build/%/.ready: pyproject.toml
 	$(PYTHON) -m venv build/$*
-	build/$*/bin/pip install -q --no-compile $(VERSIONS_$*) -e '.[torchao,serve]' peft pytest pytest-xdist
+	build/$*/bin/pip install -q --no-compile $(VERSIONS_$*) -e '.[gguf,serve,torchao]' peft pytest pytest-xdist
 	touch $@
 
 # Exports are to load in the last transformers before 5. Its tokenizers need no PyTorch.
