@@ -14,6 +14,7 @@ import tiny
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import sapwood
+from sapwood._evaluation import comparison
 from sapwood._rl.trajectory import SampledTokens
 from sapwood._training.runner import ModelRunner
 
@@ -83,6 +84,18 @@ def test_episodes_that_fail_keep_their_places(run, rows, tmp_path):
     assert (scores["reward"], scores["failed_episodes"]) == (1.5, 1)
     for lines in taught.lines_of(tmp_path / "eval.jsonl"), sapwood.load(run, picky).predict(ROWS):
         assert [line["reward"] for line in lines] == [1, 2, None] and "KeyError: 'elm'" in lines[2]["error"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_episodes_agree_only_if_every_turn_does(run, rows, kind, monkeypatch):
+    settings = {"grpo.environment": None, "data.eval": str(rows)} | kind
+    outcomes = []
+    monkeypatch.setattr(comparison, "are_equal", lambda first, _: outcomes.append(first) or True)
+    sapwood.eval(run, settings, against="base", trust_code=True)
+    monkeypatch.undo()
+    episode = outcomes[0]
+    assert len(episode.earlier_turns) > 1 and comparison.are_equal(episode, episode)
+    assert not comparison.are_equal(episode, replace(episode, earlier_turns=episode.earlier_turns[1:]))
 
 
 def test_an_interrupted_predict_goes_on(run, tmp_path):

@@ -82,10 +82,13 @@ def predictions_side_by_side(first: Evaluation, second: Evaluation) -> Iterator[
 
 
 def are_equal(first: Outcome, second: Outcome) -> bool:
-    """Returns whether two replies say the same and make the same calls. Two that were cut may differ in length."""
+    """Returns whether two replies say the same and make the same calls, in every turn.
+
+    Two that were cut may differ in length.
+    """
     first_text = first.reply.content.strip()
     second_text = second.reply.content.strip()
-    if first.reply.calls != second.reply.calls:
+    if first.reply.calls != second.reply.calls or first.earlier_turns != second.earlier_turns:
         return False
     if first.is_cut and second.is_cut:
         return first_text.startswith(second_text) or second_text.startswith(first_text)

@@ -23,6 +23,7 @@ class Outcome:
     scores: Mapping[str, float | None]  # None where a score doesn't apply
     describe: Callable[[], dict[str, Any]]  # returns its line for `--predictions`
     is_cut: bool = False
+    earlier_turns: Sequence[object] = ()  # what the model said and called in an episode, before its last message
 
 
 class RowLoss(NamedTuple):

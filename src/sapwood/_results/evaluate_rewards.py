@@ -106,7 +106,8 @@ class RewardEvaluation:
             for answer, line in self._lines(part, examples):
                 row = rows[answer.question.number]
                 scores = {"reward": line["reward"]}
-                outcomes.append(Outcome(row, 0, answer.sample, answer.reply, scores, line.copy, answer.is_cut))
+                turns = _earlier_turns(answer)
+                outcomes.append(Outcome(row, 0, answer.sample, answer.reply, scores, line.copy, answer.is_cut, turns))
         return SetResult(len(rows), outcomes)
 
     def _lines(self, sampled: Sampled, examples: Sequence[Example]) -> Iterator[tuple[Answer, dict[str, Any]]]:
@@ -146,3 +147,12 @@ def _describe(answer: Answer) -> dict[str, Any]:
         "prediction": answer.text,
         "finish_reason": finish_reason(answer.is_cut),
     }
+
+
+def _earlier_turns(answer: Answer) -> list[tuple[Any, list[Any]]]:
+    """Returns the content and the calls, without their ids, of each of the model's messages before the last message."""
+    return [
+        (message.get("content"), [call["function"] for call in message.get("tool_calls") or ()])
+        for message in answer.messages[:-1]
+        if message["role"] == "assistant"
+    ]
