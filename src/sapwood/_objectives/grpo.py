@@ -70,9 +70,9 @@ class GRPO(LogProbObjective):
     @property
     def _corrects_samples(self) -> bool:
         """Whether the samples come from other weights than those that train, or from ones that round otherwise."""
-        return bool(
-            self.settings.staleness or self.settings.server
-        ) or self.context.policy.model.execution.weight_format.startswith("fp8")
+        if self.settings.staleness or self.settings.server:
+            return True
+        return self.context.policy.model.execution.weight_format.startswith("fp8")
 
     @property
     def _clip_range(self) -> tuple[float, float]:

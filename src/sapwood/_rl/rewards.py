@@ -44,9 +44,9 @@ class Rewards:
         self._steps = steps
         self._scorers = {title: models.get(title) or load_scorer(name) for title, name in settings.scorers.items()}
         # These are called for each episode, where its environment is. The others get a whole step's, on the first rank.
-        self._episode_titles = [title for title, scorer in self._scorers.items() if _takes_environments(scorer)]
-        if not settings.environment:
-            self._episode_titles = []
+        self._episode_titles = [
+            title for title, scorer in self._scorers.items() if settings.environment and _takes_environments(scorer)
+        ]
         self._step_titles = [title for title in self._scorers if title not in self._episode_titles]
 
     @property

@@ -110,8 +110,9 @@ class RolloutSetup:
             return
         for dataset in self._datasets:
             examples = next(dataset.in_order(_ROWS_TRIED, _ROWS_TRIED))
-            self.rollouts.episodes.try_on(self.rollouts.questions(examples))
-            rewards.try_on(self.rollouts.questions(examples), self.rollouts.answer_with)
+            questions = self.rollouts.questions(examples)
+            self.rollouts.episodes.try_on(questions)
+            rewards.try_on(questions, self.rollouts.answer_with)
         if self.judge:
             for dataset in self._datasets:
                 for examples in dataset.in_order(_ROWS_CHECKED_AT_ONCE):

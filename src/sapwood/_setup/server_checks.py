@@ -77,8 +77,6 @@ def _why_no_server(config: Config, spec: ModelSpec | None) -> str | None:
         return "needs lora, since only an adapter is sent to it"
     if config.training_temperature != 1:
         return f"gives log-probs at a temperature of 1, and sampling.temperature is {config.training_temperature:g}"
-    if config.grpo and config.grpo.replay_experts:
-        return "doesn't say which experts it chose, which grpo.replay_experts needs"
     unsupported = {
         "init=random": config.init == "random",
         "lora.dora": config.lora.dora,
@@ -152,10 +150,9 @@ def _sample(setup: RunSetup, adapters: ServedAdapters, adapter: RemoteAdapter, m
 
     scored = []
     for (request, _), reply in zip(asked, replies, strict=True):
-        tokens = np.array(request.prompt + reply.tokens)
-        if tokens.max() >= setup.model.spec.base.text_config.vocab_size:
+        if max(request.prompt + reply.tokens) >= setup.model.spec.base.text_config.vocab_size:
             raise Refused(f"grpo.server has another vocabulary than this run's model.\n{adapters.how_to_serve}")
-        scored.append(Example.of_sequences([(tokens, range(len(request.prompt), len(tokens)))]))
+        scored.append(Example.of_turn(request.prompt, reply.tokens))
     sampled = np.concatenate([reply.log_probs for reply in replies])
     return Batch.for_evaluation(scored).with_extras(sampled=sampled)
 
