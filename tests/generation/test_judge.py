@@ -1,5 +1,6 @@
 """The judge: what it is asked, how its answer is read, what is kept, and what it does to a run."""
 
+import itertools
 import json
 import random
 import shutil
@@ -215,6 +216,24 @@ def test_verdicts_survive_a_kill_at_any_byte(tmp_path):
             if end <= size:
                 expected |= batch
         assert VerdictLog(path).verdicts == expected
+
+
+def test_a_kill_between_the_cache_and_the_run_leaves_both_with_the_same_verdict(server, served, tmp_path, monkeypatch):
+    appends = itertools.count()
+    add = VerdictLog.add
+
+    def add_only_the_first(log, verdicts):
+        if verdicts and next(appends):
+            raise SystemExit
+        add(log, verdicts)
+
+    server.answer = lambda _: "5"
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(VerdictLog, "add", add_only_the_first)
+        judge_of(served).for_run(tmp_path / "run")([answer("ash")])
+    server.answer = lambda _: "1"
+    for run in "run", "another":
+        assert judge_of(served).for_run(tmp_path / run)([answer("ash")]) == [1]
 
 
 def test_a_run_is_judged_as_it_trains_and_by_eval_and_no_key_leaks(sft, server, tmp_path, monkeypatch, capsys):

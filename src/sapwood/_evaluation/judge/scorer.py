@@ -86,8 +86,9 @@ class Judge:
                 self.run_log.add(new_verdicts)
 
         def keep(new_verdicts: dict[str, Verdict]) -> None:
-            use(new_verdicts)
+            # The cache comes first: after a kill between the two, the run reads the verdict from there.
             self.cache.add({key: verdict for key, verdict in new_verdicts.items() if not verdict.is_refusal})
+            use(new_verdicts)
 
         cached = self.cache.verdicts
         use({key: cached[key] for key in requests if key in cached and key not in verdicts})
