@@ -254,8 +254,9 @@ def samples(world, runner, holds_weights):
 def launch(folder, ranks, cases, backend="aot_eager"):
     """Each rank's results, and the process. `aot_eager` traces as the real compiler does, but generates no code."""
     (folder / "cases.json").write_text(json.dumps(cases))
-    command = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}", __file__, folder, backend]
-    done = subprocess.run([sys.executable, *command], capture_output=True, text=True, timeout=900)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
+    command = [*torchrun, "-m", "matrix", folder, backend]
+    done = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True, timeout=900)
     return [torch.load(file, weights_only=False) for file in sorted(folder.glob("rank-*.pt"))], done
 
 

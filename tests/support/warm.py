@@ -1,4 +1,4 @@
-"""Starts `python -m sapwood` and its ranks by forking a server that has imported everything and computed nothing.
+"""Starts `python -m sapwood`, torchrun and ranks by forking a server that has imported everything and computed nothing.
 
 A cold start spends five seconds on imports, and the tests make hundreds. A warm process is an ordinary child of whoever
 asked for it, with its own arguments, environment, folder and pipes, so `subprocess`, signals and psutil see no
@@ -27,12 +27,12 @@ from pathlib import Path
 
 COLD = "SAPWOOD_TESTS_COLD"  # in a new process's environment, to have it start as a user's does
 SERVER = "SAPWOOD_TESTS_SERVER"  # the server's address
-MODULES = ("sapwood", "sapwood._commands.rank")
+MODULES = ("sapwood", "sapwood._commands.rank", "torch.distributed.run", "matrix")
 PRELOADED = (
     *(f"sapwood._commands.{name}" for name in ("sweep", "predict", "evaluate", "data", "chat", "plan", "verify")),
     *("sapwood._cli.app", "torch._dynamo", "torch.distributed.launcher.api", "numba", "pyarrow"),
     *("transformers.models.auto.modeling_auto", "transformers.models.auto.tokenization_auto"),
-    "transformers.models.llama.modeling_llama",
+    *("transformers.models.llama.modeling_llama", "tensorboard.summary.writer.record_writer", "torch.distributed.run"),
 )
 # Libraries read these as they are imported, so a process that differs from the server in one starts cold.
 READ_AT_IMPORT = (
@@ -220,5 +220,6 @@ if __name__ == "__main__":
         sys.exit(_ask(os.environ[SERVER], asked, [0, 1, 2]))
     for name in PRELOADED:
         importlib.import_module(name)
+    sys.modules["numba.core.registry"].cpu_target.target_context.refresh()  # as loading a first kernel would
     gc.freeze()
     _become(_serve(socket.socket(fileno=int(sys.argv[2])), int(sys.argv[3])))
