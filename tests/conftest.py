@@ -131,6 +131,12 @@ def llama_cpp():
 
 
 @pytest.fixture
+def no_drift(monkeypatch):
+    """Runs write no general chats, which takes a published model half a minute."""
+    monkeypatch.setattr("sapwood._setup.general_chats.GeneralChats.write_missing", lambda *_: None)
+
+
+@pytest.fixture
 def fresh_compiler():
     """Forgets earlier tests' graphs, so that a planted fault is traced and graphs can be counted."""
     from torch._dynamo.utils import counters

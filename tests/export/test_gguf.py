@@ -117,7 +117,7 @@ def test_llama_cpp_gives_transformers_probabilities(job, models, tmp_path, capsy
 
 
 @pytest.mark.slow
-def test_a_fine_tune_of_smollm_tokenizes_answers_and_stops(smollm, tmp_path):
+def test_a_fine_tune_of_smollm_tokenizes_answers_and_stops(smollm, tmp_path, no_drift):
     # Rows that differ by a word are learned by a wide margin. By a digit, they leave ties for quantizing to break.
     trees = {"acorns": "oak", "keys": "ash", "conkers": "chestnut", "cones": "pine"}
     answers = {f"Which tree has {fruit}?": f"Look for {fruit} under the {tree}." for fruit, tree in trees.items()}

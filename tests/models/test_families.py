@@ -136,7 +136,7 @@ def test_only_active_experts_count_as_work(models, monkeypatch, family, lora):
 
 
 @pytest.mark.slow
-def test_real_gpt2_gives_transformers_loss_fine_tunes_and_exports(job, gpt2, tmp_path):
+def test_real_gpt2_gives_transformers_loss_fine_tunes_and_exports(job, gpt2, tmp_path, no_drift):
     text = "It is a truth universally acknowledged, that a single man in possession of a good fortune must want a wife."
     (tmp_path / "text.txt").write_text(text)
     ids = AutoTokenizer.from_pretrained(gpt2).encode(text + "<|endoftext|>")
