@@ -24,5 +24,6 @@ def test_the_optimizers_state_is_as_large_as_it_is_said_to_be(models, name):
 
 def test_a_plan_needs_neither_the_checkpoint_to_branch_from_nor_the_reference(job, tmp_path):
     job |= {"data.train": tiny.pairs(8)}
-    elsewhere = {"resume_from": tmp_path / "parent", "dpo.reference": tmp_path / "reference"}
+    job |= {"resume_from": tmp_path / "parent"}
+    elsewhere = {"dpo.reference": tmp_path / "reference"}
     assert sapwood.plan(job, elsewhere)["peak_memory_bytes"] == sapwood.plan(job)["peak_memory_bytes"]

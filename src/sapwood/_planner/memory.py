@@ -152,6 +152,8 @@ class MemoryModel:
 
         That is in the head, in the backward pass of the last or the first block, or as the step ends.
         """
+        if not self._load.has_backward:
+            return self._tensors_while_scoring()
         share = self._share
         hidden = self._sizes.hidden
         buffers = self._fsdp_buffers()
@@ -180,6 +182,16 @@ class MemoryModel:
         state = 0 if self._plan.offloads("optimizer") else self._optimizer_state()
         activations = peak.activations + self._rounded_weights()
         return Memory(share.whole.stored, peak.gradients, state, activations, peak.logits, peak.communication)
+
+    def _tensors_while_scoring(self) -> Memory:
+        """Returns the tensors of a forward pass that saves nothing: one sublayer's at a time, and then the head's."""
+        share = self._share
+        sublayers = [sublayer for kind in share.counts for sublayer in self._block_memory[kind]]
+        in_block = max((sublayer.saved for sublayer in sublayers), default=0)
+        activations = in_block + 3 * self._sizes.hidden + self._rounded_weights()
+        logits = self.logit_chunk() if self._model.supports(Feature.CHUNKED_LOSS) else self._logits() / 2
+        state = 0 if self._plan.offloads("optimizer") else self._optimizer_state()
+        return Memory(share.whole.stored, 0, state, activations, logits, self._fsdp_buffers().in_head)
 
     # Gradients and the optimizer
 

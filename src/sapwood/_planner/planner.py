@@ -8,7 +8,6 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from importlib.util import find_spec
 from typing import NamedTuple
 
 from sapwood._config.values import Auto, size_in_bytes
@@ -21,12 +20,13 @@ from sapwood._planner.checks import refuse_uneven_division, refuse_unsupported_s
 from sapwood._planner.hardware import Hardware
 from sapwood._planner.memory import Memory, MemoryModel, weight_copies
 from sapwood._planner.param_stats import ParamStats
+from sapwood._planner.recurrence import choose_recurrence
 from sapwood._planner.sampling import SamplingLoad, plan_sampling, rows_wanted
 from sapwood._planner.sampling_time import sampling_seconds
 from sapwood._planner.settings import PlanSettings
 from sapwood._planner.shares import shares_of
 from sapwood._planner.timing import step_seconds
-from sapwood._planner.workload import Workload
+from sapwood._planner.workload import ForestLoad, Workload
 
 _STEPS_THAT_REPAY_COMPILING = 50
 # Tokens in a forest besides its longest example. Each forest reads every weight twice, which larger ones than this
@@ -186,7 +186,7 @@ class PlanChooser:
         compiles = _should_compile(settings.compile, hardware, precision, self._work.steps)
         # Before Ampere a loop over the experts is better than Triton, which uses no tensor cores there.
         grouped_experts = model.config.has_experts and (compiles or hardware.flash)
-        fused_recurrence = model.config.has_scans and hardware.flash and precision != "fp32" and bool(find_spec("fla"))
+        fused_recurrence = model.config.has_scans and choose_recurrence(hardware, precision).uses_fla
         plan = Plan(
             layout=layout,
             precision=precision,
@@ -269,23 +269,9 @@ class PlanChooser:
         """Returns a plan with the memory that it needs. If the run generates, the plan gains its sampling part."""
         stats = self._stats
         work = self._work
-        load = work.largest_forests(plan)
-        other_weights = work.other_bytes(plan, load)
-
-        memory_by_rank = {}
-        host_memory = 0
-        for share in shares_of(stats, plan):
-            memory_model = MemoryModel(stats, self._settings.optimizer_name, plan, load, share)
-            memory = memory_model.on_device(self._hardware.kind)
-            extra_logits = (work.logit_copies - 1) * memory_model.logit_chunk()
-            memory_by_rank[share.rank] = replace(
-                memory, weights=memory.weights + other_weights, logits=memory.logits + extra_logits
-            )
-            host_memory = max(host_memory, memory_model.on_host())
-        fullest = max(memory_by_rank, key=lambda rank: memory_by_rank[rank].total)
-        estimate = PlanEstimate(
-            plan, seconds, memory_by_rank[fullest], fullest, host_memory, self._limit, self._host_limit
-        )
+        by_load = [self._with_memory(plan, seconds, load) for load in work.forest_loads(plan)]
+        estimate = max(by_load, key=lambda estimate: estimate.memory.total)
+        estimate = replace(estimate, host_memory=max(estimate.host_memory for estimate in by_load))
         if not work.sampling:
             return estimate
 
@@ -303,6 +289,25 @@ class PlanChooser:
         return replace(
             estimate, sampling_seconds=sampling_seconds(stats, self._hardware, estimate.plan, work.sampled_step)
         )
+
+    def _with_memory(self, plan: Plan, seconds: float, load: ForestLoad) -> PlanEstimate:
+        """Returns a plan with the memory that it needs for these forests, on the rank that needs the most."""
+        stats = self._stats
+        work = self._work
+        other_weights = work.other_bytes(plan, load)
+
+        memory_by_rank = {}
+        host_memory = 0
+        for share in shares_of(stats, plan):
+            memory_model = MemoryModel(stats, self._settings.optimizer_name, plan, load, share)
+            memory = memory_model.on_device(self._hardware.kind)
+            extra_logits = (work.logit_copies - 1) * memory_model.logit_chunk()
+            memory_by_rank[share.rank] = replace(
+                memory, weights=memory.weights + other_weights, logits=memory.logits + extra_logits
+            )
+            host_memory = max(host_memory, memory_model.on_host())
+        fullest = max(memory_by_rank, key=lambda rank: memory_by_rank[rank].total)
+        return PlanEstimate(plan, seconds, memory_by_rank[fullest], fullest, host_memory, self._limit, self._host_limit)
 
 
 # The choices that trade speed for memory
@@ -370,7 +375,7 @@ def _micro_token_choices(is_cpu: bool, layout: ParallelDims, work: Workload) -> 
     A pipeline needs many forests, so there they go down to a usual example, and a longer one stands alone.
     """
     extra_tokens = _EXTRA_TOKENS_ON_A_CPU if is_cpu else 8192 * layout.ranks_per_forest
-    min_size = work.usual_length if layout.pipeline > 1 else work.longest
+    min_size = work.usual_length if layout.pipeline > 1 else work.longest_trained
     sizes = [work.longest + extra_tokens]
     while sizes[-1] > max(min_size, 128):
         sizes.append(max(sizes[-1] * 3 // 4, min_size))
@@ -383,7 +388,7 @@ def _trim_to_even_forests(size: int, work: Workload, dp_size: int) -> int:
 
     Examples of one length are divided evenly, so a forest needs room for no more than its share of them.
     """
-    if work.usual_length < work.longest:
+    if work.usual_length < work.longest or size < work.longest:
         return size
     examples_per_rank = math.ceil(work.examples * work.mean_length / work.longest / dp_size)
     forests = math.ceil(examples_per_rank / (size // work.longest))

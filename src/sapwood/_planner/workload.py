@@ -6,11 +6,12 @@ a target, which is a next token that the loss counts.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from sapwood._plan.plan import Plan
 from sapwood._planner.sampling import SamplingLoad
+from sapwood._planner.step_sizes import StepSize, StepSizes
 
 
 class ImageLoad(NamedTuple):
@@ -21,13 +22,14 @@ class ImageLoad(NamedTuple):
 
 
 class ForestLoad(NamedTuple):
-    """The largest forest that the data can make, and how many forests a step may have on a device."""
+    """The largest forest of some steps, and how many forests those have on a device."""
 
     nodes: int
     longest: int
     predicting: float = 1.0  # the fraction of its nodes that have targets
     forests: int = 2
     images: ImageLoad = ImageLoad()
+    has_backward: bool = True  # or else it is only scored, as in an evaluation
 
 
 class SampledStep(NamedTuple):
@@ -44,14 +46,16 @@ class SampledStep(NamedTuple):
 class Workload:
     """The sizes of a run's steps. Memory is planned for the largest step, and time for a usual one."""
 
-    longest: int  # the most tokens that must share a forest
-    step_nodes: int  # nodes in the largest step, after prefixes are shared
+    longest: int  # the most tokens that must share a forest, in all of the data
+    sizes: StepSizes  # of the steps that the run takes
     examples: float  # in a usual step
     mean_length: float  # tokens in an example
     steps: int | None
     computed: float = 1.0  # the fraction of tokens that is left after prefixes are shared
     usual_predicting: float = 1.0  # the fraction of nodes that have targets
     images: ImageLoad = field(default_factory=ImageLoad)
+    scored: StepSize | None = None  # the largest batch that runs without a backward pass
+    added_forests: int = 0  # that a step has before its examples', for `retain`
     sampling: SamplingLoad | None = None  # on all devices together
     sampled_step: SampledStep | None = None
     logit_copies: int = 1  # how many copies of each chunk of logits the objective holds
@@ -60,7 +64,29 @@ class Workload:
     @classmethod
     def of_full_rows(cls, length: int, examples: int, steps: int | None = None) -> "Workload":
         """Returns the workload of examples that all have this length and share no prefixes."""
-        return cls(longest=length, step_nodes=examples * length, examples=examples, mean_length=length, steps=steps)
+        sizes = StepSizes([StepSize(examples, examples * length, length)])
+        return cls(longest=length, sizes=sizes, examples=examples, mean_length=length, steps=steps)
+
+    def cut_to(self, max_length: int) -> "Workload":
+        """Returns the workload with no example longer than this."""
+
+        def cut(size: StepSize) -> StepSize:
+            return size._replace(
+                nodes=min(size.nodes, size.examples * max_length), largest=min(size.largest, max_length)
+            )
+
+        return replace(
+            self,
+            longest=min(self.longest, max_length),
+            sizes=StepSizes(map(cut, self.sizes.sizes)),
+            mean_length=min(self.mean_length, max_length),
+            scored=self.scored and cut(self.scored),
+        )
+
+    @property
+    def longest_trained(self) -> int:
+        """The most nodes that must share a forest in the steps that the run takes."""
+        return min(int(self.sizes.largest.max()), self.longest)
 
     @property
     def usual_length(self) -> int:
@@ -84,17 +110,19 @@ class Workload:
             forests = min(math.ceil(nodes / plan.micro_tokens), max_forests)
         return forests, nodes / forests
 
-    def largest_forests(self, plan: Plan) -> ForestLoad:
-        """Returns the forests that a rank must have memory for."""
-        rank_nodes = -(-self.step_nodes // plan.layout.dp_size)
-        if self.mean_length == self.longest:
-            rank_nodes = -(-rank_nodes // self.longest) * self.longest  # rounded up to whole examples
-        else:
-            rank_nodes = min(rank_nodes + self.longest, self.step_nodes)
-        nodes = max(min(plan.micro_tokens, rank_nodes), self.longest)
-
-        in_largest_step = -(-rank_nodes // plan.micro_tokens) if rank_nodes > nodes else 1
-        in_usual_step, _ = self.usual_forests(plan)
-        forests = max(in_largest_step, in_usual_step)
+    def forest_loads(self, plan: Plan) -> list[ForestLoad]:
+        """Returns the few forests of which one needs the most memory. The first is the largest that trains."""
         predicting = min(2 * self.usual_predicting, 1)
-        return ForestLoad(nodes, self.longest, predicting, forests, self.images)
+        loads = []
+        for nodes, forests in self.sizes.fullest_splits(plan.micro_tokens, plan.layout.dp_size, self.longest):
+            longest = min(self.longest_trained, nodes)
+            loads.append(ForestLoad(nodes, longest, predicting, forests + self.added_forests, self.images))
+        if self.scored:
+            nodes = max(min(plan.micro_tokens, self.scored.nodes), self.scored.largest)
+            if nodes > loads[0].nodes:
+                loads.append(ForestLoad(nodes, self.scored.largest, predicting, 1, self.images, has_backward=False))
+        return loads
+
+    def largest_forests(self, plan: Plan) -> ForestLoad:
+        """Returns the largest forest that trains."""
+        return self.forest_loads(plan)[0]

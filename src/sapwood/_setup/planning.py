@@ -20,6 +20,7 @@ from sapwood._planner.layouts import best_layouts, layouts_to_weigh
 from sapwood._planner.memory import MemoryModel, weight_copies
 from sapwood._planner.param_stats import ParamStats
 from sapwood._planner.planner import PlanChooser, PlanEstimate
+from sapwood._planner.recurrence import choose_recurrence
 from sapwood._planner.sampling import SamplingLoad, plan_sampling
 from sapwood._planner.settings import PlanSettings
 from sapwood._planner.shares import shares_of
@@ -112,8 +113,7 @@ class Planner:
         """Returns what makes the `auto` choices for a config and a layout, which may differ from the run's."""
         work = self.work
         if config.data.max_length != self.model.config.data.max_length:
-            longest = min(work.longest, int(config.data.max_length))
-            work = replace(work, longest=longest, mean_length=min(work.mean_length, longest))
+            work = work.cut_to(int(config.data.max_length))
         if self._frozen and self._frozen.is_teacher:
             check_teacher(self._frozen.spec, self.model.spec, layout, weight_format_of(config), work.longest)
         hardware = self._hardware.with_stated(config.machine)
@@ -204,6 +204,9 @@ class Planner:
         stats = self._stats(config, plan.layout)
         seconds, assumption = advice.time_range(self.hardware, estimate, self.work)
         reasons = advice.reasons(PlanSettings.of(config), self.hardware, estimate, self.work)
+        if stats.model.config.has_scans and self.hardware.kind != "cpu":
+            kernels = "fla-core" if plan.fused_recurrence else "plain"
+            reasons["recurrence"] = (kernels, choose_recurrence(self.hardware, plan.precision).reason)
         sampling = None
         if plan.sampling:
             time_share = estimate.sampling_seconds / estimate.total_seconds

@@ -3,28 +3,21 @@
 A forest is a microbatch in which equal prefixes are merged, and a node is one of its tokens.
 """
 
-import heapq
 import math
 from dataclasses import replace
 
-import numpy as np
-
-from sapwood._config.schema import Batch, Config
+from sapwood._config.schema import Config
 from sapwood._data.batching.batches import StoredBatches
-from sapwood._data.batching.packer import ForestPacker
-from sapwood._data.batching.sampler import Entry
 from sapwood._data.prepare import Datasets, rules_for
 from sapwood._evaluation.questions import QuestionSet
-from sapwood._forest import Forest
 from sapwood._objectives.retain import CHATS_PER_STEP
 from sapwood._planner.sampling import SamplingLoad
+from sapwood._planner.step_sizes import StepSize, StepSizes
 from sapwood._planner.workload import ImageLoad, SampledStep, Workload
 from sapwood._setup.model_files import ModelFiles
+from sapwood._setup.step_sizes import scan_steps
 
-_MAX_EXAMPLES_SCANNED = 100_000  # in search of the largest steps
-_MAX_EXAMPLES_READ = 256  # of one step, to see what prefixes they share
 _ASSUMED_PROMPT_TOKENS = 256  # where `reset` or an agent makes the prompt, which planning doesn't run
-_MARGIN = 1.1  # for steps that weren't scanned, or weren't read
 
 
 def workload_without_data(files: ModelFiles) -> Workload:
@@ -42,7 +35,7 @@ def workload_of(
 ) -> Workload:
     """Returns the workload of a run's batches, with the samples that it trains on or the replies that it scores."""
     config = files.config
-    workload = _stored_workload(config.batch, data, batches)
+    workload = _stored_workload(config, data, batches)
     if config.samples_to_train:
         workload = _with_samples(workload, config, data, files.base.context)
     else:
@@ -60,7 +53,8 @@ def with_retain(workload: Workload, chat_length: int, reply_length: int) -> Work
     return replace(
         workload,
         longest=max(workload.longest, chat_length),
-        step_nodes=workload.step_nodes + chat_tokens,
+        sizes=StepSizes([*workload.sizes.sizes, StepSize(CHATS_PER_STEP, chat_tokens, chat_length)]),
+        added_forests=1,
         examples=examples,
         mean_length=tokens / examples,
         computed=(usual_nodes + chat_tokens) / tokens,
@@ -68,8 +62,9 @@ def with_retain(workload: Workload, chat_length: int, reply_length: int) -> Work
     )
 
 
-def _stored_workload(batch: Batch, data: Datasets, batches: StoredBatches) -> Workload:
+def _stored_workload(config: Config, data: Datasets, batches: StoredBatches) -> Workload:
     """Returns the workload of the examples as they are stored, with nothing sampled."""
+    batch = config.batch
     train_sets = data.whole
     all_sets = (*train_sets, *data.evals.values())
     train_tokens = sum(dataset.totals.tokens for dataset in train_sets)
@@ -78,49 +73,31 @@ def _stored_workload(batch: Batch, data: Datasets, batches: StoredBatches) -> Wo
     if batch.tokens:
         examples_per_step = batch.tokens / mean_length
 
-    def as_one_forest(entries: list[Entry]) -> tuple[Forest, float]:
-        """Returns a step's first examples as one forest, and the fraction of their tokens that it computes."""
-        examples = batches.sampler.read(entries[:_MAX_EXAMPLES_READ])
-        (forest,) = ForestPacker(2**62, batch.share_prefixes).forests(examples)
-        return forest, len(forest) / sum(map(len, examples))
-
-    first_forest, computed = as_one_forest(next(batches.entries()))
-    largest_steps, scanned_all = _largest_steps(batches)
-    computed_in_largest = [as_one_forest(step)[1] for step in largest_steps]
-    max_computed = min(_MARGIN * max(computed, *computed_in_largest), 1)
-    max_tokens: float = _tokens_in(largest_steps[0])
-    if not scanned_all and not batch.tokens:
-        max_tokens *= _MARGIN
-
+    scanned = scan_steps(batches, config)
     return Workload(
         longest=max(dataset.totals.longest for dataset in all_sets),
-        step_nodes=round(max_tokens * max_computed),
+        sizes=StepSizes(scanned.sizes),
         examples=examples_per_step,
         mean_length=mean_length,
         steps=batches.total,
-        computed=computed,
+        computed=scanned.usual.computed,
         images=ImageLoad(
             share=sum(dataset.images.tokens for dataset in train_sets) / train_tokens,
             largest=max(dataset.images.largest for dataset in all_sets),
         ),
-        usual_predicting=len(np.unique(first_forest.target_nodes)) / len(first_forest),
+        usual_predicting=scanned.usual.predicting,
+        scored=_evaluated(data, config.eval.limit),
     )
 
 
-def _tokens_in(step: list[Entry]) -> int:
-    return sum(entry.tokens for entry in step)
-
-
-def _largest_steps(batches: StoredBatches) -> tuple[list[list[Entry]], bool]:
-    """Returns the few steps with the most tokens, largest first, and whether all steps were scanned for them."""
-    steps = []
-    examples_scanned = 0
-    for step in batches.entries():
-        steps.append(step)
-        examples_scanned += len(step)
-        if examples_scanned > _MAX_EXAMPLES_SCANNED:
-            break
-    return heapq.nlargest(3, steps, key=_tokens_in), len(steps) == batches.total
+def _evaluated(data: Datasets, limit: int | None) -> StepSize | None:
+    """Returns a bound on the size of any evaluation set, or None if there are none."""
+    if not data.evals:
+        return None
+    totals = [dataset.totals for dataset in data.evals.values()]
+    examples = max(min(total.examples, limit or total.examples) for total in totals)
+    tokens = max(min(total.tokens, examples * total.largest) for total in totals)
+    return StepSize(examples, tokens, max(total.longest for total in totals))
 
 
 def _with_samples(prompts: Workload, config: Config, data: Datasets, context: int) -> Workload:
@@ -137,6 +114,11 @@ def _with_samples(prompts: Workload, config: Config, data: Datasets, context: in
     length = prompts.mean_length + unshared
     longest = min(prompts.longest + unshared, max_length)
     prompt_copies = 1 if config.batch.share_prefixes else samples
+
+    def with_episodes(size: StepSize) -> StepSize:
+        nodes = size.nodes * prompt_copies + size.examples * samples * unshared
+        largest = min(size.largest + unshared, max_length)
+        return StepSize(size.examples * samples, nodes, largest, slack=nodes)  # replies may end at any length
 
     prompt_tokens = prompts.computed * prompts.usual_tokens + episodes * added_prompt
     draws = 2 if grpo and grpo.refill else 1
@@ -158,7 +140,8 @@ def _with_samples(prompts: Workload, config: Config, data: Datasets, context: in
     return replace(
         prompts,
         longest=longest,
-        step_nodes=prompts.step_nodes * prompt_copies + episodes * unshared,
+        sizes=StepSizes(map(with_episodes, prompts.sizes.sizes)),
+        scored=with_episodes(prompts.scored) if prompts.scored and not grpo else None,  # GRPO evaluates by rewards
         examples=episodes,
         mean_length=min(length, max_length),
         computed=(prompts.computed * prompts.mean_length / samples + unshared) / length,
