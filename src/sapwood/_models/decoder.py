@@ -6,9 +6,7 @@ is a "node", and each token whose log-prob is wanted is a "target". A forward pa
 or recurrent sublayer.
 """
 
-import math
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -22,14 +20,16 @@ from sapwood._kernels import attention, cudnn, recurrence
 from sapwood._kernels.attention import AttentionKernel
 from sapwood._kernels.logprobs import Targets
 from sapwood._kernels.recurrence import RecurrentKernel
+from sapwood._models.attention_contexts import AttentionContexts
 from sapwood._models.cache_shapes import CacheShapes
 from sapwood._models.carry import Carry, kv_source_layer, kv_sources_before
 from sapwood._models.causal_lm import CausalLM, Feature, GenerationInputs, ModelInputs, ModelOutput
-from sapwood._models.config import LatentConfig, LayerConfig, RopeConfig
-from sapwood._models.costs import ActivationSizes, BlockMemory, BlockTraffic, Flops, LayerFlops
+from sapwood._models.config import LayerConfig
+from sapwood._models.costs import ActivationSizes, BlockMemory, BlockTraffic, Flops
 from sapwood._models.execution import Splits, TokenShard
+from sapwood._models.flops import count_flops
 from sapwood._models.nn import balance
-from sapwood._models.nn.attention import fused_kernel, score_config
+from sapwood._models.nn.attention import fused_kernel
 from sapwood._models.nn.blocks import Block
 from sapwood._models.nn.factory import ModuleFactory, NamedModule
 from sapwood._models.nn.formats import WeightFormat
@@ -41,13 +41,11 @@ from sapwood._models.nn.sublayer import (
     ATTENTION,
     MIXTURES,
     MLPS,
-    AttentionContext,
     LayerContext,
-    Mixer,
     Sublayer,
     select,
 )
-from sapwood._models.vision.tower import ImageInputs, Tower, axes_of_frequencies, grid_positions
+from sapwood._models.vision.tower import ImageInputs, Tower, grid_positions
 
 
 class _NodeInputs(NamedTuple):
@@ -75,7 +73,7 @@ class Decoder(CausalLM):
         super().__init__(config, factory.execution, load_balance)
         stage = factory.execution.stage
         trained_rows = TrainedRows.of(new_rows, config.hidden_size) if new_rows else None
-        self._constants: dict[tuple[float, ...], Tensor] = {}
+        self._attention_contexts = AttentionContexts(config, self.execution.dtype, self.execution.device)
 
         trunk = self._add_trunk()
         self._add_embeddings(trunk, factory.within("trunk"), trained_rows)
@@ -350,7 +348,7 @@ class Decoder(CausalLM):
         routing_sum = carry.routing
         image_features = dict(carry.image_features)
         attention_layers = {block.layer for block in blocks if block.layer.attends}
-        context_makers = {layer: self._attention_context_maker(layer, nodes.positions) for layer in attention_layers}
+        context_makers = {layer: self._attention_contexts.maker(layer, nodes.positions) for layer in attention_layers}
 
         for block in blocks:
             layer = block.layer
@@ -394,47 +392,6 @@ class Decoder(CausalLM):
         if nodes.expert_record is not None:
             return context._replace(expert_record=nodes.expert_record[:, self.config.moe_layers.index(number)])
         return context
-
-    def _constant(self, values: tuple[float, ...]) -> Tensor:
-        """Returns the values as an fp32 tensor on the device.
-
-        They are copied there only once, since a CUDA graph can't hold a copy from memory that is then freed.
-        """
-        if values not in self._constants:
-            self._constants[values] = self.put(np.array(values, np.float32))
-        return self._constants[values]
-
-    def _attention_context_maker(self, layer: LayerConfig, positions: Tensor | None) -> Callable[..., AttentionContext]:
-        """Returns `AttentionContext` with those fields filled in that all layers with this config have in common."""
-        assert positions is not None
-        config = self.config
-        rotation = self._rope_tables(layer, layer.rope, positions) if layer.rope else None
-        query_scales = None
-        if config.query_growth:
-            beta, stride = config.query_growth
-            log_strides = (positions[:, None, None] // stride).log1p()
-            query_scales = (1 + beta * log_strides).to(self.execution.dtype)
-        scoring = score_config(config, self._constant)
-        return partial(AttentionContext, scoring=scoring, rotation=rotation, query_scales=query_scales)
-
-    def _rope_tables(self, layer: LayerConfig, rope: RopeConfig, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns RoPE's cosines, [nodes, 1, head_dim], and its sines, [nodes, 1, frequencies].
-
-        The cosines are padded with ones for the features that aren't rotated.
-        """
-        config = self.config
-        if config.vision and positions.ndim == 2:  # each frequency follows the time, the row or the column
-            axes = axes_of_frequencies(config.vision.rope_sections, len(rope.frequencies))
-            positions = positions.index_select(1, self._constant(axes).long())
-        else:
-            positions = positions[:, None]
-        angles = positions[:, None].float() * self._constant(rope.frequencies)
-        cos = angles.cos() * rope.scale
-        sin = angles.sin() * rope.scale
-        head_dim = layer.mixer.rope_dim if isinstance(layer.mixer, LatentConfig) else config.heads_of(layer).dim
-        unrotated = cos.new_ones(len(cos), 1, head_dim - 2 * len(rope.frequencies))
-        dtype = self.execution.dtype
-        return torch.cat([cos, cos, unrotated], dim=-1).to(dtype), sin.to(dtype)
 
     def _head_input(self, hidden: Tensor) -> Tensor:
         """Applies the final norm, and the scale of the logits."""
@@ -541,31 +498,10 @@ class Decoder(CausalLM):
         # Activations need a gradient from the first weight that trains onwards.
         trains_embeddings = self.trains_all or bool(self.embeddings[0].new_rows)
         needs_grad = trains_embeddings or bool(self.tower and self.tower.trained_modules)
-        total = 0
+        before_blocks = 0
         if self.config.per_layer_table:
-            total = self._trunk.child("per_layer").projection.flops(needs_grad)
-
-        per_key_by_window = Counter[float]()
-        layers = []
-        for block in self.blocks:
-            block_flops, needs_grad = _count_block_flops(block, needs_grad)
-            per_node = block_flops.through_mixing + block_flops.after_mixing
-            window = block.layer.window or math.inf
-            layers.append(LayerFlops(per_node, block_flops.per_key, window))
-            per_key_by_window[window] += block_flops.per_key
-            total += per_node
-
-        head_weight = self.output_head.weight
-        head_matmuls = 3 if head_weight.requires_grad else 2
-        head = 2 * head_weight.numel() * head_matmuls
-        pruned = block_flops.after_mixing  # the last block does this only for the nodes that predict
-        return Flops(
-            per_node=total - pruned,
-            per_predicting_node=pruned + head,
-            per_key=dict(per_key_by_window),
-            layers=tuple(layers),
-            head=head,
-        )
+            before_blocks = self._trunk.child("per_layer").projection.flops(needs_grad)
+        return count_flops(before_blocks, self.blocks, self.output_head.weight, needs_grad)
 
     def block_memory(self, layer: int, sizes: ActivationSizes) -> BlockMemory:
         """Returns the bytes of activations that one block needs."""
@@ -596,28 +532,3 @@ class _KernelKind(NamedTuple):
     is_two_way: bool
     num_heads: int
     head_dim: int
-
-
-class _BlockFlops(NamedTuple):
-    """The FLOPs of one block's forward and backward pass."""
-
-    through_mixing: int  # for a node: the mixer's input projections, and its recurrence if it has one
-    after_mixing: int  # for a node: the mixer's output projection, and the other sublayers
-    per_key: int  # for each key that a query sees
-
-
-def _count_block_flops(block: Block, needs_grad: bool) -> tuple[_BlockFlops, bool]:
-    """Returns a block's FLOPs and whether its output needs a gradient, given whether its input does."""
-    through_mixing = after_mixing = per_key = 0
-    for sublayer in block.sublayers:
-        flops_in = sublayer.flops_in(needs_grad)
-        for path in sublayer.active_paths:
-            needs_grad = needs_grad or any(projection.rank for projection in (*path.in_projections, *sublayer.colwise))
-        if isinstance(sublayer, Mixer):
-            per_key = sublayer.flops_per_key(needs_grad)
-            through_mixing = flops_in + sublayer.flops_of_state(needs_grad)
-        else:
-            after_mixing += flops_in
-        after_mixing += sublayer.flops_out(needs_grad)
-        needs_grad = needs_grad or any(projection.rank for projection in sublayer.rowwise)
-    return _BlockFlops(through_mixing, after_mixing, per_key), needs_grad
