@@ -1,10 +1,9 @@
 """Prints scores for people to read: those of `sapwood eval`, alone or against another model, and an export's proof."""
 
 import sys
-from collections.abc import Sequence
 from contextlib import redirect_stdout
 
-from sapwood._cli.tables import MAX_LISTED, Result, shorten
+from sapwood._cli.tables import MAX_LISTED, Result, print_rows, shorten
 from sapwood._console import count, printable
 from sapwood._evaluation.score_names import keys_to_show, name_of
 
@@ -34,15 +33,8 @@ def export(result: Result) -> None:
                 scores = (name.format(proof[key]), name.format(proof["run"][key]))
                 rows.append((name.title, *scores, name.format_difference(difference), difference["verdict"]))
             print(f"\nIn {proof['engine']}, {proof['agreement']:.1%} of {proof['replies']:,} replies are the run's.")
-            print_columns(rows)
+            print_rows(rows)
     print(result["path"])
-
-
-def print_columns(rows: Sequence[Sequence[str]]) -> None:
-    """Prints rows of equally many cells, in aligned columns."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print(printable("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()))
 
 
 def _print_set(scores: Result, with_details: bool = True) -> None:
@@ -54,7 +46,7 @@ def _print_set(scores: Result, with_details: bool = True) -> None:
     rows = [("Examples", f"{scores['examples']:,}", "")]
     rows += [(name_of(key).title, _score(scores, key), _interval(scores, key)) for key in keys_to_show(scores)]
     rows += [(title, f"{scores[key]:,}", "") for key, title in _COUNTS.items() if scores.get(key)]
-    print_columns(rows)
+    print_rows(rows)
     if scores["labels"] and with_details:
         _print_label_scores(scores["labels"])
 
@@ -90,7 +82,7 @@ def _print_comparison(scores: Result) -> None:
     for key, title in _COUNTS.items():
         if scores.get(key) or other.get(key):
             rows += [(title, "this", f"{scores[key]:,}"), ("", "against", f"{other[key]:,}")]
-    print_columns(rows)
+    print_rows(rows)
 
 
 def _print_changed_rows(changed: Result) -> None:

@@ -1,5 +1,6 @@
 """Prints commands' results for people to read. Each result is the dict that `--json` would print."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from sapwood._console import count, duration, printable, size
@@ -10,11 +11,11 @@ MAX_LISTED = 10
 _MAX_LABEL_LENGTH = 80
 
 
-def print_rows(rows: list[tuple[str, str]]) -> None:
-    """Prints names and values in two aligned columns."""
-    width = max(len(name) for name, _ in rows)
-    for name, value in rows:
-        print(printable(f"{name:{width}}  {value}".rstrip()))
+def print_rows(rows: Sequence[Sequence[str]]) -> None:
+    """Prints rows of equally many cells, in aligned columns."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print(printable("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()))
 
 
 def _format_score(score: float | None) -> str:

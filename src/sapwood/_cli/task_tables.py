@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from sapwood._cli.score_tables import print_columns
+from sapwood._cli.tables import print_rows
 from sapwood._console import printable
+from sapwood._evaluation.score_names import task_metrics
 
 Result = dict[str, Any]
 
@@ -17,7 +18,7 @@ def task_scores(result: Result) -> None:
     lines = [header]
     for name in result["tasks"]:
         lines += _lines_of(result, name)
-    print_columns(lines)
+    print_rows(lines)
 
     print()
     if "against" in result:
@@ -31,18 +32,15 @@ def task_scores(result: Result) -> None:
 
 
 def _lines_of(result: Result, name: str) -> Iterator[list[str]]:
-    """Yields the cells of each of a task's metrics. lm-eval's keys are a metric and a filter, joined by a comma."""
+    """Yields the cells of each of a task's metrics."""
     scores = result["tasks"][name]
-    for key, score in scores.items():
-        metric, has_filter, filter_name = key.partition(",")
-        if not has_filter or metric.endswith("_stderr"):
-            continue
-        title = metric if filter_name == "none" else f"{metric} ({filter_name})"
+    for metric in task_metrics(scores):
+        key = metric.key
         rows = f"{scores['sample_len']:,}"
         if scores["sample_len"] < result["total_rows"].get(name, 0):
             rows += f" of {result['total_rows'][name]:,}"
-        error = scores.get(f"{metric}_stderr,{filter_name}")
-        cells = [name, title, str(result["shots"].get(name, "")), rows, _number(score), _number(error)]
+        error = scores.get(metric.error_key)
+        cells = [name, metric.title, str(result["shots"].get(name, "")), rows, _number(scores[key]), _number(error)]
         if "against" in result:
             cells.append(_number(result["against"]["tasks"][name].get(key)))
             cells += _difference_cells(result["differences"][name].get(key))

@@ -82,3 +82,31 @@ def keys_to_show(scores: Mapping[str, Any]) -> list[str]:
     keys = [key for key in COMMON_SCORES if scores.get(key) is not None]
     titles = {name_of(key).title for key in keys}
     return keys + [key for key in scores.get("metrics", ()) if name_of(key).title not in titles]
+
+
+class TaskMetric(NamedTuple):
+    """One score of an lm-eval task, which keeps it under the metric's name and the filter's, joined by a comma."""
+
+    name: str
+    filter: str
+
+    @property
+    def key(self) -> str:
+        """The key of the score."""
+        return f"{self.name},{self.filter}"
+
+    @property
+    def error_key(self) -> str:
+        """The key of the score's standard error."""
+        return f"{self.name}_stderr,{self.filter}"
+
+    @property
+    def title(self) -> str:
+        """The metric's name, with the filter's if there is one."""
+        return self.name if self.filter == "none" else f"{self.name} ({self.filter})"
+
+
+def task_metrics(scores: Mapping[str, Any]) -> list[TaskMetric]:
+    """Returns the metrics among all that lm-eval reports for a task."""
+    metrics = [TaskMetric(*key.split(",", 1)) for key in scores if "," in key]
+    return [metric for metric in metrics if not metric.name.endswith("_stderr")]

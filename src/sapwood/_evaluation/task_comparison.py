@@ -7,7 +7,7 @@ import numpy as np
 from lm_eval.api.metrics import mean
 
 from sapwood._evaluation.harness import Harness, TaskResults
-from sapwood._evaluation.score_names import BETTER, NOISE, WORSE
+from sapwood._evaluation.score_names import BETTER, NOISE, WORSE, TaskMetric, task_metrics
 from sapwood._evaluation.statistics import Estimate, Measure, paired_difference
 
 
@@ -19,42 +19,41 @@ def compare_tasks(harness: Harness, first: TaskResults, second: TaskResults) -> 
     differences: dict[str, dict[str, Any]] = {}
     for name, scores in first.scores.items():
         differences[name] = {}
-        for key, score in scores.items():
-            metric, has_filter, _ = key.partition(",")
-            other_score = second.scores[name].get(key)
-            are_numbers = isinstance(score, int | float) and isinstance(other_score, int | float)
-            if not has_filter or metric.endswith("_stderr") or not are_numbers:
+        for metric in task_metrics(scores):
+            score = scores[metric.key]
+            other_score = second.scores[name].get(metric.key)
+            if not (isinstance(score, int | float) and isinstance(other_score, int | float)):
                 continue
             difference = Estimate(score - other_score, None, None, scores["sample_len"])
-            ours = _measure(harness, first, name, key)
-            theirs = _measure(harness, second, name, key)
+            ours = _measure(harness, first, name, metric)
+            theirs = _measure(harness, second, name, metric)
             if ours and theirs:
                 difference = paired_difference(ours, theirs)
-            is_higher_better = first.higher_is_better.get(name, {}).get(metric)
-            differences[name][key] = difference._asdict() | {"verdict": _verdict(difference, is_higher_better)}
+            is_higher_better = first.higher_is_better.get(name, {}).get(metric.name)
+            differences[name][metric.key] = difference._asdict() | {"verdict": _verdict(difference, is_higher_better)}
     return {"agreement": _agreement(harness, first, second), "differences": differences}
 
 
-def _measure(harness: Harness, results: TaskResults, name: str, key: str) -> Measure | None:
+def _measure(harness: Harness, results: TaskResults, name: str, metric: TaskMetric) -> Measure | None:
     """Returns a task's or a group's score row by row, or None if that score isn't a mean of the rows' own."""
-    metric, _, filter_name = key.partition(",")
     members = [name]
     weighs_rows_alike = True
     if name in harness.groups:
         group = harness.groups[name]
-        members = [task.task_name for task in group.get_all_tasks() if key in results.scores[task.task_name]]
-        aggregations = [entry for entry in group.aggregate_metric_list if entry.metric == metric]
+        members = [task.task_name for task in group.get_all_tasks() if metric.key in results.scores[task.task_name]]
+        aggregations = [entry for entry in group.aggregate_metric_list if entry.metric == metric.name]
         weighs_rows_alike = aggregations[-1].weight_by_size
 
     scores: list[tuple[Hashable, float]] = []
     weighted_by_task: dict[Hashable, tuple[float, float]] = {}
     for member in members:
-        if harness.tasks[member].aggregation().get(metric, mean) is not mean:
+        if harness.tasks[member].aggregation().get(metric.name, mean) is not mean:
             return None
-        samples = [row for row in results.samples[member] if row["filter"] == filter_name and metric in row["metrics"]]
+        filtered = [row for row in results.samples[member] if row["filter"] == metric.filter]
+        samples = [row for row in filtered if metric.name in row["metrics"]]
         for sample in samples:
             row = (member, sample["doc_id"])
-            score = float(sample[metric])
+            score = float(sample[metric.name])
             scores.append((row, score))
             weighted_by_task[row] = (score / len(samples), 1 / len(samples))
     return Measure.of(scores) if weighs_rows_alike else Measure(weighted_by_task)

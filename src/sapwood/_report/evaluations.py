@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from sapwood._console import count
-from sapwood._evaluation.score_names import name_of
+from sapwood._evaluation.score_names import name_of, task_metrics
 from sapwood._report.seen import ReportedRun
 
 _NOT_SCORES = ("step", "settings", "examples", "agreement")
@@ -30,12 +30,13 @@ def _heading(entry: Mapping[str, Any]) -> str:
 
 
 def _task_findings(entry: Mapping[str, Any]) -> Iterator[str]:
-    """Yields the scores of `eval --tasks`, whose keys are lm-eval's: a metric and a filter, joined by a comma."""
+    """Yields the scores of `eval --tasks`."""
     for task, scores in entry.get("tasks", {}).items():
-        for key, score in scores.items():
-            if isinstance(score, float) and "_stderr," not in key:
-                text = f"{task}, {key.removesuffix(',none')}: {score:.4f} on {count(scores['sample_len'], 'row')}"
-                if difference := entry.get("differences", {}).get(task, {}).get(key):
+        for metric in task_metrics(scores):
+            score = scores[metric.key]
+            if isinstance(score, float):
+                text = f"{task}, {metric.title}: {score:.4f} on {count(scores['sample_len'], 'row')}"
+                if difference := entry.get("differences", {}).get(task, {}).get(metric.key):
                     text += f", a difference of {difference['mean']:+.4f}: {difference['verdict'] or 'no verdict'}"
                 yield text
 
