@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
@@ -15,10 +15,20 @@ from sapwood._config.devices import Machine
 from sapwood._config.values import size_in_bytes
 from sapwood._errors import Refused
 from sapwood._models.execution import DTYPES
+from sapwood._plan.parallel_dims import ParallelDims
 
 GIB = 2**30
+_BARE_CONTEXT = GIB // 2  # the part of a CUDA context that is taken to exist before any library has loaded its kernels
 _GLOO_BANDWIDTH = 2.0  # GB/s between processes on one machine
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")  # v2 and v1
+
+
+class Warmed(NamedTuple):
+    """What the GPUs of a run measured once the communicators of its layout were warm."""
+
+    layout: ParallelDims
+    free_bytes: int  # on the device that has the least
+    communicator_bytes: int  # on the device where they take the most
 
 
 @dataclass(frozen=True)
@@ -32,11 +42,13 @@ class Hardware:
     half_peak: float | None = None  # dense TFLOP/s in bf16 or fp16; never another device's
     fp8_peak: float | None = None
     flash: bool = False  # whether FlexAttention and the variable-length flash kernel run on it
+    architecture: str | None = None  # "Hopper" or "Blackwell"; no choice depends on which other one it is
     count: int = 1  # how many are present on this machine, or were named
     per_machine: int = 8
     link: float = 32  # GB/s each way within a machine: PCIe 4, unless more is on record
     network: float = 3  # GB/s each way between machines, for each device
     host_memory: int | None = None  # bytes in a machine, if it is at hand or they were stated
+    warmed: Warmed | None = None
 
     def peak(self, precision: str) -> float | None:
         """Returns the peak FLOP/s in this precision, or None if it isn't known. No fp32 rates are on record."""
@@ -54,6 +66,14 @@ class Hardware:
             return self.host_memory
         per_device = max(int(1.6 * self.memory), 32 * GIB)
         return min(devices, self.per_machine) * per_device
+
+    def after_warming(self, warmed: Warmed) -> "Hardware":
+        """Returns this hardware without the memory that other programs hold.
+
+        What the context and the communicators have taken stays in `memory`, since a plan's reserve counts it.
+        """
+        memory = warmed.free_bytes + warmed.communicator_bytes + _BARE_CONTEXT
+        return replace(self, memory=min(self.memory, memory), warmed=warmed)
 
     def with_stated(self, machine: Machine) -> "Hardware":
         """Returns this hardware with whatever the `machine` settings state in place of what is on record."""
@@ -85,6 +105,11 @@ _GPUS_BY_BANDWIDTHS = {
     (450, 50): "H100 H20 GH200 H200 MI300X MI325X MI355X",
     (900, 50): "B200 GB200 B300",
 }
+_GPUS_BY_ARCHITECTURE = {
+    "Hopper": "H100 H100-PCIe H100-NVL H800 H800-PCIe H20 GH200 H200",
+    "Blackwell": "B200 GB200 B300 RTX-5090 RTX-PRO-6000",
+}
+_ARCHITECTURES_BY_CAPABILITY = {9: "Hopper", 10: "Blackwell", 12: "Blackwell"}  # by NVIDIA's major version
 
 
 def _gpu_dtypes(has_bf16: bool, has_fp8: bool) -> tuple[str, ...]:
@@ -101,7 +126,9 @@ def _gpu(name: str, gib: float, half_peak: float, fp8_peak: float | None = None,
     dtypes = _gpu_dtypes(has_bf16=modern, has_fp8=bool(fp8_peak))
     listed = (bandwidths for bandwidths, names in _GPUS_BY_BANDWIDTHS.items() if name in names.split())
     link, network = next(listed, _PCIE_BANDWIDTHS)
-    return Hardware(name, "cuda", int(gib * GIB), dtypes, half_peak, fp8_peak, flash=modern, link=link, network=network)
+    architecture = next((key for key, names in _GPUS_BY_ARCHITECTURE.items() if name in names.split()), None)
+    gpu = Hardware(name, "cuda", int(gib * GIB), dtypes, half_peak, fp8_peak, flash=modern, link=link, network=network)
+    return replace(gpu, architecture=architecture)
 
 
 # A name's words must all stand in the driver's name for the device. Memory is a little under what the label says,
@@ -243,6 +270,7 @@ def _with_cuda_facts(hardware: Hardware, properties: Any) -> Hardware:
         hardware,
         dtypes=_gpu_dtypes(has_bf16=is_modern, has_fp8=has_fp8),
         flash=is_modern,
+        architecture=None if torch.version.hip else _ARCHITECTURES_BY_CAPABILITY.get(properties.major),
         half_peak=on_record.half_peak,
         fp8_peak=on_record.fp8_peak,
         link=on_record.link,
