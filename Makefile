@@ -43,7 +43,7 @@ test-slow-rest: .venv/.dev
 	$(MAKE) test-slow ARGS='$(addprefix --deselect=,$(GRADIENT_TESTS))'
 	$(BIN)/pytest 'tests/kernels/test_compiled.py::test_compiled_gradients_are_the_eager_ones[lora]'
 
-test-oldest test-newest: test-%: build/%/.ready
+test-oldest test-newest: test-%: build/%/.ready build/fla/.ready
 	build/$*/bin/pytest -n 2 --junitxml=build/reports/$*.xml --dist worksteal $(GRADIENT_TESTS) $(ARGS)
 
 # By its path, since the other test files import packages that the wheels leave out.
@@ -81,6 +81,11 @@ build/site:
 build/oldest/.ready build/newest/.ready: build/%/.ready: pyproject.toml
 	$(PYTHON) -m venv build/$*
 	build/$*/bin/pip install -q --no-compile $(VERSIONS_$*) -e '.[gguf,serve,torchao]' peft pytest pytest-xdist
+	touch $@
+
+# transformers takes fla-core wherever it finds it, even for a CPU's tensors, so only its own test gets it.
+build/fla/.ready: pyproject.toml
+	$(PYTHON) -m pip install -q --no-compile --no-deps --upgrade --target build/fla 'fla-core==0.6.*' einops
 	touch $@
 
 # Exports are to load in the last transformers before 5. Its tokenizers need no PyTorch.

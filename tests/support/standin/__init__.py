@@ -44,10 +44,15 @@ def is_possible():
     return all(folder.exists() for folder in HEADERS)
 
 
-def environment(gpu):
-    """The variables that give a new process this GPU."""
-    folder = _built(GPUS[gpu])
+def environment(gpu, interprets=False):
+    """The variables that give a new process this GPU.
+
+    If it `interprets`, copies keep their values and Triton's kernels run in its interpreter. A graph that Inductor has
+    compiled into Triton's kernels alone then gives real values. PyTorch's own kernels still compute nothing.
+    """
+    folder = _built(GPUS[gpu], keeps_values=interprets)
     return os.environ | {
+        "TRITON_INTERPRET": str(int(interprets)),
         "LD_PRELOAD": str(folder / LIBRARY),
         "TRITON_LIBCUDA_PATH": str(folder),
         # Kernels that were "tuned" here must never be found by a real GPU of the same name.
@@ -57,7 +62,7 @@ def environment(gpu):
     }
 
 
-def _built(gpu):
+def _built(gpu, keeps_values):
     macros = {
         "NAME": f'"{gpu.name}"',
         "MAJOR": gpu.major,
@@ -65,8 +70,9 @@ def _built(gpu):
         "BYTES": f"{gpu.mebibytes << 20}ul",
         "PROCESSORS": gpu.processors,
         "SHARED_BYTES": gpu.shared_kibibytes << 10,
+        "KEEPS_VALUES": int(keeps_values),
     }
-    version = hashlib.sha256(SOURCE.read_bytes() + repr([gpu, PACKAGES]).encode()).hexdigest()[:12]
+    version = hashlib.sha256(SOURCE.read_bytes() + repr([macros, PACKAGES]).encode()).hexdigest()[:12]
     folder = Path(tempfile.gettempdir(), f"sapwood-standin-{version}")
     if not (folder / LIBRARY).exists():
         folder.mkdir(exist_ok=True)

@@ -1,7 +1,7 @@
 /* Stands in for the CUDA driver, the CUDA runtime, cuBLAS and cuDNN, and runs no kernel. See __init__.py.
  *
- * The DEVICE_* macros, given to the compiler, say which GPU it poses as. Functions declare only the arguments that
- * they use, which the C calling conventions of x86-64 and AArch64 allow.
+ * The DEVICE_* macros, given to the compiler, say which GPU it poses as, and whether its memory keeps values. Functions
+ * declare only the arguments that they use, which the C calling conventions of x86-64 and AArch64 allow.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -157,6 +157,10 @@ int cudaMalloc(char **address, size_t bytes) {
   if (cuMemCreate(&handle, in_pages(bytes))) return fail(cudaErrorMemoryAllocation);
   cuMemAddressReserve(address, bytes);
   allocation_bytes[(*address - device_arena) / PAGE_BYTES] = handle;
+  if (DEVICE_KEEPS_VALUES) {
+    mprotect(*address, handle, PROT_READ | PROT_WRITE);
+    memset(*address, 0xff, handle); /* a NaN in every format */
+  }
   return 0;
 }
 
@@ -185,10 +189,11 @@ int cuPointerGetAttribute(char **on_device, int which, char *address) {
   return is_within(device_arena, address) || is_within(host_arena, address) ? 0 : cudaErrorInvalidValue;
 }
 
-/* Whatever is read back is zero. */
+/* Whatever is read back is zero, unless the memory keeps values. */
 int cudaMemcpyAsync(char *to, const char *from, size_t bytes) {
   if (capturing && !(is_within(device_arena, to) && is_within(device_arena, from))) return fail_capture();
-  if (!is_within(device_arena, to)) memset(to, 0, bytes);
+  if (DEVICE_KEEPS_VALUES) memmove(to, from, bytes);
+  else if (!is_within(device_arena, to)) memset(to, 0, bytes);
   standin_launches++;
   return 0;
 }
