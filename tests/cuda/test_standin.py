@@ -73,9 +73,9 @@ def cases():
     return matrix.every_pair(OPTIONS, is_allowed, cost=lambda case: 1 + 2 * case["compile"])
 
 
-def train_on(gpu, settings, folder):
+def train_on(gpu, settings, folder, program="standin.runs"):
     (folder / "cases.json").write_text(json.dumps(settings))
-    command, environment = [sys.executable, "-m", "standin.runs", folder], standin.environment(gpu)
+    command, environment = [sys.executable, "-m", program, folder], standin.environment(gpu)
     done = subprocess.run(command, cwd=Path(matrix.__file__).parent, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-6000:]
     return json.loads((folder / "results.json").read_text())
@@ -286,6 +286,28 @@ def test_retain_adds_no_wait_to_a_step_and_drift_is_measured(models, chats, tmp_
         assert "error" not in result and not result["warnings"], result
         assert by_step(result, "waits") == [1, 1, 1]
         assert {"retain_kl", "drift"} <= tiny.metrics(tmp_path / f"run-{number}")[-1].keys()
+
+
+def test_the_stream_sanitizer_finds_no_race_but_the_planted_ones(models, chats, tmp_path):
+    """Offloading, the next step's forests, a save in the background, FSDP's streams and the experts' loads."""
+    usual = {"model": str(models("llama")), "data.train": str(chats), "steps": 2, "batch.examples": 4}
+    usual |= {"attention": "tiled", "compile": False, "checkpoint.every": 1}
+    offloaded = usual | {"memory": {"recompute": "full", "offload": "all"}}
+    sharded = usual | {"parallel.devices": 2, "checkpoint.every": 2}
+    experts = {"model": str(models("mixtral", **WIDE)), "parallel.expert": 2}
+    cases = {
+        "offloaded": offloaded | {"optimizer.name": "adamw8bit"},
+        "sharded": offloaded | sharded,
+        "experts": sharded | experts,
+        "a save that doesn't wait": usual | {"steps": 1, "planted": "save"},
+        "streams that don't wait": sharded | {"steps": 1, "planted": "streams"},
+    }
+    results = dict(zip(cases, train_on("H100", list(cases.values()), tmp_path, "standin.sanitizer"), strict=True))
+    assert any("On the host" in race for race in results.pop("a save that doesn't wait")["races"])
+    assert any("On the device" in race for race in results.pop("streams that don't wait")["races"])
+    for name, result in results.items():
+        assert not result["races"] and not result["warnings"], (name, result)
+        assert result["host_copies"] and (name == "offloaded" or result["streams"] > 2), (name, result)
 
 
 def test_images_take_their_steps(tmp_path):
