@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+MAX_COPY_TO_SAVE_ON_A_CPU = 2**27  # bytes of weights and state; more are saved from where they lie
 _FP32 = 4
 _EIGHT_BIT_MOMENT = 1 + _FP32 / 64  # a byte for each value, and a scale for each block of 64
 
