@@ -29,7 +29,7 @@ from sapwood._data.examples import TARGET, Example
 from sapwood._kernels import nf4
 from sapwood._models.files.sources import RandomInit, shapes_of
 from sapwood._models.nn.layers import projections
-from sapwood._parallel import expert, gradients, parallelize, recompute
+from sapwood._parallel import expert, gradients, parallelize
 from sapwood._parallel.mesh import Mesh
 from sapwood._plan.plan import Plan
 from sapwood._planner.hardware import described, present
@@ -38,6 +38,7 @@ from sapwood._planner.param_stats import ParamStats
 from sapwood._planner.shares import shares_of
 from sapwood._planner.traffic import Traffic
 from sapwood._planner.workload import ForestLoad
+from sapwood._runtime.pinned import OffloadPool
 from sapwood._runtime.world import World
 from sapwood._setup.model_setup import ModelSetup, weight_format_of
 from sapwood._setup.planning import layout_for, planner_without_data
@@ -159,11 +160,10 @@ class Storages(TorchDispatchMode):
             self.sent += sum(one.tensor.nbytes for one in operations if one.op is dist.isend)
             return []
 
-        patches = {"to_host": uncounted(recompute.to_host), "from_host": lambda saved: saved[0].clone()}
         with (
             self,
             mock.patch.object(torch.UntypedStorage, "resize_", resized),
-            mock.patch.multiple(recompute, **patches),
+            mock.patch.object(OffloadPool, "to_host", uncounted(OffloadPool.to_host)),
             mock.patch.object(ShardingPropagator, infer.__name__, uncounted(infer)),
             mock.patch.object(dist, "batch_isend_irecv", start_messages),
         ):
@@ -242,14 +242,17 @@ def take_a_step(setup: ModelSetup, plan: Plan, batch: Batch, rank: int, is_trace
     with faked(rank, plan.layout.devices) as world, ExitStack() as stack:
         mesh = Mesh(world, plan.layout)
         stack.enter_context(mock.patch.object(parallelize, "load_weights") if is_traced else storages.watching())
+        stack.enter_context(mock.patch("sapwood._training.runner.proven", return_value=plan))  # fake ranks send nothing
         runner = ModelRunner(setup.spec, RandomInit(shapes_of(setup.spec.meta_model), 0, 0.02), plan, mesh)
         if is_traced:
             stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
             stack.enter_context(storages.watching())
             stack.enter_context(evenly_routed(setup, plan))
             with mock.patch("torch.nn.modules.module.torch.utils.swap_tensors", side_effect=swap):
-                for model in runner.pipeline.models:
+                for model, sharding in runner.pipeline.stages.values():
                     load_nothing(model)
+                    if plan.gathers_fp8:  # its hooks were on the tensors that have just been replaced
+                        sharding.gather_in_fp8()
         held = (pair for model in runner.pipeline.models for pair in model.named_parameters())
         weights = {name: weight for name, weight in held if weight.requires_grad}
         optimizer = Optimizer(weights, config.optimizer, mesh, plan.offloads("optimizer"))

@@ -3,11 +3,13 @@
 import copy
 import ctypes
 import importlib.util
+import inspect
+import json
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,6 +36,15 @@ def scaled_mm(
 ) -> Tensor:
     """Returns `left @ right` for FP8 matrices, multiplied by both scales, in `dtype`."""
     return torch._scaled_mm(left, right, left_scale, right_scale, out_dtype=dtype, use_fast_accum=fast_accumulation)
+
+
+def scaled_grouped_mm(
+    left: Tensor, right: Tensor, left_scales: Tensor, right_scales: Tensor, ends: Tensor, fast_accumulation: bool
+) -> Tensor:
+    """Returns `grouped_mm` of E4M3 matrices in bf16, with a scale for each row of `left` and column of `right`."""
+    return torch._scaled_grouped_mm(
+        left, right, left_scales, right_scales, offs=ends, out_dtype=torch.bfloat16, use_fast_accum=fast_accumulation
+    )
 
 
 def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
@@ -256,35 +267,38 @@ def compiler_failures() -> tuple[type[Exception], ...]:
 # Collectives that a compiled graph can hold. Each takes the name of its process group, and `size` is the group's.
 
 
-def all_gather(rows: Tensor, size: int, group: str) -> Tensor:
-    """Returns all the ranks' rows, concatenated."""
-    ops = torch.ops._c10d_functional
-    return ops.wait_tensor(ops.all_gather_into_tensor(rows, size, group))
+def launch_all_gather(rows: Tensor, size: int, group: str) -> Tensor:
+    """Starts gathering all the ranks' rows, concatenated. Only `wait` may be given the result."""
+    return torch.ops._c10d_functional.all_gather_into_tensor(rows, size, group)
 
 
-def reduce_scatter(rows: Tensor, size: int, group: str) -> Tensor:
-    """Sums the rows over the ranks, and returns this rank's shard of the sum."""
-    ops = torch.ops._c10d_functional
-    return ops.wait_tensor(ops.reduce_scatter_tensor(rows, "sum", size, group))
+def launch_reduce_scatter(rows: Tensor, size: int, group: str) -> Tensor:
+    """Starts summing the rows over the ranks, into a shard for each. Only `wait` may be given the result."""
+    return torch.ops._c10d_functional.reduce_scatter_tensor(rows, "sum", size, group)
 
 
-def all_to_all(rows: Tensor, size: int, group: str) -> Tensor:
-    """Sends an equal part of the rows to each rank, and returns the parts received."""
-    ops = torch.ops._c10d_functional
-    splits = [rows.shape[0] // size] * size
-    return ops.wait_tensor(ops.all_to_all_single(rows, splits, splits, group))
+def launch_all_to_all(rows: Tensor, sent: list[int], received: list[int], group: str) -> Tensor:
+    """Starts sending `sent[r]` rows to each rank, and taking `received[r]`. Only `wait` may be given the result."""
+    return torch.ops._c10d_functional.all_to_all_single(rows, received, sent, group)
 
 
-def all_to_all_unevenly(rows: Tensor, sent: list[int], received: list[int], group: str) -> Tensor:
-    """Sends `sent[rank]` rows to each rank, and returns the `received[rank]` rows that come from each."""
-    ops = torch.ops._c10d_functional
-    return ops.wait_tensor(ops.all_to_all_single(rows, received, sent, group))
+def wait(pending: Tensor) -> Tensor:
+    """Returns the result of a collective that was launched. On a GPU it is the stream that waits, and not the host."""
+    return torch.ops._c10d_functional.wait_tensor(pending)
 
 
 def all_reduce(tensor: Tensor, operation: str, group: str) -> Tensor:
     """Returns the tensor reduced over the ranks by `operation`, such as "sum" or "max"."""
-    ops = torch.ops._c10d_functional
-    return ops.wait_tensor(ops.all_reduce(tensor, operation, group))
+    return wait(torch.ops._c10d_functional.all_reduce(tensor, operation, group))
+
+
+def extend_all_gather(weight: Any, before: Any, after: Any) -> None:
+    """Gives a sharded weight FSDP's hooks around its all-gather, before FSDP first runs.
+
+    FSDP looks for them on the local tensor. They are usually methods of a subclass, which checkpoints would then see.
+    """
+    weight._local_tensor.fsdp_pre_all_gather = before
+    weight._local_tensor.fsdp_post_all_gather = after
 
 
 # Process groups
@@ -301,6 +315,52 @@ def set_timeout(group: Any, seconds: float) -> None:
 def collectives_entered(group: Any) -> int:
     """Returns how many collectives this rank has entered in the group."""
     return group._get_sequence_number_for_group()
+
+
+class CollectiveCounts(NamedTuple):
+    """How many of a process group's operations have come how far on this rank."""
+
+    entered: int  # by the host
+    queued: int  # on the device
+    started: int
+    finished: int
+
+
+def note_when_collectives_start(group: Any) -> None:
+    """Has NCCL record an event before each of the group's operations, without which it only learns of their ends."""
+    if dist.get_backend(group) == "nccl":
+        group._get_backend(torch.device("cuda"))._enable_collectives_timing()
+
+
+def collective_counts(groups: list[Any]) -> list[CollectiveCounts]:
+    """Returns each group's counts, from PyTorch's flight recorder. What that doesn't know of counts as finished."""
+    entered = [collectives_entered(group) for group in groups]
+    # gloo's threads finish in any order, so its last finished number says little.
+    gloo_entries = json.loads(torch._C._distributed_c10d._dump_fr_trace_json()).get("entries", [])  # type: ignore[attr-defined]
+    unfinished = [entry["process_group"][0] for entry in gloo_entries if not entry["retired"]]
+    counts = []
+    for group, count in zip(groups, entered, strict=True):
+        status = nccl_status(group)
+        queued = int(status.get("last_enqueued_collective", -1))
+        if queued < 0:
+            counts.append(CollectiveCounts(count, count, count, count - unfinished.count(group.group_name)))
+            continue
+        finished = max(int(status["last_completed_collective"]), 0)
+        started = max(int(status["last_started_collective"]), finished)
+        counts.append(CollectiveCounts(count, queued, started, finished))
+    return counts
+
+
+def nccl_status(group: Any) -> dict[str, str]:
+    """Returns what NCCL's own watchdog thread last saw of a group. Reading it makes no call to CUDA, which could hang.
+
+    It is empty for other backends, before the group's first operation, and if the flight recorder is off.
+    """
+    if dist.get_backend(group) != "nccl":
+        return {}
+    dump = torch._C._distributed_c10d._dump_nccl_trace_json(includeCollectives=False)  # type: ignore[attr-defined]
+    local_id = getattr(group._get_backend(torch.device("cuda")), "uid", None)  # TORCH_DISTRIBUTED_DEBUG wraps it
+    return json.loads(dump)["pg_status"].get(str(local_id), {})
 
 
 # CUDA's allocator
@@ -323,6 +383,41 @@ def recording_cuda_memory(snapshot: Path) -> Iterator[None]:
 
 
 # transformers
+
+
+def use_plain_kernels_on_the_cpu(model: Any) -> None:
+    """Makes a transformers model's code run its own PyTorch functions for tensors on the CPU.
+
+    transformers 5.17 replaces those with the kernels of `fla-core`, `mamba-ssm` or `causal-conv1d` wherever it can
+    import them, and these run only on a GPU. Later versions look at the device themselves.
+    """
+    for name in {type(module).__module__ for module in model.modules()}:
+        if not name.startswith("transformers.models."):
+            continue
+        namespace = vars(sys.modules[name])
+        for key, function in list(namespace.items()):
+            if plain := _replaced_by_a_kernel(function):
+                namespace[key] = partial(_call_by_device, plain, function)
+
+
+def _replaced_by_a_kernel(function: Any) -> Any:
+    """Returns the PyTorch function in whose place this one calls another package's kernel on any device, or None."""
+    if isinstance(function, torch.nn.Module):  # as the `kernels` package wraps it
+        function = inspect.getclosurevars(function.forward).nonlocals.get("func")
+    if not inspect.isfunction(function):
+        return None
+    variables = inspect.getclosurevars(function).nonlocals
+    if not variables.get("is_new_implementation") or "supported_devices" in variables:
+        return None
+    return variables["torch_function"]
+
+
+def _call_by_device(plain: Any, kernel: Any, *arguments: Any, **keywords: Any) -> Any:
+    tensor = next(value for value in (*arguments, *keywords.values()) if isinstance(value, Tensor))
+    if not tensor.is_cpu:
+        return kernel(*arguments, **keywords)
+    parameters = inspect.signature(plain).parameters  # transformers drops the other keywords too
+    return plain(*arguments, **{key: value for key, value in keywords.items() if key in parameters})
 
 
 def pixtral_processor() -> Any:

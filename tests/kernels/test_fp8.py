@@ -22,7 +22,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import sapwood
 from sapwood._config.schema import Lora
 from sapwood._kernels import fp8
+from sapwood._kernels.compiling import compile_for_any_size
+from sapwood._kernels.grouped import Runs
 from sapwood._models.nn import formats
+from sapwood._verify.plain_fp8 import plain_expert_matmuls
 
 
 class ScaledMatmuls(TorchDispatchMode):
@@ -101,6 +104,77 @@ def test_fp8_gives_the_gradient_of_transformers_with_its_matmuls_rounded_alike(m
 
     # A value within fp32's error of a boundary rounds either way, in up to half the sequences. A fault shows in all.
     assert any(worst_error(seed) <= 1e-4 for seed in range(12))
+
+
+def stack_of(models, precision, lora, width):
+    """A loaded stack of six experts. Sixteen outputs can be packed, and 24 need padding."""
+    folder = models("qwen3-moe", moe_intermediate_size=width)
+    name = "model.layers.1.mlp.experts.up_proj"
+    session = Session({"model": folder, "precision": precision, "lora": lora})
+    weight = ours(folder).get_submodule(name).weight.detach()
+    return session.runner.model.get_submodule(name), weight
+
+
+def runs_of(lengths):
+    return Runs.of(torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths)), len(lengths), False)
+
+
+def assert_within_bf16(actual, expected):
+    """FP8's own rounding is ten times as much, so a matmul in any other format fails."""
+    assert (actual - expected).norm() <= 2**-8 * expected.norm()
+
+
+@pytest.mark.parametrize("precision", ["fp8", "fp8_rowwise"])
+@pytest.mark.parametrize(("lora", "width"), [(None, 24), ({"rank": 2}, 16)], ids=["all", "lora"])
+def test_experts_in_fp8_give_what_a_plain_loop_does_in_the_same_format(models, precision, lora, width):
+    stack, weight = stack_of(models, precision, lora, width)
+    lengths = (5, 0, 16, 33, 1, 0)
+    runs = runs_of(lengths)
+    x = torch.randn(55, 32, generator=torch.Generator().manual_seed(0)).bfloat16().requires_grad_()
+    grad = 1e-7 * torch.randn(55, width, generator=torch.Generator().manual_seed(1)).bfloat16()
+    output = stack(x, runs, None)
+    output.backward(grad)
+
+    expected, grad_x, grad_weight = plain_expert_matmuls(x.detach(), weight, grad, lengths, precision == "fp8_rowwise")
+    assert stack.is_packed == bool(lora)
+    if lora:  # whose term is in bf16
+        leaves = [tensor.detach().float().requires_grad_() for tensor in (x, stack.lora_A.weight, stack.lora_B.weight)]
+        rows, down, up = leaves
+        term = stack.scale * torch.einsum("ri,rki,rok->ro", rows, down[runs.experts], up[runs.experts])
+        term.backward(grad.float())
+        expected = expected + term.detach()
+        grad_x = grad_x + rows.grad
+        for parameter, plain in (stack.lora_A.weight, down), (stack.lora_B.weight, up):
+            assert (parameter.grad - plain.grad).norm() <= 2**-6 * plain.grad.norm()
+    else:
+        assert_within_bf16(stack.weight.grad, grad_weight)
+    assert_within_bf16(output, expected)
+    assert_within_bf16(x.grad, grad_x)
+
+
+def test_a_rank_whose_experts_get_no_rows_has_a_zero_gradient(models):
+    stack, _ = stack_of(models, "fp8", None, 24)
+    stack(torch.empty(0, 32, dtype=torch.bfloat16, requires_grad=True), runs_of((0,) * 6), None).sum().backward()
+    assert not stack.weight.grad.any()
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("fresh_compiler")
+def test_one_graph_of_fp8_experts_gives_the_eager_gradients_for_any_rows(models, monkeypatch):
+    """Under expert parallelism any number of rows may come."""
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    stack, _ = stack_of(models, "fp8_rowwise", None, 24)
+    compiled = compile_for_any_size(stack.forward)
+
+    def gradients(forward, lengths):
+        x = torch.randn(sum(lengths), 32, generator=torch.Generator().manual_seed(0)).bfloat16().requires_grad_()
+        return torch.autograd.grad(forward(x, runs_of(lengths), None).square().sum(), [x, stack.weight])
+
+    gradients(compiled, (5, 0, 16, 33, 1, 0))
+    for lengths in (9, 0, 16, 3, 4, 0), (1, 0, 0, 1, 1, 0):
+        with torch.compiler.set_stance("fail_on_recompile"):
+            actual = gradients(compiled, lengths)
+        torch.testing.assert_close(actual, gradients(stack.forward, lengths), atol=0, rtol=0)
 
 
 def test_only_the_forward_pass_accumulates_fast(monkeypatch):

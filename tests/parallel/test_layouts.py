@@ -167,6 +167,28 @@ for way in QAT_WAYS:
     EVERYTHING[name] = usual | way | {"more": more | options}
     EVERYTHING[QAT[name]] = usual | {"layout": ALONE, "more": more}
 
+# Each of these is held against the same case in one process, where nothing overlaps.
+OVERLAPS = {
+    f"dropout{ALONE}": {"layout": (1, 2, 1, 2), "recompute": "selective"},
+    f"offload-chunks{ALONE}": {"layout": (1, 1, 1, 2)},
+    f"compiled{ALONE}": {"layout": (1, 1, 1, 2)},
+    "gemma4-nf4": {"layout": (1, 1, 1, 2, 2)},
+    "deepseek-v3-all": {"layout": (1, 1, 2, 2, 1, 2), "recompute": "full"},
+    "qwen3.5-moe-dropout": {"layout": EXPERT, "recompute": "selective"},
+}
+for name, changes in OVERLAPS.items():
+    more = EVERYTHING[name]["more"] | {"parallel.overlap": True}
+    EVERYTHING[f"overlapping-{name}"] = EVERYTHING[name] | changes | {"more": more}
+# Weights that shards divide unevenly, and experts that have shards of their own.
+FP8_GATHERS = {"llama-odd": (1, 2, 1, 2), "mixtral": (1, 4, 1, 1, 1, 2)}
+EVERYTHING |= {
+    f"{family}-gathers-fp8={gathers}": USUAL
+    | {"layout": layout, "family": family, "micro_tokens": 4096}
+    | {"more": {"precision": "fp8", "gathers_fp8": gathers}}
+    for family, layout in FP8_GATHERS.items()
+    for gathers in (False, True)
+}
+
 
 def folder_of(models, case):
     """Gemma 4's norm magnifies rounding in narrow inputs, and four stages need three layers."""
@@ -262,6 +284,23 @@ def test_qat_with_every_option_gives_one_processs_gradient(results, name):
     """Only the first step is compared: after an update, a weight's last bit may decide which way it is rounded."""
     (alone,), ranks = results(QAT[name]), results(name)
     assert_close([rank["steps"][0]["gradients"] for rank in ranks], whole([alone["steps"][0]["gradients"]]), 1e-5)
+
+
+@pytest.mark.parametrize("name", OVERLAPS)
+def test_overlapping_gives_one_processs_gradient(results, name):
+    (alone,), ranks = results(name), results(f"overlapping-{name}")
+    for index, step in enumerate(alone["steps"]):
+        assert_close([rank["steps"][index]["gradients"] for rank in ranks], whole([step["gradients"]]), 1e-5)
+
+
+@pytest.mark.parametrize("family", FP8_GATHERS)
+def test_gathering_in_fp8_changes_no_bit_of_the_gradients_or_the_weights(results, family):
+    def gradients_and_weights(gathers):
+        ranks = results(f"{family}-gathers-fp8={gathers}")
+        gradients = [whole([rank["steps"][index]["gradients"] for rank in ranks]) for index in range(3)]
+        return gradients, whole([rank["weights"] for rank in ranks])
+
+    torch.testing.assert_close(gradients_and_weights(True), gradients_and_weights(False), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("precision", FP8)

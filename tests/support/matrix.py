@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import cpu_flash
+import cuda_quirks
 import numpy as np
 import pytest
 import torch
@@ -198,8 +199,9 @@ def run_case(world, mesh, settings, holds_weights=True, keep_gathered=True):
     changes = {"keep_gathered": keep_gathered}
     if settings.get("attention") == "flash":  # which the planner refuses on a CPU
         changes["attention"] = settings.pop("attention")
-    if "keeps_rounded" in settings:  # which the planner turns off only to fit
-        changes["keeps_rounded"] = settings.pop("keeps_rounded")
+    for field in ("keeps_rounded", "gathers_fp8"):  # which no setting turns off
+        if field in settings:
+            changes[field] = settings.pop(field)
     session = Session(settings, mesh=mesh, change=partial(replace, **changes))
     found = []
     meter, weights = Meter(session.runner), session.runner.weights
@@ -276,6 +278,8 @@ def whole(parts_by_rank):
 def main(folder, backend):
     world, meshes, results = World("cpu"), {}, {}
     torch.compile = partial(torch.compile, backend=backend)
+    if backend != "inductor":  # which would generate other code than it does for users
+        cuda_quirks.turn_on()
     selfcheck.warn = runner.warn = pytest.fail  # a fallback would pass for the fast path
     for name, (layout, settings) in json.loads((folder / "cases.json").read_text()).items():
         layout = ParallelDims(*layout)

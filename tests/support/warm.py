@@ -27,7 +27,7 @@ from pathlib import Path
 
 COLD = "SAPWOOD_TESTS_COLD"  # in a new process's environment, to have it start as a user's does
 SERVER = "SAPWOOD_TESTS_SERVER"  # the server's address
-MODULES = ("sapwood", "sapwood._commands.rank", "torch.distributed.run", "matrix")
+MODULES = ("sapwood", "sapwood._commands.rank", "torch.distributed.run", "matrix", "overlap_ranks")
 PRELOADED = (
     *(f"sapwood._commands.{name}" for name in ("sweep", "predict", "evaluate", "data", "chat", "plan", "verify")),
     *("sapwood._cli.app", "torch._dynamo", "torch.distributed.launcher.api", "numba", "pyarrow"),
@@ -47,6 +47,7 @@ READ_AT_IMPORT = (
     COLD,
 )
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+NAMESPACES = {"net": "net", "uts": "uts", "mount": "mnt"}  # nsenter's options, and their files in /proc
 PR_SET_CHILD_SUBREAPER = 36
 ROOM_FOR_A_COMMAND_LINE = 4096
 
@@ -94,12 +95,17 @@ def _use(address):
         *_, shell, stdin, to_stdin, from_stdout, stdout, from_stderr, stderr = rest[:9]
         words = [] if shell else [os.fspath(word) for word in args]
         environment = {name: os.fspath(value) for name, value in (os.environ if env is None else env).items()}
+        entering = None
+        if words[:1] == ["nsenter"] and words[2:5] == [f"--{kind}" for kind in NAMESPACES]:
+            entering = words[1].removeprefix("--target=")
+            words = words[5:]
         module = [word for word in words[1:4] if word != "-u"][:2]
         is_ours = words[:1] == [sys.executable] and module in [["-m", name] for name in MODULES]
         if not is_ours or preexec_fn or pass_fds or _read_at_import(environment) != usual:
             return _execute_cold(popen, args, executable, preexec_fn, close_fds, pass_fds, cwd, env, *rest)
         request = {"words": words, "environment": environment, "folder": os.path.abspath(cwd or ".")}
         request["is_own_session"] = rest[14]
+        request["namespaces_of"] = entering
         files = [number if file == -1 else file for number, file in enumerate((stdin, stdout, stderr))]
         with _adopting_orphans():
             popen.pid, popen._child_created = _ask(address, request, files), True
@@ -183,7 +189,16 @@ def _own_server():
     return address, _serve(listener, lifeline)
 
 
+def _enter_namespaces(pid):
+    """Does what `nsenter` would have."""
+    for kind in NAMESPACES.values():
+        with open(f"/proc/{pid}/ns/{kind}") as namespace:
+            assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+
+
 def _become(request):
+    if request.get("namespaces_of"):
+        _enter_namespaces(request["namespaces_of"])
     address, of_a_rank = _own_server()
     request = of_a_rank or request
     words = request["words"]

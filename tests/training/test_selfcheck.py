@@ -11,7 +11,7 @@ from reference import ours
 import sapwood
 from sapwood._config.load import load
 from sapwood._errors import Refused
-from sapwood._kernels import attention, fp8, linear, pointwise
+from sapwood._kernels import attention, fp8, grouped_fp8, linear, pointwise
 from sapwood._models.nn import experts
 from sapwood._parallel import parallelize
 from sapwood._plan.parallel_dims import ParallelDims
@@ -146,6 +146,15 @@ def test_wrong_fp8_is_refused(check, model, monkeypatch):
     monkeypatch.setattr(fp8.FP8, "grad_weight", lambda *arguments: 0.5 * right(*arguments))
     with pytest.raises(Refused, match=r"check of FP8 failed: the gradient of .*q_proj.weight .* Use precision=bf16"):
         check(model, "precision=fp8")
+
+
+@pytest.mark.parametrize(("lora", "wrong"), [(None, "weight"), ({"rank": 4}, "input")])
+def test_experts_that_are_slightly_wrong_in_fp8_go_on_in_bf16(check, models, monkeypatch, capsys, lora, wrong):
+    """The probe allows FP8 seven times this error."""
+    right = getattr(grouped_fp8, f"_grad_{wrong}")
+    monkeypatch.setattr(grouped_fp8, f"_grad_{wrong}", lambda *arguments: 0.95 * right(*arguments))
+    assert check(models("mixtral"), {"precision": "fp8", "lora": lora}) == {"fp8_experts"}
+    assert f"the experts' {wrong} gradient was 5.0% off" in capsys.readouterr().err
 
 
 def test_a_kernel_that_raises_is_a_fault(models):

@@ -28,6 +28,8 @@ class Parallel(Section):
     """Stages on each of those. One is the 1F1B schedule, and more the interleaved one (virtual stages)."""
     expert: Count = 1
     """Devices that split each layer's experts. They are among those that shard or split a stage, and add none."""
+    overlap: bool | Auto = "auto"
+    """Whether `tensor`'s traffic runs beside its matmuls, and `expert`'s beside the shared expert. `auto`: on GPUs."""
     timeout: Duration = "10m"
     """How long ranks wait for one that hasn't arrived. Tokenizing, loading and saving don't count."""
     restarts: Whole = 0

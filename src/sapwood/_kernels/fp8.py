@@ -27,11 +27,24 @@ def formats(device: torch.device) -> tuple[torch.dtype, torch.dtype]:
 
 def cast(tensor: Tensor, dtype: torch.dtype, rowwise: bool) -> Cast:
     """Quantizes a matrix to FP8, with one scale for each row or for the whole. Returns the values and the scales."""
-    largest = _LARGEST_IN_FNUZ if dtype == torch.float8_e4m3fnuz else torch.finfo(dtype).max
     tensor = tensor.float()
     amax = tensor.abs().amax(1, keepdim=True) if rowwise else _amax(tensor)
-    scale = amax.clamp(min=1e-12) / largest
-    return (tensor / scale).clamp(-largest, largest).to(dtype), scale
+    scale = scale_for(amax, dtype)
+    return quantize(tensor, scale, dtype), scale
+
+
+def scale_for(amax: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns the scale at which a magnitude of `amax` is the FP8 dtype's largest value."""
+    return amax.clamp(min=1e-12) / _largest(dtype)
+
+
+def quantize(tensor: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns the FP8 values that stand for a tensor at this scale."""
+    return (tensor.float() / scale).clamp(-_largest(dtype), _largest(dtype)).to(dtype)
+
+
+def _largest(dtype: torch.dtype) -> float:
+    return _LARGEST_IN_FNUZ if dtype == torch.float8_e4m3fnuz else torch.finfo(dtype).max
 
 
 def _amax(matrix: Tensor) -> Tensor:
@@ -196,21 +209,34 @@ class FrozenFP8(FP8):
         return _add_low_rank(_trimmed(grad_x, grad.shape[0], grad_x.shape[1]), term)
 
 
-class FrozenFP8Stack(Matmuls):
-    """The matmuls for experts' frozen weights that are stored in FP8. They run in the activations' dtype."""
-
-    scales: Tensor  # [experts, outputs or 1, 1]
+class FP8Stack(Matmuls):
+    """Casts experts' weights for grouped matmuls in FP8, with a scale for each expert or for each of its rows."""
 
     def __init__(self, rowwise: bool, device: torch.device) -> None:
         self._rowwise = rowwise
-        self._precise_dtype, _ = formats(device)
+        self.fp8_dtype, _ = formats(device)
+
+    def cast_weight(self, weight: Tensor) -> Cast:
+        """Returns the values, [experts, outputs, inputs], and their scales, [experts, outputs or 1, 1]."""
+        scaled_together = weight.flatten(0, 1) if self._rowwise else weight.flatten(1)
+        values, scales = cast(scaled_together, self.fp8_dtype, rowwise=True)
+        return values.view(weight.shape), scales.view(weight.shape[0], -1, 1)
+
+    def for_sampling(self) -> Matmuls:
+        return Matmuls()
+
+
+class FrozenFP8Stack(FP8Stack):
+    """Keeps experts' frozen weights in FP8. Where their matmuls aren't in FP8, it unpacks them for each."""
+
+    scales: Tensor  # [experts, outputs or 1, 1]
 
     def pack(self, weight: Tensor, experts: range, outputs: range) -> Tensor:
         """Casts the whole weight, and returns it as [experts, outputs, inputs / 2] of raw bytes in bf16.
 
         It keeps the scales of this device's `experts` and `outputs`.
         """
-        casts = [cast(matrix, self._precise_dtype, self._rowwise) for matrix in weight]
+        casts = [cast(matrix, self.fp8_dtype, self._rowwise) for matrix in weight]
         values, scales = zip(*casts, strict=True)
         self._all_scales = torch.stack(scales).view(len(weight), -1, 1)
         self.scales = self._all_scales[experts.start : experts.stop]
@@ -219,7 +245,10 @@ class FrozenFP8Stack(Matmuls):
         return torch.stack([matrix.contiguous().view(torch.bfloat16) for matrix in values])
 
     def unpack(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
-        return weight.view(self._precise_dtype).to(dtype).mul_(self.scales)
+        return weight.view(self.fp8_dtype).to(dtype).mul_(self.scales)
+
+    def cast_weight(self, weight: Tensor) -> Cast:
+        return weight.view(self.fp8_dtype), self.scales
 
     def for_sampling(self) -> Matmuls:
-        return _WeightOnly(self._precise_dtype, self._all_scales, has_casts=False)
+        return _WeightOnly(self.fp8_dtype, self._all_scales, has_casts=False)

@@ -78,7 +78,7 @@ def grouped_matmul(x: Tensor, matrices: Tensor, ends: Tensor, transposed: bool, 
 
         return grouped_triton.matmul(x, matrices, ends)
     y = x.new_empty(len(x), matrices.shape[2])
-    lengths = _run_lengths(ends, len(x))
+    lengths = run_lengths(ends, len(x))
     for rows, matrix, out in zip(x.split(lengths), matrices, y.split(lengths), strict=True):
         torch.mm(rows, matrix, out=out)
     return y
@@ -97,7 +97,7 @@ def grouped_weight_gradient(grad: Tensor, x: Tensor, ends: Tensor, is_fused: boo
 
         return grouped_triton.weight_gradient(grad, x, ends)
     result = x.new_empty(len(ends), grad.shape[1], x.shape[1])
-    lengths = _run_lengths(ends, len(x))
+    lengths = run_lengths(ends, len(x))
     for columns, rows, out in zip(grad.T.split(lengths, dim=1), x.split(lengths), result, strict=True):
         torch.mm(columns, rows, out=out)
     return result
@@ -140,5 +140,6 @@ def _suits_pytorchs_kernel(x: Tensor, other: Tensor) -> bool:
     return x.shape[1] % _ALIGNMENT == 0 and other.shape[-1] % _ALIGNMENT == 0
 
 
-def _run_lengths(ends: Tensor, rows: int) -> list[int]:
+def run_lengths(ends: Tensor, rows: int) -> list[int]:
+    """Returns the length of each run, for which it waits for the device. The last run goes up to `rows`."""
     return [stop - start for start, stop in pairwise([0, *ends[:-1].tolist(), rows])]

@@ -79,6 +79,7 @@ class ActivationSizes:
     tensor: int = 1  # ranks of tensor parallelism
     splits: Splits = field(default_factory=Splits)
     mlp_chunk: int | None = None  # the rows that an MLP takes at a time, if it works in chunks
+    overlaps_tensor: bool = False  # whether tensor parallelism takes the tokens in halves
 
     @property
     def gathered_rows(self) -> float:

@@ -95,6 +95,8 @@ class ForestSharding:
 
 # Takes rows that are sorted by expert, each row's expert, and dropout's noise. Returns each row's output.
 RunExperts = Callable[[Tensor, Runs, Tensor | None], Tensor]
+# Two pieces of work that don't need the experts: for while the rows go to them, and for while their outputs come back.
+OtherWork = tuple[Callable[[], None], Callable[[], None]]
 
 
 class ExpertSharding:
@@ -102,8 +104,11 @@ class ExpertSharding:
 
     rank = 0
     ranks = 1
+    overlaps = False  # whether `run` takes other work
 
-    def run(self, experts: RunExperts, rows: Tensor, runs: Runs, noise: Tensor | None) -> Tensor:
+    def run(
+        self, experts: RunExperts, rows: Tensor, runs: Runs, noise: Tensor | None, other_work: OtherWork | None
+    ) -> Tensor:
         """Returns each row's output from its expert, on whichever device that is.
 
         `experts` runs this device's experts, which it numbers from zero.
@@ -135,6 +140,7 @@ class Execution:
     fused_attention: bool = False
     fused_recurrence: bool = False
     grouped_experts: bool = False  # in one GPU kernel, and not by a loop that waits for the device
+    fp8_experts: bool = False  # under an FP8 format: whether the routed experts' matmuls are in FP8 too
     lora_in_place: bool = True  # selective recomputation refuses a matmul whose result is changed afterwards
     row_multiple: int = 1  # the number of nodes that predict a target is rounded up to a multiple of this
     recomputes_tower: bool = False  # recompute the vision tower's activations for each image, if it trains

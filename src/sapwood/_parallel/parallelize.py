@@ -49,16 +49,18 @@ def parallelize(
     """
     with mesh.world.sync_errors():
         model = spec.build(_execution(spec, plan, mesh, compiler, stage))
-    if mesh.tensor is not None:
-        apply_tensor_parallel(model, mesh.tensor)
     if mesh.expert is not None:
         apply_expert_parallel(model, mesh.expert)
     _recompute_and_compile(model, plan, compiler)
+    if mesh.tensor is not None:  # its collectives go around a sublayer's chunks, and around a graph of one sublayer
+        apply_tensor_parallel(model, mesh.tensor, plan.overlaps_tensor)
     if plan.offloads("activations"):
         recompute.offload_block_inputs(model)
     sharding = Sharding(model, mesh, plan.keep_gathered)
     with mesh.world.sync_errors():
         load_weights(model, weights, region_of)
+    if plan.gathers_fp8 and plan.precision == "fp8":
+        sharding.gather_in_fp8()
     return ParallelModel(model, sharding)
 
 
@@ -84,6 +86,7 @@ def _execution(spec: ModelSpec, plan: Plan, mesh: Mesh, compiler: Compiler, stag
         fused_attention=plan.attention == "flash",
         fused_recurrence=plan.fused_recurrence,
         grouped_experts=plan.grouped_experts,
+        fp8_experts=plan.fp8_experts,
         lora_in_place=plan.recompute != "selective",
         row_multiple=_COMPILED_ROW_MULTIPLE if plan.compile else 1,
         recomputes_tower=plan.recompute != "none",
@@ -91,7 +94,7 @@ def _execution(spec: ModelSpec, plan: Plan, mesh: Mesh, compiler: Compiler, stag
         head=head,
         tensor=tensor,
         forests=DividedForests(mesh, tensor) if layout.ranks_per_forest > 1 else ForestSharding(),
-        experts=DividedExperts(mesh.expert) if divides_experts else ExpertSharding(),
+        experts=DividedExperts(mesh.expert, plan.overlaps_experts) if divides_experts else ExpertSharding(),
         stage=stage,
     )
 
@@ -101,6 +104,7 @@ def _recompute_and_compile(model: CausalLM, plan: Plan, compiler: Compiler) -> N
 
     A whole block is one graph, its recomputation included. But a graph can't hold a varying number of MLP chunks, nor
     the wait in an exchange of tokens between experts' ranks. With those, each other sublayer is a graph of its own.
+    So is each stack of experts in FP8, whose casts would otherwise take longer than its matmuls.
     """
     exchanges_tokens = model.execution.experts.ranks > 1
     whole_blocks = []
@@ -111,6 +115,9 @@ def _recompute_and_compile(model: CausalLM, plan: Plan, compiler: Compiler) -> N
                     waits_for_tokens = exchanges_tokens and block.routed_experts in sublayer.children()
                     if not waits_for_tokens:
                         _compile(sublayer, compiler)
+                    elif plan.is_fp8 and plan.fp8_experts:
+                        for stack in block.routed_experts.children():
+                            _compile(stack, compiler)
             else:
                 whole_blocks.append(block)
 

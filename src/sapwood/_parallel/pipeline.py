@@ -70,8 +70,9 @@ class Pipeline:
         this pipeline's.
         """
         with self.rounded_once(), ExitStack() as stack:
-            for model in self.models:
+            for model, sharding in self.stages.values():
                 stack.enter_context(adapters_cast_once(model, model.execution.dtype))
+                stack.enter_context(sharding.weights_unchanged())
             self._run_schedule(forests, run_last_stage, teacher)
 
     @contextmanager

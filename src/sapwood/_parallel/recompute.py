@@ -10,6 +10,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 from sapwood import _compat
 from sapwood._models.causal_lm import CausalLM
+from sapwood._runtime.pinned import Offloaded, OffloadPool
 
 Forward = Callable[..., Any]
 # The operations whose results selective checkpointing keeps.
@@ -19,6 +20,7 @@ _SAVED_OPS = _compat.MATMUL_AND_ATTENTION_OPS | {
     "sapwood::flash_attention",
     "sapwood::grouped_matmul",
     "sapwood::matmul_plus",
+    "sapwood::scaled_grouped_matmul",
     "sapwood::scan",
     "sapwood::tiled_attention",
 }
@@ -84,38 +86,27 @@ def chunk_mlps(model: CausalLM, rows: int, pieces: int | None) -> None:
             wrap_forward(feed_forward, wrap)
 
 
-def to_host(tensor: Tensor) -> tuple[Tensor, torch.device]:
-    """Starts copying a tensor to the host. Returns the copy, and the device that the tensor is on."""
-    buffer = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
-    return buffer.copy_(tensor, non_blocking=tensor.is_cuda), tensor.device
-
-
-def from_host(saved: tuple[Tensor, torch.device]) -> Tensor:
-    """Starts copying what `to_host` returned back to its device, and returns the copy."""
-    tensor, device = saved
-    return tensor.to(device, non_blocking=True)
-
-
 def offload_block_inputs(model: CausalLM) -> None:
     """Makes each block keep its input on the host until the backward pass.
 
     It is for blocks that are recomputed in full, whose inputs are all that they save.
     """
+    pool = OffloadPool()
     for block in model.blocks:
-        wrap_forward(block, _offloading_input)
+        wrap_forward(block, partial(_offloading_input, pool))
 
 
-def _offloading_input(forward: Forward) -> Forward:
+def _offloading_input(pool: OffloadPool, forward: Forward) -> Forward:
     """Wraps a block's `forward`, so that saved tensors with the shape of its input go to the host."""
 
     def offloading(hidden: Tensor, *rest: Any, **keywords: Any) -> Any:
         shape = hidden.shape  # a hook that held the tensor itself would keep it on the device
 
         def pack(tensor: Tensor) -> Any:
-            return to_host(tensor) if tensor.shape == shape else tensor
+            return pool.to_host(tensor) if tensor.shape == shape else tensor
 
         def unpack(saved: Any) -> Tensor:
-            return from_host(saved) if isinstance(saved, tuple) else saved
+            return pool.from_host(saved) if isinstance(saved, Offloaded) else saved
 
         with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
             return forward(hidden, *rest, **keywords)

@@ -1,5 +1,6 @@
 """Sharded, replicated and hybrid data parallelism, on FSDP2."""
 
+from contextlib import AbstractContextManager
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -8,6 +9,8 @@ import torch
 from torch import nn
 
 from sapwood._models.causal_lm import CausalLM
+from sapwood._models.nn.layers import projections
+from sapwood._parallel.fp8_gather import FP8Gathering
 from sapwood._parallel.mesh import Mesh
 from sapwood._parallel.recompute import wrap_forward
 
@@ -22,6 +25,7 @@ class Sharding:
         self._model = model
         self._keep_gathered = keep_gathered
         self._units: list[Any] = []  # the modules that `fully_shard` was applied to
+        self._fp8_gathering = FP8Gathering([], model.execution.dtype)
         self._ignored_params: set[nn.Parameter] = set()
         if keep_gathered:
             self._ignored_params.update(weight for weight in model.parameters() if not weight.requires_grad)
@@ -58,23 +62,31 @@ class Sharding:
 
         A unit that `stays_gathered` isn't sharded again between its forward and backward passes.
         """
-        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-        from torch.distributed.tensor import Shard
-
         if mesh is None:
             return []
-        unit = fully_shard(
+        unit = fully_shard_for_training(
             module,
-            mesh=mesh,
-            mp_policy=MixedPrecisionPolicy(self._model.execution.dtype, torch.float32, cast_forward_inputs=False),
+            mesh,
+            self._model.execution.dtype,
             reshard_after_forward=not (stays_gathered or self._keep_gathered),
-            shard_placement_fn=lambda weight: Shard(sharded_dim(_local_shape(weight), mesh.shape[-1])),
             ignored_params=self._ignored_params,
         )
-        unit.set_gradient_divide_factor(1)  # losses are sums, and these aren't inherited from the root
-        unit.set_force_sum_reduction_for_comms(True)
         self._units.append(unit)
         return [unit]
+
+    def gather_in_fp8(self) -> None:
+        """Has FSDP gather in FP8 the trained weights that their matmuls cast to it. They must have been loaded."""
+        execution = self._model.execution
+        weights = [
+            projection.weight
+            for projection in projections(self._model).values()
+            if is_gathered_in_fp8(projection.weight.requires_grad, bool(projection.stack), execution.fp8_experts)
+        ]
+        self._fp8_gathering = FP8Gathering(weights, execution.dtype)
+
+    def weights_unchanged(self) -> AbstractContextManager[None]:
+        """Returns the context in which all passes must run. The weights must not change in it. Every rank calls it."""
+        return self._fp8_gathering.agreed_scales()
 
     def before_backward(self, is_last: bool) -> None:
         """Tells FSDP whether the next backward pass is the step's last, which does the work that can wait."""
@@ -89,6 +101,28 @@ class Sharding:
         """Frees the gathered weights, after a forward pass that no backward pass follows."""
         for unit in self._units:
             unit.reshard()
+
+
+def fully_shard_for_training(module: nn.Module, mesh: Any, dtype: torch.dtype, **options: Any) -> Any:
+    """Makes a module an FSDP unit that gathers its weights in `dtype`, and sums their gradients in fp32."""
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+    from torch.distributed.tensor import Shard
+
+    unit = fully_shard(
+        module,
+        mesh=mesh,
+        mp_policy=MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False),
+        shard_placement_fn=lambda weight: Shard(sharded_dim(_local_shape(weight), mesh.shape[-1])),
+        **options,
+    )
+    unit.set_gradient_divide_factor(1)  # losses are sums, and these aren't inherited from the root
+    unit.set_force_sum_reduction_for_comms(True)
+    return unit
+
+
+def is_gathered_in_fp8(trains: bool, is_stack: bool, fp8_experts: bool) -> bool:
+    """Returns whether a projection's weight is among those that a plan gathers in FP8. Frozen ones are stored so."""
+    return trains and (fp8_experts or not is_stack)
 
 
 def sharded_dim(shape: tuple[int, ...], shards: int) -> int:

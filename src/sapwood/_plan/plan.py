@@ -68,6 +68,11 @@ class Plan:
     is_flash_required: bool = False
     grouped_experts: bool = False
     fused_recurrence: bool = False  # whether recurrent layers run on fla-core's kernels
+    overlaps_tensor: bool = False  # whether tensor parallelism's collectives run beside its matmuls
+    overlaps_experts: bool = False  # whether the exchange of tokens runs beside the shared expert
+    is_overlap_required: bool = False  # if so, a fault in either is refused
+    gathers_fp8: bool = False  # under `fp8`: whether FSDP gathers the projections that train in FP8
+    fp8_experts: bool = False  # under FP8: whether the routed experts' matmuls are in FP8 too, and not in bf16
     recompute: str = "none"
     offload: str = "none"
     mlp_chunk: int | None = None

@@ -8,6 +8,7 @@ from sapwood._config.schema import Memory
 from sapwood._config.values import Auto
 from sapwood._console import size
 from sapwood._errors import Refused
+from sapwood._planner.corrections import Measurement
 from sapwood._planner.hardware import GIB, Hardware
 from sapwood._planner.planner import PlanEstimate
 from sapwood._planner.settings import PlanSettings
@@ -16,6 +17,7 @@ from sapwood._planner.workload import Workload
 
 _MAX_SUGGESTIONS = 6
 _TIME_SPREAD = (0.8, 1.5)  # the range of real times, relative to the modelled one
+_MEASURED_TIME_SPREAD = (0.8, 1.2)
 _ATTENTION_REASONS = {
     "flash": "variable-length flash, or FlexAttention for what that can't express; checked at the start",
     "tiled": "tiles of queries against the keys they see, in memory linear in length",
@@ -28,6 +30,7 @@ class Suggestion:
 
     overrides: tuple[str, ...]
     changes_result: bool
+    is_tight: bool = False  # whether it then fits by less than the memory model's error
 
 
 _Ladder = list[Suggestion]  # one kind of change, from its mildest form to its strongest
@@ -44,7 +47,9 @@ def reasons(
         "fp32": f"the {hardware.name} is no faster in bf16",
     }
     compile_reason = "the run repays it" if plan.compile else "it wouldn't repay its time"
-    memory_reason = "needed to fit" if estimate.fits else "the least memory"
+    memory_reason = "needed to fit with room to spare"
+    if not estimate.fits or estimate.is_tight:
+        memory_reason = "needed to fit" if estimate.fits else "the least memory"
     size_reason = "the fastest size that fits" if estimate.fits else memory_reason
     # Each choice is what was asked for, what was chosen, and why `auto` would choose it.
     choices = {
@@ -75,8 +80,6 @@ def reasons(
         explained["sampling.batch"] = (sampling.rows, f"in at most {size(sampling.total_bytes)} {when}; {caveat}")
     if estimate.snapshots:
         explained["grpo.staleness"] = (settings.staleness, f"as set; {about_snapshots(estimate)}")
-    if work.sampled_step and work.sampled_step.assumption:
-        explained["episode length"] = (work.longest, work.sampled_step.assumption)
     if settings.qat:
         if plan.keeps_rounded:
             explained["qat"] = (settings.qat, "as set; the weights are rounded once a step")
@@ -84,6 +87,8 @@ def reasons(
             explained["qat"] = (settings.qat, "as set; to fit, the weights are rounded again in each pass")
         if settings.precision == "auto" and plan.precision == "fp32" and hardware.kind != "cpu":
             explained["precision"] = (plan.precision, f"the {hardware.name} has no bf16, and qat can't use fp16")
+    if plan.overlaps_tensor or plan.overlaps_experts:
+        explained["parallel.overlap"] = (True, "as set" if plan.is_overlap_required else "matmuls can hide traffic")
     if plan.is_fp8 and hardware.kind == "cpu":
         explained["precision"] = (plan.precision, "as set; a CPU only emulates it, which is slow and meant for tests")
     return explained
@@ -99,26 +104,30 @@ def about_snapshots(estimate: PlanEstimate) -> str:
     )
 
 
-def time_range(hardware: Hardware, estimate: PlanEstimate, work: Workload) -> tuple[list[float] | None, str]:
+def time_range(
+    hardware: Hardware, estimate: PlanEstimate, work: Workload, measurement: Measurement | None
+) -> tuple[list[float] | None, str]:
     """Returns a low and a high forecast of the whole run's seconds, and what they assume.
 
-    If there can be no forecast, it returns None and the reason.
+    If there can be no forecast, it returns None and the reason. A `measurement` has corrected the estimate already.
     """
     plan = estimate.plan
-    factor = calibration(hardware, plan)
+    factor = 1 if measurement else calibration(hardware, plan)
     if not factor:
         return None, f"no {plan.precision} rate is known for the {hardware.name}"
     if work.steps is None:
         return None, "give data.train or steps to say how long the run is"
 
-    seconds = [work.steps * estimate.total_seconds * factor * spread for spread in _TIME_SPREAD]
+    spreads = _MEASURED_TIME_SPREAD if measurement and not measurement.not_measured else _TIME_SPREAD
+    seconds = [work.steps * estimate.total_seconds * factor * spread for spread in spreads]
     source = "the matrix rate just measured" if hardware.kind == "cpu" else f"the {hardware.name}'s {plan.dtype} peak"
     caveat = ", without the sampling" if work.sampling else ""
     if work.sampled_step:
         refills = " and every step refills once" if work.sampled_step.draws > 1 else ""
         share = estimate.sampling_seconds / estimate.total_seconds
         caveat = f"; {share:.0%} is sampling, if every reply reaches its limit{refills}; your own code isn't counted"
-    return seconds, f"modelled from {source}{caveat}"
+    origin = measurement.source if measurement else f"modelled from {source}"
+    return seconds, origin + caveat
 
 
 def suggestions(

@@ -21,15 +21,14 @@ from sapwood._planner.param_stats import Params, ParamStats
 from sapwood._planner.sampling import WeightCopies
 from sapwood._planner.shares import RankShare, itemsize_in_use
 from sapwood._planner.workload import ForestLoad
+from sapwood._runtime.pinned import offloaded_bytes
 
 UPCAST_AT_A_TIME = 2**22  # elements that the optimizer turns into fp32 at once
 _BYTES_WHILE_UPCAST = 36  # for each of those: the weight, gradient and moments in fp32, and their temporaries
 _BYTES_WHILE_ROUNDED = 16  # for each value that `qat` rounds at once: a few copies in fp32
 _SAVED_BY_A_TOWER_LAYER = 18  # what a layer of the vision tower saves, as a multiple of its hidden size
-# These three were measured on an H100, and rounded up. The communicators had one rank, and those with more are larger.
+# This was measured on an H100, and rounded up.
 _CUDA_CONTEXT = 0.8 * GIB  # with the code and handles of cuBLAS, cuDNN and Triton
-_FIRST_COMMUNICATOR = 0.6 * GIB
-_FURTHER_COMMUNICATOR = 0.4 * GIB
 # What the allocator holds beyond the tensors, as a share of them. On one H100 it was at most 2.3%.
 _FRAGMENTATION_ALONE = 0.03
 _FRAGMENTATION_AMONG_SEVERAL = 0.05
@@ -98,12 +97,13 @@ class MemoryModel:
             tensor=layout.tensor,
             splits=stats.splits,
             mlp_chunk=plan.mlp_chunk,
+            overlaps_tensor=plan.overlaps_tensor,
         )
         self._block_memory = stats.block_memory(self._sizes)
         # For each of the rank's stages, the most forests that await their backward pass there.
         self._in_flight = in_flight_by_stage(share.rank, layout.pipeline, layout.interleave, load.forests)
 
-    def on_device(self, device_type: str) -> Memory:
+    def on_device(self, device_type: str, communicator_bytes: float = 0) -> Memory:
         """Returns the peak on the device: the tensors, and a reserve for all that isn't a tensor."""
         tensors = self.tensors()
         if device_type == "cpu":
@@ -114,29 +114,14 @@ class MemoryModel:
         kernel_arguments = (self._sizes, self._load.longest, self._plan.attention == "flash")
         scratch = self._stats.cached(kernel_arguments, lambda: self._model.kernel_scratch(*kernel_arguments))
         fragmentation = _FRAGMENTATION_ALONE if self._layout.devices == 1 else _FRAGMENTATION_AMONG_SEVERAL
-        return replace(tensors, reserve=self._outside_allocator() + fragmentation * tensors.total + scratch)
-
-    def _outside_allocator(self) -> float:
-        """Returns the bytes of the CUDA context, and of NCCL's communicators: the world's and each dimension's."""
-        layout = self._layout
-        if layout.devices == 1:
-            return _CUDA_CONTEXT
-        dimensions = (
-            layout.replicas,
-            layout.weight_shards,
-            layout.context,
-            layout.tensor,
-            layout.pipeline,
-            layout.expert,
-        )
-        return _CUDA_CONTEXT + _FIRST_COMMUNICATOR + _FURTHER_COMMUNICATOR * sum(size > 1 for size in dimensions)
+        return replace(tensors, reserve=_CUDA_CONTEXT + communicator_bytes + fragmentation * tensors.total + scratch)
 
     def on_host(self) -> int:
         """Returns the bytes on the host: what is offloaded, the copy that a background save writes from, and images."""
         state = self._optimizer_state()
         offloaded = state if self._plan.offloads("optimizer") else 0
         if self._plan.offloads("activations"):
-            offloaded += self._sizes.hidden * sum(self._blocks_in_flight().values())
+            offloaded += offloaded_bytes(int(self._sizes.hidden)) * sum(self._blocks_in_flight().values())
         decoded_images = 2 * MAX_PREFETCH_BYTES if self._load.images.largest else 0
         return int(offloaded + state + self._gradients() + decoded_images)
 
@@ -422,7 +407,8 @@ class MemoryModel:
             always += len(share.blocks.last) * block_weights  # these stay gathered while other forests pass
         after_embedding = share.root.gathered if share.tied.gathered else block_weights
         at_start = 2 * share.embedding.gathered + after_embedding
-        in_head = always + 2 * block_weights
+        prefetched = max((dense.travelling + experts.travelling for dense, experts in blocks), default=0)
+        in_head = always + block_weights + prefetched
         return _FSDPBuffers(in_head, in_head + block_gradient, always + max(at_start, last_gradients))
 
 

@@ -33,6 +33,7 @@ class Param(NamedTuple):
     is_packed: bool  # whether it is stored in the weight format
     is_in_the_tower: bool = False  # every rank of the first stage has the whole vision tower
     is_rounded: bool = False  # whether `qat` rounds it anew in each step
+    is_a_projection: bool = False  # whether it is a projection's own weight
 
 
 Params = tuple[Param, ...]
@@ -160,6 +161,7 @@ def _make_describer(
                 rounded_weights.add(module.weight)
 
     tower_weights = set(model.tower.parameters()) if model.tower else set()
+    projection_weights = {projection.weight for projection in projections(model).values()}
 
     def describe(weights: Iterable[Tensor]) -> Params:
         return tuple(
@@ -171,6 +173,7 @@ def _make_describer(
                 is_packed=weight in packed_weights,
                 is_in_the_tower=weight in tower_weights,
                 is_rounded=weight in rounded_weights,
+                is_a_projection=weight in projection_weights,
             )
             for weight in weights
         )

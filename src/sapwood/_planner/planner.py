@@ -1,14 +1,14 @@
 """Resolves every speed and memory `auto` to the fastest choice that fits. None of them changes the result.
 
 For one layout of the devices, it lists the candidate plans, orders them by the time model, and takes the first that
-fits by the memory model. A forest is a microbatch, in which examples share their common prefixes.
+fits by the memory model with room to spare. A forest is a microbatch, in which examples share their common prefixes.
 """
 
 import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from sapwood._config.values import Auto, size_in_bytes
 from sapwood._errors import Refused
@@ -17,9 +17,13 @@ from sapwood._models.causal_lm import CausalLM, Feature
 from sapwood._plan.parallel_dims import ParallelDims
 from sapwood._plan.plan import FeatureCachePlan, Plan
 from sapwood._planner.checks import refuse_uneven_division, refuse_unsupported_settings
+from sapwood._planner.communicators import communicator_bytes
 from sapwood._planner.hardware import Hardware
 from sapwood._planner.memory import Memory, MemoryModel, weight_copies
+from sapwood._planner.overlaps import with_overlaps
 from sapwood._planner.param_stats import ParamStats
+from sapwood._planner.passes import forward_seconds
+from sapwood._planner.pinned_state import unused_in_slabs
 from sapwood._planner.recurrence import choose_recurrence
 from sapwood._planner.sampling import SamplingLoad, plan_sampling, rows_wanted
 from sapwood._planner.sampling_time import sampling_seconds
@@ -32,8 +36,14 @@ _STEPS_THAT_REPAY_COMPILING = 50
 # Tokens in a forest besides its longest example. Each forest reads every weight twice, which larger ones than this
 # hardly notice.
 _EXTRA_TOKENS_ON_A_CPU = 4096
+_SHARES_LITTLE = 0.9  # of a step's tokens are nodes
 _MLP_CHUNKS = (None, 4096, 512)
 _OFFLOADS = ("none", "activations", "optimizer", "all")
+# How far the memory model may be off, as a fraction of the limit. A plan with less than that to spare is tight.
+_MEMORY_ERROR_ON_A_CPU = 0.1
+_MEMORY_ERROR = 0.05
+# A tight plan is chosen only if it is this much faster than one with room, or twice as much if it has none to spare.
+_GAIN_WORTH_A_TIGHT_FIT = 0.03
 
 
 class _Options(NamedTuple):
@@ -53,17 +63,28 @@ class _Options(NamedTuple):
         return self._replace(**narrowed)
 
 
+class ModelsBeside(Protocol):
+    """The models that don't train, such as a teacher."""
+
+    def bytes(self, plan: Plan, load: ForestLoad) -> float:
+        """Returns their memory on the device that has the most of it."""
+
+    def seconds(self, policy: ParamStats, hardware: Hardware, plan: Plan, work: Workload) -> float:
+        """Returns their seconds in a usual step. `policy` describes the model that trains."""
+
+
 @dataclass(frozen=True)
 class PlanEstimate:
     """A plan with the time and memory that it needs, and the memory that there is."""
 
     plan: Plan
-    seconds: float  # for a usual step, before any calibration
+    seconds: float  # for a usual step with all its passes, before any calibration
     memory: Memory  # on the fullest rank
     fullest: int  # which of the pipeline's ranks that is
     host_memory: int  # bytes that each rank needs on the host
     limit: int | None  # bytes that a device may use, or None if the user has lifted the limit
     host_limit: int  # bytes that each rank may use on the host
+    error: float  # how far the memory may be off, as a fraction of the limit
     snapshots: int = 0  # engines that each have a copy of the weights, and that last through the steps
     sampling_seconds: float = 0  # for a usual step, besides `seconds`
 
@@ -91,17 +112,50 @@ class PlanEstimate:
         """Whether the plan stays within both the device's and the host's limit."""
         return self.limit is None or (self.peak <= self.limit and self.host_memory <= self.host_limit)
 
+    @property
+    def margin(self) -> float:
+        """The fraction of the device's limit that is spare, or of the host's if that is less."""
+        if self.limit is None:
+            return 1
+        return 1 - max(self.peak / self.limit, self.host_memory / self.host_limit)
+
+    @property
+    def is_tight(self) -> bool:
+        """Whether the plan fits by less than the memory model's error."""
+        return self.fits and self.margin < self.error
+
+    @property
+    def penalty(self) -> float:
+        """The seconds that count against a tight plan when plans are compared."""
+        if not self.is_tight:
+            return 0
+        return self.total_seconds * _GAIN_WORTH_A_TIGHT_FIT * (2 - self.margin / self.error)
+
+    @property
+    def cost(self) -> float:
+        """The figure by which plans that fit are compared. The lowest is the best."""
+        return self.total_seconds + self.penalty
+
 
 class PlanChooser:
     """Chooses among the plans for one layout. Its constructor refuses settings that the run can't have."""
 
     def __init__(
-        self, settings: PlanSettings, hardware: Hardware, layout: ParallelDims, stats: ParamStats, work: Workload
+        self,
+        settings: PlanSettings,
+        hardware: Hardware,
+        layout: ParallelDims,
+        stats: ParamStats,
+        work: Workload,
+        others: ModelsBeside,
     ) -> None:
         self._settings = settings
         self._hardware = hardware
         self._stats = stats
         self._work = work
+        self._others = others
+        self._scoring_seconds: dict[tuple[int, bool, int], float] = {}
+        self._error = _MEMORY_ERROR_ON_A_CPU if hardware.kind == "cpu" else _MEMORY_ERROR
         self._base_plan = self._make_base_plan(layout)
         self._options = _options(settings, hardware, layout, stats.model, work)
 
@@ -115,7 +169,7 @@ class PlanChooser:
         self._host_limit = hardware.host_memory_with(layout.devices) // local_ranks
 
     def choose(self) -> PlanEstimate:
-        """Returns the fastest plan that fits, or the smallest if none does."""
+        """Returns the fastest plan that fits, unless it is tight for too little gain, or the smallest if none fits."""
         return self._best(self._options)
 
     def smallest(self) -> PlanEstimate:
@@ -149,7 +203,8 @@ class PlanChooser:
             first_fitting = next(fitting_plans, leanest_plan)
             yield best_case_seconds(first_fitting.recompute, first_fitting.keep_gathered)
             every_other_size = usual._replace(micro_tokens=sizes[::-2])
-            yield self._best(every_other_size).seconds
+            best = self._best(every_other_size)
+            yield best.seconds + best.penalty
             return
 
         # None of the usual options fits, so only offloading or smaller chunks can help.
@@ -205,6 +260,7 @@ class PlanChooser:
             peak_flops=hardware.peak(precision),
             feature_cache=_feature_cache(model, settings.data_cache, settings.vision_cache_size),
         )
+        plan = with_overlaps(plan, settings.parallel_overlap, hardware, self._stats)
         return restrict_plan_to_model(model, plan)
 
     def _plans(self, options: _Options) -> Iterator[Plan]:
@@ -230,17 +286,20 @@ class PlanChooser:
             )
 
     def _best(self, options: _Options) -> PlanEstimate:
-        """Returns the fastest plan with these options that fits, or the smallest if none does."""
+        """Returns the plan with these options that fits at the least cost, or the smallest if none fits."""
         timed_plans = [(self._seconds(plan), plan) for plan in self._plans(options)]
         timed_plans.sort(key=lambda pair: pair[0])
         tried = []
+        seconds_to_beat = math.inf
         for seconds, plan in timed_plans:
+            if seconds >= seconds_to_beat:
+                break
             estimate = self._estimate(plan, seconds)
             tried.append(estimate)
             if estimate.fits and not self._crowds_sampling(estimate):
-                break
+                seconds_to_beat = min(seconds_to_beat, seconds + estimate.penalty)
         if fitting := [estimate for estimate in tried if estimate.fits]:
-            best = min(fitting, key=lambda estimate: estimate.total_seconds)
+            best = min(fitting, key=lambda estimate: estimate.cost)
         else:
             best = min(tried, key=lambda estimate: (estimate.peak > self._limit, estimate.peak))
 
@@ -263,11 +322,17 @@ class PlanChooser:
         return load._replace(replies=-(-load.replies // self._base_plan.layout.devices))
 
     def _seconds(self, plan: Plan) -> float:
-        return step_seconds(self._stats, self._hardware, plan, self._work)
+        """Returns the seconds of a usual step's updates, and of its passes without a gradient."""
+        arguments = (self._stats, self._hardware, plan, self._work)
+        passes = self._work.passes
+        key = (plan.micro_tokens, plan.keep_gathered, plan.logit_chunk)  # the other options serve the backward pass
+        if key not in self._scoring_seconds:
+            by_policy = passes.policy * forward_seconds(*arguments) if passes.policy else 0
+            self._scoring_seconds[key] = by_policy + self._others.seconds(*arguments)
+        return passes.updates * step_seconds(*arguments) + self._scoring_seconds[key]
 
     def _estimate(self, plan: Plan, seconds: float) -> PlanEstimate:
         """Returns a plan with the memory that it needs. If the run generates, the plan gains its sampling part."""
-        stats = self._stats
         work = self._work
         by_load = [self._with_memory(plan, seconds, load) for load in work.forest_loads(plan)]
         estimate = max(by_load, key=lambda estimate: estimate.memory.total)
@@ -275,39 +340,52 @@ class PlanChooser:
         if not work.sampling:
             return estimate
 
+        up_to_the_limit = self._with_sampling(estimate, self._limit)
+        if not up_to_the_limit.is_tight:
+            return up_to_the_limit
+        # The cache takes what it is given, so it needn't make a plan tight.
+        with_room = self._with_sampling(estimate, int(self._limit * (1 - self._error)))
+        return with_room if with_room.fits and with_room.cost < up_to_the_limit.cost else up_to_the_limit
+
+    def _with_sampling(self, estimate: PlanEstimate, limit: int) -> PlanEstimate:
+        """Returns an estimate with the plan's sampling part, which is sized for a device of `limit` bytes."""
+        stats = self._stats
+        plan = estimate.plan
+        step = self._work.sampled_step
         snapshots = self._settings.staleness + 1 if self._settings.staleness else 0
-        free_bytes = self._limit - estimate.between_steps
+        free_bytes = limit - estimate.between_steps
         if snapshots:
-            free_bytes = (self._limit - estimate.memory.total) // snapshots
+            free_bytes = (limit - estimate.memory.total) // snapshots
         copies = weight_copies(stats, plan, is_snapshot=bool(snapshots))
         sampling = plan_sampling(
             self._settings, self._hardware, stats.model, plan.itemsize, self._sampling_load, free_bytes, copies
         )
-        estimate = replace(estimate, plan=replace(plan, sampling=sampling), snapshots=snapshots)
-        if not work.sampled_step:
-            return estimate
-        return replace(
-            estimate, sampling_seconds=sampling_seconds(stats, self._hardware, estimate.plan, work.sampled_step)
-        )
+        plan = replace(plan, sampling=sampling)
+        seconds = sampling_seconds(stats, self._hardware, plan, step) if step else 0
+        return replace(estimate, plan=plan, snapshots=snapshots, sampling_seconds=seconds)
 
     def _with_memory(self, plan: Plan, seconds: float, load: ForestLoad) -> PlanEstimate:
         """Returns a plan with the memory that it needs for these forests, on the rank that needs the most."""
         stats = self._stats
         work = self._work
-        other_weights = work.other_bytes(plan, load)
+        other_weights = self._others.bytes(plan, load)
 
         memory_by_rank = {}
         host_memory = 0
         for share in shares_of(stats, plan):
             memory_model = MemoryModel(stats, self._settings.optimizer_name, plan, load, share)
-            memory = memory_model.on_device(self._hardware.kind)
+            memory = memory_model.on_device(self._hardware.kind, communicator_bytes(stats, plan.layout, self._hardware))
             extra_logits = (work.logit_copies - 1) * memory_model.logit_chunk()
             memory_by_rank[share.rank] = replace(
                 memory, weights=memory.weights + other_weights, logits=memory.logits + extra_logits
             )
-            host_memory = max(host_memory, memory_model.on_host())
+            on_host = memory_model.on_host()
+            if self._hardware.kind == "cuda":
+                on_host += unused_in_slabs(stats, self._settings.optimizer_name, plan, share)
+            host_memory = max(host_memory, on_host)
         fullest = max(memory_by_rank, key=lambda rank: memory_by_rank[rank].total)
-        return PlanEstimate(plan, seconds, memory_by_rank[fullest], fullest, host_memory, self._limit, self._host_limit)
+        memory = memory_by_rank[fullest]
+        return PlanEstimate(plan, seconds, memory, fullest, host_memory, self._limit, self._host_limit, self._error)
 
 
 # The choices that trade speed for memory
@@ -386,9 +464,9 @@ def _micro_token_choices(is_cpu: bool, layout: ParallelDims, work: Workload) -> 
 def _trim_to_even_forests(size: int, work: Workload, dp_size: int) -> int:
     """Returns a forest size without the room that would never be used.
 
-    Examples of one length are divided evenly, so a forest needs room for no more than its share of them.
+    Examples of one length that share little are divided evenly, so a forest needs room for no more than its share of them.
     """
-    if work.usual_length < work.longest or size < work.longest:
+    if work.usual_length < work.longest or size < work.longest or work.computed < _SHARES_LITTLE:
         return size
     examples_per_rank = math.ceil(work.examples * work.mean_length / work.longest / dp_size)
     forests = math.ceil(examples_per_rank / (size // work.longest))

@@ -25,6 +25,7 @@ class PlanSettings:
     parallel_replicas: int
     parallel_context: int
     parallel_tensor: int
+    parallel_overlap: bool | Auto
     sampling_batch: int | Auto
     sampling_speculate: bool | Auto
     staleness: int  # how far ahead of training the devices themselves sample
@@ -51,6 +52,7 @@ class PlanSettings:
             parallel_replicas=config.parallel.replicas,
             parallel_context=config.parallel.context,
             parallel_tensor=config.parallel.tensor,
+            parallel_overlap=config.parallel.overlap,
             sampling_batch=config.sampling.batch,
             sampling_speculate=config.sampling.speculate,
             staleness=config.grpo.staleness if config.grpo and not config.grpo.server else 0,

@@ -10,7 +10,7 @@ from math import prod
 from typing import NamedTuple
 
 from sapwood._models.nn.formats import WEIGHT_FORMATS
-from sapwood._parallel.shard import sharded_dim
+from sapwood._parallel.shard import is_gathered_in_fp8, sharded_dim
 from sapwood._parallel.stages import stages_of
 from sapwood._plan.plan import Plan
 from sapwood._planner.param_stats import Param, Params, ParamStats
@@ -28,6 +28,8 @@ class WeightSizes(NamedTuple):
     trained_matrices: float = 0  # those of them that are in matrices
     trained_unsplit: float = 0  # those of them whose gradients tensor-parallel ranks sum
     rounded: float = 0  # values that `qat` rounds in each step
+    travelling: float = 0  # bytes in FSDP's all-gather, which are fewer than `gathered` if it is in FP8
+    fp8_scales: float = 0  # how many scales the shards then agree on
 
     def times(self, count: float) -> "WeightSizes":
         """Returns the sizes of `count` such sets of weights."""
@@ -86,7 +88,8 @@ def shares_of(stats: ParamStats, plan: Plan) -> list[RankShare]:
     A rank that has the same blocks as an earlier one holds fewer microbatches at once, and is left out.
     """
     layout = plan.layout
-    formats = (plan.precision, plan.trained_dtype, plan.quantize, plan.keep_gathered)
+    fp8_uses = (plan.gathers_fp8, plan.fp8_experts)
+    formats = (plan.precision, plan.trained_dtype, plan.quantize, plan.keep_gathered, *fp8_uses)
 
     def compute() -> list[RankShare]:
         pipeline_key = (layout.pipeline, layout.interleave, plan.usual_length)
@@ -128,10 +131,10 @@ class _ModelParts(NamedTuple):
     @classmethod
     def of(cls, stats: ParamStats, plan: Plan) -> "_ModelParts":
         def dense(params: Params) -> WeightSizes:
-            return _total(_local_sizes(param, plan) for param in params if not _is_expert_parallel(param, plan))
+            return _total(local_sizes(param, plan) for param in params if not _is_expert_parallel(param, plan))
 
         def experts(params: Params) -> WeightSizes:
-            return _total(_local_sizes(param, plan) for param in params if _is_expert_parallel(param, plan))
+            return _total(local_sizes(param, plan) for param in params if _is_expert_parallel(param, plan))
 
         kinds = {kind: BlockWeights(dense(params), experts(params)) for kind, params in stats.kinds.items()}
         return cls(kinds, dense(stats.embedding), dense(stats.before_blocks), dense(stats.after_blocks))
@@ -171,7 +174,7 @@ def itemsize_in_use(param: Param, plan: Plan) -> float:
     return WEIGHT_FORMATS[plan.weight_format].packed_itemsize(plan.itemsize, is_stack, plan.gathers_frozen_weights)
 
 
-def _local_sizes(param: Param, plan: Plan) -> WeightSizes:
+def local_sizes(param: Param, plan: Plan) -> WeightSizes:
     """Returns a weight's sizes on the first rank, which has the most where a length doesn't divide evenly."""
     layout = plan.layout
 
@@ -201,6 +204,8 @@ def _local_sizes(param: Param, plan: Plan) -> WeightSizes:
     itemsize = itemsize_in_use(param, plan)
     trained = shard_numel if param.trains else 0
     is_cast_by_module = not in_fsdp and plan.trained_itemsize != plan.itemsize
+    in_fp8 = plan.gathers_fp8 and plan.is_fp8 and shards > 1 and param.is_a_projection
+    in_fp8 = in_fp8 and is_gathered_in_fp8(param.trains, len(shape) > 2, plan.fp8_experts)
     return WeightSizes(
         stored=shard_numel * (plan.trained_itemsize if param.trains else itemsize),
         used=numel * itemsize,
@@ -211,4 +216,6 @@ def _local_sizes(param: Param, plan: Plan) -> WeightSizes:
         trained_matrices=trained if len(shape) > 1 else 0,
         trained_unsplit=trained if split_dim is None else 0,
         rounded=numel if param.is_rounded else 0,
+        travelling=gathered_numel * (1 if in_fp8 else itemsize),
+        fp8_scales=prod(shape[:-2]) if in_fp8 else 0,
     )

@@ -1,16 +1,19 @@
 """Estimates how long a step takes, from its FLOPs and bytes, its traffic between ranks, and a pipeline's bubble.
 
 A forest is a microbatch, and a node is one of its tokens. Blocks that are alike are of one kind. The rates of a GPU's
-kernels and of its host are fitted to compiled runs on one H100. The rest are round figures. See docs/planning.md.
+kernels and of its host are fitted to compiled runs on one H100. The rest are round figures. `plan --measure` corrects
+each part by what it finds on the hardware at hand. See docs/planning.md.
 """
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from sapwood._models.costs import ActivationSizes
-from sapwood._plan.parallel_dims import ParallelDims
 from sapwood._plan.plan import Plan
+from sapwood._planner.corrections import Corrections
 from sapwood._planner.hardware import Hardware, matmul_flops
+from sapwood._planner.overlaps import block_overlaps
 from sapwood._planner.param_stats import ParamStats
 from sapwood._planner.shares import RankShare, shares_of
 from sapwood._planner.traffic import Sent, Traffic
@@ -44,6 +47,9 @@ _MOVES_FOR_ADAPTERS = 3
 _MOVES_FOR_FP8 = 3
 _BYTES_TO_ROUND = 70  # that `qat` moves for each value of a weight
 
+_DIMENSIONS_INSIDE_BLOCKS = ("tensor", "context", "expert")
+_MIN_COMPUTING_SHARE = 0.1  # of the blocks' measured time, however slow their collectives were on their own
+
 
 class Rates(NamedTuple):
     """The speeds that a device reaches under a plan."""
@@ -54,6 +60,14 @@ class Rates(NamedTuple):
     memory: float  # bytes a second
     dispatch: float  # seconds that the host spends on a block, forward and backward
     overlap: float  # the fraction of FSDP's traffic, and of the host's work, that the device's work can hide
+
+
+class StepParts(NamedTuple):
+    """The seconds that a rank spends on each part of a step, without its collectives."""
+
+    blocks: float
+    head: float
+    optimizer: float
 
 
 def rates_of(hardware: Hardware, plan: Plan) -> Rates:
@@ -76,13 +90,36 @@ def rates_of(hardware: Hardware, plan: Plan) -> Rates:
     return Rates(matmuls, head, attention, memory, dispatch, overlap=0.9)
 
 
-def step_seconds(stats: ParamStats, hardware: Hardware, plan: Plan, work: Workload) -> float:
+def step_seconds(
+    stats: ParamStats, hardware: Hardware, plan: Plan, work: Workload, corrections: Corrections | None = None
+) -> float:
     """Returns the seconds of a usual step on the rank that takes longest.
 
-    The figure serves to rank plans. `calibration` turns it into a forecast.
+    With `corrections` the figure is a forecast. Without them it serves to rank plans, and `calibration` makes it one.
     """
-    time_model = _TimeModel(stats, hardware, plan, work)
+    time_model = _TimeModel(stats, hardware, plan, work, corrections or Corrections())
     return max(map(time_model.step_seconds, shares_of(stats, plan)))
+
+
+def corrected_by(
+    measured: StepParts, collectives: Corrections, stats: ParamStats, hardware: Hardware, plan: Plan, work: Workload
+) -> Corrections:
+    """Returns `collectives` with the further corrections under which a usual step's parts take the `measured` times.
+
+    The plan has no pipeline. The blocks were timed with the collectives inside them, which are taken off here.
+    """
+    (share,) = shares_of(stats, plan)
+    time_model = _TimeModel(stats, hardware, plan, work, collectives)
+    modelled = time_model.step_parts(share)
+    traffic_seconds = time_model.traffic_seconds(share)
+    inside_blocks = sum(traffic_seconds.get(dimension, 0) for dimension in _DIMENSIONS_INSIDE_BLOCKS)
+    computing = max(measured.blocks - inside_blocks, _MIN_COMPUTING_SHARE * measured.blocks)
+    return replace(
+        collectives,
+        blocks=computing / modelled.blocks,
+        head=measured.head / modelled.head,
+        optimizer=measured.optimizer / modelled.optimizer,
+    )
 
 
 def calibration(hardware: Hardware, plan: Plan) -> float | None:
@@ -99,7 +136,10 @@ def calibration(hardware: Hardware, plan: Plan) -> float | None:
 class _TimeModel:
     """Estimates the time of a usual step under one plan, for any of the pipeline's ranks."""
 
-    def __init__(self, stats: ParamStats, hardware: Hardware, plan: Plan, work: Workload) -> None:
+    def __init__(
+        self, stats: ParamStats, hardware: Hardware, plan: Plan, work: Workload, corrections: Corrections
+    ) -> None:
+        self._corrections = corrections
         self._stats = stats
         self._hardware = hardware
         self._plan = plan
@@ -117,14 +157,14 @@ class _TimeModel:
         forests = self._forests
         overlap = self._rates.overlap
 
-        traffic = Traffic(self._stats, self._plan, share, forests, self._nodes, self._work.usual_predicting)
-        seconds_by_dimension = {
-            dimension: _communication_seconds(dimension, sent, layout, self._hardware)
-            for dimension, sent in traffic.sent.items()
-        }
+        parts = self.step_parts(share)
+        seconds_by_dimension = self.traffic_seconds(share)
         fsdp_seconds = seconds_by_dimension.pop("shards", 0) + seconds_by_dimension.pop("expert_shards", 0)
         once_a_step = seconds_by_dimension.pop("replicas", 0)
-        per_forest = self._forest_seconds(share) + sum(seconds_by_dimension.values()) / forests
+        # What isn't timed is taken to be as much faster or slower as the blocks are.
+        tower = self._tower_seconds(share) * self._corrections.blocks
+        rounding = self._rounding_seconds(share) * self._corrections.blocks
+        per_forest = tower + (parts.blocks + parts.head + sum(seconds_by_dimension.values())) / forests
         if self._plan.keep_gathered:
             once_a_step += fsdp_seconds
         else:
@@ -134,7 +174,39 @@ class _TimeModel:
         ticks = max(forests * layout.interleave + layout.pipeline - 1, layout.stages + forests - 1)
         before_last_forest = per_forest * (ticks / layout.interleave - 1)
         last_forest = overlapped(per_forest, once_a_step, overlap)
-        return before_last_forest + last_forest + self._optimizer_seconds(share) + self._rounding_seconds(share)
+        return before_last_forest + last_forest + parts.optimizer + rounding
+
+    def step_parts(self, share: RankShare) -> StepParts:
+        """Returns the seconds of a step's parts on the rank that has this share of the model."""
+        corrections = self._corrections
+        head = self._head_seconds() if share.blocks.has_head else 0
+        blocks = self._forest_seconds(share) - head - self._tower_seconds(share)
+        return StepParts(
+            blocks=self._forests * blocks * corrections.blocks,
+            head=self._forests * head * corrections.head,
+            optimizer=self._optimizer_seconds(share) * corrections.optimizer,
+        )
+
+    def traffic_seconds(self, share: RankShare) -> dict[str, float]:
+        """Returns the seconds of a step's collectives on the rank that has this share, by the layout's dimension."""
+        traffic = Traffic(self._stats, self._plan, share, self._forests, self._nodes, self._work.usual_predicting)
+        seconds_by_dimension = {}
+        for dimension, sent in traffic.sent.items():
+            modelled = communication_seconds(dimension, sent, *self._layout.group(dimension), self._hardware)
+            seconds = modelled * self._corrections.collectives.get(dimension, 1)
+            if sent.beside_matmuls:
+                beside_matmuls = seconds * sent.beside_matmuls / sent.bytes
+                seconds -= self._rates.overlap * min(beside_matmuls, self._hiding_seconds(dimension, share))
+            seconds_by_dimension[dimension] = seconds
+        return seconds_by_dimension
+
+    def _hiding_seconds(self, dimension: str, share: RankShare) -> float:
+        """Returns the seconds of a step's matmuls beside which tensor or expert parallelism's collectives run."""
+        flops = 0.0
+        for kind, count in share.counts.items():
+            block = block_overlaps(self._stats, kind)
+            flops += count * (block.halved_flops / 2 if dimension == "tensor" else block.shared_flops)
+        return self._forests * self._rows * flops / self._rates.matmuls * self._corrections.blocks
 
     def _forest_seconds(self, share: RankShare) -> float:
         """Returns the seconds that one forest takes to compute, forward and backward, in all of this rank's stages."""
@@ -148,6 +220,8 @@ class _TimeModel:
         weight_bytes = 2 * weights.used + 12 * gradient_numel
         weight_bytes -= 2 * share.embedding.used
         weight_bytes += 2 * (plan.trained_itemsize + plan.itemsize) * weights.cast  # in each pass
+        if plan.overlaps_tensor:  # each half of the tokens reads them, and the halves' gradients are added
+            weight_bytes += 2 * weights.used + 3 * plan.itemsize * gradient_numel
         mlp_chunks = self._rows / plan.mlp_chunk if plan.mlp_chunk else 0
         seconds += weight_bytes * (1 + mlp_chunks) / rates.memory
 
@@ -155,15 +229,20 @@ class _TimeModel:
             seconds += 2 * share.layers * self._rows * self._config.hidden_size * plan.itemsize / _HOST_BANDWIDTH
         if share.blocks.has_head:
             seconds += self._head_seconds()
-        vision = self._config.vision
-        if share.blocks.has_embedding and vision:
-            parameters, trained = self._stats.tower
-            patches = self._rows * self._work.images.share * vision.patches_per_token
-            seconds += patches * (2 * parameters + 4 * trained) / rates.head
+        seconds += self._tower_seconds(share)
 
         dispatch = share.layers * rates.dispatch * _DISPATCH_BY_RECOMPUTE[plan.recompute]
         overlap = rates.overlap / 2 if plan.layout.expert > 1 else rates.overlap
         return overlapped(seconds, dispatch, overlap)
+
+    def _tower_seconds(self, share: RankShare) -> float:
+        """Returns the seconds that a vision tower takes for one forest, if this rank has one."""
+        vision = self._config.vision
+        if not share.blocks.has_embedding or not vision:
+            return 0
+        parameters, trained = self._stats.tower
+        patches = self._rows * self._work.images.share * vision.patches_per_token
+        return patches * (2 * parameters + 4 * trained) / self._rates.head
 
     def _block_seconds_per_node(self, kind: int) -> float:
         """Returns the seconds that one node takes in a block of this kind, forward and backward."""
@@ -171,7 +250,7 @@ class _TimeModel:
         rates = self._rates
         flops = self._stats.flops.layers[kind]
 
-        attention_flops = flops.of_attention(self._work.usual_length)
+        attention_flops = flops.of_attention(self._work.attended)
         extra_forward_passes = 0.0
         repeated_moves = 1.0
         if plan.recompute == "full":
@@ -182,7 +261,10 @@ class _TimeModel:
         if plan.mlp_chunk:
             extra_forward_passes += 0.7
             repeated_moves += 0.3
-        projection_flops = flops.per_node * (1 + self._forward_fraction * extra_forward_passes)
+        projection_flops = flops.per_node
+        if plan.is_fp8 and not plan.fp8_experts:  # the routed experts then run at the rate of bf16
+            projection_flops += block_overlaps(self._stats, kind).routed_flops * (rates.matmuls / rates.head - 1)
+        projection_flops *= 1 + self._forward_fraction * extra_forward_passes
 
         block = self._stats.block_memory(ActivationSizes(1, self._config.hidden_size, plan.itemsize))[kind]
         moves = _COMPILED_MOVES if plan.compile else _EAGER_MOVES
@@ -226,10 +308,14 @@ def overlapped(first: float, second: float, overlap: float) -> float:
     return first + second - overlap * min(first, second)
 
 
-def _communication_seconds(dimension: str, sent: Sent, layout: ParallelDims, hardware: Hardware) -> float:
-    """Returns the seconds that a rank's traffic across one dimension of the layout takes."""
-    ranks, stride = layout.group(dimension)
-    local_ranks = min(max(hardware.per_machine // stride, 1), ranks)  # those of the group that are in one machine
+def ranks_in_a_machine(ranks: int, stride: int, hardware: Hardware) -> int:
+    """Returns how many of a process group's ranks, which lie `stride` apart, are in one machine."""
+    return min(max(hardware.per_machine // stride, 1), ranks)
+
+
+def communication_seconds(dimension: str, sent: Sent, ranks: int, stride: int, hardware: Hardware) -> float:
+    """Returns the seconds of a rank's traffic across one dimension, whose groups have `ranks` ranks `stride` apart."""
+    local_ranks = ranks_in_a_machine(ranks, stride, hardware)
     is_within_machine = local_ranks == ranks
     link = _LINK_EFFICIENCY * hardware.link * 1e9
     network = _LINK_EFFICIENCY * hardware.network * 1e9

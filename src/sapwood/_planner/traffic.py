@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from sapwood._models.costs import FP32
 from sapwood._plan.plan import Plan
+from sapwood._planner.overlaps import block_overlaps
 from sapwood._planner.param_stats import ParamStats
 from sapwood._planner.shares import RankShare, WeightSizes
 
@@ -23,6 +24,7 @@ class Sent:
 
     bytes: float = 0
     calls: float = 0
+    beside_matmuls: float = 0  # those of the bytes that travel while the blocks' matmuls run
 
 
 class Traffic:
@@ -57,11 +59,16 @@ class Traffic:
         if layout.pipeline > 1:
             self._add_pipeline()
 
-    def _add(self, dimension: str, ranks: int, size: float, calls: float) -> None:
-        """Counts all-gathers, reduce-scatters or all-to-alls of `size` bytes in all. An all-reduce counts as two."""
+    def _add(self, dimension: str, ranks: int, size: float, calls: float, beside_matmuls: float = 0) -> None:
+        """Counts all-gathers, reduce-scatters or all-to-alls of `size` bytes in all. An all-reduce counts as two.
+
+        `beside_matmuls` is the fraction of them that overlaps matmuls.
+        """
         if ranks > 1 and size and calls:
             sent = self.sent[dimension]
-            sent.bytes += calls * size * (ranks - 1) / ranks
+            sent_bytes = calls * size * (ranks - 1) / ranks
+            sent.bytes += sent_bytes
+            sent.beside_matmuls += beside_matmuls * sent_bytes
             sent.calls += calls
 
     def _add_fsdp(self) -> None:
@@ -76,6 +83,8 @@ class Traffic:
             staying = share.blocks.last.count(kind)
             self._add_fsdp_units(block.dense, "shards", shards, count, staying)
             self._add_fsdp_units(block.experts, "expert_shards", self._layout.expert_shards, count, staying)
+        self._add("shards", shards, FP32 * share.dense.fp8_scales, 2)
+        self._add("expert_shards", self._layout.expert_shards, FP32 * share.experts.fp8_scales, 2)
 
     def _add_fsdp_units(self, weights: WeightSizes, dimension: str, shards: int, count: int, staying: int) -> None:
         """Counts `count` FSDP units of one size.
@@ -89,7 +98,7 @@ class Traffic:
             gathers = self._forests * (2 * count - staying)
             reductions = self._forests * count
         gradient_bytes = weights.reduced * FP32
-        self._add(dimension, shards, weights.gathered, gathers)
+        self._add(dimension, shards, weights.travelling, gathers)
         self._add(dimension, shards, gradient_bytes, reductions)
         self._add("replicas", self._layout.replicas, gradient_bytes / shards, 2 * count)
 
@@ -111,13 +120,32 @@ class Traffic:
                 # Recomputation has no need of the reduce-scatter that ends a block.
                 skipped = 1 if block.ends_with_a_scatter else 0
                 calls += count * (2 * block.split_sublayers - skipped)
-        self._add("tensor", tensor, self._rows * tensor * self._row_bytes, forests * calls)
+        size = self._rows * tensor * self._row_bytes
+        halved_calls, extra_halves = self._halved_calls()
+        self._add("tensor", tensor, size, forests * (calls - halved_calls))
+        self._add("tensor", tensor, size / 2, forests * (2 * halved_calls + extra_halves), beside_matmuls=0.5)
 
         if share.blocks.has_head:  # for each chunk of logits: its rows' maxima and sums, and all targets' logits
             rows = max(self._rows * tensor * predicting, 1)
             chunks = -(-rows // self._plan.logit_chunk)
             self._add("tensor", tensor, FP32 * (2 * rows / chunks + rows) / 2, 4 * forests * chunks)
         self._add("tensor", tensor, share.whole.trained_unsplit * self._plan.trained_itemsize, 2)
+
+    def _halved_calls(self) -> tuple[int, int]:
+        """Returns how many of a forest's tensor-parallel collectives go in halves, and how many halves that adds.
+
+        Eager recomputation starts the first half of the reduce-scatter that ends a block, before it can stop.
+        """
+        if not self._plan.overlaps_tensor:
+            return 0, 0
+        calls = 0
+        skipped = 0
+        for kind, count in self._share.counts.items():
+            block = block_overlaps(self._stats, kind)
+            calls += count * block.halved_collectives * (self._forward_passes + 1)
+            if self._plan.recompute != "none" and block.ends_in_halves:
+                skipped += count
+        return calls - skipped, 0 if self._plan.compile else skipped
 
     def _add_sequence_mixing(self) -> None:
         """Counts what attention and recurrent layers exchange when a forest's nodes are divided among ranks."""
@@ -150,7 +178,7 @@ class Traffic:
             if routed := self._stats.block_traffic[kind].routed:
                 calls = self._forests * count * pieces
                 size = self._rows * routed * plan.itemsize / pieces
-                self._add("expert", ranks, size, 2 * calls * (forward_passes + 1))
+                self._add("expert", ranks, size, 2 * calls * (forward_passes + 1), float(plan.overlaps_experts))
                 self._add("expert", ranks, self._stats.model.config.num_experts * _INT32, calls * forward_passes)
 
     def _add_pipeline(self) -> None:

@@ -236,7 +236,8 @@ class GradientCheck:
         """Returns how well the FP8 matmuls agree with plain ones in the same format. The first rank runs them."""
 
         def check() -> Agreement:
-            outputs = compare_fp8_matmuls(self._spec, self._weights, plan.precision, self._mesh.world.device)
+            device = self._mesh.world.device
+            outputs = compare_fp8_matmuls(self._spec, self._weights, plan.precision, device, plan.fp8_experts)
             products = {name: InnerProducts.of(actual, expected) for name, actual, expected in outputs}
             return judge(products, TOLERANCES["same format"])
 

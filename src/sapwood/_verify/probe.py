@@ -52,7 +52,11 @@ def run_probe(spec: ModelSpec, plan: Plan, mesh: Mesh, on_compiler_failure: Call
         loss_scale = None if is_second else 1.0
         sharding.before_backward(is_last=is_second)
         # As in a step, which then needs no graphs of its own.
-        with adapters_cast_once(probe, probe.execution.dtype), rounded_once(probe, probe.blocks, probe.execution):
+        with (
+            adapters_cast_once(probe, probe.execution.dtype),
+            rounded_once(probe, probe.blocks, probe.execution),
+            sharding.weights_unchanged(),
+        ):
             log_probs, loss, balance = probe(probe.prepare_inputs(padded, dropout_seed), loss_scale)
             if is_second:
                 loss = -log_probs.sum()

@@ -7,7 +7,7 @@ every gradient are compared.
 
 import gc
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -23,8 +23,10 @@ from sapwood._parallel.mesh import Mesh
 from sapwood._plan.plan import Plan
 from sapwood._runtime.device import reset_peak_memory
 from sapwood._runtime.failures import is_out_of_memory
+from sapwood._runtime.world import World
 from sapwood._verify.agreement import InnerProducts, Tolerance, errors_by_tensor, inner_products
 from sapwood._verify.flash_check import choose_flash_version, fault_in_flash, first_fault
+from sapwood._verify.fp8_check import fault_in_fp8_experts, fault_in_fp8_gathering
 from sapwood._verify.probe import OUTPUT, run_probe
 
 
@@ -83,9 +85,9 @@ def proven(spec: ModelSpec, plan: Plan, mesh: Mesh) -> Plan:
     fast_paths = _fast_paths(plan)
     if not fast_paths:
         return plan
-    attention_fault = _check_fused_attention(spec, plan, mesh) if plan.attention == "flash" else None
+    known_faults = _faults_found_alone(spec, plan, mesh, fast_paths)
     # The check has no name, so that its tensors are gone before the memory is freed.
-    faults = _Check(replace(spec, vision=None), plan, mesh, fast_paths).find_faults(attention_fault)
+    faults = _Check(replace(spec, vision=None), plan, mesh, fast_paths).find_faults(known_faults)
     gc.collect()
     reset_peak_memory(mesh.world.device)
 
@@ -96,6 +98,34 @@ def proven(spec: ModelSpec, plan: Plan, mesh: Mesh) -> Plan:
         names = " and ".join(path.name for path in faults if faults[path] == fault)
         warn(f"the run goes on without {names}, and so is slower. In the start-up check, {fault.cause}.")
     return _without(plan, *faults)
+
+
+def _faults_found_alone(spec: ModelSpec, plan: Plan, mesh: Mesh, paths: list[_FastPath]) -> dict[_FastPath, _Fault]:
+    """Returns the faults of those fast paths that have a check of their own, which is stricter than the probe."""
+    world = mesh.world
+    checks: dict[str, Callable[[], str | None]] = {
+        "attention": lambda: _check_fused_attention(spec, plan, mesh),
+        "fp8_experts": lambda: _on_any_rank(world, fault_in_fp8_experts, spec.meta_model, plan.precision, world.device),
+        "gathers_fp8": lambda: _on_any_rank(world, fault_in_fp8_gathering, mesh),
+    }
+    causes = {path: checks[path.field]() for path in paths if path.field in checks}
+    return {path: _Fault(cause) for path, cause in causes.items() if cause}
+
+
+def _on_any_rank(world: World, find_fault: Callable[..., str | None], *arguments: Any) -> str | None:
+    """Returns the first fault that a rank finds, or that it raises."""
+    try:
+        cause = find_fault(*arguments)
+    except Exception as error:
+        cause = _cause_of(error)
+    return first_fault(world, cause)
+
+
+def _cause_of(error: Exception) -> str:
+    """Describes what a kernel or a driver raised, which can be anything. Any other error is raised again."""
+    if isinstance(error, SapwoodError) or is_out_of_memory(error):
+        raise error
+    return first_line(error)[:200]
 
 
 def _check_fused_attention(spec: ModelSpec, plan: Plan, mesh: Mesh) -> str | None:
@@ -113,12 +143,22 @@ def _fast_paths(plan: Plan) -> list[_FastPath]:
     """Returns the fast paths that the plan turns on. Each may rest on those before it."""
     compile_alternative = "compile=auto" if plan.is_compile_required else None
     attention_alternative = "attention=tiled" if plan.is_flash_required else None
+    overlap_alternative = "parallel.overlap=false" if plan.is_overlap_required else None
     plain_attention = "tiled" if plan.attention == "flash" else plan.attention
     paths = [
         _FastPath("fused attention", "attention", plain_attention, attention_alternative),
         _FastPath("grouped experts", "grouped_experts", False, compile_alternative),
         _FastPath("fla's kernels", "fused_recurrence", False, None),
-        _FastPath("FP8", "precision", plan.dtype, "precision=bf16"),
+        _FastPath("the tensor-parallel overlap", "overlaps_tensor", False, overlap_alternative),
+        _FastPath("the experts' overlap", "overlaps_experts", False, overlap_alternative),
+    ]
+    if plan.is_fp8:
+        paths += [
+            _FastPath("FP8", "precision", plan.dtype, "precision=bf16"),
+            _FastPath("experts in FP8", "fp8_experts", False, None),
+            _FastPath("gathering in FP8", "gathers_fp8", False, None),
+        ]
+    paths += [
         _FastPath("compiled blocks", "compile", False, compile_alternative),
         _FastPath("the compiled loss", "compile_loss", False, compile_alternative),
     ]
@@ -140,14 +180,12 @@ class _Check:
         self._fast_paths = fast_paths
         self._expected = run_probe(spec, _without(plan, *fast_paths), mesh, warn)
 
-    def find_faults(self, attention_fault: str | None) -> dict[_FastPath, _Fault]:
-        """Returns the fault of each fast path that has one. `attention_fault` is already known, of fused attention.
+    def find_faults(self, known_faults: dict[_FastPath, _Fault]) -> dict[_FastPath, _Fault]:
+        """Returns the fault of each fast path that has one, with those that are already known.
 
         All the paths are tried together. Only if that fails are they turned on one by one, to find which is wrong.
         """
-        faults: dict[_FastPath, _Fault] = {}
-        if attention_fault:
-            faults[self._fast_paths[0]] = _Fault(attention_fault)
+        faults = dict(known_faults)
         suspects = [path for path in self._fast_paths if path not in faults]
         if suspects and self._fault_without(*faults):
             for number, path in enumerate(suspects):
@@ -168,10 +206,8 @@ class _Check:
         gc.collect()  # frees the last probe
         try:
             actual = run_probe(self._spec, plan, self._mesh, on_compiler_failure)
-        except Exception as error:  # a kernel or a driver can raise anything
-            if isinstance(error, SapwoodError) or is_out_of_memory(error):
-                raise
-            faults.append(_Fault(first_line(error)[:200]))
+        except Exception as error:
+            faults.append(_Fault(_cause_of(error)))
         local_fault = faults[0] if faults else None
         if fault := first_fault(self._mesh.world, local_fault):
             return fault

@@ -224,7 +224,8 @@ class Attention(AttentionMixer, FusedProjections):
         gate_copies = 2 if config.gated_attention else 0
         value_copies = 1 if config.v_norm and "v" in self._input_roles else 0
 
-        for_projections, matmul_results = self._projection_memory(sizes, self.active_paths[0], config.gated_attention)
+        copies_output = config.gated_attention or (sizes.overlaps_tensor and ranks > 1)  # for the output projection
+        for_projections, matmul_results = self._projection_memory(sizes, self.active_paths[0], copies_output)
         for_queries = queries * (1 + earlier_copies + gate_copies) + output
         saved = self._norm_input_bytes(sizes) + for_projections + for_queries
         if self._kv_sharing != "takes":

@@ -11,11 +11,12 @@ from torch import Tensor, nn
 
 from sapwood._kernels.fake_quantize import Update
 from sapwood._kernels.grouped import Runs, grouped_linear
+from sapwood._kernels.grouped_fp8 import fp8_grouped_linear
 from sapwood._kernels.linear import dropout_mask
 from sapwood._kernels.matmul import Matmuls, local
 from sapwood._kernels.permute import permute_rows
 from sapwood._models.config import ExpertFiles
-from sapwood._models.execution import Execution
+from sapwood._models.execution import Execution, OtherWork
 from sapwood._models.nn.layers import AdapterConfig, Projection, ProjectionShard, Storage, salt_of
 from sapwood._models.nn.lora import name_for_expert
 
@@ -38,6 +39,7 @@ class StackedProjection(Projection):
         is_a_parameter_in_peft: bool = True,
     ) -> None:
         super().__init__(inputs, outputs, bias, False, adapter, storage, shard, stack=(experts,))
+        self.is_grouped_in_fp8 = storage is not None and storage.is_grouped_in_fp8
         self.files = files
         self.adapted = adapter.experts if adapter else ()  # the numbers of the experts that have an adapter
         self.is_a_parameter_in_peft = is_a_parameter_in_peft
@@ -53,7 +55,8 @@ class StackedProjection(Projection):
 
         noise: [rows], while LoRA dropout is on.
         """
-        y = grouped_linear(x, runs, self._in_use(local(self.weight), x.dtype), self.matmuls)
+        linear: Callable[..., Tensor] = fp8_grouped_linear if self.is_grouped_in_fp8 else grouped_linear
+        y = linear(x, runs, self._in_use(local(self.weight), x.dtype), self.matmuls)
         if self.rank and self.rounding:
             if torch.is_grad_enabled():  # the rounded weight holds the adapters' update, so they only take a gradient
                 lora_output = self._lora_output(x.detach(), runs, noise)
@@ -104,11 +107,12 @@ def run_experts(
     activate: Callable[[list[Tensor]], Tensor],
     noise: Tensor | None,
     execution: Execution,
+    other_work: OtherWork | None = None,
 ) -> Tensor:
     """Returns the weighted sum of the outputs of each node's chosen experts. No node is ever dropped.
 
     hidden: [nodes, features]; weights and chosen: [nodes, top_k]. The last of `projections` is the down projection, and
-    `activate` makes its input from the outputs of the others.
+    `activate` makes its input from the outputs of the others. `other_work` is for an exchange of tokens that overlaps.
     """
     *in_projections, out_projection = projections
     top_k = chosen.shape[1]
@@ -122,6 +126,8 @@ def run_experts(
     runs = Runs.of(sorted_experts, out_projection.stack[0], execution.grouped_experts)
     if noise is not None:
         noise = noise.index_select(0, order // top_k)
-    outputs = execution.experts.run(local_experts, permute_rows(hidden, order, inverse_order, top_k), runs, noise)
+    outputs = execution.experts.run(
+        local_experts, permute_rows(hidden, order, inverse_order, top_k), runs, noise, other_work
+    )
     outputs_by_node = permute_rows(outputs, inverse_order, order).view(len(hidden), top_k, hidden.shape[1])
     return (outputs_by_node * weights[..., None].to(hidden.dtype)).sum(1)

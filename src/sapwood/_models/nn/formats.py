@@ -125,11 +125,14 @@ class FP8Format(WeightFormat):
 
     def storage(self, shape: WeightShape, is_frozen: bool, execution: Execution) -> Storage:
         device = execution.device
-        if not is_frozen or not self.packs(shape, execution.tensor.size):
-            return Storage(fp8.FP8(self.rowwise, device))
+        is_packed = is_frozen and self.packs(shape, execution.tensor.size)
         words = shape.inputs // 2  # two bytes to each bf16 word
+        if shape.is_stack and is_packed:
+            return Storage(fp8.FrozenFP8Stack(self.rowwise, device), (shape.outputs, words), execution.fp8_experts)
         if shape.is_stack:
-            return Storage(fp8.FrozenFP8Stack(self.rowwise, device), (shape.outputs, words))
+            return Storage(fp8.FP8Stack(self.rowwise, device), None, execution.fp8_experts)
+        if not is_packed:
+            return Storage(fp8.FP8(self.rowwise, device))
         return Storage(fp8.FrozenFP8(self.rowwise, device), (shape.outputs, words, self._copies(is_stack=False)))
 
     def read_packed(

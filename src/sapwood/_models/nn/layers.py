@@ -65,6 +65,7 @@ class Storage:
 
     matmuls: Matmuls = field(default_factory=Matmuls)
     packed_shape: tuple[int, ...] | None = None  # of a weight that is kept as raw bytes
+    is_grouped_in_fp8: bool = False  # whether a stack's matmuls run in FP8
 
 
 @dataclass(frozen=True)

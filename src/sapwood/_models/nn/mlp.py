@@ -85,6 +85,8 @@ class MLP(FeedForward, FusedProjections):
 
     def forward(self, hidden: Tensor, noise: Tensor | None) -> Tensor:
         """Returns the MLP's output for hidden: [nodes, hidden_size]. noise: [nodes], while LoRA dropout is on."""
-        parts = self.project(hidden, noise)
-        activations = activate(parts, self.config.mlp, self.config.activation)
-        return self.child("down")(activations, noise)
+        return self.child("down")(self.inner_activations(hidden, noise), noise)
+
+    def inner_activations(self, hidden: Tensor, noise: Tensor | None) -> Tensor:
+        """Returns the down projection's input."""
+        return activate(self.project(hidden, noise), self.config.mlp, self.config.activation)

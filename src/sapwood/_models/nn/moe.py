@@ -36,6 +36,25 @@ class Experts(NamedModule):
         return function(*arguments)
 
 
+class _SharedExpertInSteps:
+    """Runs the shared expert in two steps, one beside each direction of the routed experts' exchange."""
+
+    output: Tensor
+
+    def __init__(self, mlp: MLP, hidden: Tensor, noise: Tensor | None) -> None:
+        self._mlp = mlp
+        self._activations = hidden
+        self._noise = noise
+
+    def project_up(self) -> None:
+        """Runs the input projections and the activation function."""
+        self._activations = self._mlp.inner_activations(self._activations, self._noise)
+
+    def project_down(self) -> None:
+        """Runs the down projection, which gives `output`."""
+        self.output = self._mlp.child("down")(self._activations, self._noise)
+
+
 class MoE(FeedForward):
     """A mixture of experts. Tensor parallelism splits the experts only if their gate and up projections are apart."""
 
@@ -121,13 +140,20 @@ class MoE(FeedForward):
             expert_inputs = self.child("to_latent")(hidden, noise)
         else:
             expert_inputs = self.normalize("experts_norm", hidden)
-        output = run_experts(expert_inputs, weights, chosen, self.stacks, self._activate, noise, self._execution)
+        shared_steps = None
+        other_work = None
+        if moe.shared_size and self._execution.experts.overlaps:
+            shared_steps = _SharedExpertInSteps(self.child("shared_experts"), hidden, noise)
+            other_work = (shared_steps.project_up, shared_steps.project_down)
+        output = run_experts(
+            expert_inputs, weights, chosen, self.stacks, self._activate, noise, self._execution, other_work
+        )
         if moe.latent_size:
             output = self.child("from_latent")(output, noise)
         if not moe.shared_size:
             return output
 
-        shared_output = self.child("shared_experts")(hidden, noise)
+        shared_output = shared_steps.output if shared_steps else self.child("shared_experts")(hidden, noise)
         if moe.gates_shared:
             gate_weight = self.child("shared_expert_gate").weight.to(hidden.dtype)
             shared_gate = (hidden @ gate_weight.T).sigmoid()
