@@ -112,13 +112,22 @@ def data(*arguments: Argument, show: int = 0, trust_code: bool = False, **settin
         return data(config, show)
 
 
-def plan(*arguments: Argument, gpu: str | None = None, trust_code: bool = False, **settings: Any) -> dict[str, Any]:
-    """Says whether the run fits here, or on `gpu` such as "4xT4", with which choices, and how long it takes."""
+def plan(
+    *arguments: Argument, gpu: str | None = None, measure: bool = False, trust_code: bool = False, **settings: Any
+) -> dict[str, Any]:
+    """Says whether the run fits here, or on `gpu` such as "4xT4", with which choices, and how long it takes.
+
+    With `measure`, it times a few blocks and the collectives on the hardware at hand, and corrects the time by them.
+    """
     with _config(arguments, settings, trust_code, _CODE_TO_READ) as config:
         from sapwood._commands.plan import plan
 
         if not run_folder(arguments):
             config = _with_loss_columns(config)
+        if measure:
+            from sapwood._commands.measure import measure as measured_plan
+
+            return measured_plan(config, gpu)
         return plan(config, gpu)
 
 

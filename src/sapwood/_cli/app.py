@@ -19,7 +19,7 @@ from sapwood._cli import score_tables, tables, task_tables
 from sapwood._config.explain import is_text, takes_a_list
 from sapwood._config.load import parse
 from sapwood._console import is_first_rank, printable
-from sapwood._errors import Refused, SapwoodError
+from sapwood._errors import Refused, RefusedByRank, SapwoodError
 from sapwood._process import leave_cores_to_clients, take_over_the_process
 
 app = typer.Typer(
@@ -153,12 +153,16 @@ def data(
 def plan(
     settings: Settings = None,
     gpu: Annotated[str | None, typer.Option(metavar="4xT4", help="Plan for these GPUs, not for this machine.")] = None,
+    measure: Annotated[bool, typer.Option("--measure", help="Time a few blocks here, in under a minute.")] = False,
     trust_code: TrustCode = False,
     as_json: Json = False,
 ) -> None:
     """Say whether the run fits, with which choices, and how long it takes. Loads no weights."""
-    gc.disable()  # it makes no tensors, and the collector would slow the imports that are most of its time
-    result = _run_and_print(lambda: _api.plan(*settings or (), gpu=gpu, trust_code=trust_code), as_json, tables.plan)
+    if not measure:
+        gc.disable()  # it makes no tensors, and the collector would slow the imports that are most of its time
+    result = _run_and_print(
+        lambda: _api.plan(*settings or (), gpu=gpu, measure=measure, trust_code=trust_code), as_json, tables.plan
+    )
     if not result["fits"]:
         raise typer.Exit(2)
 
@@ -292,7 +296,7 @@ def main() -> None:
     try:
         app(prog_name="sapwood")
     except SapwoodError as error:
-        if is_first_rank():
+        if is_first_rank() or isinstance(error, RefusedByRank):
             print(printable(str(error)), file=sys.stderr)
         sys.exit(error.exit_status)
     except SystemExit as ending:

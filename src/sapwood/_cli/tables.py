@@ -176,12 +176,25 @@ def plan(result: Result) -> None:
     if result["devices"] > 1 and result["layouts"]:
         _print_layouts(result["layouts"])
 
-    print("\nIt fits." if result["fits"] else "\nIt doesn't fit.")
+    print(f"\n{_verdict(result)}")
     if result["suggestions"]:
         print("It does with any one of these:")
-    for overrides, changes_result in zip(result["suggestions"], result["suggestion_changes_result"], strict=True):
+    suggestions = (result[key] for key in ("suggestions", "suggestion_changes_result", "suggestion_is_tight"))
+    for overrides, changes_result, is_tight in zip(*suggestions, strict=True):
         effect = "changes" if changes_result else "keeps"
-        print(f"  {' '.join(overrides)}  ({effect} the result)")
+        tight = "; tight" if is_tight else ""
+        print(f"  {' '.join(overrides)}  ({effect} the result{tight})")
+
+
+def _verdict(result: Result) -> str:
+    if not result["fits"]:
+        return "It doesn't fit."
+    if not result["tight"]:
+        return "It fits."
+    return (
+        f"It is a tight fit, and may run out of memory: less than {result['memory_error']:.0%} is spare, "
+        "and the plan can be off by that much."
+    )
 
 
 def _device_rows(result: Result) -> list[tuple[str, str]]:
@@ -203,15 +216,35 @@ def _run_rows(result: Result) -> list[tuple[str, str]]:
         rows.append(("Active", f"{result['active_parameters']:,} for each token"))
     if result["path"]:
         rows.append(("Path", result["path"]))
-    rows.append(("Longest sequence", count(result["longest"], "token")))
+    objective = result["objective"]
+    if not result["has_data"] and objective == "sft":
+        objective += "; for pairs or labelled replies, give objective=dpo or objective=kto"
+    rows.append(("Objective", objective))
+    if result["has_data"]:
+        rows.append(("Longest sequence", count(result["longest"], "token")))
+    for number, assumed in enumerate(result["assumed"]):
+        setting = f" ({assumed['setting']})" if assumed["setting"] else ""
+        rows.append(("" if number else "Assumed", f"{assumed['name']}: {count(assumed['tokens'], 'token')}{setting}"))
 
     time_range = " to ".join(map(duration, result["seconds"])) if result["seconds"] else "unknown"
     rows.append(("Time", f"{time_range}: {result['time_assumption']}"))
+    if measured := result["measured_time"]:
+        rows += _measured_rows(measured, result["step_seconds"])
     if result["gpu_hours"]:
         rows.append(("GPU-hours", " to ".join(map(_format_hours, result["gpu_hours"]))))
     rows.append(("Disk", f"{size(result['disk_bytes'])} for checkpoints and the result"))
     if feature_bytes := result["feature_cache_bytes"]:
         rows.append(("Image features", f"up to {size(feature_bytes)} on disk, within vision.cache_size"))
+    return rows
+
+
+def _measured_rows(measured: Result, step_seconds: float) -> list[tuple[str, str]]:
+    timed = f"{count(measured['blocks'], 'block')}, the head and the optimizer, on {measured['micro_tokens']:,} tokens"
+    rows = [("Measured", f"{step_seconds:,.2f} s a step, from {timed} ({measured['layout']})")]
+    for dimension, bandwidth in measured["bandwidths"].items():
+        rows.append(("", f"{bandwidth:.3g} GB/s across {dimension}"))
+    if measured["not_measured"]:
+        rows.append(("Not measured", "; ".join(measured["not_measured"])))
     return rows
 
 
@@ -233,8 +266,9 @@ def _memory_rows(result: Result) -> list[tuple[str, str]]:
 
 def _print_layouts(layouts: list[Result]) -> None:
     print("\nThe best layouts. parallel.layout=auto takes the first.")
-    print(f"{'Tokens/s':>11}  {'Memory':>10}  {'Recompute':9}  Settings")
+    print(f"{'Tokens/s':>11}  {'Memory':>10}  {'Fit':5}  {'Recompute':9}  Settings")
     for layout in layouts:
         speed = f"{layout['tokens_per_second']:,.0f}" if layout["tokens_per_second"] else "unknown"
         memory = size(layout["peak_memory_bytes"])
-        print(f"{speed:>11}  {memory:>10}  {layout['recompute']:9}  {' '.join(layout['overrides'])}")
+        fit = "tight" if layout["tight"] else "room"
+        print(f"{speed:>11}  {memory:>10}  {fit:5}  {layout['recompute']:9}  {' '.join(layout['overrides'])}")

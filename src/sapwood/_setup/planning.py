@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import cache, cached_property, partial
 from typing import Any
@@ -11,27 +12,32 @@ from sapwood._config.schema import Config, Lora
 from sapwood._console import size
 from sapwood._data.prepare import Datasets
 from sapwood._errors import Refused
-from sapwood._models.nn.formats import WEIGHT_FORMATS, WeightFormat
+from sapwood._models.nn.formats import WeightFormat
+from sapwood._plan.communicators import Communicator
 from sapwood._plan.parallel_dims import ParallelDims, min_devices_for
-from sapwood._plan.plan import Plan, SamplingPlan
+from sapwood._plan.plan import SamplingPlan
 from sapwood._planner import advice
-from sapwood._planner.hardware import Hardware
+from sapwood._planner.communicators import communicators_for
+from sapwood._planner.corrections import Measurement
+from sapwood._planner.hardware import Hardware, Warmed
 from sapwood._planner.layouts import best_layouts, layouts_to_weigh
-from sapwood._planner.memory import MemoryModel, weight_copies
+from sapwood._planner.memory import weight_copies
 from sapwood._planner.param_stats import ParamStats
 from sapwood._planner.planner import PlanChooser, PlanEstimate
 from sapwood._planner.recurrence import choose_recurrence
 from sapwood._planner.sampling import SamplingLoad, plan_sampling
 from sapwood._planner.settings import PlanSettings
 from sapwood._planner.shares import shares_of
-from sapwood._planner.timing import calibration
+from sapwood._planner.timing import calibration, step_seconds
 from sapwood._planner.traffic import Traffic
-from sapwood._planner.workload import ForestLoad, Workload
+from sapwood._planner.workload import Passes, Workload
 from sapwood._setup.disk import feature_bytes, room_needed
-from sapwood._setup.frozen import FrozenModel, check_teacher
+from sapwood._setup.frozen import FrozenModel, check_teacher, frozen_model
+from sapwood._setup.method import Method, method_without_data
 from sapwood._setup.model_setup import ModelSetup, model_without_data, weight_format_of
+from sapwood._setup.other_models import OtherModels
 from sapwood._setup.qat import check_qat
-from sapwood._setup.reward_models import ScoringModels
+from sapwood._setup.reward_models import ScoringModels, reward_models
 from sapwood._setup.workload import workload_without_data
 
 _STEPS_IF_UNKNOWN = 10_000
@@ -55,12 +61,13 @@ class Planner:
     def __init__(
         self,
         model: ModelSetup,
+        method: Method,
         work: Workload,
         hardware: Hardware,
         layout: ParallelDims,
         data: Datasets | None = None,
         frozen: FrozenModel | None = None,
-        reward_models: ScoringModels | None = None,
+        scoring_models: ScoringModels | None = None,
     ) -> None:
         """Plans nothing until asked. Under `parallel.layout=auto`, `layout` only says how many devices there are."""
         if model.config.qat:
@@ -68,24 +75,22 @@ class Planner:
         if hardware.kind == "cpu":  # ranks on one machine divide its memory
             hardware = replace(hardware, per_machine=int(os.environ.get("LOCAL_WORLD_SIZE", layout.devices)))
         self.model = model
-        self.work = replace(work, other_bytes=self._other_bytes)
+        self.method = method
+        self.work = work
         self._hardware = hardware
         self._layout = layout
-        self._data = data
-        self._frozen = frozen
-        self._reward_models_bytes = sum(reward.weight_bytes for reward in (reward_models or {}).values())
+        self.data = data
+        self.frozen = frozen
+        self._scoring_models = scoring_models
+        self.other_models = OtherModels(frozen, scoring_models or {}, hardware)
         self._cached_stats = cache(self._compute_stats)
-        self._cached_frozen_stats = cache(self._compute_frozen_stats)
+        self._measurement: Measurement | None = None
 
     def _compute_stats(
         self, lora: Lora | None, weight_format: WeightFormat, tensor: int, divides_experts: bool
     ) -> ParamStats:
         spec = self.model.spec if lora == self.model.spec.lora else replace(self.model.spec, lora=lora)
         return ParamStats.of(spec.meta_model, tensor, weight_format, divides_experts)
-
-    def _compute_frozen_stats(self, tensor: int, weight_format: WeightFormat, divides_experts: bool) -> ParamStats:
-        assert self._frozen
-        return ParamStats.of(self._frozen.spec.meta_model, tensor, weight_format, divides_experts)
 
     def _stats(self, config: Config, layout: ParallelDims) -> ParamStats:
         """Returns the counts of the model's parameters under a config, which may differ from the run's."""
@@ -96,28 +101,16 @@ class Planner:
         """The hardware, with any facts that the config's `machine` section states."""
         return self._hardware.with_stated(self.model.config.machine)
 
-    def _other_bytes(self, plan: Plan, load: ForestLoad) -> float:
-        """Returns the memory on a device for the models that don't train: reward models, and a teacher or reference."""
-        if not self._frozen:
-            return self._reward_models_bytes
-        frozen_plan = self._frozen.plan_beside(plan)
-        weight_format = WEIGHT_FORMATS[frozen_plan.weight_format]
-        stats = self._cached_frozen_stats(plan.layout.tensor, weight_format, plan.layout.expert > 1)
-        bytes_by_rank = [
-            MemoryModel(stats, "adamw", frozen_plan, load, share).frozen_model_bytes()
-            for share in shares_of(stats, frozen_plan)
-        ]
-        return self._reward_models_bytes + max(bytes_by_rank)
-
     def _chooser(self, config: Config, layout: ParallelDims) -> PlanChooser:
         """Returns what makes the `auto` choices for a config and a layout, which may differ from the run's."""
         work = self.work
         if config.data.max_length != self.model.config.data.max_length:
             work = work.cut_to(int(config.data.max_length))
-        if self._frozen and self._frozen.is_teacher:
-            check_teacher(self._frozen.spec, self.model.spec, layout, weight_format_of(config), work.longest)
+        if self.frozen and self.frozen.is_teacher:
+            check_teacher(self.frozen.spec, self.model.spec, layout, weight_format_of(config), work.longest)
         hardware = self._hardware.with_stated(config.machine)
-        return PlanChooser(PlanSettings.of(config), hardware, layout, self._stats(config, layout), work)
+        stats = self._stats(config, layout)
+        return PlanChooser(PlanSettings.of(config), hardware, layout, stats, work, self.other_models)
 
     @cached_property
     def _in_given_layout(self) -> PlanEstimate:
@@ -136,9 +129,38 @@ class Planner:
     @cached_property
     def estimate(self) -> PlanEstimate:
         """The run's plan with its time and memory. Under `parallel.layout=auto`, it is the fastest that fits."""
-        if self.model.config.parallel.layout == "auto" and self.layouts:
+        if self.model.config.parallel.layout == "auto" and not self._hardware.warmed and self.layouts:
             return self.layouts[0]
         return self._in_given_layout
+
+    def stats_in(self, layout: ParallelDims) -> ParamStats:
+        """Returns the counts of the run's parameters in a layout."""
+        return self._stats(self.model.config, layout)
+
+    def correct_times(self, measurement: Measurement) -> None:
+        """Has all forecasts rest on a measurement. The choices stay those that `train`, which measures none, makes."""
+
+        def corrected(estimate: PlanEstimate) -> PlanEstimate:
+            corrections = measurement.corrections
+            arguments = (self.stats_in(estimate.plan.layout), self.hardware, estimate.plan)
+            update = step_seconds(*arguments, self.work, corrections)
+            rewarding = self.other_models.seconds(*arguments, replace(self.work, passes=Passes())) * corrections.blocks
+            seconds = update * (self.work.passes.updates + measurement.scoring) + rewarding
+            return replace(estimate, seconds=seconds, sampling_seconds=estimate.sampling_seconds * corrections.sampling)
+
+        self.estimate = corrected(self.estimate)
+        self.layouts = list(map(corrected, self.layouts))
+        self._measurement = measurement
+
+    def communicators(self, layout: ParallelDims) -> tuple[Communicator, ...]:
+        """Returns the communicators that the run uses in a layout."""
+        return communicators_for(self._stats(self.model.config, layout), layout)
+
+    def after_warming(self, warmed: Warmed) -> "Planner":
+        """Returns a planner for the layout whose communicators are warm, and for the memory that they have left."""
+        hardware = self._hardware.after_warming(warmed)
+        others = (self.frozen, self._scoring_models)
+        return Planner(self.model, self.method, self.work, hardware, warmed.layout, self.data, *others)
 
     def sampling_before_training(self, load: SamplingLoad) -> SamplingPlan | None:
         """Returns how one device samples once, in the memory that the steps will take later, or None if it can't.
@@ -166,14 +188,22 @@ class Planner:
         config = self.model.config
         devices = self._layout.devices
 
-        def fits(*overrides: str) -> bool:
+        def chooser_with(overrides: Sequence[str]) -> PlanChooser:
             changed = load([config.model_dump(mode="json", by_alias=True), {"parallel.devices": devices}, *overrides])
-            chooser = self._chooser(changed, layout_for(changed, self._hardware))
-            return chooser.smallest().fits
+            return self._chooser(changed, layout_for(changed, self._hardware))
+
+        def fits(*overrides: str) -> bool:
+            return chooser_with(overrides).smallest().fits
 
         other_layout = [advice.Suggestion(("parallel.layout=auto",), False)] if self.layouts else []
+        if self.layouts and config.parallel.layout == "auto":  # its choice fitted until the communicators were warm
+            other_layout = [advice.Suggestion(tuple(self._layout_summary(self.layouts[0])["overrides"]), False)]
         settings = PlanSettings.of(config)
-        return other_layout + advice.suggestions(settings, self.hardware, devices, self.work.longest, fits)
+        longest = -(-self.work.longest // self.work.sequences)
+        changes = advice.suggestions(settings, self.hardware, devices, longest, fits)
+        other_layout = [replace(change, is_tight=self.layouts[0].is_tight) for change in other_layout]
+        changes = [replace(change, is_tight=chooser_with(change.overrides).choose().is_tight) for change in changes]
+        return other_layout + changes
 
     def refuse_unless_it_fits(self) -> None:
         """Refuses a run that needs more memory than there is, and names the settings that would make it fit."""
@@ -185,13 +215,16 @@ class Planner:
             lines = [f"The run needs {size(estimate.peak)} on each device, and the limit is {size(limit)}."]
         else:
             lines = [f"Each rank needs {size(estimate.host_memory)} on the host, and has {size(estimate.host_limit)}."]
+        if warmed := self._hardware.warmed:
+            lines.append(warmed.describe())
         if estimate.snapshots:
             lines.append(f"With grpo.staleness, {advice.about_snapshots(estimate)}.")
         if suggestions := self.suggestions():
             lines.append("It fits with any one of these:")
             for suggestion in suggestions:
                 effect = "changes" if suggestion.changes_result else "keeps"
-                lines.append(f"  {' '.join(suggestion.overrides)}  ({effect} the result)")
+                tight = "; tight" if suggestion.is_tight else ""
+                lines.append(f"  {' '.join(suggestion.overrides)}  ({effect} the result{tight})")
         lines.append("To try all the same, set memory.limit=none. `sapwood plan` shows the parts.")
         raise Refused("\n".join(lines))
 
@@ -202,7 +235,7 @@ class Planner:
         suggestions = self.suggestions()
         plan = estimate.plan
         stats = self._stats(config, plan.layout)
-        seconds, assumption = advice.time_range(self.hardware, estimate, self.work)
+        seconds, assumption = advice.time_range(self.hardware, estimate, self.work, self._measurement)
         reasons = advice.reasons(PlanSettings.of(config), self.hardware, estimate, self.work)
         if stats.model.config.has_scans and self.hardware.kind != "cpu":
             kernels = "fla-core" if plan.fused_recurrence else "plain"
@@ -213,6 +246,7 @@ class Planner:
             sampling = asdict(plan.sampling) | {"engines": estimate.snapshots or 1, "time_share": time_share}
         return {
             "fits": estimate.fits,
+            "tight": estimate.is_tight,
             "device": self._hardware.name,
             "devices": self._layout.devices,
             "layout": str(plan.layout),
@@ -227,9 +261,14 @@ class Planner:
             "offload": plan.offload,
             "micro_tokens": plan.micro_tokens,
             "mlp_chunk": plan.mlp_chunk,
+            "objective": self.method.name,
+            "has_data": self.data is not None,
+            "assumed": [assumption._asdict() for assumption in self.work.assumed],
             "longest": self.work.longest,
             "peak_memory_bytes": estimate.peak,
             "memory_limit_bytes": estimate.limit,
+            "memory_error": estimate.error,
+            "measured_memory": self._hardware.warmed.figures() if self._hardware.warmed else None,
             "memory_bytes": {part: int(value) for part, value in asdict(estimate.memory).items()},
             "sampling": sampling,
             "host_memory_bytes": estimate.host_memory,
@@ -237,9 +276,11 @@ class Planner:
             "steps": self.work.steps,
             "seconds": seconds,
             "time_assumption": assumption,
+            "measured_time": self._measurement.summary() if self._measurement else None,
             "choices": {key: {"value": value, "reason": reason} for key, (value, reason) in reasons.items()},
             "suggestions": [list(suggestion.overrides) for suggestion in suggestions],
             "suggestion_changes_result": [suggestion.changes_result for suggestion in suggestions],
+            "suggestion_is_tight": [suggestion.is_tight for suggestion in suggestions],
         }
 
     def what_to_rent(self) -> dict[str, Any]:
@@ -253,7 +294,7 @@ class Planner:
         devices_per_machine = min(devices, hardware.per_machine)
         idle_data_ranks = max(plan.layout.dp_size - math.ceil(work.examples), 0)
 
-        time_range, _ = advice.time_range(hardware, estimate, work)
+        time_range, _ = advice.time_range(hardware, estimate, work, self._measurement)
         gpu_hours = None
         if time_range and hardware.kind != "cpu":
             gpu_hours = [seconds * devices / 3600 for seconds in time_range]
@@ -262,6 +303,7 @@ class Planner:
         (fullest_share,) = (share for share in shares_of(stats, plan) if share.rank == estimate.fullest)
         sent = Traffic(stats, plan, fullest_share, *work.usual_forests(plan), work.usual_predicting).sent
         return {
+            "step_seconds": self._step_seconds(estimate),
             "tokens_per_second": self._tokens_per_second(estimate),
             "gpu_hours": gpu_hours,
             "machines": -(-devices // devices_per_machine),
@@ -269,18 +311,21 @@ class Planner:
             "machine_memory_bytes": estimate.host_memory * devices_per_machine,
             "machine_memory_limit_bytes": hardware.host_memory_with(devices),
             "disk_bytes": room_needed(self.model, work.steps or _STEPS_IF_UNKNOWN),
-            "feature_cache_bytes": feature_bytes(self.model.spec, self._data, plan),
+            "feature_cache_bytes": feature_bytes(self.model.spec, self.data, plan),
             "idle_devices": idle_data_ranks * devices // plan.layout.dp_size,
             "communication_bytes": {dimension: round(traffic.bytes) for dimension, traffic in sent.items()},
             "layouts": [self._layout_summary(candidate) for candidate in self.layouts],
         }
 
+    def _step_seconds(self, estimate: PlanEstimate) -> float | None:
+        """Returns the forecast time of a usual step, or None if the device's rate isn't known."""
+        factor = 1 if self._measurement else calibration(self.hardware, estimate.plan)
+        return factor and estimate.total_seconds * factor
+
     def _tokens_per_second(self, estimate: PlanEstimate) -> float | None:
         """Returns the forecast speed of all devices together, or None if the device's rate isn't known."""
-        factor = calibration(self.hardware, estimate.plan)
-        if not factor:
-            return factor
-        return self.work.usual_tokens / (estimate.total_seconds * factor)
+        seconds = self._step_seconds(estimate)
+        return seconds and self.work.usual_tokens / seconds
 
     def _layout_summary(self, estimate: PlanEstimate) -> dict[str, Any]:
         """Describes one layout's plan, with the overrides that select that layout."""
@@ -289,6 +334,7 @@ class Planner:
         return {
             "layout": str(plan.layout),
             "overrides": plan.layout.overrides + manual_override,
+            "tight": estimate.is_tight,
             "peak_memory_bytes": estimate.peak,
             "tokens_per_second": self._tokens_per_second(estimate),
             "recompute": plan.recompute,
@@ -300,4 +346,7 @@ class Planner:
 def planner_without_data(config: Config, hardware: Hardware, layout: ParallelDims, is_sketch: bool = False) -> Planner:
     """Returns the planner of a config whose data isn't read. With `is_sketch`, an architecture needs no tokenizer."""
     model = model_without_data(config, is_sketch)
-    return Planner(model, workload_without_data(model.files), hardware, layout)
+    method = method_without_data(model.files)
+    frozen = frozen_model(model, method.needs, is_only_planned=True)
+    work = workload_without_data(model.files, method)
+    return Planner(model, method, work, hardware, layout, frozen=frozen, scoring_models=reward_models(model.files))

@@ -5,11 +5,10 @@ import time
 from collections import Counter
 from typing import Any
 
-import torch
-
 from sapwood._console import warn
 from sapwood._data.batching.batches import Batch
 from sapwood._forest import Forest
+from sapwood._runtime.clock import Clock, Mark
 from sapwood._runtime.device import peak_memory
 from sapwood._training.runner import ModelRunner
 
@@ -26,28 +25,21 @@ class _BlockClock:
     """
 
     def __init__(self, runner: ModelRunner) -> None:
-        self._device = runner.mesh.world.device
-        self._marks: list[Any] = []  # a start and an end for each forward pass: times on the CPU, and otherwise events
+        self._clock = Clock(runner.mesh.world.device)
+        self._marks: list[Mark] = []  # a start and an end for each forward pass
         for stage in runner.pipeline.models:
             for block in stage.blocks:
                 block.register_forward_pre_hook(self._mark)
                 block.register_forward_hook(self._mark, prepend=True)
 
     def _mark(self, *_: object) -> None:
-        if self._device.type == "cpu":
-            self._marks.append(time.perf_counter())
-        else:
-            event = torch.Event(self._device, enable_timing=True)
-            self._marks.append(event)
-            event.record()
+        self._marks.append(self._clock.mark())
 
     def pop_seconds(self) -> float:
         """Returns the seconds spent in blocks since the clock was last cleared, and clears it."""
         spans = list(zip(self._marks[::2], self._marks[1::2], strict=False))
         self._marks = []
-        if self._device.type == "cpu":
-            return sum(end - start for start, end in spans)
-        return sum(start.elapsed_time(end) / 1e3 for start, end in spans)
+        return sum(self._clock.seconds_between(start, end) for start, end in spans)
 
     def clear(self) -> None:
         """Forgets the time measured so far."""

@@ -44,7 +44,7 @@ def cut_down(base: PretrainedModel, max_parameters: float) -> CutDown | None:
 
     if not is_too_large(base):
         return None
-    changes = _fewer_layers(base)
+    changes = fewer_layers(base)
     widths = _widths(base)
     keeps_layer_types = "layer_types" not in changes
 
@@ -70,7 +70,7 @@ def _widths(base: PretrainedModel) -> dict[str, int]:
     return {name: width for name, width in stated.items() if isinstance(width, int)}
 
 
-def _fewer_layers(base: PretrainedModel) -> dict[str, Any]:
+def fewer_layers(base: PretrainedModel) -> dict[str, Any]:
     """Returns the changes to the config that leave as few layers as have one of each kind among them."""
     config = base.text_config
     tuned_config = ModelSpec(base).tuned_config  # of Sapwood's own implementation; None if that can't run the model

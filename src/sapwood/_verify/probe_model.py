@@ -3,6 +3,8 @@
 A probe has one block of each kind, with weights that are drawn on the device.
 """
 
+from collections import Counter
+
 import torch
 from torch import Tensor
 
@@ -16,11 +18,17 @@ from sapwood._models.nn.routers import Router
 
 
 def probe_layers(model: CausalLM) -> list[int]:
-    """Returns the numbers of the first block of each kind, and of the last block, which drops tokens with no target.
+    """Returns the numbers of the first block of each kind, and of the last block, which drops tokens with no target."""
+    return list(probe_counts(model))
+
+
+def probe_counts(model: CausalLM) -> dict[int, int]:
+    """Returns how many of the model's blocks each of a probe's stands for, by that block's number.
 
     Blocks are of one kind if they have the same config, train the same weights, and alike need an input gradient.
     """
     first_of_kind: dict[object, int] = {}
+    counts = Counter[int]()
     needs_input_gradient = False
     *earlier, last = model.blocks
     for block in earlier:
@@ -28,8 +36,8 @@ def probe_layers(model: CausalLM) -> list[int]:
         if trained:
             needs_input_gradient = True
         kind = (block.layer, trained, needs_input_gradient)
-        first_of_kind.setdefault(kind, block.number)
-    return [*first_of_kind.values(), last.number]
+        counts[first_of_kind.setdefault(kind, block.number)] += 1
+    return {**counts, last.number: 1}
 
 
 class ProbeWeights:
