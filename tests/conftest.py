@@ -5,13 +5,21 @@ import shutil
 import socket
 import sys
 from pathlib import Path
+from unittest import mock
 
+import faults
 import pytest
 import tiny
 import torch
 import warm
 
 from sapwood._process import spare_the_collector
+
+# These run with CUDA's quirks. Inductor's tests don't, since it generates other code in PyTorch's deterministic mode.
+WITH_QUIRKS = re.compile(
+    r"checkpoint/|objectives/|parallel/|kernels/test_(?!compiled|flash_gradients)|cuda/test_quirks"
+    r"|models/test_(experts|families|gradients|images|weights)|training/test_(fitting|qat)|generation/test_engine"
+)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -27,6 +35,17 @@ def _session_setup(tmp_path_factory):
         torch.set_num_threads(1)
         if sys.platform == "linux":
             warm.start()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _cuda_quirks(request):
+    if not WITH_QUIRKS.match(request.path.relative_to(Path(__file__).parent).as_posix()):
+        yield
+        return
+    import cuda_quirks
+
+    with cuda_quirks.turn_on(), mock.patch.dict(os.environ, faults.with_cuda_quirks()):
+        yield
 
 
 @pytest.fixture

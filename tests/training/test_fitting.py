@@ -130,9 +130,10 @@ def test_a_masked_nf4_weight_has_no_nan_word_and_the_same_values(dtype, block):
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_sharded_qlora_keeps_its_base_through_copies_that_change_a_nan(job, tmp_path, precision):
+    """The ranks have CUDA's quirks, and only a base that is sharded goes through those copies."""
     job |= {"lora": {"rank": 4, "quantize": "nf4"}, "precision": precision, "steps": 1}
     job |= {"parallel.devices": 2}
-    for name, fault in ("whole", {}), ("cuda", faults.environment("copy_as_cuda_does")):
+    for name, fault in ("whole", {}), ("cuda", faults.environment("shard_frozen_weights")):
         done = tiny.run("train", job | {"output": str(tmp_path / name)}, env=os.environ | fault)
         assert done.returncode == 0, done.stderr
     assert tiny.metrics(tmp_path / "cuda")[0]["loss"] == tiny.metrics(tmp_path / "whole")[0]["loss"]
