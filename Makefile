@@ -10,6 +10,8 @@ UNSLOTH_NEEDS := '$(CPU_TORCH)' transformers==5.17.0 trl==1.15.0 peft==0.22.0 ac
 UNSLOTH_NEEDS += bitsandbytes==0.51.0 einops msgspec pillow protobuf psutil sentencepiece structlog tyro
 GRADIENT_TESTS := tests/cuda/test_standin.py tests/kernels tests/models/test_gradients.py tests/models/test_experts.py
 GRADIENT_TESTS += tests/training/test_selfcheck.py tests/models/test_families.py::test_a_branching_forest_gives_transformers_gradient
+GRADIENT_TESTS += tests/cuda/test_standin_memory.py
+GRADIENT_TESTS += tests/models/test_optional_kernels.py
 SITE_PACKAGES := import site; print(site.getsitepackages()[0])
 WHEELS_PYTHON ?= 3.12
 WHEELS_MACHINE ?= x86_64
@@ -83,7 +85,7 @@ build/oldest/.ready build/newest/.ready: build/%/.ready: pyproject.toml
 	build/$*/bin/pip install -q --no-compile $(VERSIONS_$*) -e '.[gguf,serve,torchao]' peft pytest pytest-xdist
 	touch $@
 
-# transformers takes fla-core wherever it finds it, even for a CPU's tensors, so only its own test gets it.
+# transformers 5.17 takes fla-core wherever it finds it, even for a CPU's tensors, so only its own test gets it.
 build/fla/.ready: pyproject.toml
 	$(PYTHON) -m pip install -q --no-compile --no-deps --upgrade --target build/fla 'fla-core==0.6.*' einops
 	touch $@

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from sapwood import _compat
 from sapwood._data.chat.template import Template
 from sapwood._errors import SapwoodError, first_line
 from sapwood._evaluation.outside import OutsideModel, Prompting, Response, answer_from
@@ -29,6 +30,7 @@ class TransformersModel(OutsideModel):
             ).to(device)
         except Exception as error:  # transformers and its quantizers raise many kinds
             raise SapwoodError(f"transformers can't load it: {first_line(error)}") from None
+        _compat.use_plain_kernels_on_the_cpu(self._model)
 
     def has_tokens_of(self, template: Template, question: Question) -> bool:
         return bool(self._tokenizer.get_vocab() == template.tokenizer.pretrained.get_vocab())

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sapwood import _compat
 from sapwood._errors import Refused, first_line
 from sapwood._models.files.pretrained import PretrainedModel
 
@@ -38,9 +39,11 @@ def new_transformers_model(base: PretrainedModel) -> Any:
     """Returns the transformers model for the base's config, newly initialized in fp32."""
     config = copy.deepcopy(base.config)  # a copy, because transformers overwrites its dtype
     try:
-        return auto_class(base).from_config(config, dtype=torch.float32, trust_remote_code=base.runs_code)
+        model = auto_class(base).from_config(config, dtype=torch.float32, trust_remote_code=base.runs_code)
     except (ValueError, ImportError) as error:
         raise Refused(f"transformers can't make a model of {base.name}: {first_line(error)[:200]}") from None
+    _compat.use_plain_kernels_on_the_cpu(model)
+    return model
 
 
 def without_weights(base: PretrainedModel) -> Any:
