@@ -18,6 +18,7 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
 from triton.runtime.autotuner import Autotuner
@@ -60,6 +61,17 @@ def tanh(x):
     return 2 / (1 + tl.exp(-2 * x)) - 1
 
 
+def with_wide_blocks(run):
+    """The interpreter pays for each block, and Inductor's first form of a reduction has one block for each row."""
+
+    def run_widened(tuner, *arguments, **keywords):
+        if "XBLOCK" in tuner.configs[0].kwargs:
+            tuner.configs[0].kwargs["XBLOCK"] = 256
+        return run(tuner, *arguments, **keywords)
+
+    return run_widened
+
+
 def flex_error(forest, queries, window, scoring, fault=lambda kernel: kernel):
     """Compares Inductor's kernels for a GPU with tiled attention."""
 
@@ -91,6 +103,7 @@ def without_a_block_of_queries(flex):
 def check_flex():
     """The forests have blocks that are seen whole, in part and not at all, and don't end at a block's edge."""
     libdevice.tanh = tanh  # the interpreter has no libdevice
+    CachingAutotuner.run = with_wide_blocks(CachingAutotuner.run)
     prefix = [1] * 140
     text = forest_of([prefix + [2] * 150, prefix + [3] * 40, [4] * 70], 410)
     nodes = np.arange(len(text))
@@ -167,7 +180,7 @@ def check_fla():
 
 
 def speed_up_the_interpreter():
-    """It patches all of Triton's language again whenever a kernel calls a function, which takes most of its time."""
+    """It patches all of Triton's language again whenever a kernel calls a function, which is slow."""
     patch_once = cache(interpreter._patch_lang)
 
     def call(function, *arguments, **keywords):
