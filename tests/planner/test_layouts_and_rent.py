@@ -24,12 +24,13 @@ def shape(tmp_path):
 
 def test_auto_takes_the_first_layout_and_each_listed_one_plans_as_listed(shape):
     settings = shape("Qwen3-30B-A3B"), "batch.examples=128", "parallel.layout=auto", "parallel.tensor=1"
-    plan = sapwood.plan(*settings, gpu="16xH100")
-    speeds = [one["tokens_per_second"] for one in plan["layouts"]]
-    assert len(speeds) == 5 and speeds == sorted(speeds, reverse=True) and plan["tokens_per_second"] == speeds[0]
+    plan = sapwood.plan(*settings, gpu="16xH200")
+    assert len(plan["layouts"]) == 5 and plan["tokens_per_second"] == plan["layouts"][0]["tokens_per_second"]
+    speeds = [layout["tokens_per_second"] for layout in plan["layouts"] if not layout["tight"]]
+    assert speeds == sorted(speeds, reverse=True)
     assert "expert" in plan["layout"] and not any("tensor" in one["layout"] for one in plan["layouts"])
     last = plan["layouts"][-1]
-    again = sapwood.plan(*settings, *last["overrides"], gpu="16xH100")
+    again = sapwood.plan(*settings, *last["overrides"], gpu="16xH200")
     assert [again[key] for key in ("layout", "peak_memory_bytes")] == [last["layout"], last["peak_memory_bytes"]]
 
 

@@ -92,3 +92,12 @@ def test_an_evaluations_forests_count_when_they_need_more_than_a_steps(set_up):
     evaluated = set_up(rows, "batch.examples=1", held_out=random_rows([2000] * 8)).planner.estimate
     trained = set_up(random_rows([2000] * 8), "batch.examples=3").planner.estimate
     assert alone.peak < evaluated.peak < trained.peak
+
+
+def test_a_usual_step_computes_a_shared_prefix_again_in_each_forest(set_up):
+    setup = set_up(random_rows([300] * 32, prefix=200))
+    for budget, ranks in [(4096, 1), (650, 1), (650, 2), (300, 1)]:
+        plan = replace(setup.plan, micro_tokens=budget, layout=ParallelDims(shards=ranks))
+        forests = ForestPacker(budget, True, 0, ranks).forests(next(iter(setup.batches())).examples)
+        expected = (len(forests), np.mean(list(map(len, forests))))
+        assert setup.planner.work.usual_forests(plan) == pytest.approx(expected, rel=0.04)

@@ -200,7 +200,8 @@ def test_the_plan_counts_the_time_of_turns_and_refills_and_says_what_it_assumes(
         return plan["seconds"][0] * plan["sampling"]["time_share"]
 
     plan = sapwood.plan(large, gpu="H100")
-    assert "256 tokens for what reset adds to the prompt, and 300" in plan["choices"]["episode length"]["reason"]
+    assumed = {entry["name"]: entry["tokens"] for entry in plan["assumed"]}
+    assert assumed == {"what reset adds": 256, "turns and results": 300}
     assert f"{plan['sampling']['time_share']:.0%} is sampling" in plan["time_assumption"]
     # Each of the 300 tokens of two steps reads the weights once, at an H100's 3.35 TB/s.
     assert 0.8 < sampling_seconds(plan) / (2 * 300 * 2 * plan["parameters"] / 3.35e12) < 1.5

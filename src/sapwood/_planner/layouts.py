@@ -22,7 +22,7 @@ _MAX_PIPELINE_RANKS = 64
 def best_layouts(
     layouts: Iterable[ParallelDims], make_chooser: Callable[[ParallelDims], PlanChooser]
 ) -> list[PlanEstimate]:
-    """Returns the plans of the few fastest layouts that fit, the fastest first.
+    """Returns the plans of the few fastest layouts that fit, the best first. A tight one counts as slower.
 
     `make_chooser` refuses a layout that the run can't have. The search is best-first: only the layout that seems
     fastest is ever looked at more closely, so most of the thousands cost one estimate.
@@ -45,7 +45,7 @@ def best_layouts(
             heapq.heappush(queue, (tighter_bound, order, bounds, chooser))
 
     estimates = [chooser.choose() for chooser in finalists]
-    return sorted(estimates, key=lambda estimate: estimate.seconds)[:_MAX_LISTED]
+    return sorted(estimates, key=lambda estimate: estimate.cost)[:_MAX_LISTED]
 
 
 def layouts_to_weigh(

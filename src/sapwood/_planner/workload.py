@@ -5,13 +5,15 @@ a target, which is a next token that the loss counts.
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from sapwood._plan.plan import Plan
 from sapwood._planner.sampling import SamplingLoad
 from sapwood._planner.step_sizes import StepSize, StepSizes
+
+_NEARLY = 0.98
+_ROUNDING = 1e-9
 
 
 class ImageLoad(NamedTuple):
@@ -39,7 +41,22 @@ class SampledStep(NamedTuple):
     prompt_tokens: float  # in all, after prefixes are shared
     new_tokens: int  # in each episode, with its tools' results
     draws: int = 1  # how many times that much is sampled
-    assumption: str = ""  # how the lengths were guessed, where the user's code decides them
+
+
+class Passes(NamedTuple):
+    """How many times a step's nodes go through a model."""
+
+    updates: int = 1  # forward and backward
+    policy: float = 0  # forward only, through the model that trains or a reference in its place
+    frozen: float = 0  # forward only, through a teacher or a frozen copy
+
+
+class Assumption(NamedTuple):
+    """A length that the plan had to assume."""
+
+    name: str
+    tokens: int
+    setting: str  # that changes it, if any does
 
 
 @dataclass(frozen=True)
@@ -50,8 +67,11 @@ class Workload:
     sizes: StepSizes  # of the steps that the run takes
     examples: float  # in a usual step
     mean_length: float  # tokens in an example
+    attended: float  # the length of a lone sequence whose tokens attend to as many keys as a usual node does
     steps: int | None
+    sequences: int = 1  # that must share a forest, which is two for preference pairs
     computed: float = 1.0  # the fraction of tokens that is left after prefixes are shared
+    computed_alone: float = 1.0  # the same for an example on its own, which is less only for a pair
     usual_predicting: float = 1.0  # the fraction of nodes that have targets
     images: ImageLoad = field(default_factory=ImageLoad)
     scored: StepSize | None = None  # the largest batch that runs without a backward pass
@@ -59,27 +79,23 @@ class Workload:
     sampling: SamplingLoad | None = None  # on all devices together
     sampled_step: SampledStep | None = None
     logit_copies: int = 1  # how many copies of each chunk of logits the objective holds
-    other_bytes: Callable[[Plan, ForestLoad], float] = lambda *_: 0  # on a device, for models that don't train
-
-    @classmethod
-    def of_full_rows(cls, length: int, examples: int, steps: int | None = None) -> "Workload":
-        """Returns the workload of examples that all have this length and share no prefixes."""
-        sizes = StepSizes([StepSize(examples, examples * length, length)])
-        return cls(longest=length, sizes=sizes, examples=examples, mean_length=length, steps=steps)
+    passes: Passes = field(default_factory=Passes)
+    assumed: tuple[Assumption, ...] = ()
 
     def cut_to(self, max_length: int) -> "Workload":
-        """Returns the workload with no example longer than this."""
+        """Returns the workload with no sequence longer than this."""
+        max_tokens = self.sequences * max_length
 
         def cut(size: StepSize) -> StepSize:
-            return size._replace(
-                nodes=min(size.nodes, size.examples * max_length), largest=min(size.largest, max_length)
-            )
+            nodes = min(size.nodes, size.examples * max_tokens)
+            return size._replace(nodes=nodes, largest=min(size.largest, max_tokens))
 
         return replace(
             self,
-            longest=min(self.longest, max_length),
+            longest=min(self.longest, max_tokens),
             sizes=StepSizes(map(cut, self.sizes.sizes)),
-            mean_length=min(self.mean_length, max_length),
+            mean_length=min(self.mean_length, max_tokens),
+            attended=min(self.attended, max_length),
             scored=self.scored and cut(self.scored),
         )
 
@@ -101,14 +117,17 @@ class Workload:
     def usual_forests(self, plan: Plan) -> tuple[int, float]:
         """Returns how many forests the busiest rank has in a usual step, and the nodes in each."""
         examples = math.ceil(self.examples / plan.layout.dp_size)
-        nodes = max(examples * self.computed, 1) * self.mean_length  # no rank can take less than one example
-        if self.mean_length == self.longest and self.computed == 1:
-            examples_per_forest = max(plan.micro_tokens // self.longest, 1)
-            forests = math.ceil(examples / examples_per_forest)
-        else:
-            max_forests = math.ceil(examples * self.mean_length / self.usual_length)
-            forests = min(math.ceil(nodes / plan.micro_tokens), max_forests)
-        return forests, nodes / forests
+        example_nodes = self.mean_length * self.computed
+        # The prefix that an example shares with others is computed again in each forest.
+        prefix = self.mean_length * max(self.computed_alone - self.computed, 0)
+        examples_per_forest = (plan.micro_tokens - prefix) / example_nodes
+        if self.mean_length >= _NEARLY * self.longest:  # no shorter example fills up a forest
+            examples_per_forest = math.floor(examples_per_forest + _ROUNDING)
+        forests = math.ceil(examples / max(examples_per_forest, 1) - _ROUNDING)
+        # A step's own first prefix is among its nodes, and on one rank it isn't computed twice.
+        repeats = forests - 1 / plan.layout.dp_size
+        nodes = max((examples * example_nodes + repeats * prefix) / forests, example_nodes + prefix)
+        return forests, nodes
 
     def forest_loads(self, plan: Plan) -> list[ForestLoad]:
         """Returns the few forests of which one needs the most memory. The first is the largest that trains."""

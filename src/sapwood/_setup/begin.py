@@ -119,6 +119,8 @@ def _say_the_plan(plan: dict[str, Any]) -> None:
     values = {key: choice["value"] for key, choice in plan["choices"].items()}
     choices = ", ".join(f"{key}={value}" for key, value in values.items() if value not in ("none", False))
     say(f"On {plan['device']} ({plan['layout']}), in about {size(plan['peak_memory_bytes'])}: {choices}.")
+    if plan["tight"]:
+        warn(f"the run is a tight fit: under {plan['memory_error']:.0%} of the memory is spare, so it may run out.")
     if plan["path"] != "tuned":  # which is Sapwood's own implementation, as against a transformers class
         say(f"The model trains through {plan['path']}.")
     if plan["precision"].startswith("fp8") and plan["device"] == "CPU":

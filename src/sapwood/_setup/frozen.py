@@ -3,11 +3,12 @@
 That is a named reference, a teacher, or the model as it was at step 0.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 from sapwood._config.load import load
+from sapwood._config.schema import Config
 from sapwood._errors import Refused
 from sapwood._models.causal_lm import Feature
 from sapwood._models.files.sources import TensorSource
@@ -49,10 +50,17 @@ class FrozenModel:
         return ModelRunner(self.spec, weights, self.plan_beside(plan), mesh)
 
 
-def frozen_model(model: ModelSetup, needs: Needs) -> FrozenModel | None:
-    """Returns the model that an objective with these needs keeps in memory, if there is one."""
+def frozen_model(model: ModelSetup, needs: Needs, is_only_planned: bool = False) -> FrozenModel | None:
+    """Returns the model that an objective with these needs keeps in memory, if there is one.
+
+    A teacher that `is_only_planned` needs no tokenizer, and nor does its student.
+    """
     if needs.teacher:
-        spec = with_the_same_tokens(model.files, needs.teacher, "distill.teacher", bool(model.spec.vision))
+        teacher = ModelFiles(_config_of(needs.teacher, model.files), revisions=model.files.revisions)
+        if is_only_planned and (model.files.lacks_tokenizer or teacher.lacks_tokenizer):
+            spec = ModelSpec(teacher.base, is_frozen=True)
+        else:
+            spec = with_the_same_tokens(model.files, needs.teacher, "distill.teacher", bool(model.spec.vision))
         return FrozenModel(spec, is_teacher=True, initial_weights=partial(initial_weights, spec))
     if needs.frozen_copy:
         spec = replace(model.spec, is_frozen=True, load_balance=0.0)
@@ -66,17 +74,21 @@ def frozen_model(model: ModelSetup, needs: Needs) -> FrozenModel | None:
     return None
 
 
+def _config_of(name: str, first: ModelFiles, new_tokens: Sequence[str] = ()) -> Config:
+    """Returns the config of a second model, which may run its own code if the first may."""
+    return load([{"model": name, "trust_remote_code": first.config.trust_remote_code, "new_tokens": list(new_tokens)}])
+
+
 def with_the_same_tokens(files: ModelFiles, name: str, setting: str, needs_images: bool) -> ModelSpec:
     """Returns the spec of the second model `name`, and refuses one that can't read the first model's tokens.
 
     Any added tokens that it lacks are given to it as `new_tokens`. `setting` is the one that names it, for messages.
     """
-    settings = {"model": name, "trust_remote_code": files.config.trust_remote_code}
-    second = ModelFiles(load([settings]), revisions=files.revisions)
+    second = ModelFiles(_config_of(name, files), revisions=files.revisions)
     vocabulary = files.vocabulary
     missing = sorted(files.added_tokens - second.vocabulary.keys(), key=vocabulary.__getitem__)
     if missing:
-        second = ModelFiles(load([settings, {"new_tokens": missing}]), revisions=files.revisions)
+        second = ModelFiles(_config_of(name, files, missing), revisions=files.revisions)
 
     differing = {token for token, _ in vocabulary.items() ^ second.vocabulary.items()}
     differing -= second.added_tokens - vocabulary.keys()  # the second model may have more added tokens

@@ -54,21 +54,22 @@ class InferenceSetup:
         return ModelSpec(self.files.base, is_frozen=True, vision="none" if self.files.images else None)
 
     @cached_property
-    def _parameters(self) -> int:
+    def parameters(self) -> int:
+        """The number of parameters in the model."""
         return sum(weight.numel() for weight in self.spec.meta_model.parameters())
 
     @property
     def precision(self) -> str:
         """The precision to run in. Under `auto`, a model that needs fp32 gets it if there is room."""
         requested = self.files.config.precision
-        if requested == "auto" and self.files.needs_fp32 and 4 * self._parameters < _MAX_MEMORY_FOR_FP32 * self.limit:
+        if requested == "auto" and self.files.needs_fp32 and 4 * self.parameters < _MAX_MEMORY_FOR_FP32 * self.limit:
             return "fp32"
-        return inference_precision(requested, self.hardware, 2 * self._parameters)
+        return inference_precision(requested, self.hardware, 2 * self.parameters)
 
     @property
     def weight_bytes(self) -> int:
         """The memory that the whole model's weights take."""
-        return self._parameters * DTYPES[self.precision].itemsize
+        return self.parameters * DTYPES[self.precision].itemsize
 
     @property
     def limit(self) -> int:
@@ -109,7 +110,7 @@ class InferenceSetup:
 
         # Streaming a sharded model takes room for two whole blocks, and for all that is outside the blocks.
         block_parameters = sum(weight.numel() for block in model.blocks for weight in block.parameters())
-        block_fraction = block_parameters / self._parameters
+        block_fraction = block_parameters / self.parameters
         streamed_bytes = self.weight_bytes * (1 - block_fraction + 2 * block_fraction / len(model.blocks))
         copies = WeightCopies(self.weight_bytes, streamed_bytes) if shards > 1 else WeightCopies()
 

@@ -31,6 +31,7 @@ _LABELLED = "rows with a true or false label"
 class Method:
     """An objective's class with its settings: all that is known of it before the models are loaded."""
 
+    name: str  # as the `objective` setting has it
     kind: type[Objective]
     settings: Any
     identity: dict[str, Any]  # its settings that decide the result
@@ -54,7 +55,8 @@ def choose_method(config: Config, data: Datasets) -> Method:
     """Returns the method that the settings name, or else the one that they and the rows imply."""
     has_pairs = _all_or_none(data, "pairs", "preference pairs")
     has_labels = _all_or_none(data, "labelled", _LABELLED)
-    name = _objective_name(config, data, has_pairs, has_labels)
+    head = data.task.kind if data.task.has_head else None
+    name = _objective_name(config, head, has_pairs, has_labels)
     kind = objective_class(name, config.dpo.loss if name == "dpo" else None)
     _check_rows(config, name, kind, has_pairs, has_labels)
     check_scorers(config, data.task)
@@ -66,7 +68,19 @@ def choose_method(config: Config, data: Datasets) -> Method:
         identity = {"objective": name}
     if config.samples_to_train:
         identity |= {"sampling": _sampling_identity(config)}
-    return Method(kind, settings, identity)
+    return Method(name, kind, settings, identity)
+
+
+def method_without_data(files: ModelFiles) -> Method:
+    """Returns the method that the settings name or imply, taking the rows to be of its kind. It can only be planned."""
+    config = files.config
+    head = files.task.kind if files.base.labels else None
+    expects_labels = config.kto != Kto() or bool(config.data.label)
+    name = _objective_name(config, head, config.dpo != Dpo(), expects_labels)
+    kind = objective_class(name, config.dpo.loss if name == "dpo" else None)
+    _check_rows(config, name, kind, kind.takes_pairs, kind.takes_labels)
+    _check_sampling(config)
+    return Method(name, kind, getattr(config, name, None), identity={})
 
 
 def chat_writer_for(files: ModelFiles) -> ChatWriter | None:
@@ -100,9 +114,9 @@ def _sampling_identity(config: Config) -> dict[str, Any]:
     return settings | {"temperature": config.training_temperature, "max_new_tokens": config.training_max_new_tokens}
 
 
-def _objective_name(config: Config, data: Datasets, has_pairs: bool, has_labels: bool) -> str:
+def _objective_name(config: Config, head: str | None, has_pairs: bool, has_labels: bool) -> str:
     """Resolves `objective=auto`, and refuses an objective that is unknown or doesn't go with the other settings."""
-    implied = _implied_objective(config, data)
+    implied = _implied_objective(config, head)
     name = config.objective
     if name == "auto":
         if implied:
@@ -119,10 +133,10 @@ def _objective_name(config: Config, data: Datasets, has_pairs: bool, has_labels:
     return name
 
 
-def _implied_objective(config: Config, data: Datasets) -> str | None:
+def _implied_objective(config: Config, head: str | None) -> str | None:
     """Returns the objective that a scoring head or another setting implies, if any does."""
-    if data.task.has_head:
-        return data.task.kind
+    if head:
+        return head
     if config.grpo:
         return "grpo"
     if config.distill:

@@ -20,6 +20,7 @@ from sapwood._evaluation.scorers import Scores
 from sapwood._hashing import digest
 from sapwood._inference.heads import head_outputs
 from sapwood._models.hf.classifier import HFClassifier
+from sapwood._planner.hardware import Hardware
 from sapwood._setup.inference import InferenceSetup
 from sapwood._setup.model_files import ModelFiles
 from sapwood._setup.scoring import judge_for
@@ -42,9 +43,16 @@ class RewardModel:
         self._is_tuned = self._inference.spec.tuned_config is not None
 
     @property
-    def weight_bytes(self) -> int:
-        """The memory that the model's weights take on the device."""
-        return self._inference.weight_bytes if self._is_tuned else self._classifier.weight_bytes
+    def parameters(self) -> int:
+        """The number of parameters in the model."""
+        return self._inference.parameters if self._is_tuned else self._classifier.weight_bytes // 4
+
+    def weight_bytes_on(self, hardware: Hardware) -> int:
+        """Returns the memory that the model's weights take on a device, which may be one that is only named."""
+        if not self._is_tuned:
+            return self._classifier.weight_bytes
+        is_present = hardware.kind == self._inference.hardware.kind
+        return (self._inference if is_present else InferenceSetup(self._files, hardware)).weight_bytes
 
     @cached_property
     def _classifier(self) -> HFClassifier:

@@ -22,7 +22,7 @@ from sapwood._setup.model_setup import ModelSetup, set_up_model
 from sapwood._setup.planning import Planner
 from sapwood._setup.questions import questions_for_training
 from sapwood._setup.reward_models import ScoringModels, reward_models
-from sapwood._setup.workload import with_retain, workload_of
+from sapwood._setup.workload import workload_of
 from sapwood._training.chat_writer import ChatWriter
 
 _MIN_HIDDEN_SIZE_FOR_LR = 512  # below this hidden size, the default learning rate rises no further
@@ -94,11 +94,9 @@ def set_up_run(
     frozen = frozen_model(model, method.needs)
     rewards = reward_models(files)
 
-    workload = workload_of(files, data, batches, questions, method.kind.logit_copies)
     writer = chat_writer_for(files)
-    if writer and config.retain:
-        workload = with_retain(workload, writer.longest, writer.max_reply_tokens)
-    planner = Planner(model, workload, hardware, layout, data, frozen, rewards)
+    workload = workload_of(files, method, data, batches, questions, writer)
+    planner = Planner(model, method, workload, hardware, layout, data, frozen, rewards)
     plan = planner.estimate.plan
     reference = named_reference(model, method.needs.reference, plan)
     return RunSetup(model, data, method, frozen, reference, rewards, generation, questions, writer, planner, plan)

@@ -30,8 +30,10 @@ class Sharing(NamedTuple):
     """What is left of a step when equal prefixes are merged."""
 
     computed: float  # the fraction of its tokens that are nodes
+    computed_alone: float  # the same, if no example shared anything with another
     largest: float  # the nodes of the example that has the most, over the tokens of the one that has the most
     predicting: float  # the fraction of its nodes that have targets
+    attended: float  # the length of a lone sequence whose tokens attend to as many keys as its nodes do
 
 
 class ScannedSteps(NamedTuple):
@@ -75,11 +77,14 @@ def scan_steps(batches: StoredBatches, config: Config) -> ScannedSteps:
 def sharing_in(examples: list[Example], share_prefixes: bool) -> Sharing:
     """Returns what is left of these examples in one forest."""
     (forest,) = ForestPacker(2**62, share_prefixes).forests(examples)
-    largest = max(map(_nodes_in if share_prefixes else len, examples))
+    tokens = list(map(len, examples))
+    nodes_alone = list(map(_nodes_in, examples)) if share_prefixes else tokens
     return Sharing(
-        computed=len(forest) / sum(map(len, examples)),
-        largest=largest / max(map(len, examples)),
+        computed=len(forest) / sum(tokens),
+        computed_alone=sum(nodes_alone) / sum(tokens),
+        largest=max(nodes_alone) / max(tokens),
         predicting=len(np.unique(forest.target_nodes)) / len(forest),
+        attended=2 * float(forest.positions.mean()) + 1,
     )
 
 
