@@ -13,7 +13,8 @@ from sapwood._console import on_terminal
 # A full collection walks all of PyTorch's and transformers' modules. By default their imports set off several.
 _YOUNGER_COLLECTIONS_FOR_A_FULL_ONE = 200
 _ONEDNN_CACHE_LIMITS = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
-_SET_FOR_RANKS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_PORT", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+_SET_FOR_RANKS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_PORT")
+_SET_FOR_SOCKETS = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 _LOGGERS = ("transformers", "torch.utils._pytree", "torchao")  # importing torchao warns of kernels that aren't used
 
 _is_sapwoods_own = threading.Event()
@@ -23,6 +24,11 @@ def take_over_the_process() -> None:
     """Says that this process is the `sapwood` command or one of its ranks, so that no setting need be put back."""
     _is_sapwoods_own.set()
     spare_the_collector()
+
+
+def is_sapwoods_own() -> bool:
+    """Returns whether this process is the `sapwood` command or one of its ranks, and not a program of the user's."""
+    return _is_sapwoods_own.is_set()
 
 
 def spare_the_collector() -> None:
@@ -44,7 +50,7 @@ def leave_cores_to_clients() -> None:
 def command_settings() -> Iterator[None]:
     """Sets the libraries up for one command, and then puts back the environment and the logging that it found."""
     with ExitStack() as undo:
-        for name in (*_ONEDNN_CACHE_LIMITS, *_SET_FOR_RANKS):
+        for name in (*_ONEDNN_CACHE_LIMITS, *_SET_FOR_RANKS, *_SET_FOR_SOCKETS):
             undo.callback(_set_variable, name, os.environ.get(name))
         limit_onednn_caches()
         _quiet_libraries(undo)

@@ -10,7 +10,9 @@ from sapwood import _files
 from sapwood._config.schema import Config
 from sapwood._console import count, say
 from sapwood._errors import Refused, Stopped
+from sapwood._hashing import digest
 from sapwood._models.files.sources import TensorSource
+from sapwood._parallel.mesh import Mesh
 from sapwood._plan.parallel_dims import ParallelDims
 from sapwood._planner.hardware import Hardware
 from sapwood._process import command_settings
@@ -18,6 +20,7 @@ from sapwood._results.finish import finish, summarize_run
 from sapwood._runs.mirror import Mirror
 from sapwood._runs.run import Run
 from sapwood._runtime.device import forget_earlier_runs
+from sapwood._runtime.out_of_memory import MemoryHistory
 from sapwood._runtime.stop import StopRequest
 from sapwood._runtime.watch import watched
 from sapwood._runtime.world import World
@@ -31,6 +34,7 @@ from sapwood._setup.server_checks import check_server
 from sapwood._setup.start import Start, find_start, is_complete
 from sapwood._setup.trainer import load_run, open_trainer, with_checkpoint
 from sapwood._setup.users_code import UsersCode, load_users_code
+from sapwood._setup.warm_start import warmed_up
 from sapwood._trackers.followers import check_trackers, following
 
 
@@ -54,6 +58,10 @@ def _on_this_rank(
         forget_earlier_runs(world.device)
         rules = world.run_on_rank0(lambda: rules_of_run(config, record))
         setup = world.rank0_first(lambda: set_up_run(with_kept_base(config, run), hardware, layout, record, rules))
+        if world.size > 1:
+            run.prove_saving(world, 0)  # the ranks' watchdogs talk through the folder
+        with watched(world, run.folder, setup.plan.layout.pipeline):
+            setup, mesh = warmed_up(setup, world, record.plan if record else None)
         code = world.rank0_first(lambda: load_users_code(setup, run.folder, is_first_rank=world.rank == 0))
         if same_data_as:
             earlier_run = Run(_files.path_of(same_data_as))
@@ -68,7 +76,7 @@ def _on_this_rank(
         identity = world.run_on_rank0(lambda: identity_of(setup, code.rollouts))
         start = find_start(config, setup, identity, run, record, world)
         if start:
-            _train_from(start, config, setup, code, weights, run, world, stack)
+            _train_from(start, config, setup, code, weights, run, mesh, stack)
         elif record:
             say(f"{run.folder} has already finished, after {count(record.saved, 'step')}. Nothing was changed.")
         finish_mirror()
@@ -82,27 +90,30 @@ def _train_from(
     code: UsersCode,
     weights: TensorSource,
     run: Run,
-    world: World,
+    mesh: Mesh,
     stack: ExitStack,
 ) -> None:
     """Trains from `start` to the end and writes the result, or raises `Stopped`.
 
     `asked` is the config as it was given. The trackers last as long as `stack`.
     """
+    world = mesh.world
+    history = MemoryHistory(run.folder, _memory_settings(setup, start), world)
     if start.checkpoint:
         weights = with_checkpoint(weights, start.checkpoint, setup.model.spec)
     disk_needed = room_needed(setup.model, start.batches.total)
     run.prove_saving(world, disk_needed)
     features = feature_bytes(setup.model.spec, setup.data, setup.plan)
     first_ranks_plan = world.run_on_rank0(partial(within_free_disk, setup.plan, features, run.folder, disk_needed))
-    setup = replace(setup, plan=first_ranks_plan)
 
-    world.run_on_rank0(lambda: begin(asked, setup, run, start))
+    world.run_on_rank0(lambda: begin(asked, replace(setup, plan=first_ranks_plan), run, start))
+    micro_tokens = history.micro_tokens(first_ranks_plan.micro_tokens)
+    setup = replace(setup, plan=replace(first_ranks_plan, micro_tokens=micro_tokens))
     if world.rank == 0:
         tracker_id = run.record().tracker_id or ""
         stack.enter_context(following(asked.log, run.folder, tracker_id, start.batches.done))
-    with watched(world, run.folder, setup.plan.layout.pipeline):
-        loaded = load_run(setup, run, start, weights, world)
+    with watched(world, run.folder, setup.plan.layout.pipeline), history.adding_to_the_note():
+        loaded = load_run(setup, run, start, weights, mesh)
         with StopRequest() as stop:
             with open_trainer(setup, code, run, start, loaded, stop) as trainer:
                 stopped_by = trainer.run()
@@ -110,7 +121,14 @@ def _train_from(
                 name = signal.Signals(stopped_by).name
                 message = f"Stopped by {name}, and saved {run.checkpoints()[0]}. Run the same command to go on."
                 raise Stopped(message, stopped_by)
+            del trainer, loaded  # the result is written from the checkpoint, and needs their memory
             world.run_on_rank0(lambda: finish(asked, run))
+
+
+def _memory_settings(setup: RunSetup, start: Start) -> str:
+    """Returns a digest of all that decides how large a microbatch fits."""
+    settings = setup.config.model_dump(mode="json", include={"batch", "memory", "precision", "attention", "compile"})
+    return digest(start.identity, settings, setup.plan.layout, setup.planner.hardware.name)
 
 
 def _check_that_it_can_train(setup: RunSetup, code: UsersCode) -> None:

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from sapwood._config.schema import Config
 from sapwood._console import say
-from sapwood._parallel.mesh import Mesh
 from sapwood._plan.parallel_dims import ParallelDims
 from sapwood._planner.hardware import Hardware
 from sapwood._process import command_settings
@@ -18,6 +17,7 @@ from sapwood._runtime.world import World
 from sapwood._setup.gradient_check import GradientCheck, in_fp32
 from sapwood._setup.ranks import Result, on_every_device
 from sapwood._setup.run_setup import set_up_run
+from sapwood._setup.warm_start import warmed_up
 
 
 @command_settings()
@@ -34,12 +34,13 @@ def verify(config: Config) -> Result:
 def _on_this_rank(config: Config, world: World, hardware: Hardware, layout: ParallelDims) -> Result:
     """Does one rank's part of `verify`."""
     setup = world.rank0_first(lambda: set_up_run(config, hardware, layout))
-    plan = world.run_on_rank0(lambda: setup.plan)
     if setup.reference:
         say("Both sides take the model itself as the reference, since dpo.reference only supplies constants.")
-    check = GradientCheck(setup, Mesh(world, plan.layout))
 
-    with _folder_for_traces(world) as folder, watched(world, folder, plan.layout.pipeline):
+    with _folder_for_traces(world) as folder, watched(world, folder, setup.plan.layout.pipeline):
+        setup, mesh = warmed_up(setup, world)
+        plan = world.run_on_rank0(lambda: setup.plan)
+        check = GradientCheck(setup, mesh)
         if config.samples_to_train:
             check.take_samples(plan)
         if config.retain:

@@ -14,7 +14,6 @@ from sapwood._forest import Array
 from sapwood._inference.sequences import Chain, SampledSequence
 from sapwood._models.causal_lm import CausalLM
 from sapwood._models.nn.routers import empty_record
-from sapwood._parallel.recompute import to_host
 
 
 class ExpertRecords:
@@ -32,7 +31,7 @@ class ExpertRecords:
     def store(self, chains: Sequence[Chain], experts: Tensor, step: int = 0) -> None:
         """Starts to copy a pass's experts to its chains' slots. The chains have moved on by `step` tokens."""
         slots = np.concatenate([chain.sequence.slots[chain.start + step :][: chain.length] for chain in chains])
-        on_host, _ = to_host(experts[: len(slots)])
+        on_host = experts[: len(slots)].to("cpu", non_blocking=experts.is_cuda, copy=True)
         self._arriving.append((slots, on_host))
 
     def receive(self) -> None:

@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sapwood._forest import Array
+from sapwood._plan.communicators import Grouping, grouping_of
 from sapwood._plan.parallel_dims import ParallelDims
 from sapwood._runtime.world import World
 
@@ -32,48 +31,56 @@ class Mesh:
         self.messages_group: Any = None  # the pipeline's ranks again, for sends and receives alone
         self.ends_group: Any = None  # the pipeline's first and last ranks, if this is one of them
         self.stage_group: Any = None  # the ranks that have the same layers
+        self.groups: dict[Grouping, Any] = {}  # all of this rank's process groups
         if world.size == 1:
             return
 
-        dense = self._make_device_mesh(replica=layout.replicas, shard=layout.weight_shards, tensor=layout.tensor)
+        dense = self._make_device_mesh(replica="replicas", shard="shards", tensor="tensor")
         self.weights = _fsdp_mesh(dense, "replica", "shard")
         if layout.tensor > 1:
             self.tensor = dense["tensor"]
         if layout.context > 1:
-            context_mesh = self._make_device_mesh(data=layout.dp_size, context=layout.context, part=layout.tensor)
-            self.context_group = context_mesh.get_group("context")
+            self.context_group = self._group_of("context")
         if layout.expert > 1:
-            sparse = self._make_device_mesh(
-                expert_replica=layout.replicas, expert_shard=layout.expert_shards, expert=layout.expert
-            )
+            sparse = self._make_device_mesh(expert_replica="replicas", expert_shard="expert_shards", expert="expert")
             self.expert = sparse["expert"]
             self.expert_weights = _fsdp_mesh(sparse, "expert_replica", "expert_shard")
-        self.stage_group = dist.group.WORLD
+        self._group_of("world")
+        self.stage_group = self._group_of("stage")
         if layout.pipeline > 1:
-            pipelines = np.arange(world.size).reshape(layout.pipeline, -1).T  # [ranks per stage, pipeline]
-            self.pipeline_group = dense.get_group("pipeline")
-            self.messages_group = self._make_subgroups(pipelines, is_watched=False)
-            self.stage_group = self._make_subgroups(pipelines.T, is_watched=True)
-            self.ends_group = self._make_subgroups(pipelines[:, [0, -1]], is_watched=True)
+            self.pipeline_group = self._group_of("pipeline")
+            self.messages_group = self._group_of("messages")
+            self.ends_group = self._group_of("ends")
             dist.all_reduce(torch.zeros(1, device=world.device), group=self.messages_group)  # NCCL connects all at once
 
-    def _make_device_mesh(self, **sizes: int) -> Any:
-        """Returns a DeviceMesh of all ranks, with these dimensions in each stage. A pipeline's dimension is first."""
-        from torch.distributed.device_mesh import init_device_mesh
+    def _make_device_mesh(self, **dimensions: str) -> Any:
+        """Returns a DeviceMesh of all ranks, with these dimensions in each stage. A pipeline's dimension is first.
+
+        The keys are the mesh's names for the layout's dimensions.
+        """
+        from torch.distributed.device_mesh import DeviceMesh
 
         if self.layout.pipeline > 1:
-            sizes = {"pipeline": self.layout.pipeline} | sizes
-        mesh = init_device_mesh(self.world.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
-        for group in mesh.get_all_groups():
-            self.world.adopt(group)
-        return mesh
+            dimensions = {"pipeline": "pipeline"} | dimensions
+        groups = [self._group_of(dimension) for dimension in dimensions.values()]
+        ranks = torch.arange(self.world.size, device="cpu").view([group.size() for group in groups])
+        return DeviceMesh.from_group(groups, self.world.device.type, ranks, mesh_dim_names=tuple(dimensions))
 
-    def _make_subgroups(self, ranks: Array, is_watched: bool) -> Any:
-        """Makes a process group of each row of `ranks`. Returns the one that this rank is in, or None."""
-        group, _ = dist.new_subgroups_by_enumeration(ranks.tolist())
-        if group is not None:
-            self.world.adopt(group, is_watched)
-        return group
+    def _group_of(self, dimension: str) -> Any:
+        """Returns this rank's process group in one of the layout's dimensions, or None if it is in none.
+
+        Dimensions that group the same ranks share their groups. Every rank must ask for them in the same order.
+        """
+        grouping = grouping_of(self.layout, dimension)
+        if grouping not in self.groups:
+            if grouping == grouping_of(self.layout, "world"):
+                group = dist.group.WORLD
+            else:
+                group, _ = dist.new_subgroups_by_enumeration(_ranks_by_group(grouping, self.world.size))
+            if group is not None:
+                self.world.adopt(group, not grouping.is_for_messages)
+            self.groups[grouping] = group
+        return self.groups[grouping]
 
     @property
     def local_stages(self) -> range:
@@ -90,6 +97,18 @@ class Mesh:
         if is_split(weight):
             return self.layout.replicas
         return self.layout.replicas * self.layout.tensor
+
+
+def _ranks_by_group(grouping: Grouping, world_size: int) -> list[list[int]]:
+    """Returns the ranks in each of a grouping's process groups. Those in the middle of a pipeline may be in none."""
+    groups: list[list[int]] = []
+    grouped: set[int] = set()
+    for first in range(world_size):
+        ranks = range(first, first + grouping.size * grouping.stride, grouping.stride)
+        if first not in grouped and ranks[-1] < world_size:
+            groups.append(list(ranks))
+            grouped.update(ranks)
+    return groups
 
 
 def _fsdp_mesh(mesh: Any, replica_dim: str, shard_dim: str) -> Any:

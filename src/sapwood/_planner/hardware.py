@@ -13,6 +13,7 @@ import torch
 
 from sapwood._config.devices import Machine
 from sapwood._config.values import size_in_bytes
+from sapwood._console import size
 from sapwood._errors import Refused
 from sapwood._models.execution import DTYPES
 from sapwood._plan.parallel_dims import ParallelDims
@@ -29,6 +30,19 @@ class Warmed(NamedTuple):
     layout: ParallelDims
     free_bytes: int  # on the device that has the least
     communicator_bytes: int  # on the device where they take the most
+
+    def figures(self) -> dict[str, int]:
+        """Returns the measurements by name, as a run's record keeps them."""
+        return {"free_bytes": self.free_bytes, "communicator_bytes": self.communicator_bytes}
+
+    def describe(self) -> str:
+        """Returns a sentence that gives the measurements."""
+        if self.layout.devices == 1:
+            return f"The device has {size(self.free_bytes)} free now."
+        return (
+            f"The fullest device has {size(self.free_bytes)} free now, "
+            f"after NCCL has taken {size(self.communicator_bytes)}."
+        )
 
 
 @dataclass(frozen=True)

@@ -15,16 +15,20 @@ from sapwood._config import schema
 from sapwood._config.values import seconds
 from sapwood._console import warn
 from sapwood._errors import SapwoodError, first_line
+from sapwood._planner.optimizer_state import MAX_COPY_TO_SAVE_ON_A_CPU
 from sapwood._runs.checkpoint import Part, write_manifest, write_tensors
 from sapwood._runs.milestones import Milestones
 from sapwood._runs.run import Run, remove_checkpoint, step_of
+from sapwood._runtime.pinned import empty_on_host, with_exact_storage
 from sapwood._runtime.world import World
 
 
 class Checkpointer:
     """Decides when a checkpoint is due, and writes it from another thread.
 
-    Training waits only while the state is copied to the host, and for an earlier save that is still being written.
+    Training waits only while the state is copied to the host, and for an earlier save that is still being written. On a
+    CPU, a copy of a large state would nearly double the run's memory. So it is written from where it lies, while the
+    next step's forward and backward passes run, and only that step's update waits.
     """
 
     def __init__(
@@ -40,6 +44,7 @@ class Checkpointer:
         self._thread = ThreadPoolExecutor(1)
         self._pending_save: Future[str | None] | None = None  # its result is why it failed, if it did
         self._staged: dict[str, Part] = {}  # the copies on the host that are written, and that each save uses again
+        self._writes_in_place = False  # if so, `_staged` holds no copies, but the very tensors that train
         self.last_step: int | None = None  # that it was asked to save
         self._last_save_time = time.monotonic()
 
@@ -72,10 +77,21 @@ class Checkpointer:
     def save(self, parts: dict[str, Part], state: dict[str, Any]) -> None:
         """Copies this rank's shards to the host, and starts to write them and `state`. Every rank calls it."""
         self.wait()
-        self._stage(parts)
+        if self._world.device.type == "cpu":
+            local_bytes = sum(part.values.nbytes for part in parts.values())
+            self._writes_in_place = max(self._world.all_gather_object(local_bytes)) > MAX_COPY_TO_SAVE_ON_A_CPU
+        if self._writes_in_place:
+            self._staged = parts
+        else:
+            self._stage(parts)
         self._last_save_time = time.monotonic()
         self.last_step = state["step"]
         self._pending_save = self._thread.submit(self._write, state)
+
+    def wait_before_update(self) -> None:
+        """Waits until the weights and the optimizer's state may change without spoiling a save that is under way."""
+        if self._writes_in_place and self._pending_save:
+            self._pending_save.result()
 
     def wait(self) -> str | None:
         """Waits until the save under way, if any, has ended on every rank. Returns why it failed, if it did."""
@@ -112,10 +128,7 @@ class Checkpointer:
         device = self._world.device
         is_cuda = device.type == "cuda"
         if not self._staged:
-            self._staged = {
-                name: replace(part, values=torch.empty_like(part.values, device="cpu", pin_memory=is_cuda))
-                for name, part in parts.items()
-            }
+            self._staged = _buffers_for(parts)
         buffers = [part.values for part in self._staged.values()]
         values = [part.values for part in parts.values()]
         if buffers:  # under LoRA, a pipeline's stage that has only the head trains nothing
@@ -183,6 +196,15 @@ class Checkpointer:
             step = step_of(folder)
             if step not in self._milestones and step != best_step:
                 remove_checkpoint(folder)
+
+
+def _buffers_for(parts: dict[str, Part]) -> dict[str, Part]:
+    """Returns an empty part on the host for each of these, in the same order. Those for a GPU's parts are pinned."""
+    buffers = {}
+    for is_pinned in (True, False):
+        likes = {name: part.values for name, part in parts.items() if part.values.is_cuda == is_pinned}
+        buffers.update(zip(likes, empty_on_host(list(likes.values()), is_pinned), strict=True))
+    return {name: replace(part, values=with_exact_storage(buffers[name])) for name, part in parts.items()}
 
 
 def _root_cause(error: BaseException) -> str:

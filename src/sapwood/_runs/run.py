@@ -202,7 +202,7 @@ class Run:
 
     def _holds_other_files(self) -> bool:
         """Returns whether the folder holds more than a run leaves there before it has begun."""
-        expected_prefixes = (_LOCK, ".probe-", f".{_RECORD}.", "lost+found")
+        expected_prefixes = (_LOCK, ".probe-", f".{_RECORD}.", "failures", "lost+found")
         return any(not path.name.startswith(expected_prefixes) for path in self.folder.iterdir())
 
     def prove_saving(self, world: World, needed: int) -> None:

@@ -1,6 +1,5 @@
 """Sets up a device's memory allocator for training, and measures its peak memory."""
 
-import ctypes
 import gc
 import os
 import platform
@@ -12,22 +11,15 @@ from pathlib import Path
 import torch
 
 from sapwood import _compat
-
-# These are parameters of glibc's `mallopt`.
-_M_TRIM_THRESHOLD = -1
-_M_MMAP_MAX = -4
+from sapwood._runtime import heap
 
 
 def set_up_allocator(device: torch.device) -> None:
     """Tunes the CPU's or CUDA's allocator for microbatches that differ in size, which both take badly by default.
 
-    glibc gives each large block back to the system, and the next microbatch pays a fault for every page of it. CUDA's
-    caching allocator keeps blocks that no later microbatch fits.
+    CUDA's caching allocator keeps blocks that no later microbatch fits.
     """
-    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    heap.keep_freed_blocks(device)
     is_set_by_user = any(name.endswith("ALLOC_CONF") for name in os.environ)
     if device.type == "cuda" and not torch.version.hip and not is_set_by_user:
         _compat.use_expandable_segments()
@@ -44,10 +36,22 @@ def forget_earlier_runs(device: torch.device) -> None:
     """Frees unused memory and resets the peak, so that a run's peak is its own in a process that has had others."""
     gc.collect()
     reset_peak_memory(device)
-    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+    heap.give_back_free_pages(device)
+    if device.type == "cpu":
         with suppress(OSError):
             Path("/proc/self/clear_refs").write_text("5")  # sets the peak to what is held now
+
+
+def free_memory(device: torch.device) -> int | None:
+    """Returns the bytes that new tensors could take on a GPU, or None for a device that can't tell.
+
+    A GPU that shares the host's memory can't, since it counts the file cache as used.
+    """
+    if device.type != "cuda" or torch.cuda.get_device_properties(device).is_integrated:
+        return None
+    torch.cuda.empty_cache()
+    free_bytes, _ = torch.cuda.mem_get_info(device)
+    return free_bytes + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
 def peak_memory(device: torch.device) -> int:

@@ -17,7 +17,6 @@ from sapwood._runs.checkpointer import Checkpointer
 from sapwood._runs.general_chats import BaseChat, GeneralChat
 from sapwood._runs.run import Run
 from sapwood._runtime.stop import StopRequest
-from sapwood._runtime.world import World
 from sapwood._setup.general_chats import GeneralChats
 from sapwood._setup.reference_pass import ReferencePass
 from sapwood._setup.run_setup import RunSetup
@@ -62,9 +61,9 @@ def with_checkpoint(weights: TensorSource, checkpoint: Checkpoint, spec: ModelSp
     return ChainedSource(saved, weights)
 
 
-def load_run(setup: RunSetup, run: Run, start: Start, weights: TensorSource, world: World) -> LoadedRun:
+def load_run(setup: RunSetup, run: Run, start: Start, weights: TensorSource, mesh: Mesh) -> LoadedRun:
     """Loads the models, any reference scores and general chats, and the optimizer. Every rank calls it."""
-    mesh = Mesh(world, setup.plan.layout)
+    world = mesh.world
     reference = None
     if setup.method.needs.reference_scores:
         reference = ReferencePass(setup, run.folder, start.identity, start.batches, mesh)

@@ -14,6 +14,7 @@ from torch import Tensor
 from sapwood import _compat
 from sapwood._errors import Refused
 from sapwood._kernels.transfer import to_device
+from sapwood._runtime.pinned import empty_on_host
 
 
 @cache
@@ -43,8 +44,8 @@ def _copy(target: Tensor, values: Tensor) -> None:
 
 
 def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, on_host: bool) -> Tensor:
-    pin_memory = on_host and device.type == "cuda"
-    return torch.zeros(shape, dtype=dtype, device="cpu" if on_host else device, pin_memory=pin_memory)
+    """Returns zeros on the device. For the host it returns only their description, which `allocate_on_host` takes."""
+    return torch.zeros(shape, dtype=dtype, device="meta" if on_host else device)
 
 
 class Moment:
@@ -90,6 +91,14 @@ class EightBitMoment(Moment):
         scaled, scales = _quant_utils().scale_tensor(values, self._block_size)
         _copy(self.tensors["-codes"][rows], _quant_utils().quantize_8bit_with_qmap(scaled, self._levels))
         _copy(self.tensors["-scales"][rows], scales.view(*values.shape[:-1], -1))
+
+
+def allocate_on_host(moments: list[Moment], device: torch.device) -> None:
+    """Gives zeroed memory to all the moments that were made `on_host`. It does so at once, so that they share slabs."""
+    likes = [tensor for moment in moments for tensor in moment.tensors.values()]
+    buffers = iter(empty_on_host(likes, is_pinned=device.type == "cuda"))
+    for moment in moments:
+        moment.tensors = {suffix: next(buffers).zero_() for suffix in moment.tensors}
 
 
 @cache

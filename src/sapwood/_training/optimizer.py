@@ -19,7 +19,7 @@ from sapwood._parallel.parts import gathered, region_of
 from sapwood._planner.memory import UPCAST_AT_A_TIME
 from sapwood._planner.optimizer_state import is_in_a_block
 from sapwood._runs.checkpoint import STATE_PREFIX, Part
-from sapwood._training.moments import EightBitMoment, Moment, eight_bit_block_size, store
+from sapwood._training.moments import EightBitMoment, Moment, allocate_on_host, eight_bit_block_size, store
 from sapwood._training.muon import direction
 
 
@@ -35,6 +35,9 @@ class Optimizer:
         # Where each local shard lies in its whole weight, as a slice for each dimension.
         self._regions = {name: region_of(weight) for name, weight in weights.items()}
         self._moments = {name: self._new_moments(name) for name in weights}
+        if on_host:
+            moments = [moment for by_kind in self._moments.values() for moment in by_kind.values()]
+            allocate_on_host(moments, mesh.world.device)
         self.updates = 0
         self.has_had_signal = False  # whether any of those updates had a batch with something to teach
 

@@ -8,9 +8,9 @@ import gc
 import math
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
-from itertools import chain, compress, repeat
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -36,15 +36,13 @@ from sapwood._parallel.pipeline import Pipeline
 from sapwood._plan.plan import Plan, SamplingPlan
 from sapwood._runtime.device import set_up_allocator
 from sapwood._runtime.failures import is_out_of_memory
+from sapwood._runtime.out_of_memory import RankOutOfMemory, smaller_budget
 from sapwood._training.loads import ExpertLoads
 from sapwood._training.pauses import pause_between_blocks
 from sapwood._training.round_engines import RoundEngines
 from sapwood._verify.selfcheck import proven
 
 AdaptInputs = Callable[[CausalLM, ModelInputs], ModelInputs]
-
-# Each time that memory runs out in a step, its forests shrink by the next of these factors. The last one repeats.
-_SHRINK_FACTORS = (7 / 8, 3 / 4, 1 / 2)
 
 _LOSS_SCALE_GROWTH_INTERVAL = 500
 _MAX_LOSS_SCALE = 2.0**24
@@ -185,7 +183,8 @@ class ModelRunner:
             if batch is None:
                 return None
             packer = self.packer  # read first, since the running step may replace it
-            forests = self.prepare_inputs(batch)
+            with self.restarting_if_memory_runs_out(batch):
+                forests = self.prepare_inputs(batch)
             bytes_left = MAX_PREFETCH_BYTES
             for inputs in forests:
                 if self.model.tower and inputs.images:
@@ -230,25 +229,34 @@ class ModelRunner:
         else:
             forests = self.prepare_inputs(batch)
 
-        shrink_factors = chain(_SHRINK_FACTORS, repeat(_SHRINK_FACTORS[-1]))
+        times = 0
         while True:
             try:
                 return self._accumulate(objective, batch, forests, loss_scale, find_reached)
             except (RuntimeError, MemoryError) as error:
-                divisible = (inputs.forest for inputs in forests if len(inputs.forest.sequence_ids) > 1)
-                largest = max((forest.computed for forest in divisible), default=0)
-                can_shrink = largest and self.packer.budget != 1
-                if not is_out_of_memory(error) or self.mesh.world.size > 1 or not can_shrink:
+                largest = self.packer.largest_divisible(batch.examples)
+                if not is_out_of_memory(error) or self.mesh.world.size > 1 or largest <= 1:
                     raise
             gradients.clear_gradients(self.weights)
             gc.collect()
-            budget = int(min(largest, self.packer.budget) * next(shrink_factors))
-            self.packer = replace(self.packer, budget=max(budget, 1))
+            self.packer = replace(self.packer, budget=smaller_budget(largest, times))
+            times += 1
             warn(
                 f"memory ran out in step {batch.step}, which is done again with batch.micro_tokens="
                 f"{self.packer.budget}, as later steps will be. The gradient is the same."
             )
             forests = self.prepare_inputs(batch)
+
+    @contextmanager
+    def restarting_if_memory_runs_out(self, batch: Batch) -> Iterator[None]:
+        """Has several ranks start again with smaller forests if this one runs out of memory in a batch."""
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            if self.mesh.world.size == 1 or not is_out_of_memory(error):
+                raise
+            when = f"step {batch.step}" if batch.is_training else "an evaluation"
+            raise RankOutOfMemory(when, self.packer.largest_divisible(batch.examples)) from error
 
     def _accumulate(
         self, objective: Loss, batch: Batch, forests: list[ModelInputs], loss_scale: float, find_reached: bool
@@ -388,8 +396,10 @@ class ModelRunner:
         sums = torch.zeros(1, dtype=torch.float64)
         normalizer = 0.0
         with self.pipeline.rounded_once():
-            for batch in map(objective.prepare, batches):
-                names, batch_sums = self._losses(objective, batch, self.prepare_inputs(batch), 1.0)
+            for unprepared in batches:
+                with self.restarting_if_memory_runs_out(unprepared):
+                    batch = objective.prepare(unprepared)
+                    names, batch_sums = self._losses(objective, batch, self.prepare_inputs(batch), 1.0)
                 sums = sums + batch_sums.cpu()
                 normalizer += objective.normalizer(batch)
         totals = map(sum, self.mesh.world.all_gather_scalars(*sums.tolist()))

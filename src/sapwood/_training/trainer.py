@@ -92,7 +92,8 @@ class Trainer:
         if self.is_skipped(batch.step):
             self.logger.skipped(batch)
         else:
-            self.train_step(batch)
+            with self.runner.restarting_if_memory_runs_out(batch):
+                self.train_step(batch)
 
     @contextmanager
     def _saving_if_users_code_fails(self) -> Iterator[Callable[[Batch], None]]:
@@ -131,6 +132,7 @@ class Trainer:
         is_watched = self.unreached.is_watching and bool(lr and batch.targets)
         result = self.runner.forward_backward(self.objective, batch, is_watched)
         if result.is_finite:
+            self.checkpointer.wait_before_update()
             self.optimizer.step(lr, result.grad_norm, result.loss_scale)
             self.optimizer.has_had_signal |= self.objective.has_signal(batch)
             self.runner.balance_experts()

@@ -38,7 +38,23 @@ class ForestPacker:
         Sorting puts sequences with a common prefix side by side, and each forest is a run of the sorted order.
         """
         groups = sorted(_groups(examples), key=_first_sequence_bytes)
-        lengths = _Lengths.of(groups, self.share)
+        images = [image for example in examples for image in example.images]
+        experts = [recorded for example in examples for recorded in example.experts]
+        forests = []
+        for run in self._deal(self._runs(_Lengths.of(groups, self.share))):
+            sequences = [sequence for index in run for sequence in groups[index]]
+            forest = Forest.grow(sequences, self.share, images)
+            forests.append(forest.with_experts(experts) if experts else forest)
+        return forests
+
+    def largest_divisible(self, examples: Sequence[Example]) -> int:
+        """Returns the nodes in any rank's largest forest that a smaller budget would split, or zero if none would."""
+        lengths = _Lengths.of(sorted(_groups(examples), key=_first_sequence_bytes), self.share)
+        nodes = _RunCost(lengths, key_cost=0)
+        return max((round(nodes.of(run)) for run in self._runs(lengths) if len(run) > 1), default=0)
+
+    def _runs(self, lengths: "_Lengths") -> list[range]:
+        """Returns the runs of all the ranks, the costliest first. Empty ones make them a multiple of the ranks."""
         nodes = _RunCost(lengths, key_cost=0)
         cost = _RunCost(lengths, self.key_cost)
 
@@ -46,7 +62,7 @@ class ForestPacker:
             """Splits the groups greedily into runs within the budget of nodes and `max_cost`."""
             runs = []
             start = 0
-            while start < len(groups):
+            while start < len(lengths.shared_between):
                 stop = min(nodes.furthest_stop(start, self.budget), cost.furthest_stop(start, max_cost))
                 stop = max(stop, start + 1)
                 runs.append(range(start, stop))
@@ -67,24 +83,16 @@ class ForestPacker:
                 low = middle
 
         costliest_first = sorted(split(high), key=cost.of, reverse=True)
-        images = [image for example in examples for image in example.images]
-        experts = [recorded for example in examples for recorded in example.experts]
-        forests = []
-        for run in self._deal(costliest_first, rounds):
-            sequences = [sequence for index in run for sequence in groups[index]]
-            forest = Forest.grow(sequences, self.share, images)
-            forests.append(forest.with_experts(experts) if experts else forest)
-        return forests
+        num_empty = rounds * self.ranks - len(costliest_first)
+        return costliest_first + [range(0)] * num_empty
 
-    def _deal(self, runs: list[range], rounds: int) -> list[range]:
+    def _deal(self, runs: list[range]) -> list[range]:
         """Returns this rank's run for each round, given all the runs in order of cost.
 
         Ranks work in step, so each round has forests of like cost. Rounds are dealt back and forth to even the sums.
         """
-        num_empty = rounds * self.ranks - len(runs)
-        runs = runs + [range(0)] * num_empty
         local_runs = []
-        for round_number in range(rounds):
+        for round_number in range(len(runs) // self.ranks):
             slot = self.ranks - 1 - self.rank if round_number % 2 else self.rank
             local_runs.append(runs[round_number * self.ranks + slot])
         return local_runs
