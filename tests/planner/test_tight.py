@@ -7,7 +7,7 @@ import pytest
 import sapwood
 from bench.shapes import SHAPES
 from sapwood._cli import tables
-from sapwood._planner import planner
+from sapwood._planner import estimate
 
 FIXED = {"batch.micro_tokens": 4096, "memory": {"recompute": "none", "offload": "none", "mlp_chunk": "none"}}
 
@@ -49,13 +49,13 @@ def test_tight_settings_are_chosen_only_for_a_gain_of_three_percent(plan, monkey
     worth_it = plan(limit(1.002 * smallest))
     assert worth_it["tight"] and worth_it["recompute"] == "none"
 
-    monkeypatch.setattr(planner, "_GAIN_WORTH_A_TIGHT_FIT", 0)
+    monkeypatch.setattr(estimate, "_GAIN_WORTH_A_TIGHT_FIT", 0)
     assert plan(barely)["tight"]
 
 
 def test_a_tight_layout_is_marked_and_ranks_below_one_with_room_that_is_nearly_as_fast(plan, capsys, monkeypatch):
     settings = ("lora=null", "batch.examples=64", "parallel.layout=auto", "parallel.pipeline=1", FIXED)
-    monkeypatch.setattr(planner, "_GAIN_WORTH_A_TIGHT_FIT", 0)
+    monkeypatch.setattr(estimate, "_GAIN_WORTH_A_TIGHT_FIT", 0)
     fastest = plan(*settings, gpu="8xH200")
     barely = limit(1.002 * fastest["peak_memory_bytes"])
     by_speed = plan(*settings, barely, gpu="8xH200")

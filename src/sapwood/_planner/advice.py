@@ -9,8 +9,8 @@ from sapwood._config.values import Auto
 from sapwood._console import size
 from sapwood._errors import Refused
 from sapwood._planner.corrections import Measurement
+from sapwood._planner.estimate import PlanEstimate
 from sapwood._planner.hardware import GIB, Hardware
-from sapwood._planner.planner import PlanEstimate
 from sapwood._planner.settings import PlanSettings
 from sapwood._planner.timing import calibration
 from sapwood._planner.workload import Workload

@@ -10,8 +10,9 @@ from sapwood._config.devices import Parallel
 from sapwood._errors import Refused
 from sapwood._models.config import ModelConfig
 from sapwood._plan.parallel_dims import ParallelDims
+from sapwood._planner.estimate import PlanEstimate
 from sapwood._planner.hardware import Hardware
-from sapwood._planner.planner import PlanChooser, PlanEstimate
+from sapwood._planner.planner import PlanChooser
 from sapwood._planner.workload import Workload
 
 _MAX_LISTED = 5

@@ -7,7 +7,7 @@ fits by the memory model with room to spare. A forest is a microbatch, in which 
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 from sapwood._config.values import Auto, size_in_bytes
@@ -18,8 +18,10 @@ from sapwood._plan.parallel_dims import ParallelDims
 from sapwood._plan.plan import FeatureCachePlan, Plan
 from sapwood._planner.checks import refuse_uneven_division, refuse_unsupported_settings
 from sapwood._planner.communicators import communicator_bytes
+from sapwood._planner.cpu_memory import bytes_while_exporting
+from sapwood._planner.estimate import PlanEstimate
 from sapwood._planner.hardware import Hardware
-from sapwood._planner.memory import Memory, MemoryModel, weight_copies
+from sapwood._planner.memory import MemoryModel
 from sapwood._planner.overlaps import with_overlaps
 from sapwood._planner.param_stats import ParamStats
 from sapwood._planner.passes import forward_seconds
@@ -30,6 +32,7 @@ from sapwood._planner.sampling_time import sampling_seconds
 from sapwood._planner.settings import PlanSettings
 from sapwood._planner.shares import shares_of
 from sapwood._planner.timing import step_seconds
+from sapwood._planner.weight_copies import weight_copies
 from sapwood._planner.workload import ForestLoad, Workload
 
 _STEPS_THAT_REPAY_COMPILING = 50
@@ -42,8 +45,6 @@ _OFFLOADS = ("none", "activations", "optimizer", "all")
 # How far the memory model may be off, as a fraction of the limit. A plan with less than that to spare is tight.
 _MEMORY_ERROR_ON_A_CPU = 0.1
 _MEMORY_ERROR = 0.05
-# A tight plan is chosen only if it is this much faster than one with room, or twice as much if it has none to spare.
-_GAIN_WORTH_A_TIGHT_FIT = 0.03
 
 
 class _Options(NamedTuple):
@@ -71,70 +72,6 @@ class ModelsBeside(Protocol):
 
     def seconds(self, policy: ParamStats, hardware: Hardware, plan: Plan, work: Workload) -> float:
         """Returns their seconds in a usual step. `policy` describes the model that trains."""
-
-
-@dataclass(frozen=True)
-class PlanEstimate:
-    """A plan with the time and memory that it needs, and the memory that there is."""
-
-    plan: Plan
-    seconds: float  # for a usual step with all its passes, before any calibration
-    memory: Memory  # on the fullest rank
-    fullest: int  # which of the pipeline's ranks that is
-    host_memory: int  # bytes that each rank needs on the host
-    limit: int | None  # bytes that a device may use, or None if the user has lifted the limit
-    host_limit: int  # bytes that each rank may use on the host
-    error: float  # how far the memory may be off, as a fraction of the limit
-    snapshots: int = 0  # engines that each have a copy of the weights, and that last through the steps
-    sampling_seconds: float = 0  # for a usual step, besides `seconds`
-
-    @property
-    def total_seconds(self) -> float:
-        """The seconds of a usual step with its sampling, which runs on the same device even if it runs ahead."""
-        return self.seconds + self.sampling_seconds
-
-    @property
-    def between_steps(self) -> int:
-        """The bytes that stay in use on a device between two steps."""
-        return int(self.memory.weights + self.memory.optimizer + self.memory.reserve)
-
-    @property
-    def peak(self) -> int:
-        """The most bytes in use on a device, either in a step or while it generates."""
-        sampling = self.plan.sampling
-        if sampling and self.snapshots:
-            return self.memory.total + self.snapshots * sampling.total_bytes
-        while_sampling = self.between_steps + sampling.total_bytes if sampling else 0
-        return max(self.memory.total, while_sampling)
-
-    @property
-    def fits(self) -> bool:
-        """Whether the plan stays within both the device's and the host's limit."""
-        return self.limit is None or (self.peak <= self.limit and self.host_memory <= self.host_limit)
-
-    @property
-    def margin(self) -> float:
-        """The fraction of the device's limit that is spare, or of the host's if that is less."""
-        if self.limit is None:
-            return 1
-        return 1 - max(self.peak / self.limit, self.host_memory / self.host_limit)
-
-    @property
-    def is_tight(self) -> bool:
-        """Whether the plan fits by less than the memory model's error."""
-        return self.fits and self.margin < self.error
-
-    @property
-    def penalty(self) -> float:
-        """The seconds that count against a tight plan when plans are compared."""
-        if not self.is_tight:
-            return 0
-        return self.total_seconds * _GAIN_WORTH_A_TIGHT_FIT * (2 - self.margin / self.error)
-
-    @property
-    def cost(self) -> float:
-        """The figure by which plans that fit are compared. The lowest is the best."""
-        return self.total_seconds + self.penalty
 
 
 class PlanChooser:
@@ -369,16 +306,17 @@ class PlanChooser:
         stats = self._stats
         work = self._work
         other_weights = self._others.bytes(plan, load)
+        is_cpu = self._hardware.kind == "cpu"
+        min_total = bytes_while_exporting(stats) if is_cpu and self._settings.writes_model else 0
 
         memory_by_rank = {}
         host_memory = 0
         for share in shares_of(stats, plan):
-            memory_model = MemoryModel(stats, self._settings.optimizer_name, plan, load, share)
-            memory = memory_model.on_device(self._hardware.kind, communicator_bytes(stats, plan.layout, self._hardware))
+            memory_model = MemoryModel(stats, self._settings.optimizer_name, plan, load, share, is_cpu)
+            memory = memory_model.on_device(communicator_bytes(stats, plan.layout, self._hardware))
             extra_logits = (work.logit_copies - 1) * memory_model.logit_chunk()
-            memory_by_rank[share.rank] = replace(
-                memory, weights=memory.weights + other_weights, logits=memory.logits + extra_logits
-            )
+            memory = replace(memory, weights=memory.weights + other_weights, logits=memory.logits + extra_logits)
+            memory_by_rank[share.rank] = replace(memory, reserve=memory.reserve + max(min_total - memory.total, 0))
             on_host = memory_model.on_host()
             if self._hardware.kind == "cuda":
                 on_host += unused_in_slabs(stats, self._settings.optimizer_name, plan, share)
@@ -464,7 +402,7 @@ def _micro_token_choices(is_cpu: bool, layout: ParallelDims, work: Workload) -> 
 def _trim_to_even_forests(size: int, work: Workload, dp_size: int) -> int:
     """Returns a forest size without the room that would never be used.
 
-    Examples of one length that share little are divided evenly, so a forest needs room for no more than its share of them.
+    Examples of one length that share little are divided evenly, so a forest needs room only for its share of them.
     """
     if work.usual_length < work.longest or size < work.longest or work.computed < _SHARES_LITTLE:
         return size

@@ -12,8 +12,8 @@ from sapwood._plan.plan import Plan
 from sapwood._planner.sampling import SamplingLoad
 from sapwood._planner.step_sizes import StepSize, StepSizes
 
-_NEARLY = 0.98
-_ROUNDING = 1e-9
+_NEARLY_EQUAL = 0.98  # examples count as equally long if their mean is this much of the longest
+_ROUNDING = 1e-9  # so that a count which is whole but for floating point is taken as whole
 
 
 class ImageLoad(NamedTuple):
@@ -121,10 +121,10 @@ class Workload:
         # The prefix that an example shares with others is computed again in each forest.
         prefix = self.mean_length * max(self.computed_alone - self.computed, 0)
         examples_per_forest = (plan.micro_tokens - prefix) / example_nodes
-        if self.mean_length >= _NEARLY * self.longest:  # no shorter example fills up a forest
+        if self.mean_length >= _NEARLY_EQUAL * self.longest:  # no shorter example fills up a forest
             examples_per_forest = math.floor(examples_per_forest + _ROUNDING)
         forests = math.ceil(examples / max(examples_per_forest, 1) - _ROUNDING)
-        # A step's own first prefix is among its nodes, and on one rank it isn't computed twice.
+        # The step's nodes have the prefix once already, so each rank has a share of that one.
         repeats = forests - 1 / plan.layout.dp_size
         nodes = max((examples * example_nodes + repeats * prefix) / forests, example_nodes + prefix)
         return forests, nodes

@@ -19,17 +19,18 @@ from sapwood._plan.plan import SamplingPlan
 from sapwood._planner import advice
 from sapwood._planner.communicators import communicators_for
 from sapwood._planner.corrections import Measurement
+from sapwood._planner.estimate import PlanEstimate
 from sapwood._planner.hardware import Hardware, Warmed
 from sapwood._planner.layouts import best_layouts, layouts_to_weigh
-from sapwood._planner.memory import weight_copies
 from sapwood._planner.param_stats import ParamStats
-from sapwood._planner.planner import PlanChooser, PlanEstimate
+from sapwood._planner.planner import PlanChooser
 from sapwood._planner.recurrence import choose_recurrence
 from sapwood._planner.sampling import SamplingLoad, plan_sampling
 from sapwood._planner.settings import PlanSettings
 from sapwood._planner.shares import shares_of
 from sapwood._planner.timing import calibration, step_seconds
 from sapwood._planner.traffic import Traffic
+from sapwood._planner.weight_copies import weight_copies
 from sapwood._planner.workload import Passes, Workload
 from sapwood._setup.disk import feature_bytes, room_needed
 from sapwood._setup.frozen import FrozenModel, check_teacher, frozen_model

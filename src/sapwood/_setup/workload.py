@@ -21,6 +21,7 @@ from sapwood._setup.step_sizes import scan_steps
 from sapwood._training.chat_writer import ChatWriter
 
 _MAX_NEW_TOKENS = "sampling.max_new_tokens"
+_MANY_STEPS = 10_000  # in a run of unknown length
 # For a model whose tokenizer isn't at hand: the most tokens in a general chat, and in its reply.
 _GENERAL_CHAT_TOKENS = 128
 _GENERAL_REPLY_TOKENS = 48
@@ -73,23 +74,26 @@ def _with_passes(workload: Workload, config: Config, method: Method, new_rows: f
     """
     needs = method.needs
     passes = Passes(frozen=int(needs.frozen_copy or bool(needs.teacher)))
-    scored_nodes = 0
+    scored_steps = 0  # how many steps' examples may be scored in one batch
     if needs.reference_scores:  # which are found once for each row, many rows at a time
         passes = passes._replace(policy=new_rows)
-        scored_nodes = int(workload.sizes.nodes.max()) * (workload.steps or 2**20)
+        scored_steps = workload.steps or _MANY_STEPS
     elif method.kind.takes_labels:
         # KTO's baseline gives each prompt another row's reply. The frozen copy takes both replies in one batch.
         second_replies = workload.usual_predicting if config.batch.share_prefixes else 1
         passes = passes._replace(policy=1, frozen=1 + second_replies)
-        scored_nodes = 2 * int(workload.sizes.nodes.max())
+        scored_steps = 2
     elif config.grpo and config.grpo.iterations > 1:  # the samples' log-probs are found before the first update
         passes = passes._replace(updates=config.grpo.iterations, policy=1)
 
     scored = workload.scored
-    if scored_nodes:
+    if scored_steps:
         evaluated = scored or StepSize(0, 0, 0)
-        largest = max(evaluated.largest, workload.longest_trained)
-        scored = StepSize(scored_nodes, max(evaluated.nodes, scored_nodes), largest)
+        scored = StepSize(
+            examples=max(evaluated.examples, scored_steps * int(workload.sizes.examples.max())),
+            nodes=max(evaluated.nodes, scored_steps * int(workload.sizes.nodes.max())),
+            largest=max(evaluated.largest, workload.longest_trained),
+        )
     return replace(workload, passes=passes, scored=scored, logit_copies=method.kind.logit_copies)
 
 
