@@ -328,8 +328,16 @@ class CollectiveCounts(NamedTuple):
 
 def note_when_collectives_start(group: Any) -> None:
     """Has NCCL record an event before each of the group's operations, without which it only learns of their ends."""
-    if dist.get_backend(group) == "nccl":
-        group._get_backend(torch.device("cuda"))._enable_collectives_timing()
+    if _nccl_id(group) is not None:
+        group._enable_collectives_timing()
+
+
+def _nccl_id(group: Any) -> int | None:
+    """Returns this process's number for an NCCL group, or None for another kind or one that a debug mode wraps."""
+    if dist.get_backend(group) != "nccl":
+        return None
+    backend = group._get_backend(torch.device("cuda"))
+    return backend.uid if isinstance(backend, dist.ProcessGroupNCCL) else None
 
 
 def collective_counts(groups: list[Any]) -> list[CollectiveCounts]:
@@ -356,11 +364,11 @@ def nccl_status(group: Any) -> dict[str, str]:
 
     It is empty for other backends, before the group's first operation, and if the flight recorder is off.
     """
-    if dist.get_backend(group) != "nccl":
+    nccl_id = _nccl_id(group)
+    if nccl_id is None:
         return {}
     dump = torch._C._distributed_c10d._dump_nccl_trace_json(includeCollectives=False)  # type: ignore[attr-defined]
-    local_id = getattr(group._get_backend(torch.device("cuda")), "uid", None)  # TORCH_DISTRIBUTED_DEBUG wraps it
-    return json.loads(dump)["pg_status"].get(str(local_id), {})
+    return json.loads(dump)["pg_status"].get(str(nccl_id), {})
 
 
 # CUDA's allocator

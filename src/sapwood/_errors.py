@@ -18,6 +18,10 @@ class Refused(SapwoodError):
     exit_status = 2
 
 
+class RefusedByRank(Refused):
+    """A refusal from before the ranks have met. The first rank may never hear of it, so any rank prints it."""
+
+
 class UsersCodeFailed(SapwoodError):
     """A reward or a scorer failed. The weights are sound, so the run saves them."""
 

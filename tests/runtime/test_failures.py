@@ -134,13 +134,15 @@ def test_a_second_interrupt_or_a_kill_leaves_no_process(job, tmp_path, layout, s
         (TWO, "abort_as_rocm_does", {"rank": 1}, ["Rank 1 failed first", "HSA_STATUS", "batch.micro_tokens"]),
         (TWO, "hang", {"rank": 1}, ["Rank 1 didn't arrive", "stuck_reading_a_file", "parallel.timeout"]),
         (TWO, "send", {"rank": 1, "signal": "SIGSTOP"}, ["Rank 1 didn't arrive", "frozen"]),
+        (TWO, "stuck_gpu", {"rank": 1}, ["Rank 1 has a stuck GPU", "parallel.timeout"]),
+        (TWO, "stuck_collective", {}, ["A collective hasn't finished", "Waiting: ranks 0-1"]),
         (STAGES, "send", {"rank": 1, "signal": "SIGKILL"}, ["Rank 1 (pipeline stage 1) failed first", "SIGKILL"]),
         (STAGES, "hang", {"rank": 2}, ["Rank 2 (pipeline stage 2) didn't arrive", "stuck_reading_a_file"]),
     ],
-    ids=["memory", "crash", "killed", "rocm", "hang", "frozen", "stage-killed", "stage-hangs"],
+    ids=["memory", "crash", "killed", "rocm", "hang", "frozen", "gpu", "collective", "stage-killed", "stage-hangs"],
 )
 def test_a_failure_ends_in_one_short_report(job, tmp_path, layout, fault, details, words):
-    patience = {"parallel.timeout": "8s"} if "didn't arrive" in words[0] else {}
+    patience = {"parallel.timeout": "8s"} if "didn't arrive" in words[0] or fault.startswith("stuck") else {}
     status, said = ending(start(job | layout | patience, fault, step=6, **details))
     assert status == 1
     assert [word for word in (*words, "The last checkpoint is", "same command") if word not in said] == [], said

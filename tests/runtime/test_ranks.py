@@ -3,12 +3,14 @@
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import faults
 import pytest
 import tiny
 
 import sapwood
+from sapwood._runtime.environment import size_from_environment
 
 
 def losses(run):
@@ -127,6 +129,47 @@ def test_a_pod_that_is_a_world_of_one_starts_its_own_ranks(job, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "1")
     monkeypatch.setenv("RANK", "0")
     assert len(sapwood.train(job, "parallel.devices=2")["rank_tokens_per_second"]) == 2
+
+
+SRUN = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "3", "SLURM_LOCALID": "1", "MASTER_ADDR": "first"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        (SRUN, (4, "3", "1")),
+        (SRUN | {"WORLD_SIZE": "4"}, (4, "3", "1")),
+        (SRUN | {"WORLD_SIZE": ""}, (4, "3", "1")),
+        (SRUN | {"WORLD_SIZE": "4", "RANK": "0", "LOCAL_RANK": "0"}, (4, "3", "1")),
+        (SRUN | {"WORLD_SIZE": "32", "RANK": "25", "LOCAL_RANK": "5"}, (32, "25", "5")),
+        (SRUN | {"WORLD_SIZE": "4", "RANK": "2", "LOCAL_RANK": "0", "TORCHELASTIC_RUN_ID": "a"}, (4, "2", "0")),
+        (SRUN | {"WORLD_SIZE": "32"}, "WORLD_SIZE is 32, but srun started 4 tasks"),
+        (SRUN | {"WORLD_SIZE": "1"}, "WORLD_SIZE is 1, but srun started 4 tasks"),
+        (SRUN | {"MASTER_ADDR": ""}, "export MASTER_ADDR"),
+        ({"WORLD_SIZE": "4"}, "RANK isn't set"),
+        ({"RANK": "1", "MASTER_ADDR": "first"}, "WORLD_SIZE isn't"),
+        ({"WORLD_SIZE": "4", "RANK": "4"}, "count from 0"),
+        ({"WORLD_SIZE": "2*8", "RANK": "0"}, "WORLD_SIZE must be a whole number"),
+    ],
+)
+def test_a_launchers_variables_make_a_rank_or_are_refused_and_never_a_lone_process(variables, expected):
+    with mock.patch.dict(os.environ, variables):
+        if isinstance(expected, str):
+            with pytest.raises(sapwood.Refused, match=expected):
+                size_from_environment()
+        else:
+            assert (size_from_environment(), os.environ["RANK"], os.environ["LOCAL_RANK"]) == expected
+
+
+@pytest.mark.slow
+def test_two_processes_that_claim_one_rank_are_refused(job, port):
+    shared = os.environ | {"WORLD_SIZE": "3", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    command = tiny.command("train", job)
+    ranks = [
+        subprocess.Popen(command, env=shared | {"RANK": rank}, stderr=subprocess.PIPE, text=True) for rank in "011"
+    ]
+    said = [rank.communicate(timeout=300)[1] for rank in ranks]
+    assert [rank.returncode for rank in ranks] == [2, 2, 2] and "both have RANK=1" in said[0], said
 
 
 def test_rank_alone_means_nothing_and_a_world_needs_an_address(job, monkeypatch, capsys):

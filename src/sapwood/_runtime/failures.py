@@ -8,7 +8,7 @@ import os
 import re
 import time
 import traceback
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,8 @@ from sapwood import _files
 from sapwood._errors import SapwoodError, first_line
 
 REPORT = "report.txt"
-_STAGES = "stages.json"
+_PLACES = "places.json"
+_MAX_NAMED = 4
 _DEVICE_MEMORY = re.compile(r"(CUDA|HIP|XPU|MPS).{0,20}out of memory|HSA_STATUS_ERROR_OUT_OF_RESOURCES|_ALLOC_FAILED")
 _HOST_MEMORY = re.compile(r"can't allocate memory|Cannot allocate memory|MemoryError|bad_alloc|[Oo]ut of memory")
 _ECHO = re.compile(r"gloo|NCCL|Connection (closed|reset)|Broken pipe|DistNetworkError|DistBackendError")
@@ -24,10 +25,22 @@ _LIBRARY_FILE = re.compile(r"/(torch|python3[.\d]*)/(?!site-packages)")
 _LESS_MEMORY = "Lower batch.micro_tokens, or set memory.recompute=full; neither changes the result."
 
 
+class WithFacts(Exception):
+    """Carries more facts for the note about the error that is its cause. Any `advice` among them goes in the report."""
+
+    def __init__(self, facts: dict[str, Any]) -> None:
+        self.facts = facts
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Returns whether an error says that the device or the machine ran out of memory."""
     text = f"{type(error).__name__}: {error}"
     return bool(_DEVICE_MEMORY.search(text) or _HOST_MEMORY.search(text))
+
+
+def is_echo(error: BaseException) -> bool:
+    """Returns whether an error is one of communication, which may only be the result of another rank's failure."""
+    return bool(_ECHO.search(f"{type(error).__name__}: {first_line(error)}")) and not is_out_of_memory(error)
 
 
 def innermost_frame(frames: traceback.StackSummary) -> str:
@@ -42,31 +55,62 @@ def leave_note(folder: Path, rank: int, error: BaseException | None = None, **fa
 
     With no error and no facts, the note only says that the rank was alive.
     """
+    if isinstance(error, WithFacts):
+        facts |= error.facts
+        error = error.__cause__
     if error is not None:
         cause = first_line(error)
         if not isinstance(error, SapwoodError):
             cause = f"{type(error).__name__}: {cause}".removesuffix(f": {type(error).__name__}")
         facts["cause"] = cause[:300]
         facts["where"] = innermost_frame(traceback.extract_tb(error.__traceback__))
-        facts["echo"] = bool(_ECHO.search(cause)) and not is_out_of_memory(error)
+        facts["echo"] = is_echo(error)
         with (folder / f"rank-{rank}.log").open("a", encoding="utf-8") as log:
             traceback.print_exception(error, file=log)
     _files.write_json(folder / f"rank-{rank}.json", {"rank": rank, "time": time.time(), **facts})
 
 
-def note_stages(folder: Path, pipeline_ranks: int) -> None:
-    """Records the number of pipeline ranks, so that a report can name each rank's stage."""
-    if pipeline_ranks > 1:
-        _files.write_json(folder / _STAGES, pipeline_ranks)
+def note_places(folder: Path, ranks: int, pipeline_ranks: int, host_names: Sequence[str]) -> None:
+    """Records each rank's machine and pipeline stage, where there are several, so that a report can name them."""
+    places: list[dict[str, str]] = [{} for _ in range(ranks)]
+    for rank, place in enumerate(places):
+        if host_names:
+            place["machine"] = f"on {host_names[rank]}"
+        if pipeline_ranks > 1:
+            place["stage"] = f"pipeline stage {rank * pipeline_ranks // ranks}"
+    _files.write_json(folder / _PLACES, places)
 
 
-def name_of(rank: int, folder: Path, ranks: int) -> str:
-    """Returns a rank's name in a report, with its pipeline stage if the run has a pipeline."""
-    if not (folder / _STAGES).exists():
-        return f"Rank {rank}"
-    pipeline_ranks = _files.read_json(folder / _STAGES)
-    stage = rank * pipeline_ranks // ranks
-    return f"Rank {rank} (pipeline stage {stage})"
+def _place_of(rank: int, folder: Path) -> dict[str, str]:
+    return _files.read_json(folder / _PLACES)[rank] if (folder / _PLACES).exists() else {}
+
+
+def name_of(rank: int, folder: Path) -> str:
+    """Returns a rank's name in a report, with its machine and pipeline stage if the run has several."""
+    place = ", ".join(_place_of(rank, folder).values())
+    return f"Rank {rank} ({place})" if place else f"Rank {rank}"
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    """Returns words such as "rank 3", "ranks 8-15" or "ranks 0, 2" for ranks in rising order."""
+    if len(ranks) == 1:
+        return f"rank {ranks[0]}"
+    if ranks[-1] - ranks[0] == len(ranks) - 1:
+        return f"ranks {ranks[0]}-{ranks[-1]}"
+    return f"ranks {first_few([str(rank) for rank in ranks])}"
+
+
+def first_few(names: Sequence[str]) -> str:
+    """Returns a list of names that is short enough for a report."""
+    unnamed = len(names) - _MAX_NAMED
+    return ", ".join(names[:_MAX_NAMED]) + (f" and {unnamed} more" if unnamed > 0 else "")
+
+
+def advice_on_cut(is_far_end_alive: bool) -> str:
+    """Returns what to do about machines that can't reach each other."""
+    if is_far_end_alive:
+        return "Both ends were still running, so the link between them is cut. Check the network."
+    return "A link is cut or blocked, or a machine is down. Check them."
 
 
 def notes_in(folder: Path) -> list[dict[str, Any]]:
@@ -92,31 +136,35 @@ def report(folder: Path, ranks: int, signals: Mapping[int, str] | None = None) -
     if failed and not silent_ranks:
         return _report_note(folder, ranks, failed[0])
     rank = silent_ranks[0] if silent_ranks else 0
-    return _report_silent_rank(folder, ranks, rank, signals.get(rank))
+    return _report_silent_rank(folder, rank, signals.get(rank))
 
 
 def _report_note(folder: Path, ranks: int, note: dict[str, Any]) -> str:
     """Returns the report of a crash or a hang that a rank left a note about."""
+    if "cut_from" in note:
+        ranks_with_notes = {other["rank"] for other in notes_in(folder)}
+        return _finish_report(folder, [note["cause"]], advice_on_cut(ranks_with_notes.issuperset(note["cut_from"])))
     if "hang" in note:
-        advice = "Check that machine. If its work is only slow, raise parallel.timeout."
-        return _finish_report(folder, [note["cause"]], advice)
-    who = f"{name_of(note['rank'], folder, ranks)} failed first" if ranks > 1 else "The run failed"
+        return _finish_report(folder, [note["cause"]], note["advice"])
+    who = f"{name_of(note['rank'], folder)} failed first" if ranks > 1 else "The run failed"
     lines = [f"{who}, in {note['where']}:", f"  {note['cause']}"]
-    return _finish_report(folder, lines, _advice(note["cause"]))
+    return _finish_report(folder, lines, note.get("advice") or _advice(note["cause"]))
 
 
-def _report_silent_rank(folder: Path, ranks: int, rank: int, signal_name: str | None) -> str:
+def _report_silent_rank(folder: Path, rank: int, signal_name: str | None) -> str:
     """Returns the report of a rank that ended without leaving a note. Its log may still say why."""
     log = folder / f"rank-{rank}.log"
     log_text = log.read_text(errors="replace") if log.exists() else ""
     how = f"was ended by {signal_name}" if signal_name else "ended without a word"
-    lines = [f"{name_of(rank, folder, ranks)} failed first: it {how}."]
+    lines = [f"{name_of(rank, folder)} failed first: it {how}."]
     for line in log_text.splitlines():
         if advice := _advice(line):
             return _finish_report(folder, [*lines, f"  {line[:300]}"], advice)
     advice = ""
     if signal_name in (None, "SIGKILL"):
         advice = f"If nobody killed it, the kernel did, for want of memory. {_LESS_MEMORY}"
+        if "machine" in _place_of(rank, folder):
+            advice = f"Check that its machine is up, and reaches the run's folder. {advice}"
     return _finish_report(folder, lines, advice)
 
 

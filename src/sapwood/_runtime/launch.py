@@ -22,8 +22,8 @@ import torch
 from sapwood import _errors, _files
 from sapwood._errors import SapwoodError, Stopped
 from sapwood._runtime import failures
+from sapwood._runtime.environment import LAUNCHER
 from sapwood._runtime.stop import STOP_FILE, STOP_SIGNALS, StopRequest
-from sapwood._runtime.world import LAUNCHER
 
 REQUEST = "request.json"
 OUTCOME = "outcome.json"

@@ -6,7 +6,7 @@ import threading
 import time
 from typing import Any, Self
 
-from sapwood._runtime.world import launcher_folder, size_from_environment
+from sapwood._runtime.environment import has_elastic_launcher, launcher_folder, size_from_environment
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 STOP_FILE = "stop"  # in which our launcher passes a signal's number on to its ranks
@@ -26,7 +26,7 @@ class StopRequest:
         self._previous_handlers: dict[int, Any] = {}
         self._launcher_folder = launcher_folder()
         # torchrun passes on the SIGINT that it gets, so one sent to the whole job arrives twice.
-        is_under_torchrun = "TORCHELASTIC_RUN_ID" in os.environ and not self._launcher_folder
+        is_under_torchrun = has_elastic_launcher() and not self._launcher_folder
         self._repeat_seconds = _REPEAT_SECONDS if is_under_torchrun else 0
 
     def __enter__(self) -> Self:

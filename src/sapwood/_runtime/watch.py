@@ -3,10 +3,10 @@
 Each rank has a watchdog thread. The watchdogs talk through files in one folder: when it matters, the ranks' connections
 are the thing that is broken. A rank that fails creates the file `alarm`, which ends the others. A rank that has made no
 progress for the whole timeout writes `roll-call`, and each rank answers with how far it has come.
+Across machines, `Links` tells the watchdog of a cut, and the folder itself may be beyond that cut.
 """
 
 import faulthandler
-import math
 import os
 import shutil
 import sys
@@ -15,20 +15,26 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-import torch.distributed as dist
-
-from sapwood import _compat, _files
+from sapwood import _files
 from sapwood._console import duration
 from sapwood._errors import SapwoodError, first_line
 from sapwood._runtime import failures
-from sapwood._runtime.world import World, launcher_folder
+from sapwood._runtime.deadline import within
+from sapwood._runtime.environment import launcher_folder
+from sapwood._runtime.links import Loss
+from sapwood._runtime.out_of_memory import start_again_if_noted
+from sapwood._runtime.positions import Position, blame, position_of
+from sapwood._runtime.world import World
 
-Position = dict[str, dict[str, int]]
 _POLL_SECONDS = 0.25
 _SECONDS_TO_ANSWER = 4.0
+_MAX_SECONDS_FOR_FILES = 60.0  # beyond the waits for other ranks; a network file system that is cut off blocks for ever
+_READINGS_PER_TIMEOUT = 10
+_IF_SLOW = "If its work is only slow, raise parallel.timeout."
 
 
 @contextmanager
@@ -73,12 +79,14 @@ class _Watchdog:
         folder = self._folder
         folder.mkdir(parents=True, exist_ok=True)
         if world.rank == 0:
-            failures.note_stages(folder, self._pipeline_ranks)
+            failures.note_places(
+                folder, world.size, self._pipeline_ranks, world.links.host_names if world.links else ()
+            )
         if shared := launcher_folder():
             _files.write_json(shared / f"rank-{world.rank}.json", {"pid": os.getpid(), "notes": str(folder)})
         thread = threading.Thread(target=self._keep_watch, daemon=True)
         agreed_error = None
-        with _libraries_writing_to(folder / f"rank-{world.rank}.log"):
+        with self._hearing_of_losses(), _libraries_writing_to(folder / f"rank-{world.rank}.log"):
             thread.start()
             try:
                 try:
@@ -87,6 +95,8 @@ class _Watchdog:
                     agreed_error = error
                 world.barrier()
             except BaseException as error:
+                if world.links and failures.is_echo(error):
+                    world.links.end_if_cut()
                 self._report_and_exit(error)
             self._block_ended.set()
             thread.join()
@@ -98,47 +108,51 @@ class _Watchdog:
         if agreed_error:
             raise agreed_error
 
-    def _position(self) -> Position:
-        """Returns how far this rank has come: the counts that it has `reached`, and those that it `needs` of others.
+    @contextmanager
+    def _hearing_of_losses(self) -> Iterator[None]:
+        """Has the loss of a machine end in this watchdog's report during the block."""
+        links = self._world.links
+        if links:
+            links.on_loss = self._report_loss_and_exit
+        try:
+            yield
+        finally:
+            if links:
+                links.on_loss = links.say_and_exit
 
-        Collectives are counted by process group, and the ticks of a pipeline schedule by rank.
-        """
-        progress = self._world.progress
-        entered = {
-            f"{group.group_name} from {dist.get_global_rank(group, 0)}": _compat.collectives_entered(group)
-            for group in progress.groups
-        }
-        awaited = {f"ticks of {rank}": tick for rank, tick in progress.awaited.items()}
-        return {"reached": entered | {f"ticks of {self._world.rank}": progress.ticks}, "needs": entered | awaited}
+    def _position(self) -> Position:
+        return position_of(self._world.rank, self._world.progress)
 
     def _keep_watch(self) -> None:
         """Polls until the block ends, and calls the roll whenever this rank has stood still for the whole timeout."""
-        last_position = Position()
+        last_position = None
         since = 0.0
+        last_reading = 0.0
         while not self._block_ended.wait(_POLL_SECONDS):
             self._check_files()
+            if last_position and time.monotonic() - last_reading < self._world.timeout / _READINGS_PER_TIMEOUT:
+                continue
             position = self._position()
+            last_reading = time.monotonic()
             if position != last_position:
                 last_position = position
-                since = time.monotonic()
-            elif time.monotonic() - since > self._world.timeout:
+                since = last_reading
+            elif last_reading - since > self._world.timeout:
                 with suppress(OSError):
-                    self._call_the_roll(last_position)
+                    self._call_the_roll(position)
                 since = time.monotonic()
 
     def _check_files(self) -> None:
         """Ends this process if another rank has raised the alarm, and answers any new roll call."""
-        if (self._folder / "alarm").exists():
-            self._report_and_exit()
         with suppress(OSError):
+            # Listing a folder makes NFS ask its server. A name that was looked up in vain stays missing for a while.
+            if "alarm" in os.listdir(self._folder):
+                self._report_and_exit()
             call = (self._folder / "roll-call").read_text()
             if call != self._answered_call:
                 self._answered_call = call
-                answer = {
-                    "call": call,
-                    **self._position(),
-                    "where": failures.innermost_frame(self._main_thread_stack()),
-                }
+                where = failures.innermost_frame(self._main_thread_stack())
+                answer = {"call": call, "position": self._position(), "where": where}
                 _files.write_json(self._folder / f"answer-{self._world.rank}", answer)
 
     def _main_thread_stack(self) -> traceback.StackSummary:
@@ -146,9 +160,9 @@ class _Watchdog:
         return traceback.extract_stack(frame)
 
     def _call_the_roll(self, position: Position) -> None:
-        """Asks every rank where it is, and ends the run if one holds this rank up.
+        """Asks every rank where it is, and ends the run if something holds this rank up.
 
-        This rank has sent nothing for the whole timeout. That is a hang only if some rank is behind this one.
+        This rank has stood still for the whole timeout. That is no hang if it is only busy on its own.
         """
         ranks = range(self._world.size)
         answers: dict[int, dict[str, Any]] = {}
@@ -164,59 +178,84 @@ class _Watchdog:
             return len(answers) == len(ranks) or self._block_ended.is_set()
 
         _wait_until(all_have_answered)
-        frozen = [rank for rank in ranks if rank not in answers]
-        late_rank = frozen[0] if frozen else _holding_up(self._world.rank, answers)
-        if late_rank is not None and position == self._position() and not self._block_ended.is_set():
-            where = "It is frozen, or its machine is gone" if frozen else f"It is in {answers[late_rank]['where']}"
-            who = failures.name_of(late_rank, self._folder, len(ranks))
-            waited = duration(self._world.timeout)
-            cause = f"{who} didn't arrive where the others have waited {waited}. {where}."
-            self._report_and_exit(hang=True, cause=cause)
+        hang = self._describe_hang(answers)
+        if hang and position == self._position() and not self._block_ended.is_set():
+            if self._world.links:
+                self._world.links.end_if_cut()
+            cause, advice = hang
+            self._report_and_exit(hang=True, cause=cause, advice=advice)
 
-    def _report_and_exit(self, error: BaseException | None = None, **facts: object) -> NoReturn:
-        """Leaves this rank's note, raises the alarm, writes the report unless another rank has, and ends the process.
+    def _describe_hang(self, answers: dict[int, dict[str, Any]]) -> tuple[str, str] | None:
+        """Returns what holds this rank up and what to do about it, from a roll call's answers, or None."""
+        waited = duration(self._world.timeout)
+        is_late = f"didn't arrive where the others have waited {waited}"
+        if frozen := [rank for rank in range(self._world.size) if rank not in answers]:
+            who = failures.name_of(frozen[0], self._folder)
+            return f"{who} {is_late}. It is frozen or gone, or can't reach the run's folder.", "Check that machine."
+        culprit = blame(self._world.rank, {rank: answer["position"] for rank, answer in answers.items()})
+        if not culprit:
+            return None
+        who = failures.name_of(culprit.ranks[0], self._folder)
+        where = answers[culprit.ranks[0]]["where"]
+        if culprit.part == "host":
+            return f"{who} {is_late}. It is in {where}.", f"Check that machine. {_IF_SLOW}"
+        if culprit.part == "device":
+            cause = f"{who} has a stuck GPU: after {waited}, it hasn't reached a collective that its host has queued."
+            if len(culprit.ranks) > 1:
+                cause += f" The same goes for {failures.name_ranks(culprit.ranks[1:])}."
+            return cause, f"Check that GPU, and the kernel's log for Xid errors. {_IF_SLOW}"
+        ranks = failures.name_ranks(culprit.ranks)
+        cause = f"A collective hasn't finished in {waited}, though no rank is late for it. Waiting: {ranks}."
+        return f"{cause} {who} is in {where}.", "Check the links between their devices; NCCL_DEBUG=INFO shows them."
+
+    def _report_loss_and_exit(self, loss: Loss) -> NoReturn:
+        """Reports a cut. Ranks that have ended are reported by their notes, or by the lack of those."""
+        if loss.is_cut:
+            self._report_and_exit(loss=loss, cause=loss.cause, cut_from=loss.ranks)
+        self._report_and_exit(loss=loss)
+
+    def _report_and_exit(
+        self, error: BaseException | None = None, loss: Loss | None = None, **facts: object
+    ) -> NoReturn:
+        """Takes part in the report, or says in a line what went wrong if the folder is out of reach. Ends the process.
 
         The process ends at once, without unwinding: a collective may be holding the main thread.
         """
-        folder = self._folder
-        size = self._world.size
+        world = self._world
+        seconds = 2 * _SECONDS_TO_ANSWER + min(world.timeout, _MAX_SECONDS_FOR_FILES)
         self._exit_lock.acquire()  # never released, so that a second thread waits here for the end
         try:
-            if error is None:
-                os.write(2, "".join(["This rank was in:\n", *self._main_thread_stack().format()]).encode())
-            failures.leave_note(folder, self._world.rank, error, **facts)
-            (folder / "alarm").touch()
-            _wait_until(lambda: len(failures.notes_in(folder)) == size or (folder / failures.REPORT).exists())
-            with suppress(FileExistsError), (folder / failures.REPORT).open("x", encoding="utf-8") as file:
-                text = failures.report(folder, size) + "\n"
-                file.write(text)
-                if not launcher_folder():
-                    print(text, end="", file=sys.stderr, flush=True)
+            within(seconds, partial(self._report, error, facts))
         except OSError as second:
-            print(f"Rank {self._world.rank} failed: {first_line(error or second)}", file=sys.stderr, flush=True)
+            if loss and world.links:
+                world.links.say_and_exit(loss)
+            cause = first_line(error) if error else facts.get("cause", f"can't write to {self._folder}: {second!r}")
+            print(f"Rank {world.rank} failed: {cause}", file=sys.stderr, flush=True)
         finally:
             os._exit(1)
 
+    def _report(self, error: BaseException | None, facts: dict[str, object]) -> None:
+        """Leaves this rank's note, raises the alarm, and writes the report unless another rank does."""
+        folder = self._folder
+        world = self._world
+        report = folder / failures.REPORT
 
-def _holding_up(rank: int, positions: dict[int, Position]) -> int | None:
-    """Returns the rank that holds `rank` up, or None if `rank` waits for nobody.
+        def is_reported() -> bool:
+            return report.name in os.listdir(folder) and bool(report.read_bytes())
 
-    It follows who waits for whom, from `rank` to a rank that waits for nobody.
-    """
-    chain = [rank]
-    while True:
-        awaited = _first_rank_behind(positions[chain[-1]]["needs"], positions)
-        if awaited is None or awaited in chain:
-            return chain[-1] if len(chain) > 1 else None
-        chain.append(awaited)
-
-
-def _first_rank_behind(needs: dict[str, int], positions: dict[int, Position]) -> int | None:
-    """Returns the lowest rank that hasn't reached one of the counts in `needs`, or None if all have."""
-    for rank, position in sorted(positions.items()):
-        if any(position["reached"].get(key, math.inf) < count for key, count in needs.items()):
-            return rank
-    return None
+        if error is None:
+            os.write(2, "".join(["This rank was in:\n", *self._main_thread_stack().format()]).encode())
+        failures.leave_note(folder, world.rank, error, **facts)
+        (folder / "alarm").touch()
+        _wait_until(lambda: len(failures.notes_in(folder)) == world.size or is_reported())
+        start_again_if_noted(folder)
+        if world.rank != 0 and (folder / "rank-0.json").exists():
+            _wait_until(is_reported)  # the first rank's output is the one that is being read
+        with suppress(FileExistsError), report.open("x", encoding="utf-8") as file:
+            text = failures.report(folder, world.size) + "\n"
+            if not launcher_folder():
+                print(text, end="", file=sys.stderr, flush=True)
+            file.write(text)
 
 
 def _wait_until(condition: Callable[[], bool]) -> None:

@@ -9,8 +9,9 @@ from sapwood._config.scorers import is_importable
 from sapwood._errors import Refused, SapwoodError
 from sapwood._plan.parallel_dims import ParallelDims
 from sapwood._planner.hardware import Hardware, present
+from sapwood._runtime.environment import launcher_folder, size_from_environment
 from sapwood._runtime.launch import launch
-from sapwood._runtime.world import World, launcher_folder, size_from_environment
+from sapwood._runtime.world import World
 from sapwood._setup.planning import layout_for
 
 Result = dict[str, Any]
@@ -46,9 +47,10 @@ def on_every_device(
 
     world = World(hardware.kind, config.parallel.timeout_seconds)
     try:
-        # Every rank takes the first rank's view of the hardware, so that their plans agree.
-        rank0_hardware = world.all_gather_object(hardware)[0]
-        result = work(world, rank0_hardware, layout)
+        with world.explaining_errors():
+            # Every rank takes the first rank's view of the hardware, so that their plans agree.
+            rank0_hardware = world.all_gather_object(hardware)[0]
+            result = work(world, rank0_hardware, layout)
     except SapwoodError:
         world.close()
         raise

@@ -73,10 +73,85 @@ def die_while_the_other_waits():
         at_step(lambda: (Path(DETAILS["mark"]).touch(), os._exit(1)) if RANK else time.sleep(999))
 
 
+def pause():
+    """Holds the rank until the test opens the gate. A `timeout` counts only from then."""
+    from sapwood._runs import checkpointer
+    from sapwood._runs.run import Run
+    from sapwood._runtime.world import World
+
+    gate = Path(DETAILS["gate"])
+    worlds = []
+
+    def wait(*_):
+        (gate / str(RANK)).touch()
+        while not (gate / "open").exists():
+            time.sleep(0.05)
+        for owner in filter(None, [worlds[0], getattr(worlds[0], "links", None)]):
+            owner.timeout = DETAILS.get("timeout", owner.timeout)
+
+    if links := sys.modules.get("sapwood._runtime.links"):
+        links._MAX_SECONDS_BETWEEN_ROUNDS = 0.2
+    before(World, "adopt", lambda world, *_: worlds.append(world))
+    if DETAILS["at"] == "start":
+        before(Run, "prove_saving", wait)
+    elif DETAILS["at"] == "save":
+        before(checkpointer, "write_tensors", wait)
+    else:
+        at_step(wait)
+
+
+def meet_in_haste():
+    from sapwood._runtime import meeting
+
+    meeting.MIN_SECONDS_TO_MEET = 0
+
+
+def stuck_gpu():
+    """As with NCCL, the host runs ahead and queues three more collectives, which its device never starts."""
+    from sapwood import _compat
+
+    entered = _compat.collectives_entered
+
+    def status(group):
+        counts = {"enqueued": entered(group) + 3, "started": entered(group), "completed": entered(group)}
+        return {f"last_{state}_collective": str(count) for state, count in counts.items()}
+
+    def wait_for_the_device():
+        _compat.collectives_entered = lambda group: entered(group) + 3
+        _compat.nccl_status = status
+        time.sleep(999)
+
+    at_step(wait_for_the_device)
+
+
+def stuck_collective():
+    """Both ranks enter a broadcast, and each waits for the other to send."""
+    import torch
+
+    at_step(lambda: torch.distributed.broadcast(torch.zeros(1), src=1 - RANK))
+
+
 def exhaust_memory():
     import torch
 
     at_step(lambda: torch.empty(2**50))
+
+
+def exhaust_memory_above():
+    """From `step` on, memory runs out `within` a backward pass or an update while forests may have over `tokens`."""
+    import torch
+
+    from sapwood._training.optimizer import Optimizer
+    from sapwood._training.trainer import Trainer
+
+    is_too_large = []
+
+    def note(trainer, batch):
+        is_too_large[:] = [batch.step >= DETAILS["step"] and trainer.runner.packer.budget > DETAILS["tokens"]]
+
+    before(Trainer, "train_step", note)
+    owner, name = {"backward": (torch.autograd, "backward"), "update": (Optimizer, "step")}[DETAILS["within"]]
+    before(owner, name, lambda *_: any(is_too_large) and torch.empty(2**50))
 
 
 def abort_as_rocm_does():
@@ -95,19 +170,9 @@ def refuse_large_files():
     at_step(once_the_last_save_is_whole)
 
 
-def copy_as_cuda_does():
-    """There, the copy that FSDP uses goes through fp32, and every NaN comes out as the same one."""
-    import torch
-
+def shard_frozen_weights():
     from sapwood._planner import planner
 
-    copy = torch._foreach_copy_
-
-    def without_payloads(targets, sources, *arguments, **keywords):
-        same = [torch.where(one.isnan(), torch.nan, one) if one.is_floating_point() else one for one in sources]
-        return copy(targets, same, *arguments, **keywords)
-
-    torch._foreach_copy_ = without_payloads
     options = planner._options  # a model that is too large to keep its frozen weights whole
     planner._options = lambda *arguments: options(*arguments)._replace(keep_gathered=(False,))
 
@@ -120,6 +185,15 @@ def shorten_the_grace():
     PContext.close = lambda self, death_sig=None, timeout=None: close(self, death_sig, DETAILS["grace"])
 
 
+def turn_on_cuda_quirks():
+    sys.path.append(str(Path(__file__).parents[1]))
+    import cuda_quirks
+
+    cuda_quirks.turn_on()
+
+
+if "CUDA_QUIRKS" in os.environ and {"sapwood", "sapwood._commands.rank"} & set(sys.orig_argv):
+    turn_on_cuda_quirks()
 is_launcher = "RANK" not in os.environ and any("parallel.devices" in argument for argument in sys.orig_argv)
 is_first_attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0"
 if is_launcher and "grace" in DETAILS:
