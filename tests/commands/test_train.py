@@ -98,7 +98,7 @@ def test_a_sharded_base_loads_and_an_unmerged_run_exports_in_shards(job, models,
     base, run = models("llama", shard="30KB"), Path(job["output"])
     sapwood.train(job, "lora.rank=2", "export.merge=false", model=base)
     assert not (run / "model").exists()
-    monkeypatch.setattr(huggingface, "_SHARD_BYTES", 50_000)
+    monkeypatch.setattr(huggingface, "MAX_SHARD_BYTES", 50_000)
     merged, adapter = sapwood.export(run, to=tmp_path / "hf"), sapwood.export(run, to=tmp_path / "peft", format="peft")
     assert len(list(merged.glob("*.safetensors"))) > 1
     expected = PeftModel.from_pretrained(theirs(base), adapter).merge_and_unload()

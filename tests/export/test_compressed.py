@@ -45,7 +45,7 @@ def assert_transformers_gives_our_loss(folder, tmp_path):
 
 @pytest.mark.parametrize(("quantize", "rounding"), [("int4", Int4(64)), ("fp8", ChannelFP8())])
 def test_transformers_gets_exactly_the_rounded_weights(job, models, tmp_path, monkeypatch, quantize, rounding):
-    monkeypatch.setattr(huggingface, "_SHARD_BYTES", 20_000)
+    monkeypatch.setattr(huggingface, "MAX_SHARD_BYTES", 20_000)
     base = models("llama-biased", hidden_size=64, intermediate_size=128)
     plain, folder = exported(job, tmp_path, quantize, model=base, lora={"rank": 2})
     model = load(folder)

@@ -186,13 +186,23 @@ def test_the_plan_counts_an_engine_for_each_step_in_flight(large):
     plan = sapwood.plan(large, "grpo.staleness=2", gpu="H100")
     sampling = plan["sampling"]
     assert plan["fits"] and sampling["weight_bytes"] == pytest.approx(2 * plan["parameters"], rel=0.01)
-    engines = 3 * (sampling["weight_bytes"] + sampling["bytes"])
-    assert plan["peak_memory_bytes"] == pytest.approx(sum(plan["memory_bytes"].values()) + engines)
+    cache = sampling["bytes"] - sampling["unused_bytes"]
+    parts = plan["memory_bytes"]
+    in_step = sum(parts.values()) + 2 * cache  # the step's own engine has finished, and may be kept as a spare
+    between_steps = parts["weights"] + parts["optimizer"] + parts["reserve"] + 3 * cache
+    assert plan["peak_memory_bytes"] == pytest.approx(max(in_step, between_steps) + 3 * sampling["weight_bytes"])
 
     too_many = sapwood.plan(large, "grpo.staleness=8", gpu="H100")
     assert not too_many["fits"] and any(
         re.fullmatch(r"\['grpo.staleness=[2-4]'\]", str(change)) for change in too_many["suggestions"]
     )
+
+
+def test_the_peak_counts_the_cache_that_episodes_fill_and_not_all_that_it_may_take(large):
+    large |= {"batch.micro_tokens": 1024, "model_config": large["model_config"] | {"max_position_embeddings": 2**16}}
+    short, long = (sapwood.plan(large, f"data.max_length={length}", gpu="H100") for length in (4096, 2**16))
+    assert long["sampling"]["bytes"] > 2 * short["sampling"]["bytes"]
+    assert long["peak_memory_bytes"] == short["peak_memory_bytes"]
 
 
 def test_the_plan_counts_the_time_of_turns_and_refills_and_says_what_it_assumes(large):

@@ -145,7 +145,7 @@ def test_weights_are_rounded_once_a_step_and_lora_forms_no_weights_gradient(mode
 
 def test_a_weight_is_rounded_alike_in_chunks(monkeypatch):
     torch.manual_seed(0)
-    monkeypatch.setattr(fake_quantize, "_CHUNK_ON_A_CPU", 3 * 64)
+    monkeypatch.setattr(fake_quantize, "MAX_CHUNK_ON_A_CPU", 3 * 64)
     for stack in ((), (3,)):
         weight, down, up = (torch.randn(*stack, *shape).bfloat16() for shape in ((7, 64), (2, 64), (7, 2)))
         rounded = fake_quantize.fake_quantize(weight, Q4_0(), torch.float32, fake_quantize.Update(down, up, 2.0))

@@ -121,7 +121,9 @@ def _train_from(
                 name = signal.Signals(stopped_by).name
                 message = f"Stopped by {name}, and saved {run.checkpoints()[0]}. Run the same command to go on."
                 raise Stopped(message, stopped_by)
+            heap = loaded.heap
             del trainer, loaded  # the result is written from the checkpoint, and needs their memory
+            heap.release()
             world.run_on_rank0(lambda: finish(asked, run))
 
 

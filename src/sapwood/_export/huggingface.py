@@ -32,8 +32,7 @@ from sapwood._models.nn.lora import NEW_ROWS
 from sapwood._models.nn.routers import BALANCING_BIAS
 from sapwood._models.peft.files import to_peft
 from sapwood._models.weights.published import Published
-
-_SHARD_BYTES = 2 * 10**9
+from sapwood._planner.cpu_memory import MAX_SHARD_BYTES
 
 
 def write_model(folder: Path, origin: Origin, whole: Published, dtype: torch.dtype, needs_fp32: bool) -> None:
@@ -168,7 +167,7 @@ def _write_shards(folder: Path, weights: TensorSource, dtypes: dict[str, torch.d
     shards: list[list[str]] = [[]]
     for name in dtypes:
         shard_bytes = sum(sizes[other] for other in shards[-1])
-        if shards[-1] and shard_bytes + sizes[name] > _SHARD_BYTES:
+        if shards[-1] and shard_bytes + sizes[name] > MAX_SHARD_BYTES:
             shards.append([])
         shards[-1].append(name)
 

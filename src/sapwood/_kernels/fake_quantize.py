@@ -17,7 +17,7 @@ from sapwood._kernels.matmul import LowRank, Matmuls
 INPUT_DTYPE = torch.bfloat16
 
 # The values that are rounded at once. On a CPU their temporaries stay in the cache, and elsewhere they are bounded.
-_CHUNK_ON_A_CPU = 2**17
+MAX_CHUNK_ON_A_CPU = 2**17
 MAX_CHUNK = 2**25
 
 
@@ -50,7 +50,7 @@ def _fake_quantize(
     """
     rounding = {"q4_0": Q4_0(), "q8_0": Q8_0(), "int4": Int4(block_size)}[name]
     rounded = weight.new_empty(weight.shape, dtype=dtype)
-    chunk = _CHUNK_ON_A_CPU if weight.is_cpu else MAX_CHUNK
+    chunk = MAX_CHUNK_ON_A_CPU if weight.is_cpu else MAX_CHUNK
     step = max(chunk // weight.shape[1:].numel(), 1)
     if down is not None and up is not None:
         down = _as_input(down)

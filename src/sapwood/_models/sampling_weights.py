@@ -33,7 +33,7 @@ from sapwood._models.nn.prepared import (
     side_by_side,
 )
 
-_MAX_KEPT_ADAPTER_BYTES = 2**28  # between two rounds of sampling
+MAX_KEPT_ADAPTER_BYTES = 2**28  # between two rounds of sampling
 _MAX_FUSED_PROJECTIONS = 3  # q, k and v, whose B matrices along a diagonal take three times their own room
 
 Overrides = dict[str, Any]  # the attributes and methods that a module's twin has in place of the module's
@@ -74,7 +74,7 @@ class SamplingWeights:
         self._is_stale = True
         large = list(self._base_copies.values())
         adapter_bytes = sum(derived.value.nbytes for derived in self._adapter_copies if derived.value is not None)
-        if adapter_bytes > _MAX_KEPT_ADAPTER_BYTES:
+        if adapter_bytes > MAX_KEPT_ADAPTER_BYTES:
             large += self._adapter_copies
         for derived in large:
             derived.release()

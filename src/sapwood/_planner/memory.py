@@ -5,21 +5,20 @@ are alike are of one kind. A rank's share is its pipeline stages and its part of
 """
 
 from dataclasses import dataclass, replace
-from math import prod
 from typing import NamedTuple
 
-from sapwood._kernels.fake_quantize import MAX_CHUNK
+from sapwood._kernels.fake_quantize import MAX_CHUNK, MAX_CHUNK_ON_A_CPU
 from sapwood._models.causal_lm import Feature
 from sapwood._models.costs import FP32, ActivationSizes, BlockMemory
 from sapwood._models.nn.formats import WEIGHT_FORMATS
 from sapwood._models.vision.tower import DEVICE_CACHE_BYTES, MAX_PREFETCH_BYTES
 from sapwood._parallel.schedules import in_flight_by_stage
 from sapwood._plan.plan import Plan
+from sapwood._planner.cpu_memory import library_bytes, unused_in_heap
 from sapwood._planner.hardware import GIB
-from sapwood._planner.optimizer_state import TrainedCounts, optimizer_state_bytes
-from sapwood._planner.param_stats import Params, ParamStats
-from sapwood._planner.sampling import WeightCopies
-from sapwood._planner.shares import RankShare, itemsize_in_use
+from sapwood._planner.optimizer_state import MAX_COPY_TO_SAVE_ON_A_CPU, TrainedCounts, optimizer_state_bytes
+from sapwood._planner.param_stats import ParamStats
+from sapwood._planner.shares import RankShare
 from sapwood._planner.workload import ForestLoad
 from sapwood._runtime.pinned import offloaded_bytes
 
@@ -75,8 +74,11 @@ class MemoryModel:
     The model says what a block saves, and the rest follows from the rank's share.
     """
 
-    def __init__(self, stats: ParamStats, optimizer: str, plan: Plan, load: ForestLoad, share: RankShare) -> None:
+    def __init__(
+        self, stats: ParamStats, optimizer: str, plan: Plan, load: ForestLoad, share: RankShare, is_cpu: bool = False
+    ) -> None:
         layout = plan.layout
+        self._is_cpu = is_cpu
         self._stats = stats
         self._optimizer = optimizer
         self._plan = plan
@@ -103,18 +105,28 @@ class MemoryModel:
         # For each of the rank's stages, the most forests that await their backward pass there.
         self._in_flight = in_flight_by_stage(share.rank, layout.pipeline, layout.interleave, load.forests)
 
-    def on_device(self, device_type: str, communicator_bytes: float = 0) -> Memory:
+    def on_device(self, communicator_bytes: float = 0) -> Memory:
         """Returns the peak on the device: the tensors, and a reserve for all that isn't a tensor."""
         tensors = self.tensors()
-        if device_type == "cpu":
-            libraries = 0.8 * GIB
-            heap = 0.25 * tensors.total + 0.25 * tensors.activations  # which is never given back
-            return replace(tensors, reserve=libraries + heap + self.on_host())
+        if self._is_cpu:
+            return replace(
+                tensors, reserve=library_bytes(self._config) + self._unused_in_heap(tensors) + self.on_host()
+            )
 
         kernel_arguments = (self._sizes, self._load.longest, self._plan.attention == "flash")
         scratch = self._stats.cached(kernel_arguments, lambda: self._model.kernel_scratch(*kernel_arguments))
         fragmentation = _FRAGMENTATION_ALONE if self._layout.devices == 1 else _FRAGMENTATION_AMONG_SEVERAL
         return replace(tensors, reserve=_CUDA_CONTEXT + communicator_bytes + fragmentation * tensors.total + scratch)
+
+    def _unused_in_heap(self, tensors: Memory) -> float:
+        at_peak = tensors.total - tensors.weights - tensors.optimizer
+        if not self._load.has_backward:
+            return unused_in_heap(at_peak, at_peak, 0)
+        forward = max(moment.activations + moment.logits + moment.communication for moment in self._moments())
+        gradients = self._gradients()
+        if self._share.blocks.has_head and not self._uses_fsdp:
+            gradients -= self._table_gradient()  # which is made beside the logits
+        return unused_in_heap(at_peak, forward, gradients + self._rounded_weights())
 
     def on_host(self) -> int:
         """Returns the bytes on the host: what is offloaded, the copy that a background save writes from, and images."""
@@ -123,7 +135,10 @@ class MemoryModel:
         if self._plan.offloads("activations"):
             offloaded += offloaded_bytes(int(self._sizes.hidden)) * sum(self._blocks_in_flight().values())
         decoded_images = 2 * MAX_PREFETCH_BYTES if self._load.images.largest else 0
-        return int(offloaded + state + self._gradients() + decoded_images)
+        copy_to_save = state + self._gradients()  # the weights that train are as large as their gradients
+        if self._is_cpu and copy_to_save > MAX_COPY_TO_SAVE_ON_A_CPU:
+            copy_to_save = 0
+        return int(offloaded + copy_to_save + decoded_images)
 
     def frozen_model_bytes(self) -> float:
         """Returns the bytes that this model adds to a run that only scores with it, as with a teacher.
@@ -133,12 +148,16 @@ class MemoryModel:
         return self._share.whole.stored + self._fsdp_buffers().in_head
 
     def tensors(self) -> Memory:
-        """Returns the tensors at the fullest moment of a step.
-
-        That is in the head, in the backward pass of the last or the first block, or as the step ends.
-        """
+        """Returns the tensors at the fullest moment of a step."""
         if not self._load.has_backward:
             return self._tensors_while_scoring()
+        peak = max(self._moments(), key=sum)
+        state = 0 if self._plan.offloads("optimizer") else self._optimizer_state()
+        activations = peak.activations + self._rounded_weights()
+        return Memory(self._share.whole.stored, peak.gradients, state, activations, peak.logits, peak.communication)
+
+    def _moments(self) -> list[_Transient]:
+        """Returns the tensors in the last and the first block's backward pass, as the step ends, and in the head."""
         share = self._share
         hidden = self._sizes.hidden
         buffers = self._fsdp_buffers()
@@ -162,11 +181,7 @@ class MemoryModel:
         if share.blocks.has_head:
             around_head = 3 * hidden + self._sizes.gathered_hidden
             moments.append(_Transient(earlier_gradients, saved + around_head, self._logits(), buffers.in_head))
-
-        peak = max(moments, key=sum)
-        state = 0 if self._plan.offloads("optimizer") else self._optimizer_state()
-        activations = peak.activations + self._rounded_weights()
-        return Memory(share.whole.stored, peak.gradients, state, activations, peak.logits, peak.communication)
+        return moments
 
     def _tensors_while_scoring(self) -> Memory:
         """Returns the tensors of a forward pass that saves nothing: one sublayer's at a time, and then the head's."""
@@ -312,7 +327,8 @@ class MemoryModel:
         blocks = [share.kinds[kind] for kind in share.counts]
         in_one_block = max((dense.rounded + experts.rounded for dense, experts in blocks), default=0)
         values = share.rounded if self._plan.keeps_rounded else in_one_block + share.root.rounded
-        at_once = min(max(self._largest_projection(), share.root.rounded), MAX_CHUNK)
+        chunk = MAX_CHUNK_ON_A_CPU if self._is_cpu else MAX_CHUNK
+        at_once = min(max(self._largest_projection(), share.root.rounded), chunk)
         return values * self._itemsize + at_once * _BYTES_WHILE_ROUNDED
 
     def _working_in_block(self, block: BlockMemory) -> float:
@@ -371,8 +387,7 @@ class MemoryModel:
         if not self._share.blocks.has_head:
             return 0.0
         predicting = max(self._sizes.gathered_rows * self._load.predicting, 1)
-        chunks = -(-predicting // self._plan.logit_chunk)
-        rows = predicting / chunks
+        rows = min(predicting, self._plan.logit_chunk)  # chunks are even, so fewer targets can make a larger one
         is_fp32 = self._itemsize == FP32
         bytes_per_logit = FP32 if is_fp32 else FP32 + 2
         chunk = rows * self._config.vocab_size / self._layout.tensor * bytes_per_logit
@@ -410,38 +425,3 @@ class MemoryModel:
         prefetched = max((dense.travelling + experts.travelling for dense, experts in blocks), default=0)
         in_head = always + block_weights + prefetched
         return _FSDPBuffers(in_head, in_head + block_gradient, always + max(at_start, last_gradients))
-
-
-def weight_copies(stats: ParamStats, plan: Plan, is_snapshot: bool = False) -> WeightCopies:
-    """Returns the bytes of the copies of the weights that sampling needs, if it keeps them and if it streams them.
-
-    A snapshot samples while training goes on, so it copies every weight that trains, and can't stream.
-    """
-    layout = plan.layout
-    is_any_divided = False
-
-    def copied_bytes(params: Params) -> float:
-        nonlocal is_any_divided
-        size = 0.0
-        for param in params:
-            is_divided = (
-                layout.pipeline > 1
-                or (layout.weight_shards > 1 and (param.trains or not plan.keep_gathered))
-                or (param.split_dim is not None and layout.tensor > 1)
-                or (param.is_of_experts and layout.expert > 1)
-            )
-            is_cast = param.trains and plan.trained_itemsize != plan.itemsize
-            if is_divided or is_cast or param.is_rounded or (is_snapshot and param.trains):
-                size += prod(param.shape) * itemsize_in_use(param, plan)
-            is_any_divided |= is_divided
-        return size
-
-    block_bytes = {kind: copied_bytes(params) for kind, params in stats.kinds.items()}
-    outside_blocks = copied_bytes(stats.embedding + stats.before_blocks + stats.after_blocks)
-    resident = outside_blocks + sum(block_bytes[kind] for kind in stats.kind_of_layer)
-    # Weights that are streamed aren't cast, and a block is in pieces before it is whole.
-    streamed = 2 * (outside_blocks + 2 * max(block_bytes.values())) if is_any_divided else 0.0
-    if not WEIGHT_FORMATS[plan.weight_format].qat:
-        return WeightCopies(resident, streamed, plan.weight_format != "plain", is_snapshot)
-    # Weights that aren't gathered are all rounded at once.
-    return WeightCopies(resident, streamed or resident, must_be_resident=is_snapshot)

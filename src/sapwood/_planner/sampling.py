@@ -10,7 +10,7 @@ from sapwood._kernels import cuda
 from sapwood._models.cache_shapes import CacheSize
 from sapwood._models.causal_lm import CausalLM, Feature
 from sapwood._models.nn.routers import empty_record
-from sapwood._models.sampling_weights import derived_bytes
+from sapwood._models.sampling_weights import MAX_KEPT_ADAPTER_BYTES, derived_bytes
 from sapwood._plan.plan import SamplingPlan
 from sapwood._planner.hardware import Hardware
 from sapwood._planner.settings import PlanSettings
@@ -111,11 +111,20 @@ def plan_sampling(
     if load.is_serving:
         idle_tokens = _idle_tokens_on_a_cpu(model, itemsize, bytes_per_token) if is_cpu else tokens
 
+    # The cache and a pass's tensors are made as they are needed, so short sequences never reach the limits.
+    cached_replies = load.replies if load.has_turns else rows
+    expected_tokens = min(tokens, cached_replies * (length + _SPARE_TOKENS_PER_ROW))
+    expected_prefill = min(micro_tokens, rows * length)
+    max_bytes = bytes_needed(rows, tokens, micro_tokens)
+    idle_bytes = copies.resident if copies.must_be_resident else 0
+    if holds_weights and adapter_bytes <= MAX_KEPT_ADAPTER_BYTES:
+        idle_bytes += adapter_bytes
+
     can_replay_steps = model.supports(Feature.DECODING) and (holds_weights or not copies.streamed)
     graphs = hardware.kind == "cuda" and can_replay_steps and not cuda.lacks_triton()  # the plain attention waits
     return SamplingPlan(
         rows=rows,
-        bytes=bytes_needed(rows, tokens, micro_tokens),
+        bytes=max_bytes,
         micro_tokens=micro_tokens,
         tokens=tokens,
         idle_tokens=min(idle_tokens, tokens),
@@ -125,6 +134,8 @@ def plan_sampling(
         holds_weights=holds_weights,
         copies_base=copies_base,
         weight_bytes=math.ceil(weight_bytes),
+        unused_bytes=max_bytes - bytes_needed(rows, expected_tokens, expected_prefill),
+        idle_bytes=math.ceil(idle_bytes),
         is_invariant=is_cpu and load.has_turns,
         records_experts=load.records_experts,
     )

@@ -29,6 +29,7 @@ class PlanSettings:
     sampling_batch: int | Auto
     sampling_speculate: bool | Auto
     staleness: int  # how far ahead of training the devices themselves sample
+    writes_model: bool  # whether the run ends by writing all of the model's weights
     data_cache: str | None
     vision_cache_size: str
 
@@ -56,6 +57,7 @@ class PlanSettings:
             sampling_batch=config.sampling.batch,
             sampling_speculate=config.sampling.speculate,
             staleness=config.grpo.staleness if config.grpo and not config.grpo.server else 0,
+            writes_model=config.export.merge,
             data_cache=config.data.cache,
             vision_cache_size=config.vision.cache_size,
         )

@@ -81,7 +81,7 @@ class Checkpointer:
             local_bytes = sum(part.values.nbytes for part in parts.values())
             self._writes_in_place = max(self._world.all_gather_object(local_bytes)) > MAX_COPY_TO_SAVE_ON_A_CPU
         if self._writes_in_place:
-            self._staged = parts
+            self._staged = {name: _without_neighbours(part) for name, part in parts.items()}
         else:
             self._stage(parts)
         self._last_save_time = time.monotonic()
@@ -205,6 +205,13 @@ def _buffers_for(parts: dict[str, Part]) -> dict[str, Part]:
         likes = {name: part.values for name, part in parts.items() if part.values.is_cuda == is_pinned}
         buffers.update(zip(likes, empty_on_host(list(likes.values()), is_pinned), strict=True))
     return {name: replace(part, values=with_exact_storage(buffers[name])) for name, part in parts.items()}
+
+
+def _without_neighbours(part: Part) -> Part:
+    """Returns a part that can be written without a copy, even if it is a view of fused or padded weights."""
+    if not part.values.is_contiguous() or not part.values.numel():
+        return part
+    return replace(part, values=with_exact_storage(part.values))
 
 
 def _root_cause(error: BaseException) -> str:

@@ -12,10 +12,12 @@ from sapwood._models.spec import ModelSpec
 from sapwood._objectives.base import AddedTerm, Context, Objective
 from sapwood._objectives.reference_scores import ReferenceScores
 from sapwood._parallel.mesh import Mesh
+from sapwood._planner.cpu_memory import library_bytes
 from sapwood._runs.checkpoint import Checkpoint
 from sapwood._runs.checkpointer import Checkpointer
 from sapwood._runs.general_chats import BaseChat, GeneralChat
 from sapwood._runs.run import Run
+from sapwood._runtime.heap import HeapLimit
 from sapwood._runtime.stop import StopRequest
 from sapwood._setup.general_chats import GeneralChats
 from sapwood._setup.reference_pass import ReferencePass
@@ -44,6 +46,7 @@ class LoadedRun:
     objective: Objective
     optimizer: Optimizer
     drift_chats: list[BaseChat]
+    heap: HeapLimit
 
 
 def with_checkpoint(weights: TensorSource, checkpoint: Checkpoint, spec: ModelSpec) -> TensorSource:
@@ -64,6 +67,7 @@ def with_checkpoint(weights: TensorSource, checkpoint: Checkpoint, spec: ModelSp
 def load_run(setup: RunSetup, run: Run, start: Start, weights: TensorSource, mesh: Mesh) -> LoadedRun:
     """Loads the models, any reference scores and general chats, and the optimizer. Every rank calls it."""
     world = mesh.world
+    heap = HeapLimit(world.device, setup.planner.estimate.peak - library_bytes(setup.model.spec.meta_model.config))
     reference = None
     if setup.method.needs.reference_scores:
         reference = ReferencePass(setup, run.folder, start.identity, start.batches, mesh)
@@ -81,7 +85,7 @@ def load_run(setup: RunSetup, run: Run, start: Start, weights: TensorSource, mes
         if seconds := reference.seconds:
             world.run_on_rank0(lambda: run.update_record(reference_seconds=seconds))
     objective = objective_for(setup, runner, reference.scores if reference else None, chats.retain())
-    return LoadedRun(runner, objective, _optimizer(setup, start, runner), chats.for_drift)
+    return LoadedRun(runner, objective, _optimizer(setup, start, runner), chats.for_drift, heap)
 
 
 def objective_for(
@@ -146,6 +150,7 @@ def open_trainer(
             evaluator=Evaluator(runner, loaded.objective, setup.data.evals, config.eval, code.scoring, sampler, best),
             drift=_drift_meter(setup, run, start, loaded),
             checkpointer=checkpointer,
+            heap=loaded.heap,
             callbacks=code.callbacks,
             stop=stop,
             is_skipped=config.skips,

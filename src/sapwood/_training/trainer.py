@@ -11,6 +11,7 @@ from sapwood._errors import UsersCodeFailed
 from sapwood._objectives.base import Objective
 from sapwood._runs.checkpoint import Part
 from sapwood._runs.checkpointer import Checkpointer
+from sapwood._runtime.heap import HeapLimit
 from sapwood._runtime.stop import StopRequest
 from sapwood._training.callbacks import Callbacks
 from sapwood._training.drift import DriftMeter
@@ -53,6 +54,7 @@ class Trainer:
     evaluator: Evaluator
     drift: DriftMeter
     checkpointer: Checkpointer
+    heap: HeapLimit
     callbacks: Callbacks
     stop: StopRequest
     is_skipped: Callable[[int], bool]
@@ -137,6 +139,7 @@ class Trainer:
             self.optimizer.has_had_signal |= self.objective.has_signal(batch)
             self.runner.balance_experts()
         self.optimizer.zero_grad()
+        self.heap.enforce()
         if result.is_finite and is_watched:
             self.unreached.note(result.reached)
         return result

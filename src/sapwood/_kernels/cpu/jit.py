@@ -5,6 +5,7 @@ A second pool of threads would compete for the cores with PyTorch's, which spin 
 
 import hashlib
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import FunctionType, NoneType
 from typing import Any
@@ -64,7 +65,10 @@ class Kernel:
         variant = tuple(kinds)
         launch = self._compiled.get(variant)
         if launch is None:
-            launch = self._compiled[variant] = self._compile(variant)
+            # The first call comes amid a step's activations. What LLVM keeps would lie among them, and split the
+            # heap for good, but glibc gives another thread another heap.
+            with ThreadPoolExecutor(1) as thread:
+                launch = self._compiled[variant] = thread.submit(self._compile, variant).result()
         launch(workers, tuple(values))
 
     def _compile(self, kinds: tuple[Any, ...]) -> Callable[..., None]:
