@@ -28,7 +28,7 @@ endif
 # The tests start hundreds of processes, each of which would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart test test-slow test-oldest test-newest lint bench bench-counts bench-data bench-ranks bench-memory bench-overheads
+.PHONY: quickstart test test-slow test-oldest test-newest lint bench bench-counts bench-data bench-ranks bench-memory bench-tensors bench-overheads
 .PHONY: test-slow-rest bench-sampling bench-methods bench-published bench-defaults bench-serving bench-drafting bench-tasks bench-episodes bench-gpu test-gpu wheels build/site
 
 quickstart: .venv/.product
@@ -61,7 +61,7 @@ lint: .venv/.dev
 bench: .venv/.dev build/unsloth/.ready
 	$(BIN)/python -m bench.speed $(ARGS)
 
-bench-data bench-ranks bench-memory bench-overheads bench-sampling bench-methods bench-published bench-defaults bench-serving bench-drafting bench-tasks bench-episodes: bench-%: .venv/.dev
+bench-data bench-ranks bench-memory bench-tensors bench-overheads bench-sampling bench-methods bench-published bench-defaults bench-serving bench-drafting bench-tasks bench-episodes: bench-%: .venv/.dev
 	$(BIN)/python -m bench.$* $(ARGS)
 
 bench-counts: build/oldest/.ready

@@ -60,7 +60,8 @@ def state() -> None:
     held = sum(tensor.nbytes for tensor in (*tensors, *local_gradients(runner.weights).values()))
     print(f"Rank {world.rank} of {world.size}: {held / 2**20:,.0f} MiB of weights, gradients and optimizer state")
     if world.size == 1:
-        copies, saves = [], []
+        saves = []
+        writes = []
         with (
             tempfile.TemporaryDirectory() as folder,
             Checkpointer(run := Run(Path(folder)), setup.config.checkpoint, world) as saver,
@@ -71,11 +72,8 @@ def state() -> None:
                 saves.append(
                     timeit.timeit(partial(saver.save, parts, {"step": step, "best": {"step": None}}), number=1)
                 )
-                saver.wait()
-                # Into the same memory, since a virtual machine's pages differ in speed.
-                rooms = [part.values for part in saver._staged.values()]
-                copies.append(timeit.timeit(partial(torch._foreach_copy_, rooms, tensors), number=1))
-        print(f"A save holds training for {min(saves):.3f} s ({saves[0]:.2f} s at first); a copy, {min(copies):.3f} s")
+                writes.append(timeit.timeit(saver.wait, number=1))
+        print(f"A save holds training for {min(saves):.3f} s, and the next update for up to {min(writes):.1f} s")
     world.close()
 
 

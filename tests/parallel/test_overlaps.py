@@ -1,4 +1,4 @@
-"""Collectives run beside matmuls, as the order of launches, matmuls and waits shows. `test_layouts` has the gradients."""
+"""Collectives run beside matmuls, by the order of launches, matmuls and waits. `test_layouts` has the gradients."""
 
 import json
 import subprocess
@@ -8,7 +8,7 @@ from pathlib import Path
 import matrix
 import pytest
 
-from bench import memory
+from bench import tensors
 from bench.shapes import SHAPES
 from sapwood._config.load import load
 from sapwood._planner.hardware import described
@@ -82,7 +82,7 @@ class TestOnTwoRanks:
 @pytest.mark.slow
 def test_the_plan_counts_the_bytes_of_fp8_gathers_and_of_halves():
     settings = "precision=fp8 batch.examples=8 parallel.tensor=2 parallel.expert=4 memory.recompute=full"
-    measured = memory.measure("small-experts", "8xH100", 512, settings)
+    measured = tensors.measure("small-experts", "8xH100", 512, settings)
     assert measured.planned_traffic == measured.traffic
     assert measured.planned_memory == pytest.approx(measured.memory, rel=0.1)
 

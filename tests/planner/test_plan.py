@@ -8,7 +8,7 @@ import pytest
 import tiny
 
 import sapwood
-from bench import memory
+from bench import tensors
 
 GIB = 2**30
 
@@ -98,8 +98,8 @@ def test_the_command_prints_one_object_and_says_by_its_status_whether_it_fits(mo
 @pytest.mark.slow
 @pytest.mark.parametrize("row", [2, 6, 15, -2, -1])
 def test_the_plan_counts_the_tensors_that_a_step_makes_and_the_bytes_that_it_sends(row):
-    """Sizes of tensors, which no machine changes. `make bench-memory` has every row."""
-    found = memory.measure(*memory.CASES[row])
+    """Sizes of tensors, which no machine changes. `make bench-tensors` has every row."""
+    found = tensors.measure(*tensors.CASES[row])
     assert found.planned_memory == pytest.approx(found.memory, rel=0.1)
     assert found.planned_traffic == found.traffic
 
