@@ -94,6 +94,15 @@ def test_grouped_experts_pass_the_start_up_check(job, models, capsys, more):
     assert "Warning" not in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("more", [{"precision": "fp8"}, {"precision": "fp8_rowwise", **LORA}], ids=str)
+def test_experts_verify_in_fp8(job, models, capsys, more):
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("only Hopper has PyTorch's grouped FP8 kernel")
+    result = sapwood.verify(job, more, model=models("mixtral", **WIDE))
+    assert result["ok"], result
+    assert "Warning" not in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("more", [{}, {"compile": True, "lora": {"rank": 16}}], ids=str)
 @pytest.mark.parametrize("family", ["qwen3.5-moe", "gemma4", "gpt-oss", "nemotron-h"])
 def test_every_kind_of_layer_verifies(job, models, capsys, family, more):
@@ -125,6 +134,16 @@ def test_dpo_verifies(job, tmp_path):
     assert sapwood.verify(job | {"data.train": str(pairs)})["ok"]
 
 
+@pytest.mark.parametrize("method", [None, "gspo-kl"])
+def test_a_plan_is_measured(job, tmp_path, capsys, method):
+    """How near it comes to a real step is for a benchmark to say."""
+    job |= methods.settings(method, tmp_path, None) if method else {"compile": True, **LORA}
+    plan = sapwood.plan(job, measure=True)
+    assert plan["time_assumption"].startswith(f"measured on 1 x {torch.cuda.get_device_name()}")
+    assert plan["step_seconds"] > 0 and (not method or 0 < plan["sampling"]["time_share"] < 1)
+    assert "Warning" not in capsys.readouterr().err
+
+
 def test_a_step_never_waits_for_the_device_before_its_end(job, monkeypatch):
     backward, tolist = ModelRunner._accumulate, torch.Tensor.tolist
 
@@ -151,3 +170,23 @@ def test_a_run_learns_is_profiled_and_goes_on_on_the_cpu(job, optimizer):
 def test_two_gpus_verify(job, models, layout):
     job |= {"model": str(models("mixtral", **WIDE))} if "expert" in layout else {}
     assert sapwood.verify(job, {"parallel": {"devices": 2, **layout}}, compile=True)["ok"]
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there is only one GPU")
+@pytest.mark.parametrize(
+    "more", [{"parallel.tensor": 2, **LORA}, {"parallel.expert": 2}, {"precision": "fp8"}], ids=str
+)
+def test_two_gpus_overlap_and_gather_in_fp8(job, models, capfd, more):
+    """The model has a dense MLP, and experts with a shared one."""
+    if "precision" in more and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this GPU has no FP8")
+    job |= {"model": str(models("glm4-moe", **WIDE)), "parallel.devices": 2, "parallel.overlap": True}
+    assert sapwood.verify(job, more, compile=True)["ok"]
+    assert "Warning" not in capfd.readouterr().err
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there is only one GPU")
+@pytest.mark.parametrize("dimension", ["replicas", "tensor", "pipeline"])
+def test_two_gpus_measure_their_collectives(job, dimension):
+    measured = sapwood.plan(job, {"parallel": {"devices": 2, dimension: 2}}, measure=True)["measured_time"]
+    assert measured["bandwidths"][dimension] > 0 and not measured["not_measured"]

@@ -148,29 +148,59 @@ def test_every_pair_of_options_takes_three_steps_with_one_wait_each(models, chat
     assert own and not wrong, "\n\n".join(wrong)
 
 
-def test_compiled_kernels_wait_for_their_own_stores(models, chats, tmp_path, monkeypatch):
-    """At this size, the backward pass of a norm before experts reads back what it wrote, in other threads."""
+@pytest.fixture
+def generated_code(tmp_path, monkeypatch):
+    """Gives the files that Inductor has written for an H100 in this test."""
     cache = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
     environment = standin.environment("H100") | cache
     monkeypatch.setattr(standin, "environment", lambda _: environment)
+    return lambda: [file.read_text() for file in (tmp_path / "inductor").glob("*/*.py")]
+
+
+def test_compiled_kernels_wait_for_their_own_stores(models, chats, tmp_path, generated_code):
+    """At this size, the backward pass of a norm before experts reads back what it wrote, in other threads."""
     model = models("gpt-oss", hidden_size=256, intermediate_size=512, head_dim=64)
     settings = {"model": str(model), "data.train": str(chats), "steps": 1, "compile": True, "lora.rank": 16}
     (result,) = train_on("H100", [settings], tmp_path)
     assert not result.get("error") and not result["warnings"], result
 
-    code = "\n".join(file.read_text() for file in (tmp_path / "inductor").glob("*/*.py"))
+    code = "\n".join(generated_code())
     stores_read_back = re.findall(r"tl\.store\((\w+) ((?:(?!\ndef ).)*?)tl\.load\(\1 ", code, re.DOTALL)
     assert stores_read_back
     assert all("tl.debug_barrier()" in between for _, between in stores_read_back)
 
 
-def test_divided_experts_wait_once_for_each_exchange(models, chats, tmp_path):
-    usual = {"model": str(models("mixtral", **WIDE)), "data.train": str(chats), "steps": 4, "attention": "tiled"}
+def test_compiled_blocks_still_multiply_while_tensor_parallel_halves_travel(models, chats, tmp_path, generated_code):
+    """Of a block's eight collectives in each pass, the four that have a half to multiply beside them."""
+    settings = {"model": str(models("llama", **WIDE)), "data.train": str(chats), "steps": 4, "attention": "tiled"}
+    settings |= {"parallel.devices": 2, "parallel.tensor": 2, "compile": True, "lora.rank": 8}
+    (result,) = train_on("H100", [settings], tmp_path)
+    assert not result.get("error") and not result["warnings"], result
+    assert by_step(result, "graphs") == [0, 0, 0]
+
+    launch_to_wait = r"(buf\d+) = torch.ops._c10d_functional.\w+_tensor(?=.default(.*?)wait_tensor.default\(\1\))"
+    graphs = [found for code in generated_code() if (found := re.findall(launch_to_wait, code, re.DOTALL))]
+    for graph in graphs:
+        beside = [between for _, between in graph if re.search(r"extern_kernels.mm\(|matmul_plus.default\(", between)]
+        assert len(graph) == 8 and len(beside) >= 4
+    assert len(graphs) == 2  # forward and backward
+
+
+def test_divided_experts_wait_once_for_each_exchange(models, chats, tmp_path, generated_code):
+    """A shared expert runs beside it. In the compiled case the experts are sharded too, and gathered in FP8."""
+    model = models("glm4-moe", **WIDE, first_k_dense_replace=0)
+    usual = {"model": str(model), "data.train": str(chats), "steps": 4, "attention": "tiled"}
     usual |= {"parallel.devices": 2, "parallel.expert": 2, "batch.examples": 4}
-    cases = [usual | TRAINED["all"] | {"compile": True}, usual | TRAINED["dropout"] | {"memory.recompute": "full"}]
-    for result, passes in zip(train_on("H100", cases, tmp_path), (1, 2), strict=True):
+    cases = [
+        usual | {"precision": "fp8", "compile": True, "parallel.devices": 4},
+        usual | TRAINED["dropout"] | {"memory.recompute": "full"},
+        usual | {"precision": "fp8_rowwise", "compile": False, "memory.recompute": "selective", "lora.rank": 8},
+    ]
+    for result, passes in zip(train_on("H100", cases, tmp_path), (1, 2, 2), strict=True):
         assert "error" not in result and not result["warnings"], result
         assert by_step(result, "waits") == [1 + 2 * passes] * 3  # the model has two layers
+        assert by_step(result, "graphs") == [0, 0, 0]
+    assert any("scaled_grouped_weight_gradient" in code for code in generated_code())
 
 
 @pytest.mark.parametrize(("family", "trained"), [("llama", "all"), ("qwen3-moe", "dropout")])
@@ -310,6 +340,25 @@ def test_the_stream_sanitizer_finds_no_race_but_the_planted_ones(models, chats, 
         assert result["host_copies"] and (name == "offloaded" or result["streams"] > 2), (name, result)
 
 
+def test_a_plan_is_measured_without_timing_the_compiler(models, chats, tmp_path):
+    usual = {"model": str(models("llama", **WIDE)), "data.train": str(chats), "batch.examples": 8, "steps": 4}
+    sampling = methods.settings("grpo", tmp_path, None) | {"sampling.max_new_tokens": 32, "lora.rank": 8}
+    cases = [
+        usual | {"compile": True, "lora.rank": 8},
+        usual | sampling,
+        usual | {"gpu": "16xH100", "parallel.tensor": 2, "ranks": 2},
+        usual | {"gpu": "16xH100", "parallel.tensor": 2},
+    ]
+    compiled, sampled, two_of_16, one_of_16 = results = train_on("H100", cases, tmp_path, "standin.measuring")
+    for result in results:
+        assert "error" not in result and not result["warnings"], result
+        assert "measured on" in result["plan"]["time_assumption"] and not result["compiled_while_timed"]
+    assert compiled["graphs"] and sampled["replays"]
+    assert list(two_of_16["plan"]["measured_time"]["bandwidths"]) == ["tensor"]
+    assert two_of_16["plan"]["measured_time"]["not_measured"] == ["the traffic between ranks (shards)"]
+    assert one_of_16["plan"]["measured_time"]["not_measured"][0] == "the traffic between ranks (shards, tensor)"
+
+
 def test_images_take_their_steps(tmp_path):
     """transformers' towers read their inputs back from the device, so the waits aren't counted."""
     rows = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"messages": chat} for chat in seeing.chats(tmp_path)])
@@ -330,3 +379,20 @@ def test_the_allocators_peak_is_just_under_the_plan(name):
     found = counts.measure(name)
     assert 0.85 * found["planned"] <= found["peak"] <= found["planned"]
     assert found["waits"] == 1
+
+
+def test_the_watch_can_read_real_nccl_groups():
+    """NCCL makes no communicator on this driver, so its counts stay at zero. gloo has had one collective."""
+    program = """
+import torch, torch.distributed as dist
+from sapwood import _compat
+dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+groups = [dist.group.WORLD, dist.new_group(), dist.new_group(backend="gloo")]
+for group in groups:
+    _compat.note_when_collectives_start(group)
+dist.all_reduce(torch.zeros(1), group=groups[2])
+print([_compat._nccl_id(group) for group in groups], [count.started for count in _compat.collective_counts(groups)])
+"""
+    environment = standin.environment("H100") | {"GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
+    assert done.stdout == "[0, 1, None] [0, 0, 1]\n", done.stderr[-6000:]

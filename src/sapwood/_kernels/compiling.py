@@ -14,6 +14,8 @@ from sapwood._errors import first_line
 Function = Callable[..., Any]
 # Each of these optimizations holds only for a range of sizes, and a forest outside it would be compiled anew.
 _ANY_SIZE_OPTIONS = {"shape_padding": False, "triton.mix_order_reduction": False}
+# To free memory sooner, Inductor would move each wait up to its collective, and nothing would run between the two.
+_KEEP_ORDER_OPTIONS = {"reorder_for_peak_memory": False}
 _MAX_GRAPHS = 64  # they differ by the kind of layer and of forest, and between training and evaluation
 
 
@@ -26,14 +28,16 @@ def unaliased(output: Tensor) -> Tensor:
     return output.clone() if torch.compiler.is_compiling() else output
 
 
-def compile_for_any_size(function: Function, fixed: Collection[int] = ()) -> Function:
+def compile_for_any_size(function: Function, fixed: Collection[int] = (), keeps_order: bool = False) -> Function:
     """Compiles the function so that one graph serves every forest, from the first call on.
 
     `fixed` holds the indices of the arguments whose shapes never change. Of the others, an activation varies in its
     rows, and so do the nodes' replayed experts, which are int16. Any other table of integers varies in all dimensions.
+    A function that overlaps collectives with other work `keeps_order`.
     """
     _compat.configure_compiler(_MAX_GRAPHS)
-    compiled = torch.compile(function, fullgraph=True, dynamic=False, options=dict(_ANY_SIZE_OPTIONS))
+    options = _ANY_SIZE_OPTIONS | (_KEEP_ORDER_OPTIONS if keeps_order else {})
+    compiled = torch.compile(function, fullgraph=True, dynamic=False, options=options)
 
     def call(*arguments: Any) -> Any:
         varying = tuple(argument for number, argument in enumerate(arguments) if number not in fixed)
@@ -79,8 +83,8 @@ class Compiler:
         finally:
             self._is_paused = False
 
-    def __call__(self, function: Function, fixed: Collection[int] = ()) -> Function:
-        compiled = compile_for_any_size(function, fixed)
+    def __call__(self, function: Function, fixed: Collection[int] = (), keeps_order: bool = False) -> Function:
+        compiled = compile_for_any_size(function, fixed, keeps_order)
         failures = _compat.compiler_failures()
 
         def call(*arguments: Any) -> Any:

@@ -1,12 +1,13 @@
 """Builds a stage of a model, and applies a plan: tensor and expert parallelism, recomputation, compilation, FSDP."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from sapwood._kernels.compiling import Compiler
+from sapwood._kernels.compiling import Compiler, Function
 from sapwood._kernels.logprobs import HeadConfig, score_chunk
 from sapwood._models.causal_lm import CausalLM
 from sapwood._models.execution import DTYPES, Execution, ExpertSharding, ForestSharding, Stage, TensorShard
@@ -106,6 +107,7 @@ def _recompute_and_compile(model: CausalLM, plan: Plan, compiler: Compiler) -> N
     the wait in an exchange of tokens between experts' ranks. With those, each other sublayer is a graph of its own.
     So is each stack of experts in FP8, whose casts would otherwise take longer than its matmuls.
     """
+    compile_function = partial(compiler, keeps_order=plan.overlaps_tensor)
     exchanges_tokens = model.execution.experts.ranks > 1
     whole_blocks = []
     if plan.compile:
@@ -114,10 +116,10 @@ def _recompute_and_compile(model: CausalLM, plan: Plan, compiler: Compiler) -> N
                 for sublayer in block.sublayers:
                     waits_for_tokens = exchanges_tokens and block.routed_experts in sublayer.children()
                     if not waits_for_tokens:
-                        _compile(sublayer, compiler)
+                        _compile(sublayer, compile_function)
                     elif plan.is_fp8 and plan.fp8_experts:
                         for stack in block.routed_experts.children():
-                            _compile(stack, compiler)
+                            _compile(stack, compile_function)
             else:
                 whole_blocks.append(block)
 
@@ -126,15 +128,15 @@ def _recompute_and_compile(model: CausalLM, plan: Plan, compiler: Compiler) -> N
     if plan.recompute != "none":
         recompute.recompute_blocks(model, selective=plan.recompute == "selective")
     for block in whole_blocks:
-        _compile(block, compiler)
+        _compile(block, compile_function)
 
 
-def _compile(module: nn.Module, compiler: Compiler) -> None:
+def _compile(module: nn.Module, compile_function: Callable[[Function], Function]) -> None:
     """Compiles a module's `forward`, whose first argument is the hidden states."""
     trains = any(weight.requires_grad for weight in module.parameters())
 
     def wrap(forward: Callable[..., Any]) -> Callable[..., Any]:
-        compiled = compiler(forward)
+        compiled = compile_function(forward)
 
         def call(hidden: Tensor, *rest: Any) -> Any:
             if trains and torch.is_grad_enabled() and not hidden.requires_grad:
