@@ -30,6 +30,7 @@ def test_a_plan_is_true_to_what_is_pinned_and_to_what_is_free(models, chats, tmp
     weights = 4 * plain["plan"]["parameters"]
     assert 3 * weights < plain["pinned"] < 1.15 * 3 * weights
     assert plain["pinned"] == pytest.approx(plain["plan"]["host_memory_bytes"], rel=0.01)
+    assert plain["written_from_pinned"] == 3 * weights  # neither clones, nor whole slabs
     unpinned_copy_of_moments = 2 * weights
     on_host = offloaded["pinned"] + unpinned_copy_of_moments
     assert on_host == pytest.approx(offloaded["plan"]["host_memory_bytes"], rel=0.01)

@@ -17,6 +17,7 @@ CONTEXT.set_forkserver_preload(
             "transformers.models.llama.modeling_llama",
             "transformers.models.auto.tokenization_auto",
         ),
+        *("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor"),
         *("transformers.models.auto.modeling_auto", "numba", "pyarrow", "tensorboard.summary.writer.record_writer"),
     ]
 )

@@ -29,9 +29,10 @@ def run(settings):
     torch._C._host_emptyCache()
     take_from_the_device(settings.pop("others_bytes", 0))
     groups = set()
-    result = {}
+    result = {"written_from_pinned": 0}
     run_collective = warm_up._run
     make_runner = trainer.ModelRunner
+    save = torch.save
 
     def as_nccl_does(collective, parts, group, mesh):
         if group.group_name not in groups:
@@ -43,8 +44,16 @@ def run(settings):
         result["free"] = torch.cuda.mem_get_info()[0]
         return make_runner(*arguments)
 
+    def writing(tensor, file):
+        result["written_from_pinned"] += tensor.untyped_storage().nbytes() * tensor.is_pinned()
+        save(tensor, file)
+
     pinned_before = torch.cuda.host_memory_stats().get("allocated_bytes.current", 0)
-    with mock.patch.object(warm_up, "_run", as_nccl_does), mock.patch.object(trainer, "ModelRunner", loading):
+    with (
+        mock.patch.object(warm_up, "_run", as_nccl_does),
+        mock.patch.object(trainer, "ModelRunner", loading),
+        mock.patch.object(torch, "save", writing),
+    ):
         runs.run(settings)
     result["pinned"] = torch.cuda.host_memory_stats()["allocated_bytes.current"] - pinned_before
     record = json.loads(Path(settings["output"], "run.json").read_text())
