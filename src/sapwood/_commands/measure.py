@@ -6,7 +6,7 @@ from typing import Any
 from sapwood._commands.plan import hardware_to_plan_for, planner_for
 from sapwood._config.devices import Parallel
 from sapwood._config.schema import Config
-from sapwood._console import say, warn
+from sapwood._console import count, say, warn
 from sapwood._errors import Refused
 from sapwood._plan.parallel_dims import ParallelDims
 from sapwood._planner.hardware import Hardware, present
@@ -37,7 +37,9 @@ def measure(config: Config, gpu: str | None, parallel: dict[str, Any] | None = N
     takes_all_started = not gpu and config.parallel.devices == "auto"
     layout = layout_for(config, planned, started if takes_all_started else None)
     if started and started > layout.devices:
-        raise Refused(f"The plan is for {layout.devices} devices, but {started} ranks were started. Start no more.")
+        raise Refused(
+            f"{started} ranks were started, but the plan is for {count(layout.devices, 'device')}. Start fewer."
+        )
     available = layout.devices if at_hand.kind == "cpu" else at_hand.count
     ranks = Parallel(devices=started or min(layout.devices, available), timeout=config.parallel.timeout)
 
@@ -58,7 +60,7 @@ def _on_this_rank(
         compiling = " Compiling and the start-up check come first, and may add minutes." if compiles else ""
         say(f"Measuring on {world.size} x {at_hand.name}, for up to a minute.{compiling}")
         try:
-            planner.correct_times(Measurer(planner, world, at_hand).measure())
+            planner.correct_times(Measurer(planner, world, at_hand.name).measure())
         except (RuntimeError, MemoryError) as error:
             if world.size > 1 or not is_out_of_memory(error):
                 raise

@@ -1,5 +1,6 @@
 """Times the collectives of a layout, on the ranks at hand and at the sizes that a step sends."""
 
+import socket
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -33,13 +34,14 @@ class TimedCollectives(NamedTuple):
 
 
 def time_collectives(
-    traffic: Mapping[str, Sent], layout: ParallelDims, planned: Hardware, at_hand: Hardware, world: World
+    traffic: Mapping[str, Sent], layout: ParallelDims, planned: Hardware, world: World
 ) -> TimedCollectives:
     """Times each dimension of a step's `traffic`, in all its process groups at once. Every rank calls it.
 
     A group that is larger than the ranks at hand is timed on fewer, unless only the whole one leaves a machine.
     """
-    hardware = planned if at_hand.kind == "cpu" else replace(planned, per_machine=at_hand.per_machine)
+    machines = world.all_gather_object(socket.gethostname())
+    hardware = replace(planned, per_machine=machines.count(machines[0]))
     timed = TimedCollectives({}, {})
     for dimension, sent in sorted(traffic.items()):
         planned_ranks, stride = layout.group(dimension)

@@ -17,7 +17,7 @@ from sapwood._kernels.sampling import Distribution
 from sapwood._parallel.mesh import Mesh
 from sapwood._plan.plan import Plan
 from sapwood._planner.corrections import Corrections, Measurement
-from sapwood._planner.hardware import Hardware
+from sapwood._planner.overlaps import with_overlaps
 from sapwood._planner.sampling_time import sampling_seconds
 from sapwood._planner.shares import shares_of
 from sapwood._planner.timing import StepParts, calibration, corrected_by, rates_of
@@ -51,13 +51,13 @@ class Measurer:
 
     planner: Planner
     world: World
-    at_hand: Hardware
+    device: str  # the name of those at hand
 
     def measure(self) -> Measurement:
         """Times the collectives, a step and any sampling, and returns what the planner needs to forecast from them."""
         plan = self._plan
         traffic = self._traffic()
-        collectives = time_collectives(traffic, plan.layout, self.planner.hardware, self.at_hand, self.world)
+        collectives = time_collectives(traffic, plan.layout, self.planner.hardware, self.world)
         corrections = Corrections(collectives=collectives.corrections)
         not_measured = []
         if untimed := sorted(traffic.keys() - collectives.corrections.keys()):
@@ -69,6 +69,8 @@ class Measurer:
         gc.collect()  # frees that probe
         if self.planner.work.sampled_step:
             corrections = replace(corrections, sampling=self._sampling_correction(mesh))
+        if (mesh.layout.ranks_per_forest, mesh.layout.expert) != (plan.layout.ranks_per_forest, plan.layout.expert):
+            not_measured.append("a block that is divided among as many ranks as the run's")
         if step.is_shortened:
             not_measured.append("examples of the full length")
         if self.planner.work.images.share:
@@ -78,7 +80,7 @@ class Measurer:
         return Measurement(
             corrections=corrections,
             scoring=step.scoring,
-            device=self.at_hand.name,
+            device=self.device,
             devices=self.world.size,
             layout=str(mesh.layout),
             blocks=len(probe_of(self.planner.model.spec).counts),
@@ -101,7 +103,9 @@ class Measurer:
         layout = self._plan.layout
         has_fsdp = layout.replicas * layout.weight_shards > 1
         keep_gathered = self._plan.keep_gathered or not has_fsdp  # so that a pipeline's frozen weights stay out of FSDP
-        return replace(self._plan, layout=layout_at_hand(layout, self.world.size), keep_gathered=keep_gathered)
+        plan = replace(self._plan, layout=layout_at_hand(layout, self.world.size), keep_gathered=keep_gathered)
+        stats = self.planner.stats_in(plan.layout)
+        return with_overlaps(plan, self._config.parallel.overlap, self.planner.hardware, stats)
 
     @cached_property
     def _calibration(self) -> float:
