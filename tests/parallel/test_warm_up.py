@@ -7,6 +7,7 @@ import collectives_seen
 import pytest
 
 from sapwood._config.load import load
+from sapwood._errors import Refused
 from sapwood._plan.communicators import communicators_of
 from sapwood._plan.parallel_dims import ParallelDims
 from sapwood._planner.hardware import GIB, described
@@ -17,7 +18,7 @@ from sapwood._setup.run_setup import set_up_run
 
 @pytest.mark.slow
 def test_no_collective_of_training_is_the_first_of_its_kind_on_its_group(job, models, tmp_path):
-    job |= {"steps": 1, "log.quiet": True}
+    job |= {"steps": 1, "log.quiet": True, "init": "random"}  # which writes no general chats
     generates = {"data.eval": 0.1, "eval.metrics": "exact_match", "sampling.max_new_tokens": 2}
     tied = {"tie_word_embeddings": True}
     cases = [
@@ -55,7 +56,7 @@ def test_no_collective_of_training_is_the_first_of_its_kind_on_its_group(job, mo
     ],
 )
 def test_dimensions_that_group_the_same_ranks_share_a_communicator(layout, sizes):
-    assert [grouping.size for grouping, _ in communicators_of(layout, False, False, False)] == sizes
+    assert [grouping.size for grouping, _ in communicators_of(layout, False, False, False, True)] == sizes
 
 
 @pytest.fixture
@@ -76,6 +77,8 @@ def test_a_plan_for_other_hardware_counts_each_communicator(plan_for, job, model
     assert reserve(plan_for("8xH100")) == pytest.approx(1, abs=0.02)
     assert reserve(plan_for("8xH100", tensor=2)) == pytest.approx(3, abs=0.02)
     assert reserve(plan_for("8xH100", tensor=2, pipeline=2)) == pytest.approx(5.3, abs=0.02)
+    job["init"] = "random"  # nothing is generated, so no stage broadcasts its weights
+    assert reserve(plan_for("8xH100", tensor=2, pipeline=2)) == pytest.approx(4.3, abs=0.02)
     job["model"] = str(models("mixtral"))
     assert reserve(plan_for("4xH100", expert=4)) == pytest.approx(1.9, abs=0.02)
 
@@ -105,5 +108,5 @@ def test_a_warm_run_plans_for_the_fullest_rank_and_resumes_with_the_same_figures
     assert room_for_tensors(first) == pytest.approx(40 - 0.3, abs=0.02)  # libraries' kernels have yet to load
     assert room_for_tensors(warmed_up(40.1, first)) == room_for_tensors(first)
     assert room_for_tensors(warmed_up(39, first)) == room_for_tensors(first) - 1
-    with pytest.raises(Exception, match=r"has 102 MiB free now, after NCCL has taken 5\.0 GiB"):
+    with pytest.raises(Refused, match=r"has 102 MiB free now, after NCCL has taken 5\.0 GiB"):
         warmed_up(0.1).planner.refuse_unless_it_fits()

@@ -48,7 +48,7 @@ def grouping_of(layout: ParallelDims, dimension: str) -> Grouping:
 
 @cache
 def communicators_of(
-    layout: ParallelDims, has_scans: bool, trains_tied_weights: bool, trains_tower: bool
+    layout: ParallelDims, has_scans: bool, trains_tied_weights: bool, trains_tower: bool, may_generate: bool
 ) -> tuple[Communicator, ...]:
     """Returns the communicators that training uses. A rank in the middle of a pipeline lacks that of the two ends."""
     within_a_forest = ["all_gather", "reduce_scatter", "all_reduce"]
@@ -60,12 +60,13 @@ def communicators_of(
         "replicas": ["all_reduce"],
         "tensor": within_a_forest,
         "context": within_a_forest,
-        "pipeline": ["broadcast"],  # of whole weights, to generate with
         "messages": ["all_reduce", "send_and_receive"],  # NCCL needs every rank in a group's first call
     }
     if layout.expert > 1:
         by_dimension["expert"] = ["all_gather", "all_to_all"]
         by_dimension["expert_shards"] = ["all_gather", "reduce_scatter"]
+    if may_generate:  # from whole weights, which each stage sends to the others
+        by_dimension["pipeline"] = ["broadcast"]
     if trains_tied_weights:
         by_dimension["ends"] = ["all_reduce"]
     if trains_tower:

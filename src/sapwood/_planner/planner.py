@@ -313,7 +313,7 @@ class PlanChooser:
         host_memory = 0
         for share in shares_of(stats, plan):
             memory_model = MemoryModel(stats, self._settings.optimizer_name, plan, load, share, is_cpu)
-            memory = memory_model.on_device(communicator_bytes(stats, plan.layout, self._hardware))
+            memory = memory_model.on_device(communicator_bytes(self._settings, stats, plan.layout, self._hardware))
             extra_logits = (work.logit_copies - 1) * memory_model.logit_chunk()
             memory = replace(memory, weights=memory.weights + other_weights, logits=memory.logits + extra_logits)
             memory_by_rank[share.rank] = replace(memory, reserve=memory.reserve + max(min_total - memory.total, 0))

@@ -32,6 +32,7 @@ class PlanSettings:
     writes_model: bool  # whether the run ends by writing all of the model's weights
     data_cache: str | None
     vision_cache_size: str
+    may_generate: bool  # samples, replies to score, or the general chats of a model that has been trained before
 
     @classmethod
     def of(cls, config: Config) -> "PlanSettings":
@@ -60,4 +61,5 @@ class PlanSettings:
             writes_model=config.export.merge,
             data_cache=config.data.cache,
             vision_cache_size=config.vision.cache_size,
+            may_generate=bool(config.samples_to_train or config.eval.scorers or config.init != "random"),
         )

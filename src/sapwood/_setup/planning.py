@@ -155,7 +155,8 @@ class Planner:
 
     def communicators(self, layout: ParallelDims) -> tuple[Communicator, ...]:
         """Returns the communicators that the run uses in a layout."""
-        return communicators_for(self._stats(self.model.config, layout), layout)
+        config = self.model.config
+        return communicators_for(PlanSettings.of(config), self._stats(config, layout), layout)
 
     def after_warming(self, warmed: Warmed) -> "Planner":
         """Returns a planner for the layout whose communicators are warm, and for the memory that they have left."""
