@@ -35,7 +35,7 @@ class SamplingPlan:
     # Whether matrices are copied into their fastest form for a round: panels on a CPU, or unpacked from NF4 or FP8.
     copies_base: bool = True
     weight_bytes: int = 0  # for those copies of the weights, besides the weights as they train
-    unused_bytes: int = 0  # of `bytes`, which the cache grows into only if sequences are longer than was assumed
+    unused_bytes: int = 0  # of `total_bytes`: room that isn't needed unless sequences are longer than was assumed
     idle_bytes: int = 0  # of `weight_bytes`, which an engine may keep after its round
     records_experts: bool = False  # whether each token's chosen experts are kept, for `grpo.replay_experts`
     # Whether a CPU gives a reply the same bits in any batch, which a run needs if its batches depend on the clock.

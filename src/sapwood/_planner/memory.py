@@ -123,7 +123,7 @@ class MemoryModel:
         if not self._load.has_backward:
             return unused_in_heap(at_peak, at_peak, 0)
         forward = max(moment.activations + moment.logits + moment.communication for moment in self._moments())
-        gradients = self._gradients()
+        gradients = self._gradients() + self._working_at_end()
         if self._share.blocks.has_head and not self._uses_fsdp:
             gradients -= self._table_gradient()  # which is made beside the logits
         return unused_in_heap(at_peak, forward, gradients + self._rounded_weights())

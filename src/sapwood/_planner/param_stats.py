@@ -51,6 +51,7 @@ class ParamStats:
     embedding: Params  # the token embedding
     before_blocks: Params  # all else that comes before the blocks
     after_blocks: Params  # without a head that is tied
+    has_bf16_base: bool = False  # whether the base is frozen, and its files are in bf16
     _memo: dict[Hashable, Any] = field(default_factory=dict)
 
     @classmethod

@@ -9,6 +9,7 @@ from sapwood._config.values import Auto
 from sapwood._kernels import cuda
 from sapwood._models.cache_shapes import CacheSize
 from sapwood._models.causal_lm import CausalLM, Feature
+from sapwood._models.costs import FP32
 from sapwood._models.nn.routers import empty_record
 from sapwood._models.sampling_weights import MAX_KEPT_ADAPTER_BYTES, derived_bytes
 from sapwood._plan.plan import SamplingPlan
@@ -38,6 +39,7 @@ class SamplingLoad(NamedTuple):
     has_turns: bool = False  # each reply's tokens are needed again by its episode's next turn
     max_length: int | None = None  # of an episode, however the user's code makes it
     records_experts: bool = False  # each token's chosen experts are kept
+    group_size: int = 1  # replies that share each prompt
 
 
 class WeightCopies(NamedTuple):
@@ -50,6 +52,7 @@ class WeightCopies(NamedTuple):
     streamed: float = 0  # if one block at a time is gathered, for each token
     is_low_bit: bool = False  # whether the projections are kept in NF4 or FP8, which sampling may unpack
     must_be_resident: bool = False  # since training changes the weights while they sample
+    has_bf16_values: bool = False  # whether bf16 holds the base exactly, so that a CPU's panels are in that dtype
 
 
 def plan_sampling(
@@ -112,10 +115,12 @@ def plan_sampling(
         idle_tokens = _idle_tokens_on_a_cpu(model, itemsize, bytes_per_token) if is_cpu else tokens
 
     # The cache and a pass's tensors are made as they are needed, so short sequences never reach the limits.
-    cached_replies = load.replies if load.has_turns else rows
-    expected_tokens = min(tokens, cached_replies * (length + _SPARE_TOKENS_PER_ROW))
-    expected_prefill = min(micro_tokens, rows * length)
+    expected_tokens = min(_expected_tokens(load, rows, idle_tokens), tokens)
+    expected_prefill = min(expected_tokens, micro_tokens)
     max_bytes = bytes_needed(rows, tokens, micro_tokens)
+    unused_bytes = max_bytes - bytes_needed(rows, expected_tokens, expected_prefill)
+    if is_cpu and copies_base and copies.has_bf16_values and itemsize == FP32:
+        unused_bytes += base_bytes // 2
     idle_bytes = copies.resident if copies.must_be_resident else 0
     if holds_weights and adapter_bytes <= MAX_KEPT_ADAPTER_BYTES:
         idle_bytes += adapter_bytes
@@ -134,11 +139,24 @@ def plan_sampling(
         holds_weights=holds_weights,
         copies_base=copies_base,
         weight_bytes=math.ceil(weight_bytes),
-        unused_bytes=max_bytes - bytes_needed(rows, expected_tokens, expected_prefill),
+        unused_bytes=unused_bytes,
         idle_bytes=math.ceil(idle_bytes),
         is_invariant=is_cpu and load.has_turns,
         records_experts=load.records_experts,
     )
+
+
+def _expected_tokens(load: SamplingLoad, rows: int, idle_tokens: int) -> int:
+    """Returns the most tokens in the cache if no sequence is longer than was assumed.
+
+    They are those of the `rows` running replies, and up to `idle_tokens` of the replies that aren't running.
+    """
+
+    def tokens_of(replies: int) -> int:
+        prompts = math.ceil(replies / load.group_size)
+        return prompts * load.prompt_length + replies * (load.reply_length + _SPARE_TOKENS_PER_ROW)
+
+    return min(tokens_of(load.replies), tokens_of(rows) + idle_tokens)
 
 
 def rows_wanted(settings: PlanSettings, hardware: Hardware, load: SamplingLoad) -> int:

@@ -39,6 +39,7 @@ def weight_copies(stats: ParamStats, plan: Plan, is_snapshot: bool = False) -> W
     # Weights that are streamed aren't cast, and a block is in pieces before it is whole.
     streamed = 2 * (outside_blocks + 2 * max(block_bytes.values())) if is_any_divided else 0.0
     if not WEIGHT_FORMATS[plan.weight_format].qat:
-        return WeightCopies(resident, streamed, plan.weight_format != "plain", is_snapshot)
+        is_low_bit = plan.weight_format != "plain"
+        return WeightCopies(resident, streamed, is_low_bit, is_snapshot, stats.has_bf16_base and not is_low_bit)
     # Weights that aren't gathered are all rounded at once.
     return WeightCopies(resident, streamed or resident, must_be_resident=is_snapshot)

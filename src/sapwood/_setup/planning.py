@@ -7,6 +7,8 @@ from dataclasses import asdict, replace
 from functools import cache, cached_property, partial
 from typing import Any
 
+import torch
+
 from sapwood._config.load import load
 from sapwood._config.schema import Config, Lora
 from sapwood._console import size
@@ -91,7 +93,9 @@ class Planner:
         self, lora: Lora | None, weight_format: WeightFormat, tensor: int, divides_experts: bool
     ) -> ParamStats:
         spec = self.model.spec if lora == self.model.spec.lora else replace(self.model.spec, lora=lora)
-        return ParamStats.of(spec.meta_model, tensor, weight_format, divides_experts)
+        stats = ParamStats.of(spec.meta_model, tensor, weight_format, divides_experts)
+        is_as_stored = bool(lora) and self.model.config.init == "pretrained" and not spec.base.quantization
+        return replace(stats, has_bf16_base=is_as_stored and spec.base.config.dtype == torch.bfloat16)
 
     def _stats(self, config: Config, layout: ParallelDims) -> ParamStats:
         """Returns the counts of the model's parameters under a config, which may differ from the run's."""

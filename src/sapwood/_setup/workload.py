@@ -183,13 +183,16 @@ def _with_samples(prompts: Workload, config: Config, context: int, eval_sizes: l
     if grpo and grpo.server:  # the devices sample only for evaluations
         sampled_step = None
         local_episodes = samples
+    replies = max([local_episodes, *eval_sizes])
+    distinct_prompts = replies if added_prompt else max([local_episodes // samples, *eval_sizes])
     load = SamplingLoad(
-        max([local_episodes, *eval_sizes]),
+        replies,
         prompts.longest + added_prompt,
         new_tokens,
         is_open_ended=has_turns,
         has_turns=has_turns,
         records_experts=config.replays_experts,
+        group_size=replies // distinct_prompts,
         max_length=max_length if grpo and grpo.has_own_episodes else longest,
     )
     # An episode's own nodes also attend to its row's prompt, of which it has only a share.
@@ -245,4 +248,4 @@ def _scoring_load(sets: dict[str, QuestionSet], samples: int) -> SamplingLoad | 
     longest = max(len(question.context) for question_set in sets.values() for question in question_set.questions)
     replies = max(len(question_set.questions) for question_set in sets.values()) * samples
     max_new_tokens = max(question_set.max_new_tokens for question_set in sets.values())
-    return SamplingLoad(replies, longest, max_new_tokens)
+    return SamplingLoad(replies, longest, max_new_tokens, group_size=samples)
