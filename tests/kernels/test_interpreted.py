@@ -12,7 +12,7 @@ import standin
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
-FLA = ROOT / "build/fla"  # apart from the other packages, since transformers takes fla-core wherever it finds it
+FLA = ROOT / "build/fla"  # apart from the other packages, since transformers 5.17 would take it on a CPU too
 TOLERANCE = 2e-3  # twice fp16's spacing
 
 

@@ -1,11 +1,11 @@
 """Gives the CPU those of CUDA's habits that a CPU would otherwise hide, so that code which trips on them fails here.
 
-- `torch.empty` and its like are full of NaNs, or of the largest integer. A CPU's fresh memory is often zero, while CUDA's
-  allocator hands back whatever the last tensor left.
+- `torch.empty` and its like are full of NaNs, or of the largest integer. A CPU's fresh memory is often zero, while
+  CUDA's allocator hands back whatever the last tensor left.
 - `torch._foreach_copy_`, with which FSDP gathers weights, goes through fp32, so every NaN comes out as the same one.
   Bytes that are stored in a float tensor don't survive that.
-- Pinned memory is rounded up to a power of two. What a GPU would pin is carved from such slabs here too, so a save's copy
-  and offloaded moments are views of larger storages that they share.
+- Pinned memory is rounded up to a power of two. What a GPU would pin is carved from such slabs here too, so a save's
+  copy and offloaded moments are views of larger storages that they share.
 
 conftest.py lists the tests that run so. The processes that they start do too, through `planted/sitecustomize.py`.
 """

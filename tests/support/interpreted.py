@@ -24,7 +24,7 @@ from triton.runtime import interpreter
 from triton.runtime.autotuner import Autotuner
 
 from sapwood._forest import Forest
-from sapwood._kernels import attention, fla_scan, recurrence
+from sapwood._kernels import attention, recurrence
 from sapwood._kernels.scores import ScoreConfig
 
 CPU = torch.device("cpu")

@@ -86,6 +86,8 @@ class Sanitizer(_sanitizer.CUDASanitizerDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         if DTensor in types:
             return NotImplemented  # it comes back with the local tensors
+        if torch.cuda.is_current_stream_capturing():  # nothing runs on that stream
+            return operator(*args, **kwargs or {})
         schema = operator._schema
         arguments = list(_sanitizer.zip_arguments(schema, args, kwargs or {}))
         outputs = super().__torch_dispatch__(operator, types, args, kwargs)
@@ -163,7 +165,7 @@ def saving_at_once(forgets_to_wait):
 
 
 def run(sanitizer, settings):
-    """A case's `planted` fault is that a `save` doesn't wait for its copies, or that `streams` don't wait for events."""
+    """A case's `planted` fault is a `save` that doesn't wait for its copies, or `streams` that ignore events."""
     planted = settings.pop("planted", None)
     sanitizer.races.clear()
     sanitizer.streams.clear()
