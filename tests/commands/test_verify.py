@@ -8,7 +8,7 @@ import tiny
 
 import sapwood
 from sapwood._cli.app import main
-from sapwood._kernels import fp8, pointwise
+from sapwood._kernels import fp8, grouped_fp8, pointwise
 from sapwood._objectives.dpo import DPO
 from sapwood._setup import gradient_check
 from sapwood._training.runner import ModelRunner
@@ -95,6 +95,13 @@ def test_a_small_fault_in_an_fp8_matmul_fails(job, monkeypatch, precision, kind,
     monkeypatch.setattr(kind, method, lambda *arguments: 0.98 * right(*arguments))
     result = sapwood.verify(job, lora, precision=precision)
     assert not result["ok"] and result["checks"]["the FP8 matmuls"]["scale_error"] == pytest.approx(0.02, abs=2e-3)
+
+
+def test_a_fault_in_the_experts_fp8_that_the_start_up_check_allows_fails(job, models, monkeypatch):
+    right = grouped_fp8._grad_weight
+    monkeypatch.setattr(grouped_fp8, "_grad_weight", lambda *arguments: 0.99 * right(*arguments))
+    matmuls = sapwood.verify(job, model=models("mixtral"), precision="fp8_rowwise")["checks"]["the FP8 matmuls"]
+    assert not matmuls["ok"] and ".experts." in matmuls["worst_scale_tensor"]
 
 
 @pytest.mark.slow

@@ -36,7 +36,9 @@ def compile_for_any_size(function: Function, fixed: Collection[int] = (), keeps_
     A function that overlaps collectives with other work `keeps_order`.
     """
     _compat.configure_compiler(_MAX_GRAPHS)
-    options = _ANY_SIZE_OPTIONS | (_KEEP_ORDER_OPTIONS if keeps_order else {})
+    options: dict[str, Any] = dict(_ANY_SIZE_OPTIONS)
+    if keeps_order:
+        options |= _KEEP_ORDER_OPTIONS
     compiled = torch.compile(function, fullgraph=True, dynamic=False, options=options)
 
     def call(*arguments: Any) -> Any:

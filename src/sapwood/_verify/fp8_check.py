@@ -26,7 +26,7 @@ def fault_in_fp8_experts(model: CausalLM, precision: str, device: torch.device) 
     generator = torch.Generator(device).manual_seed(0)
     for stack in {(stack.inputs, stack.outputs): stack for stack in stacks}.values():
         weight = torch.randn(COMPARED_EXPERTS, stack.outputs, stack.inputs, generator=generator, device=device)
-        weight *= torch.rand(COMPARED_EXPERTS, stack.outputs, 1, generator=generator, device=device)  # unlike scales
+        weight *= torch.rand(COMPARED_EXPERTS, stack.outputs, 1, generator=generator, device=device)  # so scales differ
         for label, actual, expected in compare_fp8_experts(weight, not stack.weight.requires_grad, precision):
             error = (actual - expected).norm().item()
             size = expected.norm().item()
@@ -38,7 +38,8 @@ def fault_in_fp8_experts(model: CausalLM, precision: str, device: torch.device) 
 def fault_in_fp8_gathering(mesh: Mesh) -> str | None:
     """Checks that weights that FSDP gathers in FP8 cast to the same bits as the whole weights. Every rank calls it."""
     fsdp_meshes = [ranks for ranks in (mesh.weights, mesh.expert_weights) if ranks is not None and ranks.shape[-1] > 1]
-    if all([_gathers_exactly(ranks, mesh.world.device) for ranks in fsdp_meshes]):  # noqa: C419, each is a collective
+    are_exact = [_gathers_exactly(ranks, mesh.world.device) for ranks in fsdp_meshes]  # every rank must run them all
+    if all(are_exact):
         return None
     return "a weight that was gathered in FP8 differed from the whole weight's cast"
 
