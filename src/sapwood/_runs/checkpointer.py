@@ -200,7 +200,7 @@ class Checkpointer:
 
 def _buffers_for(parts: dict[str, Part]) -> dict[str, Part]:
     """Returns an empty part on the host for each of these, in the same order. Those for a GPU's parts are pinned."""
-    buffers = {}
+    buffers: dict[str, torch.Tensor] = {}
     for is_pinned in (True, False):
         likes = {name: part.values for name, part in parts.items() if part.values.is_cuda == is_pinned}
         buffers.update(zip(likes, empty_on_host(list(likes.values()), is_pinned), strict=True))

@@ -95,7 +95,7 @@ def with_exact_storage(tensor: Tensor) -> Tensor:
     """
     start = tensor.storage_offset() * tensor.itemsize
     storage = tensor.untyped_storage()[start : start + tensor.nbytes]
-    return torch.empty(0, dtype=tensor.dtype, device="cpu").set_(storage, 0, tensor.shape)
+    return torch.empty(0, dtype=tensor.dtype, device="cpu").set_(storage, 0, tensor.shape, tensor.stride())
 
 
 # Tensors that come and go
