@@ -63,4 +63,4 @@ def test_the_plan_counts_the_copy_only_where_one_is_made(job, monkeypatch):
     assert plan["host_memory_bytes"] == pytest.approx(3 * 4 * plan["parameters"])  # the weights and Adam's two moments
     monkeypatch.setattr(memory, "MAX_COPY_TO_SAVE_ON_A_CPU", 0)
     assert sapwood.plan(job)["host_memory_bytes"] == 0
-    assert sapwood.plan(job, gpu="H100")["host_memory_bytes"] >= plan["host_memory_bytes"]
+    assert sapwood.plan(job, "device=auto", gpu="H100")["host_memory_bytes"] >= plan["host_memory_bytes"]

@@ -70,7 +70,9 @@ def test_a_tight_layout_is_marked_and_ranks_below_one_with_room_that_is_nearly_a
 
 def test_samplings_cache_leaves_room(plan):
     result = plan("grpo.rewards=final_number", "grpo.staleness=1", "grpo.group_size=16", "memory.limit=50GiB")
-    assert 0.85 < result["peak_memory_bytes"] / result["memory_limit_bytes"] <= 0.95
+    sampling = result["sampling"]
+    with_full_caches = sum(result["memory_bytes"].values()) + 2 * (sampling["bytes"] + sampling["weight_bytes"])
+    assert not result["tight"] and 0.85 < with_full_caches / result["memory_limit_bytes"] <= 1
 
 
 def test_a_suggestion_says_whether_it_would_be_tight(plan):
