@@ -12,7 +12,7 @@ import tiny
 
 pytestmark = pytest.mark.slow
 PORT = 29500
-PATIENCE = 70
+PATIENCE = 180
 
 
 @pytest.fixture
@@ -128,8 +128,8 @@ def test_a_machine_that_loses_the_link_and_the_folder_in_a_save_ends_too(job, tm
         first, second = machines = network.machines
         tasks = srun([first, second, second], job | {"steps": 1}, pause.environment)
         pause.wait_for(tasks, machines)
-        network.unplug(second)
         second.lose_folder(job["output"])
+        network.unplug(second)
         pause.end()
         assert statuses(tasks, machines) == [1, 1, 1]
     (report,) = reports(job)

@@ -1,8 +1,10 @@
 """Brings the ranks together before any process group exists: opens their store, and finds where each of them runs."""
 
 import json
+import math
 import os
 import socket
+import sys
 import time
 import uuid
 from functools import partial
@@ -21,6 +23,7 @@ from sapwood._runtime.links import Contact, Links, listen_at
 
 MIN_SECONDS_TO_MEET = 120.0  # ranks import their libraries at different speeds, however short `parallel.timeout` is
 _SECONDS_TO_CONNECT = 5
+_SECONDS_BEFORE_WARNING = 60
 
 
 class Meeting(NamedTuple):
@@ -97,13 +100,19 @@ def _source_towards_store() -> str | None:
 
     A real connection shows which of a name's addresses works. PyTorch's own attempts would each print a stack trace.
     """
+    host, port = store_address()
+    time_to_warn = time.monotonic() + _SECONDS_BEFORE_WARNING
     while True:
         try:
-            with socket.create_connection(store_address(), _SECONDS_TO_CONNECT) as connection:
+            with socket.create_connection((host, port), _SECONDS_TO_CONNECT) as connection:
                 source: str = connection.getsockname()[0]
                 is_local = ip_address(source).is_loopback or source == connection.getpeername()[0]
                 return None if is_local else source
-        except OSError:
+        except OSError as error:
+            if time.monotonic() > time_to_warn:
+                time_to_warn = math.inf
+                warning = f"Warning: {socket.gethostname()} can't reach {host}, port {port}, yet: {first_line(error)}"
+                print(warning, file=sys.stderr, flush=True)  # `warn` would leave it to the first rank
             time.sleep(0.2)
 
 

@@ -74,23 +74,25 @@ def die_while_the_other_waits():
 
 
 def pause():
-    """Holds the rank until the test opens the gate. A `timeout` counts only from then."""
+    """Holds the rank until the test opens the gate. A `timeout` then replaces the run's."""
     from sapwood._runs import checkpointer
     from sapwood._runs.run import Run
+    from sapwood._runtime import links
     from sapwood._runtime.world import World
 
     gate = Path(DETAILS["gate"])
     worlds = []
 
     def wait(*_):
+        world = worlds[0]
+        timeout = DETAILS.get("timeout", world.timeout)
+        world.links.timeout = timeout  # before the cut, since a round of probes keeps the timeout that it began with
         (gate / str(RANK)).touch()
         while not (gate / "open").exists():
             time.sleep(0.05)
-        for owner in filter(None, [worlds[0], getattr(worlds[0], "links", None)]):
-            owner.timeout = DETAILS.get("timeout", owner.timeout)
+        world.timeout = timeout
 
-    if links := sys.modules.get("sapwood._runtime.links"):
-        links._MAX_SECONDS_BETWEEN_ROUNDS = 0.2
+    links._MAX_SECONDS_BETWEEN_ROUNDS = 0.2
     before(World, "adopt", lambda world, *_: worlds.append(world))
     if DETAILS["at"] == "start":
         before(Run, "prove_saving", wait)
