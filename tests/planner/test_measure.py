@@ -80,7 +80,8 @@ def job(job, models, tmp_path):
 
 def settings_of(case, models, folder):
     (folder / "mine.py").write_text("def by_number(completions):\n    return list(range(len(completions)))\n")
-    sampled = {"grpo.rewards": f"{folder}/mine.py:by_number", "sampling.speculate": False}
+    grpo = methods.settings("gspo-kl", folder, None) | {"sampling.speculate": False}
+    grpo["grpo"]["rewards"] = f"{folder}/mine.py:by_number"  # so that no group is flat
     return {
         "all weights": dict,
         "several microbatches": lambda: {"lora.rank": 4, "memory.recompute": "full", "batch.micro_tokens": 30},
@@ -89,7 +90,7 @@ def settings_of(case, models, folder):
         "through transformers": lambda: {"model": str(models("starcoder2", **LAYERS))},
         "kto": lambda: methods.settings("kto", folder, None),
         "distill": lambda: methods.settings("distill", folder, models("llama", num_hidden_layers=16)),
-        "grpo": lambda: methods.settings("gspo-kl", folder, None) | sampled,
+        "grpo": lambda: grpo,
     }[case]()
 
 

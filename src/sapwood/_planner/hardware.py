@@ -205,6 +205,13 @@ def known_gpu(name: str) -> Hardware | None:
     return None if extra_words & _OTHER_VARIANTS else gpu
 
 
+def is_same_gpu(name: str, drivers_name: str) -> bool:
+    """Returns whether a GPU's name, on record or not, means the one that a driver reports."""
+    if on_record := known_gpu(name):
+        return on_record == known_gpu(drivers_name)
+    return _words(name) <= _words(drivers_name)
+
+
 def described(text: str, tflops: float | None = None, memory: int | None = None) -> Hardware:
     """Returns the GPUs that a user names, as in `4xT4`, `T4 x2`, `H100:8`, `8 H100` or `A100-40GB`.
 

@@ -1,29 +1,20 @@
 """Says how much of a planned cluster the devices at hand can stand for."""
 
 import math
-import re
 
 from sapwood._errors import Refused
 from sapwood._plan.parallel_dims import ParallelDims
-from sapwood._planner.hardware import Hardware, known_gpu
+from sapwood._planner.hardware import Hardware, is_same_gpu
 
 
 def refuse_other_hardware(named: Hardware, at_hand: Hardware) -> None:
     """Refuses to measure for GPUs of another kind than this machine has."""
-    if named_on_record := known_gpu(named.name):
-        is_same = named_on_record == known_gpu(at_hand.name)
-    else:
-        is_same = _words(named.name) <= _words(at_hand.name)
-    if at_hand.kind != "cuda" or not is_same:
+    if at_hand.kind != "cuda" or not is_same_gpu(named.name, at_hand.name):
         here = "no GPU" if at_hand.kind == "cpu" else f"the {at_hand.name}"
         raise Refused(
             f"--measure times the hardware at hand, but --gpu names the {named.name}, and this machine has {here}. "
             f"Run it on a machine with at least one {named.name}, or leave out one of the two options."
         )
-
-
-def _words(name: str) -> set[str]:
-    return set(re.findall(r"[a-z0-9]+", name.lower()))
 
 
 def layout_at_hand(layout: ParallelDims, devices: int) -> ParallelDims:

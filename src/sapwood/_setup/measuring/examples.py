@@ -39,7 +39,7 @@ def usual_forest(steps: Iterable[list[Example]], packer: ForestPacker, flops: Fl
         tokens += sum(map(len, examples))
         if len(examples_by_step) == _MAX_STEPS_READ or tokens > _MAX_TOKENS_READ:
             break
-    most_usual = np.abs(flops_by_step - np.mean(flops_by_step)).argmin()
+    most_usual = np.abs(np.array(flops_by_step) - np.mean(flops_by_step)).argmin()
     return UsualForest(examples_by_step[most_usual], sum(flops_by_step) / tokens)
 
 

@@ -33,7 +33,7 @@ class Timeline:
         for _ in range(1 if world.device.type == "cpu" else 2):  # the second run may still capture graphs
             self._run(work)
 
-        repeats = []
+        repeats: list[dict[str, float]] = []
         elapsed = 0.0
         while elapsed < max_seconds and len(repeats) < _MAX_REPEATS:
             by_part, seconds = self._run(work)
