@@ -61,7 +61,9 @@ def listen_at(address: str) -> socket.socket:
 class Links:
     """One rank's view of the other machines. It ends the process when one has been lost for the whole timeout."""
 
-    def __init__(self, rank: int, contacts: list[Contact], listener: socket.socket, attempt: str, timeout: float):
+    def __init__(
+        self, rank: int, contacts: list[Contact], listener: socket.socket, attempt: str, timeout: float
+    ) -> None:
         """`contacts` has every rank's, in order. `attempt` is a name that only this run's ranks know.
 
         The process ends if a machine can't be reached even now.

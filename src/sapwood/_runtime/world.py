@@ -39,9 +39,9 @@ class World:
         self.timeout = timeout
         self.rank = int(os.environ["RANK"]) if self.size > 1 else 0
         self.device = torch.device(kind)
-        self._untimed_group = None  # the group for waits outside a step
-        self.saving = None  # the group for saving checkpoints
-        self._host_group = None  # the group for CPU tensors within a step
+        self._untimed_group: Any = None  # the group for waits outside a step
+        self.saving: Any = None  # the group for saving checkpoints
+        self._host_group: Any = None  # the group for CPU tensors within a step
         self.progress = Progress()
         self.links: Links | None = None  # between the machines, if there are several
         self._owns_group = self.size > 1 and not dist.is_initialized()
