@@ -22,8 +22,16 @@ class RefusedByRank(Refused):
     """A refusal from before the ranks have met. The first rank may never hear of it, so any rank prints it."""
 
 
-class UsersCodeFailed(SapwoodError):
-    """A reward or a scorer failed. The weights are sound, so the run saves them."""
+class InputFailed(SapwoodError):
+    """Something that a step needs has failed. The weights are sound, so the run saves them."""
+
+
+class UsersCodeFailed(InputFailed):
+    """A reward or a scorer failed."""
+
+
+class ShardFailed(InputFailed):
+    """A file that is read as the run goes is missing, changed or damaged, or has a bad row."""
 
 
 class Stopped(SapwoodError):

@@ -58,9 +58,10 @@ def _print_example(example: Result) -> None:
 
 def _print_data_counts(result: Result) -> None:
     about = "about " if result["estimated"] else ""
+    roughly = "about " if result["streamed"] else ""
     rows = [
-        ("Examples", f"{result['examples']:,}"),
-        ("Tokens", f"{result['tokens']:,}; the longest sequence has {result['longest']:,}"),
+        ("Examples", f"{roughly}{result['examples']:,}"),
+        ("Tokens", f"{roughly}{result['tokens']:,}; the longest sequence has {result['longest']:,}"),
         ("Trained on", f"{result['target_tokens']:,} tokens, {result['target_tokens'] / result['tokens']:.0%}"),
     ]
     if result["image_tokens"]:
@@ -220,6 +221,8 @@ def _run_rows(result: Result) -> list[tuple[str, str]]:
     if not result["has_data"] and objective == "sft":
         objective += "; for pairs or labelled replies, give objective=dpo or objective=kto"
     rows.append(("Objective", objective))
+    if result["streamed"]:
+        rows.append(("Data", "streamed, so its counts and lengths are estimates from a sample"))
     if result["has_data"]:
         rows.append(("Longest sequence", count(result["longest"], "token")))
     for number, assumed in enumerate(result["assumed"]):

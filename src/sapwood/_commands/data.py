@@ -30,6 +30,8 @@ def data(config: Config, show: int) -> dict[str, Any]:
     result = summary.counts(datasets, batches) | summary.details(datasets, batches, config.batch.share_prefixes)
     epochs = 0 if config.steps else config.epochs
     summary.warn_of_repeats(result, epochs)
+    if datasets.stream:
+        say(f"{summary.streaming_note(datasets.stream)} Lengths, duplicates and labels are the sample's own.")
     if datasets.task.reads_whole_rows:
         say("Each row starts an episode, which is given all its columns. Only the rows' own prompts are counted here.")
     result["labels"] = _summarize_labels(files, datasets)

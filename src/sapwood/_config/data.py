@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from sapwood._config.scorers import Function
-from sapwood._config.values import Auto, Count, Positive, Section, Text, listed, names
+from sapwood._config.values import Auto, Count, Positive, Section, Size, Text, listed, names
 
 
 class Columns(Section):
@@ -52,6 +52,10 @@ class Source(Columns):
     """A hub data set's branch, tag or commit."""
     sheet: Text | None = None
     """Which of a workbook's sheets; `data.sheet` by default."""
+
+    def weight_at(self, fraction: float) -> float:
+        """Returns the source's weight once this fraction of the run is done."""
+        return self.weight or 1
 
 
 def _sources(value: Any) -> Any:
@@ -108,6 +112,10 @@ class Data(Columns):
     """What to do when rows can't be trained on."""
     ignore: Annotated[tuple[Text, ...], BeforeValidator(names)] = ()
     """Columns and keys that mean nothing here, though their names suggest a mask, a label or an image."""
+    stream: bool | Auto = "auto"
+    """Read and tokenize the files as the run goes. `auto`: if they exceed 2 GB, or a `cache_limit` that is given."""
+    cache_limit: Size | Auto = "auto"
+    """The most that a streamed corpus takes up in the cache, such as `200GB`; 1 GB by default."""
     cache: Text | None = None
     """Where token stores and image features live; the user's cache folder by default."""
 
@@ -121,3 +129,24 @@ class Data(Columns):
                 if any(source.weight for source in sources):
                     raise ValueError("takes weights only in train: every example in eval counts once")
         return self
+
+    def columns_of(self, source: Columns) -> Columns:
+        """Returns the column settings for a source: its own, and those of `data` where it has none.
+
+        `prompt`, `response` and `text` come together from one or the other, except that a source may name only its
+        `response` and take the prompt from `data`.
+        """
+        layout: Columns
+        if source.prompt or source.text or (source.response and self.text):
+            layout = source
+            response = source.response
+        elif self.text:
+            layout = self
+            response = self.response
+        else:
+            layout = self
+            response = source.response or self.response
+        others = {
+            name: getattr(source, name) or getattr(self, name) for name in ("system", "image", "image_root", "label")
+        }
+        return Columns(prompt=layout.prompt, response=response, text=layout.text, **others)

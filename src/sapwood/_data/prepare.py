@@ -11,7 +11,7 @@ from itertools import chain, islice
 from typing import Literal
 
 from sapwood import _files
-from sapwood._config.data import Columns, Data, Source
+from sapwood._config.data import Data, Source
 from sapwood._console import count, progress, say, warn
 from sapwood._data.batching.sampler import MixtureSampler
 from sapwood._data.chat.chat_format import ChatFormat
@@ -25,6 +25,9 @@ from sapwood._data.store.encode import Rules
 from sapwood._data.store.findings import shared_format
 from sapwood._data.store.tasks import Task, labels_among
 from sapwood._data.store.token_store import Recipe, Store, open_store, remove_abandoned_drafts
+from sapwood._data.stream.choice import give_up_streaming, obstacle_in, shards_to_stream
+from sapwood._data.stream.sampled_corpus import SampledCorpus
+from sapwood._data.stream.stream import Stream
 from sapwood._errors import Refused
 from sapwood._hashing import digest
 
@@ -48,12 +51,21 @@ class Datasets:
     shuffle: bool
     task: Task = field(default_factory=Task)
     used_later: Collection[str] = ()  # the columns that give no tokens, and that sampling reads
+    stream: Stream | None = None  # if the run streams, in which case `train` has only a sample of each source
 
     @property
     def fingerprint(self) -> str:
         """A digest of all that decides the order of the training examples, except the seed."""
         weights = [source.weight for source, _ in self.train if source.weight]
-        return digest([dataset.fingerprint for dataset in self.whole], weights, self.shuffle)
+        listing = [self.stream.fingerprint] if self.stream else []
+        return digest([dataset.fingerprint for dataset in self.whole], weights, self.shuffle, *listing)
+
+    @property
+    def scales(self) -> list[float]:
+        """How many times as large as its dataset in `train` each source is, which is an estimate if it is streamed."""
+        if self.stream:
+            return [source.scale for source in self.stream.sources]
+        return [1] * len(self.train)
 
     @property
     def chat_format(self) -> ChatFormat:
@@ -101,12 +113,14 @@ def prepare(
     eval_only: bool = False,
     quiet: bool = False,
     used_later: Collection[str] = (),
+    why_no_stream: str | None = None,
 ) -> Datasets:
     """Tokenizes and checks a config's data.
 
     Evaluation sets get the chat format that the model is trained with: `asked_as`, or else the one that all the
     training rows share. With `is_literal`, every file, every row and every mark in a row is taken as it stands.
     The columns in `used_later` aren't reported as unused. With `eval_only`, rows that are too long are left out.
+    `why_no_stream` says why the run needs all of its rows before it starts, if it does.
     """
 
     def find_parts(sources: Sequence[Source], purpose: Purpose) -> list[tuple[Source, list[Part]]]:
@@ -122,16 +136,25 @@ def prepare(
     eval_sources = data.eval if isinstance(data.eval, dict) else {}
 
     # Every file is found before any is tokenized, which may take hours.
-    train_parts = find_parts(train_sources, "train")
     eval_parts = {name: find_parts(sources, "eval") for name, sources in eval_sources.items()}
-    if not is_literal:
-        evaluated = []
-        for _, parts in chain.from_iterable(eval_parts.values()):
-            evaluated += parts
-        train_parts = [(source, _without_evaluated(parts, evaluated, quiet)) for source, parts in train_parts]
+
+    def stored_train_parts() -> list[tuple[Source, list[Part]]]:
+        evaluated = [part for _, parts in chain.from_iterable(eval_parts.values()) for part in parts]
+        return [
+            (source, parts if is_literal else _without_evaluated(parts, evaluated, quiet))
+            for source, parts in find_parts(train_sources, "train")
+        ]
+
+    shards = shards_to_stream(data, why_no_stream, is_literal) if train_sources else None
+    sampled = SampledCorpus(data, shards, task, template.tokenizer.end) if shards else None
+    train_parts = list(zip(train_sources, sampled.parts_by_source, strict=True)) if sampled else stored_train_parts()
 
     remove_abandoned_drafts(_files.cache_folder(data.cache))
     train_stores = [tokenize(source, parts, data, template) for source, parts in train_parts]
+    if sampled and (obstacle := obstacle_in(list(chain.from_iterable(train_stores)))):
+        give_up_streaming(data, obstacle)
+        sampled = None
+        train_stores = [tokenize(source, parts, data, template) for source, parts in stored_train_parts()]
     all_train_stores = list(chain.from_iterable(train_stores))
 
     asked_as = asked_as or shared_format([store.findings for store in all_train_stores])
@@ -153,7 +176,11 @@ def prepare(
     eval_sets = {name: TokenDataset(stores) for name, stores in eval_stores.items()}
     if isinstance(data.eval, float):  # a fraction of the training data
         index_field = _INDEX_FIELDS[held_out_by]
-        kept, held_out = hold_out(all_train_stores, data.eval, index_field)
+        fraction = data.eval
+        if sampled:
+            index_field = "content_key"
+            fraction = sampled.share_held_out(data.eval, train_stores)
+        kept, held_out = hold_out(all_train_stores, fraction, index_field)
         train_sets = [replace(dataset, digests=kept, by=index_field) for dataset in train_sets]
         eval_sets = {"eval": TokenDataset(all_train_stores, digests=held_out, by=index_field)}
 
@@ -162,7 +189,10 @@ def prepare(
         _refuse_if_empty(source.path, dataset, data)
     for name, dataset in eval_sets.items():
         _refuse_if_empty(f"The evaluation set {name}", dataset, data)
-    return Datasets(train, eval_sets, data.shuffle, task, used_later)
+    stream = None
+    if sampled:
+        stream = sampled.stream(train_sets, eval_sets["eval"] if isinstance(data.eval, float) else None)
+    return Datasets(train, eval_sets, data.shuffle, task, used_later, stream)
 
 
 def _refuse_if_empty(name: str, dataset: TokenDataset, data: Data) -> None:
@@ -193,33 +223,13 @@ def _apply_transform(parts: list[Part], source: Source, data: Data, is_quiet: bo
     return [Transform(data.transform).apply_to_part(part, source.limit, is_quiet) for part in parts]
 
 
-def columns_for(source: Columns, data: Data) -> Columns:
-    """Returns the column settings for a source: its own, and those of `data` where it has none.
-
-    `prompt`, `response` and `text` come together from one or the other, except that a source may name only its
-    `response` and take the prompt from `data`.
-    """
-    layout: Columns
-    if source.prompt or source.text or (source.response and data.text):
-        layout = source
-        response = source.response
-    elif data.text:
-        layout = data
-        response = data.response
-    else:
-        layout = data
-        response = source.response or data.response
-    others = {name: getattr(source, name) or getattr(data, name) for name in ("system", "image", "image_root", "label")}
-    return Columns(prompt=layout.prompt, response=response, text=layout.text, **others)
-
-
 def labels_in(data: Data, max_labels: int, is_literal: bool) -> tuple[str, ...]:
     """Returns the labels of the training rows, for a classifier. A bad row is reported later, with all the others."""
     causes = Counter[str]()
 
     def answers() -> Iterator[str]:
         for source in data.train or ():
-            columns = columns_for(source, data)
+            columns = data.columns_of(source)
             if not columns.response:
                 raise Refused("head=classify needs data.prompt and data.response: the text's column, and the label's.")
             is_header = partial(forms.is_header, columns=columns)
@@ -243,7 +253,7 @@ def _open_stores(
     source: Source, parts: list[Part], data: Data, template: Template, rules: Rules, task: Task, is_literal: bool
 ) -> list[Store]:
     """Returns a store for each of a source's parts, up to its limit of rows. Those not in the cache are tokenized."""
-    columns = columns_for(source, data)
+    columns = data.columns_of(source)
     if columns.prompt and not columns.response and task.kind != "prompts":
         raise Refused("data needs both prompt and response, or neither.")
     if columns.image and not template.images:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from sapwood._console import warn
+from sapwood._console import count, size, warn
 from sapwood._data.batching.batches import StoredBatches
 from sapwood._data.batching.packer import ForestPacker
 from sapwood._data.chat.tokenizer import Tokenizer
@@ -14,6 +14,7 @@ from sapwood._data.examples import Example
 from sapwood._data.prepare import Datasets, unused_fields
 from sapwood._data.store.dataset import TokenDataset
 from sapwood._data.store.tasks import Task
+from sapwood._data.stream.stream import Stream
 from sapwood._forest import Array
 from sapwood._hashing import digest
 
@@ -24,22 +25,29 @@ _TOKENS_SAMPLED = 2**21
 
 def counts(data: Datasets, batches: StoredBatches) -> dict[str, Any]:
     """Returns the counts of examples, tokens and steps, in all and for each source. No store's index is read."""
-    sources: list[dict[str, Any]] = [
-        {
-            "path": source.path,
+    sources: list[dict[str, Any]] = []
+    for (source, dataset), scale, passes in zip(data.train, data.scales, _passes_by_source(data, batches), strict=True):
+        counted = {
             "examples": len(dataset),
             "tokens": dataset.totals.tokens,
             "target_tokens": dataset.totals.targets,
             "truncated": sum(store.findings.truncated for store in dataset.stores),
             "skipped": sum(store.findings.bad.total() for store in dataset.stores),
-            "passes": round(passes, 4),
         }
-        for (source, dataset), passes in zip(data.train, _passes_by_source(data, batches), strict=True)
-    ]
+        scaled = {key: round(scale * value) for key, value in counted.items()}
+        sources.append({"path": source.path, **scaled, "passes": round(passes, 4)})
     summed_keys = [key for key in sources[0] if key not in ("path", "passes")]
     sums = {key: sum(source[key] for source in sources) for key in summed_keys}
     evals = {name: len(dataset) for name, dataset in data.evals.items()}
-    return sums | {"steps": batches.total, "sources": sources, "eval_examples": evals}
+    return sums | {"steps": batches.total, "sources": sources, "eval_examples": evals, "streamed": bool(data.stream)}
+
+
+def streaming_note(stream: Stream) -> str:
+    """Returns the sentence that says that a corpus is streamed, and what its counts rest on."""
+    shards = [shard for source in stream.sources for shard in source.shards]
+    listed = f"{count(len(shards), 'shard')} of {size(sum(shard.file.size for shard in shards))} in all"
+    sampled = count(sum(len(source.sample) for source in stream.sources), "example")
+    return f"The data is streamed from {listed}. Its counts are estimates, from a sample of {sampled}."
 
 
 def warn_of_repeats(summary: dict[str, Any], epochs_asked: float) -> None:
@@ -71,7 +79,7 @@ def details(data: Datasets, batches: StoredBatches, share: bool) -> dict[str, An
         "eval_overlap": int(np.isin(eval_digests, distinct).sum()) * one_in,
         "examples_with_images": sum(dataset.images.examples for dataset in datasets),
         "image_tokens": sum(dataset.images.tokens for dataset in datasets),
-        "estimated": one_in > 1,
+        "estimated": one_in > 1 or bool(data.stream),
         "unused": unused_fields([store for dataset in datasets for store in dataset.stores], data.used_later),
     }
 
@@ -136,9 +144,11 @@ def _passes_by_source(data: Datasets, batches: StoredBatches) -> list[float]:
     """Returns how many times the run goes over each training source."""
     datasets = batches.sampler.datasets
     if len(datasets) == 1:  # sources without weights are sampled as one
-        return [batches.end / len(datasets[0])] * len(data.train)
+        examples = sum(scale * len(dataset) for scale, (_, dataset) in zip(data.scales, data.train, strict=True))
+        return [batches.end / examples] * len(data.train)
     trained_tokens = batches.sampler.tokens_by_dataset(batches.end)
-    return [tokens / dataset.totals.tokens for tokens, dataset in zip(trained_tokens, datasets, strict=True)]
+    sizes = [scale * dataset.totals.tokens for scale, dataset in zip(data.scales, datasets, strict=True)]
+    return [tokens / source_tokens for tokens, source_tokens in zip(trained_tokens, sizes, strict=True)]
 
 
 def _sample_digests(datasets: Sequence[TokenDataset], field: str, one_in: int) -> Array:

@@ -27,7 +27,8 @@ _RECORD = "run.json"
 _PROBE = ".sapwood-probe"
 # The files of a run's folder that are sent with each checkpoint.
 _RUN_FILE = re.compile(
-    r"run\.json|config\.yaml|(metrics|samples|verdicts|general-chats)\.jsonl|reference-\w+\.bin|general-chats-\w+\.npz"
+    r"(run|shards)\.json|config\.yaml|(metrics|samples|verdicts|general-chats)\.jsonl"
+    r"|reference-\w+\.bin|general-chats-\w+\.npz"
 )
 # These are restored if a mirror holds them, and never sent.
 _GIVEN_ROWS_FILE = re.compile(rf"{given_rows.FOLDER}/\w+\.(jsonl|arrow)")

@@ -35,6 +35,7 @@ _SAMPLES = "samples.jsonl"
 _EVALUATIONS = "evaluations.jsonl"
 _GENERAL_CHATS = "general-chats.jsonl"
 TRAINED_ROWS = "trained-rows.bin"
+SHARDS = "shards.json"  # the listing of a corpus that is streamed
 _DRAFTED = ("model", "adapter", "config.yaml", _RECORD, _METRICS, _SAMPLES, TRAINED_ROWS)
 
 

@@ -18,6 +18,7 @@ from sapwood._runs.record import CodeChange, RunRecord
 from sapwood._runs.run import TRAINED_ROWS, Run
 from sapwood._setup.held_out import record_trained_rows
 from sapwood._setup.idle_settings import idle_settings
+from sapwood._setup.kept_listing import keep_listing
 from sapwood._setup.lineage import keep_base, starting_point, with_rows_kept
 from sapwood._setup.run_setup import RunSetup
 from sapwood._setup.start import Start
@@ -37,6 +38,8 @@ def begin(asked: Config, setup: RunSetup, run: Run, start: Start) -> None:
     run_config = setup.config.model_copy(update={"model": asked.model})
     run_config = with_rows_kept(run_config, run)
     _files.write_text(run.folder / RUN_CONFIG, dump(anchored(run_config)))
+    if setup.data.stream:
+        keep_listing(setup.data.stream, run)
     keep_base(asked, setup.model.files.base, run)
     run.rewind(start.batches.done if start.is_own else 0)
 
@@ -108,8 +111,12 @@ def _say_what_trains(setup: RunSetup, run: Run, start: Start, counts: dict[str, 
     if config.init == "pretrained":
         for note in notes_on_files(setup.model.spec):
             say(note)
+    about = ""
+    if setup.data.stream:
+        about = "About "
+        say(summary.streaming_note(setup.data.stream))
     say(
-        f"{count(counts['examples'], 'example')}, {count(counts['tokens'], 'token')}; "
+        f"{about}{count(counts['examples'], 'example')}, {count(counts['tokens'], 'token')}; "
         f"{count(start.batches.total, 'step')} at a peak learning rate of {start.identity['optimizer.lr']:g}."
     )
 

@@ -12,7 +12,6 @@ from sapwood._data.chat.template import Template, template_source
 from sapwood._data.chat.template_defaults import without_defaults
 from sapwood._data.chat.tokenizer import Tokenizer
 from sapwood._data.images import ImageReader
-from sapwood._data.prepare import columns_for
 from sapwood._models.files.tokens import add_tokens, load_tokenizer
 
 
@@ -55,7 +54,7 @@ def configured_template(data: Data, pretrained_tokenizer: Any, images: ImageRead
 def configured_columns(data: Data) -> Columns:
     """Returns how a config reads any row: as `data` says, or else as its only training source does."""
     source = data.train[0] if data.train and len(data.train) == 1 else data
-    columns = columns_for(source, data)
+    columns = data.columns_of(source)
     if not data.prompt and not data.text:
         return columns
     return columns.model_copy(update={"prompt": data.prompt, "response": data.response, "text": data.text})

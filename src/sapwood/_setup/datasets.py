@@ -35,7 +35,22 @@ def prepare_data(files: ModelFiles, eval_only: bool = False, quiet: bool = False
         eval_only=eval_only,
         quiet=quiet,
         used_later=_columns_used_later(files.config),
+        why_no_stream=_why_no_stream(files),
     )
+
+
+def _why_no_stream(files: ModelFiles) -> str | None:
+    """Returns why a run needs all of its rows before it starts, or None if it doesn't."""
+    config = files.config
+    if files.task.kind != "replies":
+        return "only runs that learn the rows' own tokens stream"
+    if config.loss:
+        return "a loss of your own is given whole rows"
+    if config.sampling.choices == "auto":
+        return "sampling.choices=auto takes the answers of all rows"
+    if files.training_template.images and config.data.stream == "auto":
+        return "its rows may have images (if they have none, set data.stream=true)"
+    return None
 
 
 def _columns_used_later(config: Config) -> set[str]:
@@ -54,7 +69,13 @@ def training_data(files: ModelFiles) -> Datasets:
 
 
 def batches_of(config: Config, data: Datasets, done: int = 0, position: int = 0) -> StoredBatches:
-    """Returns a run's batches after its first `done` steps, which ended at the data position `position`."""
+    """Returns a run's batches after its first `done` steps, which ended at the data position `position`.
+
+    For a run that streams, they are as many as it takes, but go round and round its sample. Checks and plans use those.
+    """
     sampler = data.sampler(config.seed)
     batch = config.batch
-    return StoredBatches(sampler, batch.examples, batch.tokens, config.epochs, config.steps, done, position)
+    steps = config.steps
+    if data.stream and not steps:
+        steps = data.stream.steps_in(config.epochs, batch.examples, batch.tokens)
+    return StoredBatches(sampler, batch.examples, batch.tokens, config.epochs, steps, done, position)

@@ -42,7 +42,7 @@ def record_trained_rows(config: Config, data: Datasets, run: Run) -> None:
         if seen:
             warn(f"an earlier run trained this model on {count(seen, 'evaluation example')}, so the scores flatter it.")
 
-    if sum(map(len, data.whole)) > _MAX_EXAMPLES_RECORDED:
+    if data.stream or sum(map(len, data.whole)) > _MAX_EXAMPLES_RECORDED:
         (run.folder / TRAINED_ROWS).unlink(missing_ok=True)
         return
     with _files.drafting_file(run.folder / TRAINED_ROWS) as draft:
@@ -131,7 +131,10 @@ def _trained_digests(run: Path, config: Config, result: Path | None) -> Array:
     """Returns the digests of a run's training rows: the recorded ones, or else those of its data, prepared again."""
     if (run / TRAINED_ROWS).exists():
         return np.fromfile(run / TRAINED_ROWS, "<u8")
-    if Run(run).record().data["tokens"] > _MAX_TOKENS_PREPARED:
+    record = Run(run).record()
+    if record.identity.get("data.stream"):
+        raise Refused("it was streamed")
+    if record.data["tokens"] > _MAX_TOKENS_PREPARED:
         raise Refused("it is too large")
     return _digests_in(_prepare_again(run, config, result))
 

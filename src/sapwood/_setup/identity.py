@@ -27,6 +27,8 @@ def identity_of(setup: RunSetup, rollouts: RolloutSetup | None) -> Identity:
     if config.qat:
         settings["qat"] = config.qat
     settings |= setup.method.identity
+    if setup.data.stream:
+        settings["data.stream"] = True
     if config.retain:
         settings["retain"] = config.retain
     settings |= {

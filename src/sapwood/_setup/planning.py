@@ -269,6 +269,7 @@ class Planner:
             "mlp_chunk": plan.mlp_chunk,
             "objective": self.method.name,
             "has_data": self.data is not None,
+            "streamed": bool(self.data and self.data.stream),
             "assumed": [assumption._asdict() for assumption in self.work.assumed],
             "longest": self.work.longest,
             "peak_memory_bytes": estimate.peak,

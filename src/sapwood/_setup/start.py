@@ -19,6 +19,7 @@ from sapwood._runs.checkpoint import Checkpoint
 from sapwood._runs.record import Identity, RunRecord
 from sapwood._runs.run import Run
 from sapwood._runtime.world import World
+from sapwood._setup.kept_listing import changed_shards
 from sapwood._setup.lineage import refuse_changes
 from sapwood._setup.run_setup import RunSetup
 from sapwood._training.schedule import in_steps
@@ -48,7 +49,7 @@ def find_start(
     checkpoints = world.run_on_rank0(run.checkpoints)
     if record and (checkpoints or record.saved):
         identity = _with_lr_kept(identity, config, run.folder, record.identity)
-        _refuse_another_run(asked, setup, identity, run, record)
+        world.run_on_rank0(lambda: _refuse_another_run(asked, setup, identity, run, record))
         if is_complete(setup, record) and _has_result(config, run):
             return None
         checkpoint = resume.newest_undamaged_checkpoint(checkpoints, world)
@@ -67,6 +68,8 @@ def _refuse_another_run(asked: Config, setup: RunSetup, identity: Identity, run:
     """Refuses to resume a run with another identity than it has, or with fewer steps."""
     steps = setup.batches().total
     changed = resume.changes(record.identity, identity)
+    if setup.data.stream:
+        changed = changed_shards(setup.data.stream, run) + changed
     if record.why_data_may_differ and record.identity["data"] != identity["data"]:
         changed.append(f"({record.why_data_may_differ})")
     refuse_changes(asked, run, changed, steps, has_same_base=record.identity["base"] == identity["base"])

@@ -43,11 +43,12 @@ class ScannedSteps(NamedTuple):
     usual: Sharing
 
 
-def scan_steps(batches: StoredBatches, config: Config) -> ScannedSteps:
+def scan_steps(batches: StoredBatches, config: Config, unseen_length: int = 0) -> ScannedSteps:
     """Returns the sizes of a run's steps, with a bound on any that can't be scanned.
 
     Those are the later steps of a long run, and all of a branch's, which start at another position in the data. The
     scan starts at the first step even if the run resumes, so that every start of a run makes the same plan.
+    If the batches come from only a sample of the data, `unseen_length` is that of the longest example in the rest.
     """
     steps = _first_steps(batches)
     by_tokens = sorted(range(len(steps)), key=lambda number: _tokens_in(steps[number]), reverse=True)
@@ -68,8 +69,8 @@ def scan_steps(batches: StoredBatches, config: Config) -> ScannedSteps:
         else:
             slack = round(tokens * (most_saved - least_saved))
             sizes.append(StepSize(len(step), round(tokens * (1 - least_saved)), largest, slack))
-    if config.resume_from or len(steps) < batches.total:
-        largest_in_data = max(dataset.totals.largest for dataset in batches.sampler.datasets)
+    if config.resume_from or unseen_length or len(steps) < batches.total:
+        largest_in_data = max(unseen_length, *(dataset.totals.largest for dataset in batches.sampler.datasets))
         sizes.append(_bound_on_unscanned(sizes, largest_in_data, config))
     return ScannedSteps(sizes, read[0])
 

@@ -1,11 +1,12 @@
 """Loads a run's models onto its devices, and puts the `Trainer` together."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 from sapwood._config.values import step_range
 from sapwood._console import progress
+from sapwood._data.batching.batches import BatchSource
 from sapwood._errors import Refused
 from sapwood._models.files.sources import ChainedSource, TensorSource
 from sapwood._models.spec import ModelSpec
@@ -24,6 +25,7 @@ from sapwood._setup.reference_pass import ReferencePass
 from sapwood._setup.run_setup import RunSetup
 from sapwood._setup.sampler import open_sampled_batches, sampler_for
 from sapwood._setup.start import Start
+from sapwood._setup.streaming import open_streamed_batches
 from sapwood._setup.users_code import UsersCode
 from sapwood._trackers.board import TensorBoardWriter
 from sapwood._training.drift import DriftMeter, as_general_chat
@@ -132,10 +134,17 @@ def open_trainer(
     def on_saved(step: int) -> None:
         code.callbacks.after("save", {"step": step, "checkpoint": str(run.checkpoint(step))})
 
+    def open_batches() -> AbstractContextManager[BatchSource]:
+        if sampler:
+            return open_sampled_batches(setup, sampler, run, start)
+        if setup.data.stream:
+            return open_streamed_batches(setup.data.stream, config, run, start, world)
+        return nullcontext(start.batches)
+
     with (
         progress("Training", total, start.batches.done, every_update=True) as show,
         Checkpointer(run, config.checkpoint, world, on_saved) as checkpointer,
-        open_sampled_batches(setup, sampler, run, start) if sampler else nullcontext(start.batches) as batches,
+        open_batches() as batches,
     ):
         yield Trainer(
             batches=batches,

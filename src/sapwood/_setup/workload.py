@@ -127,9 +127,10 @@ def _stored_workload(config: Config, data: Datasets, batches: StoredBatches) -> 
     if batch.tokens:
         examples_per_step = batch.tokens / mean_length
 
-    scanned = scan_steps(batches, config)
+    unseen_length = data.stream.longest if data.stream else 0
+    scanned = scan_steps(batches, config, unseen_length)
     return Workload(
-        longest=max(dataset.totals.longest for dataset in all_sets),
+        longest=max(unseen_length, *(dataset.totals.longest for dataset in all_sets)),
         sizes=StepSizes(scanned.sizes),
         examples=examples_per_step,
         mean_length=mean_length,

@@ -74,6 +74,10 @@ class SampledBatches:
             return StepInFlight(prompts, rewarded=Rewarded(trajectories, saved["metrics"]))
         return self._sampler.begin(prompts, version)
 
+    def is_ready(self, step: int, seconds: float) -> bool:
+        """Returns whether the prompts of a step are at hand."""
+        return self._prompts.is_ready(step, seconds)
+
     def state_dict(self, after: Batch) -> dict[str, Any]:
         """Returns the state after a batch, having waited for the steps in flight. Every rank calls it.
 

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 from sapwood._data.batching.batches import Batch, BatchSource
-from sapwood._errors import UsersCodeFailed
+from sapwood._errors import InputFailed, Stopped
 from sapwood._objectives.base import Objective
 from sapwood._runs.checkpoint import Part
 from sapwood._runs.checkpointer import Checkpointer
@@ -24,6 +24,8 @@ from sapwood._training.runner import ModelRunner, StepResult
 from sapwood._training.schedule import LRSchedule
 from sapwood._training.unreached import Unreached
 
+_STEPS_PREFETCHED = 2  # the next step, and the one that is prepared while that runs
+
 
 class _Decision(NamedTuple):
     """What all ranks do after a step."""
@@ -31,6 +33,7 @@ class _Decision(NamedTuple):
     signal: int  # that asks the run to stop, or zero
     is_save_due: bool
     is_last: bool  # the run ends here, with a result
+    lacks_data: bool  # some rank's next batches aren't at hand yet
 
     @property
     def stops(self) -> bool:
@@ -66,7 +69,9 @@ class Trainer:
             self._evaluate_if_due(0)
         if self.evaluator.has_lost_patience:
             return 0
-        with self._saving_if_users_code_fails() as note_taken:
+        if signal := self._wait_for_data(self.batches.done):
+            raise Stopped("Stopped while waiting for data. Run the same command to go on.", signal)
+        with self._saving_if_an_input_fails() as note_taken:
             self.meter.start()
             for batch in self._prefetched_batches():
                 self._take(batch)
@@ -76,14 +81,30 @@ class Trainer:
                 self._evaluate_if_due(batch.step, decision.is_last)
                 if decision.is_last:  # a callback may end the run once the step's entries are written
                     self.logger.show(batch.step, self.drift.measure(batch.step))
-                if decision.stops or decision.is_save_due or self.evaluator.best.step == batch.step:
+                if decision.is_save_due or self.evaluator.best.step == batch.step:
                     self._save(batch)
+                self.meter.start()
+                if decision.lacks_data and not decision.stops:
+                    decision = decision._replace(signal=self._wait_for_data(batch.step))
                 if decision.stops:
+                    self._save(batch)
                     self.checkpointer.finish()
                     self.runner.mesh.world.run_on_rank0(self.callbacks.raise_any_failure)
                     return 0 if decision.is_last else decision.signal
-                self.meter.start()
         return 0
+
+    def _wait_for_data(self, step: int) -> int:
+        """Waits until every rank has the batches that follow a step. Returns a signal that came first, or zero.
+
+        Ranks wait here, and never inside a step, so that they can agree to stop while a store is down.
+        """
+        while True:
+            is_ready = self.batches.is_ready(step + _STEPS_PREFETCHED, seconds=0.5)
+            signal, lacks_data = map(max, self.runner.mesh.world.all_gather_scalars(self.stop.signal, not is_ready))
+            if not lacks_data:
+                return 0
+            if signal:
+                return int(signal)
 
     def _prefetched_batches(self) -> Iterable[Batch]:
         """Returns the batches, each prepared during the step before it if their source allows that."""
@@ -98,19 +119,19 @@ class Trainer:
                 self.train_step(batch)
 
     @contextmanager
-    def _saving_if_users_code_fails(self) -> Iterator[Callable[[Batch], None]]:
-        """Yields a function to call with each batch that is done. If the user's code fails, the last one is saved."""
+    def _saving_if_an_input_fails(self) -> Iterator[Callable[[Batch], None]]:
+        """Yields a function to call with each batch that is done. If an input fails, the last one is saved."""
         recent_batches: deque[Batch] = deque(maxlen=1)
         try:
             yield recent_batches.append
-        except UsersCodeFailed as failure:
+        except InputFailed as failure:
             if not recent_batches:
                 raise
             last_batch = recent_batches[0]
             self._save(last_batch)
             self.checkpointer.finish()
             advice = f"Step {last_batch.step} is saved. Mend that, and run the same command."
-            raise UsersCodeFailed(f"{failure}\n{advice}") from None
+            raise type(failure)(f"{failure}\n{advice}") from None
 
     def train_step(self, batch: Batch) -> None:
         """Updates the weights on a batch as many times as the objective asks, and logs the step."""
@@ -156,12 +177,13 @@ class Trainer:
 
     def _decide(self, step: int) -> _Decision:
         """Agrees with the other ranks on what follows a step. Any rank's signal, clock or callback counts for all."""
+        is_ready = self.batches.is_ready(step + _STEPS_PREFETCHED, seconds=0)
         requests_by_rank = self.runner.mesh.world.all_gather_scalars(
-            self.stop.signal, self.checkpointer.is_due(step), self.callbacks.ask_to_stop
+            self.stop.signal, self.checkpointer.is_due(step), self.callbacks.ask_to_stop, not is_ready
         )
-        signal, is_save_due, is_asked_to_stop = map(max, requests_by_rank)
+        signal, is_save_due, is_asked_to_stop, lacks_data = map(max, requests_by_rank)
         is_last = bool(is_asked_to_stop) or step == self.batches.total or self.evaluator.has_lost_patience
-        return _Decision(int(signal), bool(is_save_due), is_last)
+        return _Decision(int(signal), bool(is_save_due), is_last, bool(lacks_data))
 
     def _save(self, batch: Batch) -> None:
         """Starts to save a checkpoint of the step that took this batch, unless that has been done."""

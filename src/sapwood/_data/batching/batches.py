@@ -66,6 +66,9 @@ class BatchSource(Protocol):
 
     def __iter__(self) -> Iterator[Batch]: ...
 
+    def is_ready(self, step: int, seconds: float) -> bool:
+        """Returns whether a step's batch can be had without waiting for a store, now or within `seconds`."""
+
     def state_dict(self, after: Batch) -> dict[str, Any]:
         """Returns the state from which to go on after a batch, which is given since the source may have run ahead."""
 
@@ -106,6 +109,15 @@ class StoredBatches:
             self.end = self._position_after_steps(self.total - done)
         if not self.total:
             raise Refused(f"epochs={epochs:g} is too little for even one example. Raise it, or set steps.")
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The examples and the tokens that a batch is asked to have. One of the two is zero."""
+        return self._examples_per_batch, self._tokens_per_batch
+
+    def is_ready(self, step: int, seconds: float) -> bool:
+        """Returns True, since every example is on the disk."""
+        return True
 
     def state_dict(self, after: Batch) -> dict[str, Any]:
         """Returns the step and the position from which to go on after a batch."""

@@ -30,6 +30,13 @@ class Entry(NamedTuple):
     tokens: int
 
 
+def permutation(count: int, seed: int | None) -> Array:
+    """Returns an order of `count` items that depends on the seed alone, or their own order if there is no seed."""
+    if seed is None:
+        return np.arange(count)
+    return np.argsort(mix(np.arange(count, dtype=np.uint64) + np.uint64(seed)))
+
+
 class _Passes:
     """The order of one dataset, pass after pass. Each pass shuffles the stripes, and the rows within each stripe."""
 
@@ -41,10 +48,7 @@ class _Passes:
 
     def _permutation(self, count: int, *context: int) -> Array:
         """Returns an order of `count` items that depends on the seed and `context`, or their own if there's no seed."""
-        if self.seed is None:
-            return np.arange(count)
-        offset = np.uint64(seed_of(self.seed, *context))
-        return np.argsort(mix(np.arange(count, dtype=np.uint64) + offset))
+        return permutation(count, None if self.seed is None else seed_of(self.seed, *context))
 
     def _lay_out_pass(self, pass_number: int) -> tuple[Array, Array, Array]:
         """Returns a pass's stripes in order, and the examples and the tokens before each and after the last."""

@@ -58,20 +58,25 @@ def suffix_of(path: Path) -> str:
     return path.suffix.lower()
 
 
+def is_compressed(path: Path) -> bool:
+    """Returns whether a file's name says that the whole of it is compressed."""
+    return path.suffix.lower() in _COMPRESSIONS
+
+
+def decompressed(raw: IO[bytes], path: Path) -> IO[bytes]:
+    """Returns the content of an open file that has this name, decompressed if the name says so."""
+    import pyarrow
+
+    return io.BufferedReader(pyarrow.input_stream(raw, compression=_COMPRESSIONS.get(path.suffix.lower())))
+
+
 def read(path: Path, is_header: IsHeader, advance: Callable[[int], None]) -> Iterator[Row]:
     """Yields a file's rows. `advance` is told now and then how many of the file's bytes have been read."""
     import pyarrow
 
-    suffix = suffix_of(path)
     try:
         with path.open("rb") as raw:
-            if suffix in (".parquet", ".arrow"):
-                rows = _columnar_file_rows(raw, suffix)
-            else:
-                stream = pyarrow.input_stream(raw, compression=_COMPRESSIONS.get(path.suffix.lower()))
-                file = io.TextIOWrapper(io.BufferedReader(stream), encoding="utf-8-sig", errors="surrogateescape")
-                rows = _text_file_rows(path, file, is_header)
-            for index, row in enumerate(rows):
+            for index, row in enumerate(rows_in(raw, str(path), is_header)):
                 if index % 64 == 0:
                     advance(raw.tell())
                 yield row
@@ -79,24 +84,44 @@ def read(path: Path, is_header: IsHeader, advance: Callable[[int], None]) -> Ite
         raise Refused(f"Can't read {path}: {first_line(error)}") from None
 
 
-def _text_file_rows(path: Path, file: IO[str], is_header: IsHeader) -> Iterator[Row]:
-    """Returns the rows of a document, a CSV file or JSON. Which kind of JSON it is shows in its first characters."""
+def rows_in(raw: IO[bytes], name: str, is_header: IsHeader) -> Iterator[Row]:
+    """Returns the rows of an open file, whose path or URL is `name`."""
+    from pyarrow import ipc
+
+    suffix = suffix_of(Path(name))
+    if suffix == ".parquet":
+        return arrow_rows(open_parquet(raw).iter_batches(batch_size=256))
+    if suffix == ".arrow":
+        return arrow_rows(ipc.open_stream(raw))
+    file = io.TextIOWrapper(decompressed(raw, Path(name)), encoding="utf-8-sig", errors="surrogateescape")
+    return _text_file_rows(name, file, is_header)
+
+
+def _text_file_rows(name: str, file: IO[str], is_header: IsHeader) -> Iterator[Row]:
+    """Returns the rows of a document, a CSV file or JSON."""
     chunks = iter(lambda: file.read(_PIECE), "")
     head = next(chunks, "")
     if "\0" in head[:200]:
-        raise Refused(f"{path} is {NOT_UTF8}.")
-    suffix = suffix_of(path)
+        raise Refused(f"{name} is {NOT_UTF8}.")
+    suffix = suffix_of(Path(name))
     if suffix in DOCUMENT_SUFFIXES:
         return _document_rows(itertools.chain([head], chunks))
     if suffix in (".csv", ".tsv"):
-        return _csv_rows(path, _bounded_lines(head, file), is_header)
+        return _csv_rows(name, _bounded_lines(head, file), is_header)
+    if are_json_lines(head):
+        lines = enumerate(_bounded_lines(head, file), 1)
+        return (row for number, line in lines for row in json_line_rows(number, line))
+    return ((line, _as_row(value)) for line, value in _json_values(name, head, file))
 
-    opens_array_or_indented_object = re.match(r"\s*(\[|\{[ \t]*\n)", head)
-    if opens_array_or_indented_object and not _STARTS_WITH_A_CHAT.match(head):
-        rows = _json_values(path, head, file)
-    else:
-        rows = _json_lines(_bounded_lines(head, file))
-    return ((line, {"messages": row} if _is_a_chat(row) else row) for line, row in rows)
+
+def are_json_lines(head: str) -> bool:
+    """Returns whether JSON that starts like this has a row on each line, and isn't an array or indented objects."""
+    opens_array_or_indented_object = re.match(r"\s*(\[|\{[ \t]*\r?\n)", head)
+    return not opens_array_or_indented_object or bool(_STARTS_WITH_A_CHAT.match(head))
+
+
+def _as_row(value: Any) -> Any:
+    return {"messages": value} if _is_a_chat(value) else value
 
 
 def _is_a_chat(row: Any) -> bool:
@@ -124,19 +149,19 @@ def _bounded_lines(head: str, file: IO[str]) -> Iterator[str]:
         line = ""
 
 
-def _json_lines(lines: Iterable[str]) -> Iterator[Row]:
-    """Yields the JSON value on each line that isn't blank."""
-    for number, line in enumerate(lines, 1):
-        if len(line) > MAX_ROW_CHARACTERS + 1:
-            yield number, BadRow(TOO_LARGE)
-        elif not line.isspace():
-            try:
-                yield number, parse_json(line.lstrip("\ufeff").rstrip())
-            except BadRow as bad:
-                yield number, bad
+def json_line_rows(number: int, line: str) -> list[Row]:
+    """Returns the row on a line of JSON Lines, or none if the line is blank."""
+    if len(line) > MAX_ROW_CHARACTERS + 1:
+        return [(number, BadRow(TOO_LARGE))]
+    if line.isspace():
+        return []
+    try:
+        return [(number, _as_row(parse_json(line.lstrip("\ufeff").rstrip())))]
+    except BadRow as bad:
+        return [(number, bad)]
 
 
-def _json_values(path: Path, buffer: str, file: IO[str]) -> Iterator[Row]:
+def _json_values(name: str, buffer: str, file: IO[str]) -> Iterator[Row]:
     """Yields the items of a JSON array, or objects that each span several lines. `buffer` is what was read so far.
 
     The standard library's `raw_decode` does the parsing. This function only moves a buffer along the file and counts
@@ -161,7 +186,7 @@ def _json_values(path: Path, buffer: str, file: IO[str]) -> Iterator[Row]:
             value, position = JSON.raw_decode(buffer, position)
             check_nesting(value)
         except (RecursionError, BadRow):
-            raise Refused(f"{path}, line {line}: the row is {TOO_DEEP}.") from None
+            raise Refused(f"{name}, line {line}: the row is {TOO_DEEP}.") from None
         except ValueError as error:
             # The value may only be cut off by the buffer's end, so double what there is of it, up to the limit.
             unparsed = len(buffer) - position
@@ -173,7 +198,7 @@ def _json_values(path: Path, buffer: str, file: IO[str]) -> Iterator[Row]:
             if not unparsed and not is_in_array:
                 return
             line += buffer.count("\n", position, getattr(error, "pos", position))
-            raise Refused(f"{path}, line {line}: {_describe_json_fault(error, unparsed)}.") from None
+            raise Refused(f"{name}, line {line}: {_describe_json_fault(error, unparsed)}.") from None
         yield line, value
 
 
@@ -191,7 +216,7 @@ def _describe_json_fault(error: ValueError, unparsed: int) -> str:
     return cause
 
 
-def _csv_rows(path: Path, lines: Iterator[str], is_header: IsHeader) -> Iterator[Row]:
+def _csv_rows(file_name: str, lines: Iterator[str], is_header: IsHeader) -> Iterator[Row]:
     """Yields the rows below a CSV file's header. The header's line and the separator are both guessed."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     top_lines = list(itertools.islice(lines, HEADER_SEARCH_ROWS))
@@ -201,7 +226,7 @@ def _csv_rows(path: Path, lines: Iterator[str], is_header: IsHeader) -> Iterator
     if len(header) <= 1:  # one column has no separator
         separator = "\0"
     header_line = lines_above + 1
-    folded_names = check_header(path, header_line, header)
+    folded_names = check_header(file_name, header_line, header)
     is_spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])  # typed as "a, b, c"
 
     body = itertools.chain(top_lines[header_line:], lines)
@@ -266,25 +291,28 @@ def with_totals_refused(rows: Iterator[Row]) -> Iterator[Row]:
         yield last
 
 
-def _columnar_file_rows(raw: IO[bytes], suffix: str) -> Iterator[Row]:
-    """Yields the rows of a Parquet file or an Arrow stream, numbered from 1."""
-    from pyarrow import ipc, parquet
+def open_parquet(raw: IO[bytes]) -> Any:
+    """Returns pyarrow's reader of an open Parquet file, which holds no whole row group in memory."""
+    from pyarrow import parquet
 
-    if suffix == ".parquet":
-        file = parquet.ParquetFile(raw, buffer_size=2**20, pre_buffer=False, arrow_extensions_enabled=True)
-        batches = file.iter_batches(batch_size=256)
-    else:
-        batches = ipc.open_stream(raw)
-    number = 0
+    return parquet.ParquetFile(
+        raw, buffer_size=2**20, pre_buffer=False, arrow_extensions_enabled=True, page_checksum_verification=True
+    )
+
+
+def arrow_rows(batches: Iterable[Any], first: int = 1, num_skipped: int = 0) -> Iterator[Row]:
+    """Yields the rows of Arrow's record batches, numbered from `first`, but for the first `num_skipped`."""
+    wanted = first + num_skipped
     for batch in batches:
-        schema = batch.schema
-        for row in batch.to_pylist():
-            number += 1
+        columns = [(column.name, column.type) for column in batch.schema]
+        start = max(wanted - first, 0)
+        for number, row in enumerate(batch[start:].to_pylist(), first + start):
             try:
-                decoded = {column.name: _decode_arrow_json(row[column.name], column.type) for column in schema}
+                decoded = {name: _decode_arrow_json(row[name], arrow_type) for name, arrow_type in columns}
                 yield from columnar([decoded], number)
             except BadRow as bad:
                 yield number, bad
+        first += len(batch)
 
 
 def _decode_arrow_json(value: Any, arrow_type: Any) -> Any:

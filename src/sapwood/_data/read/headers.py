@@ -35,7 +35,7 @@ def guess_header(candidates: Iterable[HeaderCandidate], is_header: IsHeader) -> 
     return max(candidates, key=likelihood, default=HeaderCandidate(0, []))
 
 
-def check_header(path: Path, line: int, header: list[str]) -> list[str]:
+def check_header(path: Path | str, line: int, header: list[str]) -> list[str]:
     """Returns a header's names as they are compared, stripped and case-folded. Refuses a name that stands twice."""
     names = [name.strip().casefold() for name in header]
     repeated = [name for name, times in Counter(names).items() if name and times > 1]

@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -37,6 +37,13 @@ class Transform:
             return BadRow(f"data.transform gave a {type(mapped).__name__}, and should give a dict or None")
         return as_json(mapped)
 
+    def kept_rows(self, rows: Iterable[Row]) -> Iterator[Row]:
+        """Yields what the function makes of each row that it doesn't drop."""
+        for line, original in rows:
+            row = self(original)
+            if row is not None:
+                yield line, row
+
     def apply_to_part(self, part: Part, limit: int | None, is_quiet: bool) -> Part:
         """Returns a part (a file, or a span of a data set) whose rows are transformed as they are read.
 
@@ -45,12 +52,13 @@ class Transform:
         """
 
         def read(_: IsHeader, advance: Callable[[int], None]) -> Iterator[Row]:
-            return ((line, row) for line, row in self._mapped_rows(part, advance) if row is not None)
+            return self.kept_rows(_rows_of(part, advance))
 
         hasher = hashlib.sha256()
         kept = 0
         dropped = 0
-        for line, row in self._mapped_rows(part, lambda _: None):
+        for line, original in _rows_of(part, lambda _: None):
+            row = self(original)
             hasher.update(json.dumps([line, row], default=str).encode())
             if row is None:
                 dropped += 1
@@ -62,8 +70,7 @@ class Transform:
             say(f"data.transform dropped {count(dropped, 'row')} of {part.name}.")
         return replace(part, identity=(part.identity, hasher.hexdigest()), read=read)
 
-    def _mapped_rows(self, part: Part, advance: Callable[[int], None]) -> Iterator[Row]:
-        """Returns what the function makes of each row, with None for those that it drops."""
-        # Only the function knows the file's columns, so a table's header is its likeliest line.
-        rows = part.read(lambda _: False, advance)
-        return ((line, self(row)) for line, row in rows)
+
+def _rows_of(part: Part, advance: Callable[[int], None]) -> Iterator[Row]:
+    """Returns a part's rows. Only the function knows the file's columns, so a table's header is its likeliest line."""
+    return part.read(lambda _: False, advance)

@@ -100,17 +100,20 @@ class Encoder:
 
     def examples(self, rows: Iterable[containers.Row], limit: int | None = None) -> Iterator[Example]:
         """Yields the examples of the first `limit` rows. Bad rows yield none, and are counted in `findings`."""
+        batches = _batches(self._drafts(rows, limit))
+        batch = next(batches, [])
+        is_the_only_batch = len(batch) < _BATCH_ROWS and sum(map(_characters_in, batch)) < _BATCH_CHARACTERS
+        if is_the_only_batch:  # which isn't worth a thread
+            yield from self._finish_batch(batch, self.tokenizer.encode_pieces(_batch_pieces(batch)))
+            return
         with ThreadPoolExecutor(1) as thread:
-            pending = None
-            for batch in _batches(self._drafts(rows, limit)):
-                previous = pending
-                pending = batch, thread.submit(self.tokenizer.encode_pieces, _batch_pieces(batch))
-                if previous:
-                    drafts, future = previous
-                    yield from self._finish_batch(drafts, future.result())
-            if pending:
-                drafts, future = pending
-                yield from self._finish_batch(drafts, future.result())
+            future = thread.submit(self.tokenizer.encode_pieces, _batch_pieces(batch))
+            for next_batch in batches:
+                next_future = thread.submit(self.tokenizer.encode_pieces, _batch_pieces(next_batch))
+                yield from self._finish_batch(batch, future.result())
+                batch = next_batch
+                future = next_future
+            yield from self._finish_batch(batch, future.result())
 
     # From rows to drafts
 
@@ -469,14 +472,18 @@ def _batch_pieces(batch: list[_Draft]) -> Iterator[Piece]:
     return itertools.chain.from_iterable(draft.pieces for draft in batch)
 
 
+def _characters_in(draft: _Draft) -> int:
+    """Returns how much of a batch a draft takes up. One without text still counts for something."""
+    return sum(len(piece) for piece in draft.pieces if isinstance(piece, str)) or _BATCH_ROWS
+
+
 def _batches(drafts: Iterable[_Draft]) -> Iterator[list[_Draft]]:
     """Groups drafts into batches for the tokenizer, limited in characters and in rows."""
     batch: list[_Draft] = []
     characters = 0
     for draft in drafts:
         batch.append(draft)
-        draft_characters = sum(len(piece) for piece in draft.pieces if isinstance(piece, str))
-        characters += draft_characters or _BATCH_ROWS  # a draft without text still counts for something
+        characters += _characters_in(draft)
         if characters >= _BATCH_CHARACTERS or len(batch) >= _BATCH_ROWS:
             yield batch
             batch = []

@@ -31,6 +31,7 @@ from sapwood._data.store.tasks import Task
 from sapwood._errors import SapwoodError
 from sapwood._forest import Array
 from sapwood._hashing import digest
+from sapwood._image import Image
 
 VERSION = 3  # raise it whenever the same settings would give other bytes
 
@@ -70,6 +71,10 @@ class Recipe:
         """Returns an iterator over the file's rows, each with its line. `advance` is told of the progress."""
         is_header = partial(self.task.is_header, columns=self.columns)
         return self.part.read(is_header, advance)
+
+    def encoder(self, find_image: Callable[[Any], Image] | None = None) -> Encoder:
+        """Returns a new encoder with these settings."""
+        return Encoder(self.template, self.columns, self.rules, self.ignored, self.task, find_image, self.is_literal)
 
     def folder(self, cache: Path) -> Path:
         """Returns the store's place in the cache, which is named by a digest of this recipe."""
@@ -194,15 +199,7 @@ def _build(folder: Path, recipe: Recipe, advance: Callable[[int], None]) -> dict
             find_image = None
             if image_reader:
                 find_image = image_reader.finder(recipe.part.images_folder(recipe.columns), image_writer.note_file)
-            encoder = Encoder(
-                recipe.template,
-                recipe.columns,
-                recipe.rules,
-                ignored=recipe.ignored,
-                task=recipe.task,
-                find_image=find_image,
-                is_literal=recipe.is_literal,
-            )
+            encoder = recipe.encoder(find_image)
             examples = encoder.examples(recipe.rows(advance), recipe.limit)
             totals = _write_examples(draft, examples, image_writer)
         np.array(encoder.bad_row_digests, "<u8").tofile(draft / "bad-rows.bin")
@@ -213,6 +210,11 @@ def _build(folder: Path, recipe: Recipe, advance: Callable[[int], None]) -> dict
 
 def _example_digest(example: Example) -> int:
     return int.from_bytes(hashlib.blake2b(example.content, digest_size=8).digest())
+
+
+def content_key_of(example: Example) -> int:
+    """Returns the key by which an example that was just tokenized is held out, as a store's index has it."""
+    return example.content_key or _example_digest(example)
 
 
 def _kind_of(example: Example) -> int:
