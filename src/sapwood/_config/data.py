@@ -4,10 +4,10 @@ import os
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from sapwood._config.scorers import Function
-from sapwood._config.values import Auto, Count, Positive, Section, Size, Text, listed, names
+from sapwood._config.values import Amount, Auto, Count, Fraction, Positive, Section, Size, Text, listed, names
 
 
 class Columns(Section):
@@ -35,13 +35,28 @@ class Columns(Section):
         return self
 
 
+def _starts_at_zero(schedule: dict[float, float]) -> dict[float, float]:
+    if 0 not in schedule:
+        raise ValueError("needs a weight for the start of the run, as in {0: 1, 0.9: 5}")
+    if not any(schedule.values()):
+        raise ValueError("is zero throughout, so leave the source out")
+    return schedule
+
+
+Weight = Annotated[
+    Annotated[Positive, Tag("[constant]")]
+    | Annotated[dict[Fraction, Amount], AfterValidator(_starts_at_zero), Tag("[schedule]")],
+    Discriminator(lambda value: "[schedule]" if isinstance(value, dict) else "[constant]"),
+]
+
+
 class Source(Columns):
     """Where some of the data comes from."""
 
     path: Text
     """A file, folder or glob, here or in a store such as `s3://`; or a hub data set. In Python, also the rows."""
-    weight: Positive | None = None
-    """This source's share of the tokens, relative to the others'."""
+    weight: Weight | None = None
+    """Its share of the tokens, relative to the others'. `{0: 1, 0.9: 5}` is 1, and 5 for the run's last tenth."""
     limit: Count | None = None
     """Read only this many rows."""
     name: Text | None = None
@@ -53,8 +68,15 @@ class Source(Columns):
     sheet: Text | None = None
     """Which of a workbook's sheets; `data.sheet` by default."""
 
+    @property
+    def weight_changes(self) -> list[float]:
+        """The fractions of the run at which its weight changes."""
+        return [fraction for fraction in self.weight if fraction] if isinstance(self.weight, dict) else []
+
     def weight_at(self, fraction: float) -> float:
         """Returns the source's weight once this fraction of the run is done."""
+        if isinstance(self.weight, dict):
+            return self.weight[max(start for start in self.weight if start <= fraction)]
         return self.weight or 1
 
 
@@ -124,6 +146,9 @@ class Data(Columns):
         is_unweighted = [source.weight is None for source in self.train or ()]
         if any(is_unweighted) and not all(is_unweighted):
             raise ValueError("needs a weight for every source in train, or for none")
+        for fraction in {0, *(fraction for source in self.train or () for fraction in source.weight_changes)}:
+            if self.train and not any(source.weight_at(fraction) for source in self.train):
+                raise ValueError(f"gives every source a weight of zero from {fraction:g} of the run on")
         if isinstance(self.eval, dict):
             for sources in self.eval.values():
                 if any(source.weight for source in sources):

@@ -14,6 +14,7 @@ from sapwood import _files
 from sapwood._config.data import Data, Source
 from sapwood._console import count, progress, say, warn
 from sapwood._data.batching.sampler import MixtureSampler
+from sapwood._data.batching.shares import Phase
 from sapwood._data.chat.chat_format import ChatFormat
 from sapwood._data.chat.template import Template
 from sapwood._data.read import forms
@@ -87,11 +88,21 @@ class Datasets:
         stores = [store for dataset in datasets for store in dataset.stores]
         return [replace(datasets[0], stores=stores)]
 
-    def sampler(self, seed: int) -> MixtureSampler:
-        """Returns the sampler that mixes the training sources by their weights."""
+    @property
+    def weight_changes(self) -> list[float]:
+        """The fractions of the run at which some source's weight changes, in order."""
+        return sorted({fraction for source, _ in self.train for fraction in source.weight_changes})
+
+    def sampler(self, seed: int, change_times: Sequence[int] = ()) -> MixtureSampler:
+        """Returns the sampler that mixes the training sources by their weights.
+
+        `change_times` has the tokens that come before each of the first `weight_changes`. Any others never happen.
+        """
         datasets = self.whole
-        weights = [source.weight or 1 for source, _ in self.train[: len(datasets)]]
-        return MixtureSampler(datasets, weights, seed if self.shuffle else None)
+        phases = []
+        for start, fraction in zip([0, *change_times], [0, *self.weight_changes], strict=False):
+            phases.append(Phase(start, [source.weight_at(fraction) for source, _ in self.train[: len(datasets)]]))
+        return MixtureSampler(datasets, phases, seed if self.shuffle else None)
 
 
 def rules_for(data: Data, context: int, vocabulary: int) -> Rules:

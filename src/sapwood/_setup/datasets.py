@@ -3,6 +3,7 @@
 from sapwood._config.schema import Config
 from sapwood._console import warn
 from sapwood._data.batching.batches import StoredBatches
+from sapwood._data.batching.shares import steps_before
 from sapwood._data.prepare import Datasets, prepare, rules_for
 from sapwood._data.read.constraints import constraint_columns
 from sapwood._errors import Refused
@@ -73,9 +74,26 @@ def batches_of(config: Config, data: Datasets, done: int = 0, position: int = 0)
 
     For a run that streams, they are as many as it takes, but go round and round its sample. Checks and plans use those.
     """
-    sampler = data.sampler(config.seed)
     batch = config.batch
     steps = config.steps
     if data.stream and not steps:
         steps = data.stream.steps_in(config.epochs, batch.examples, batch.tokens)
+    sampler = data.sampler(config.seed, _change_times(config, data, steps))
     return StoredBatches(sampler, batch.examples, batch.tokens, config.epochs, steps, done, position)
+
+
+def _change_times(config: Config, data: Datasets, steps: int | None) -> list[int]:
+    """Returns how many tokens come before each change of the sources' weights. Without `steps`, `epochs` count."""
+    batch = config.batch
+    times: list[int] = []
+    for fraction in data.weight_changes:
+        sampler = data.sampler(config.seed, times)
+        if not steps:
+            time = round(fraction * config.epochs * sampler.tokens_in_a_pass)
+        elif batch.tokens:
+            time = steps_before(fraction, steps) * batch.tokens
+        else:
+            position = steps_before(fraction, steps) * (batch.examples or 1)
+            time = next(sampler.from_position(position)).start
+        times.append(max([time, *times]))
+    return times

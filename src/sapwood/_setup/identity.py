@@ -27,6 +27,8 @@ def identity_of(setup: RunSetup, rollouts: RolloutSetup | None) -> Identity:
     if config.qat:
         settings["qat"] = config.qat
     settings |= setup.method.identity
+    if setup.data.weight_changes:
+        settings["the steps over which the sources' weights change"] = setup.batches().total
     if setup.data.stream:
         settings["data.stream"] = True
     if config.retain:

@@ -5,14 +5,15 @@ stripe is a group of a dataset's rows that is small enough to shuffle in memory.
 """
 
 import heapq
+import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from fractions import Fraction
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
+from sapwood._data.batching.shares import Phase, Share
 from sapwood._data.examples import Example
 from sapwood._data.store.dataset import TokenDataset
 from sapwood._forest import Array, mix
@@ -112,15 +113,14 @@ class MixtureSampler:
     examples and the tokens due before any time can be counted without walking there, so any position is a bisection.
     """
 
-    def __init__(self, datasets: Sequence[TokenDataset], weights: Sequence[float], seed: int | None) -> None:
+    def __init__(self, datasets: Sequence[TokenDataset], phases: Sequence[Phase], seed: int | None) -> None:
         """With no seed, each dataset is in file order."""
         self.datasets = datasets
         self._passes = []
         for number, dataset in enumerate(datasets):
             dataset_seed = None if seed is None else seed_of(seed, number)
             self._passes.append(_Passes(dataset, dataset_seed))
-        exact_weights = [Fraction(str(weight)) for weight in weights]
-        self._shares = [weight / sum(exact_weights) for weight in exact_weights]
+        self._shares = [Share(phases, dataset) for dataset in range(len(datasets))]
 
     @property
     def tokens_in_a_pass(self) -> int:
@@ -131,8 +131,7 @@ class MixtureSampler:
         """Returns for each dataset how many examples are due before a time, and how many tokens they have."""
         due = []
         for passes, share in zip(self._passes, self._shares, strict=True):
-            token = -(-time * share.numerator // share.denominator)  # time * share, rounded up
-            due.append(passes.count_before(token))
+            due.append(passes.count_before(math.ceil(share.tokens_at(time))))
         return due
 
     def _seek(self, is_past: Callable[[int, int], bool]) -> Iterator[tuple[int, Entry]]:
@@ -151,13 +150,12 @@ class MixtureSampler:
         start_time = bisect_right(range(too_late), False, lo=too_late // 2, key=is_too_late) - 1
         due = self._due_before(start_time)
 
-        def with_due_times(dataset: int) -> Iterator[tuple[int, int, int, int, int]]:
+        def with_due_times(dataset: int) -> Iterator[tuple[float, int, int, int, int]]:
             """Yields a dataset's examples as tuples that sort by the time at which they are due."""
             share = self._shares[dataset]
             first_position, _ = due[dataset]
             for start, row, tokens in self._passes[dataset].from_position(first_position):
-                due_time = start * share.denominator // share.numerator
-                yield due_time, dataset, start, row, tokens
+                yield share.time_of(start), dataset, start, row, tokens
 
         position, start = _sum_over_datasets(due)
         streams = [with_due_times(dataset) for dataset in range(len(self.datasets))]
@@ -179,7 +177,7 @@ class MixtureSampler:
     def tokens_by_dataset(self, position: int) -> list[float]:
         """Returns about how many tokens each dataset has given before a position."""
         start = next(self.from_position(position)).start
-        return [float(start * share) for share in self._shares]
+        return [float(share.tokens_at(start)) for share in self._shares]
 
     def read(self, entries: Sequence[Entry]) -> list[Example]:
         """Returns the examples of some entries, in the same order. Each dataset is read once."""
