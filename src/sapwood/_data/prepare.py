@@ -306,6 +306,12 @@ def _report_findings(stores: Sequence[Store], skip_bad_rows: bool, rules: Rules,
         warn(f"{listing}\nThey are left out.")
     if truncated := sum(store.findings.truncated for store in stores):
         warn(f"{count(truncated, 'row')} lost their end to data.max_length={rules.max_length}.")
+    packed = [store for store in stores if store.findings.unmarked]
+    if packed and all(store.findings.unmarked == store.findings.rows for store in stores if store.findings.rows):
+        warn(
+            f"no document in {packed[0].file} ends with the tokenizer's end token, so none are kept apart. "
+            "Check the tokenizer with `sapwood data --show 3`."
+        )
     notes = sum((store.findings.notes for store in stores), Counter[str]())
     for note, rows in notes.items():
         say(f"In {count(rows, 'chat')}, {note}.")

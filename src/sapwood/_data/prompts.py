@@ -16,7 +16,7 @@ from sapwood._data.read.constraints import RowConstraint, read_constraint
 from sapwood._data.read.fields import Account
 from sapwood._data.read.sources import Part
 from sapwood._data.read.transform import Transform
-from sapwood._data.records import BadRow, Chat, Text
+from sapwood._data.records import BadRow, Chat, Text, TokenDocument
 from sapwood._data.store.encode import row_digest
 from sapwood._data.store.originals import Original, read_prompt
 from sapwood._data.store.tasks import Task
@@ -77,6 +77,8 @@ class Prompts:
             for line, row in part.read(is_header, lambda _: None):
                 if isinstance(row, Text):
                     raise Refused(f"{part.name} is plain text, which has no rows. Save the prompts as CSV or JSONL.")
+                if isinstance(row, TokenDocument):
+                    raise Refused(f"{part.name} is packed tokens, which have no prompts. Save those as CSV or JSONL.")
                 yield InputRow(part.name, line, row)
 
     @cached_property

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sapwood._console import printable
+from sapwood._forest import Array
 from sapwood._image import Image
 
 MAX_ROW_CHARACTERS = 2**24
@@ -80,6 +81,19 @@ class Tokens:
 
     ids: list[int]
     is_target: list[bool] | None  # None if the row has neither labels nor a mask
+
+
+@dataclass(frozen=True, eq=False)
+class TokenDocument:
+    """A document from a file of packed tokens, or one piece of a long one. It has at least two tokens."""
+
+    ids: Array  # of any integer type
+    is_indexed: bool = False  # whether its file says where documents start, and so needs no end tokens
+    other_cells: Mapping[str, Any] = field(default_factory=dict)  # of the row that it stood in
+
+
+class Pickled(bytes):
+    """A cell that holds a pickle. It is never loaded, since that could run any code."""
 
 
 Record = Text | Chat | Pair | Tokens

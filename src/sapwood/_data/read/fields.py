@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from sapwood._data.records import BadRow, parse_json
+from sapwood._data.records import BadRow, Pickled, parse_json
 
 _MEDIA = r"images?|imgs?|pixel|pixels|photos?|pictures?|videos?|audios?|inlinedata|filedata"
 _MASKS = r"masks?|masked|weights?|loss|train|trainable|training"
@@ -107,6 +107,8 @@ class Fields:
             if not is_empty(self._values[name]):
                 value = self._values[name]
                 break
+        if isinstance(value, Pickled):
+            raise BadRow(f'"{present[0][:60]}" is a pickle, which is never loaded, since it could run code')
         self._read_names.update(name for name in present if self._values[name] == value)
         return value
 

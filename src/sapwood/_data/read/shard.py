@@ -34,6 +34,8 @@ class Reading:
     is_header: IsHeader
     end_token: int | None  # at which packed documents end
     on_error: OnError = give_up_soon
+    begin_token: int | None = None  # at which they start, if the tokenizer puts one before every text
+    window: int = 2048  # the length of the windows into which they are cut
 
     def open(self, file: StoredFile) -> IO[bytes]:
         """Returns a file, open for reading and seeking."""

@@ -11,7 +11,7 @@ _TOKEN_MASKS = (
     "loss_mask",
     "label_mask",
 )
-_IGNORED_LABEL = -100
+IGNORED_LABEL = -100
 
 
 def read_tokens(fields: Fields) -> Tokens:
@@ -36,9 +36,9 @@ def read_tokens(fields: Fields) -> Tokens:
         raise BadRow("the row holds several packed sequences; give each its own row, and Sapwood packs them")
 
     if labels is not None:
-        if any(labels[index] not in (ids[index], _IGNORED_LABEL) for index in unpadded):
-            raise BadRow(f"a label is neither its token nor {_IGNORED_LABEL} (labels aren't shifted)")
-        loss_masks.append([label != _IGNORED_LABEL for label in labels])
+        if any(labels[index] not in (ids[index], IGNORED_LABEL) for index in unpadded):
+            raise BadRow(f"a label is neither its token nor {IGNORED_LABEL} (labels aren't shifted)")
+        loss_masks.append([label != IGNORED_LABEL for label in labels])
     is_target = None
     if loss_masks:
         is_target = [all(mask[index] for mask in loss_masks) for index in unpadded]

@@ -12,7 +12,7 @@ from sapwood._console import count, say
 from sapwood._data.read.containers import Row
 from sapwood._data.read.headers import IsHeader
 from sapwood._data.read.sources import Part
-from sapwood._data.records import BadRow, Text
+from sapwood._data.records import BadRow, Text, TokenDocument
 from sapwood._errors import Refused
 from sapwood._user_code import USERS_ERRORS, described, load_function
 
@@ -29,6 +29,8 @@ class Transform:
             return row
         if isinstance(row, Text):
             raise Refused("data.transform takes rows, and a plain text file has none. Save it as JSONL.")
+        if isinstance(row, TokenDocument):
+            raise Refused("data.transform takes rows, and packed tokens have none. Leave it out.")
         try:
             mapped = self._function(copy.copy(row))
         except USERS_ERRORS as error:

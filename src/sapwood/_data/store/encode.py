@@ -25,10 +25,11 @@ from sapwood._data.chat.tokenizer import MAX_CHARACTERS_PER_TOKEN, Piece, join_p
 from sapwood._data.examples import DESIRABLE, IMAGE, STARTS_REPLY, STARTS_SEQUENCE, TARGET, UNDESIRABLE, Example
 from sapwood._data.read import containers, forms
 from sapwood._data.read.content_keys import chats_in
-from sapwood._data.read.fields import Account, is_empty
-from sapwood._data.records import BadRow, Chat, Pair, Record, Text, Tokens, as_text
+from sapwood._data.read.fields import Account, Fields, is_empty
+from sapwood._data.records import BadRow, Chat, Pair, Record, Text, TokenDocument, Tokens, as_text
 from sapwood._data.store.findings import Findings, PromptSettings
 from sapwood._data.store.tasks import Task
+from sapwood._errors import Refused
 from sapwood._forest import Array, common_prefix
 from sapwood._image import Image
 
@@ -37,6 +38,10 @@ _BATCH_ROWS = 2048
 _ID_COLUMN = re.compile(r"(.*[_ ])?(id|uuid|idx|index|timestamp|created_at)|column \d+")
 
 PieceIds = dict[Piece, list[int]]  # the token ids of each piece
+
+
+class WrongTokens(Refused):
+    """Packed tokens that the run can't train on, whatever `data.bad_rows` says. Its message lacks the file's name."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +105,12 @@ class Encoder:
 
     def examples(self, rows: Iterable[containers.Row], limit: int | None = None) -> Iterator[Example]:
         """Yields the examples of the first `limit` rows. Bad rows yield none, and are counted in `findings`."""
+        rows = iter(rows)
+        first_rows = list(itertools.islice(rows, 1))
+        rows = itertools.chain(first_rows, rows)
+        if any(isinstance(row, TokenDocument) for _, row in first_rows):  # then so are all the file's
+            yield from self._examples_of_documents(itertools.islice(rows, limit))
+            return
         batches = _batches(self._drafts(rows, limit))
         batch = next(batches, [])
         is_the_only_batch = len(batch) < _BATCH_ROWS and sum(map(_characters_in, batch)) < _BATCH_CHARACTERS
@@ -114,6 +125,33 @@ class Encoder:
                 batch = next_batch
                 future = next_future
             yield from self._finish_batch(batch, future.result())
+
+    def _examples_of_documents(self, rows: Iterable[tuple[int, TokenDocument]]) -> Iterator[Example]:
+        """Yields the windows of documents that are tokens already. Each has its digest as its content key."""
+        if self._task.kind != "replies":
+            raise WrongTokens("it is packed tokens, and this run needs rows with prompts. Save those as JSONL.")
+        vocabulary = self.rules.vocabulary
+        begin = self.tokenizer.begin[:1]
+        for line, document in rows:
+            self.findings.rows += 1
+            ids = document.ids
+            if ids.min() < 0 or ids.max() >= vocabulary:
+                stranger = ids[(ids < 0) | (ids >= vocabulary)][0]
+                raise WrongTokens(
+                    f"line {line} has the id {stranger}, and the model's vocabulary has only {vocabulary:,} tokens. "
+                    "The file was most likely made with another tokenizer. Train a model that has that one."
+                )
+            if not (document.is_indexed or ids[-1] == self.tokenizer.end or ids[:1].tolist() == begin):
+                self.findings.unmarked += 1
+            if document.other_cells:
+                account = Account(self._ignored)
+                try:
+                    Fields(document.other_cells, "the row", account).close()
+                except BadRow as bad:
+                    raise WrongTokens(f"beside the tokens on line {line}, {bad}.") from None
+                self.findings.note_fields(account)
+            for packed in _windows(ids.astype(np.uint32) | TARGET, self.rules.window):
+                yield Example(packed, line=line)
 
     # From rows to drafts
 

@@ -37,6 +37,7 @@ class Findings:
     systems: list[str | None] = field(default_factory=list)
     template_args: list[str | None] = field(default_factory=list)
     longest_reply: int = 0  # in tokens
+    unmarked: int = 0  # the rows of packed tokens that neither an index nor an end or begin token sets apart
 
     @classmethod
     def from_json(cls, facts: dict[str, Any]) -> "Findings":

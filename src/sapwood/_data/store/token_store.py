@@ -25,10 +25,10 @@ from sapwood._data.examples import Example
 from sapwood._data.read.containers import Row
 from sapwood._data.read.sources import Part
 from sapwood._data.store import image_store
-from sapwood._data.store.encode import Encoder, Rules
+from sapwood._data.store.encode import Encoder, Rules, WrongTokens
 from sapwood._data.store.findings import Findings
 from sapwood._data.store.tasks import Task
-from sapwood._errors import SapwoodError
+from sapwood._errors import Refused, SapwoodError
 from sapwood._forest import Array
 from sapwood._hashing import digest
 from sapwood._image import Image
@@ -201,7 +201,10 @@ def _build(folder: Path, recipe: Recipe, advance: Callable[[int], None]) -> dict
                 find_image = image_reader.finder(recipe.part.images_folder(recipe.columns), image_writer.note_file)
             encoder = recipe.encoder(find_image)
             examples = encoder.examples(recipe.rows(advance), recipe.limit)
-            totals = _write_examples(draft, examples, image_writer)
+            try:
+                totals = _write_examples(draft, examples, image_writer)
+            except WrongTokens as refusal:
+                raise Refused(f"{recipe.part.name}: {refusal}") from None
         np.array(encoder.bad_row_digests, "<u8").tofile(draft / "bad-rows.bin")
         facts = {**totals, **vars(encoder.findings)}
         _files.write_json(draft / "store.json", facts | {"checksum": _checksum(draft, facts)})
