@@ -8,6 +8,7 @@ VERSIONS_newest := --upgrade torch transformers
 UNSLOTH := unsloth==2026.10.9 unsloth_zoo==2026.12.13
 UNSLOTH_NEEDS := '$(CPU_TORCH)' transformers==5.17.0 trl==1.15.0 peft==0.22.0 accelerate==1.16.0 datasets==4.8.5
 UNSLOTH_NEEDS += bitsandbytes==0.51.0 einops msgspec pillow protobuf psutil sentencepiece structlog tyro
+WRITERS := 'mosaicml-streaming==0.13.*' 'megatron-core==0.16.*' brotli catalogue cramjam python-snappy zstd
 GRADIENT_TESTS := tests/cuda/test_standin.py tests/kernels tests/models/test_gradients.py tests/models/test_experts.py
 GRADIENT_TESTS += tests/training/test_selfcheck.py tests/models/test_families.py::test_a_branching_forest_gives_transformers_gradient
 GRADIENT_TESTS += tests/cuda/test_standin_memory.py
@@ -37,7 +38,7 @@ quickstart: .venv/.product
 test: .venv/.dev
 	$(BIN)/pytest -n 2 --junitxml=build/reports/quick.xml -m "not slow and not gpu"
 
-test-slow: .venv/.dev build/transformers-4/.ready build/openenv/.ready
+test-slow: .venv/.dev build/transformers-4/.ready build/openenv/.ready build/writers/.ready
 	$(BIN)/pytest -n 2 --junitxml=build/reports/slow.xml --dist loadgroup -m "slow and not gpu" $(ARGS)
 
 # To save time, CI leaves the slow gradient tests to `test-oldest`, but for one through this PyTorch's compiler.
@@ -101,6 +102,13 @@ build/openenv/.ready: .venv/.dev
 	$(PYTHON) -m venv build/openenv
 	$(BIN)/python -c '$(SITE_PACKAGES)' > "$$(build/openenv/bin/python -c '$(SITE_PACKAGES)')/dev.pth"
 	build/openenv/bin/pip install -q --no-compile 'openenv==0.10.*'
+	touch $@
+
+# MosaicML's and Megatron's own writers and readers, without the cloud clients and the old versions that they ask for.
+build/writers/.ready: .venv/.dev
+	$(PYTHON) -m venv --without-pip build/writers
+	$(BIN)/python -c '$(SITE_PACKAGES)' > "$$(build/writers/bin/python -c '$(SITE_PACKAGES)')/dev.pth"
+	build/writers/bin/python -m pip install -q --no-compile --no-deps $(WRITERS)
 	touch $@
 
 build/unsloth/.ready:
