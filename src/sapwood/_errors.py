@@ -22,6 +22,10 @@ class RefusedByRank(Refused):
     """A refusal from before the ranks have met. The first rank may never hear of it, so any rank prints it."""
 
 
+class Unlisted(Refused):
+    """A source can't be read where it is, from a listing of its files. There may be another way, such as a copy."""
+
+
 class InputFailed(SapwoodError):
     """Something that a step needs has failed. The weights are sound, so the run saves them."""
 

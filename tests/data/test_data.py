@@ -89,7 +89,7 @@ def test_the_same_rows_give_the_same_text_however_they_were_saved(read, name):
         ("a.csv", "prompt,response,Prompt\na,b,c\n", "two columns"),
         ("a.csv", "text,category\nhi,greeting\n", "text, category; say which, with data.prompt=COLUMN"),
         ("a.csv", "prompt,response\n", "no examples"),
-        ("a.docx", b"PK", "Save it as"),
+        ("a.pptx", b"PK", "Save it as"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-20], "Can't read"),
         ("a.parquet", b"junk", "Can't read"),
         ("a.json", json.dumps(ROWS, indent=1)[:-1], "never ends"),
@@ -228,6 +228,7 @@ def test_a_hub_data_set_is_read_through_datasets(model, tmp_path, monkeypatch):
 
     (tmp_path / "data").mkdir()
     (tmp_path / "data/test-00000-of-00001.parquet").write_bytes(as_parquet(ROWS))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     real = datasets.load_dataset
     monkeypatch.setattr(
         datasets, "load_dataset", lambda _, *a, **k: real(str(tmp_path), *a, cache_dir=tmp_path / "c", **k)

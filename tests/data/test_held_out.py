@@ -105,6 +105,7 @@ def test_a_hub_data_set_is_evaluated_on_its_test_split(job, tmp_path, monkeypatc
     (hub := tmp_path / "hub").mkdir()
     tiny.write_jsonl(hub / "train.jsonl", ROWS[:20])
     tiny.write_jsonl(hub / "test.jsonl", ROWS[20:])
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     real = datasets.load_dataset
     monkeypatch.setattr(datasets, "load_dataset", lambda _, *a, **k: real(str(hub), *a, cache_dir=tmp_path / "c", **k))
     for limit in None, 10:

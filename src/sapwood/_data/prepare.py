@@ -18,6 +18,7 @@ from sapwood._data.batching.shares import Phase
 from sapwood._data.chat.chat_format import ChatFormat
 from sapwood._data.chat.template import Template
 from sapwood._data.read import forms
+from sapwood._data.read.shard import Packing
 from sapwood._data.read.sources import Part, Purpose, parts_of
 from sapwood._data.read.transform import Transform
 from sapwood._data.records import BadRow
@@ -133,9 +134,12 @@ def prepare(
     The columns in `used_later` aren't reported as unused. With `eval_only`, rows that are too long are left out.
     `why_no_stream` says why the run needs all of its rows before it starts, if it does.
     """
+    packing = Packing(template.tokenizer.end, next(iter(template.tokenizer.begin), None), rules.window)
 
-    def find_parts(sources: Sequence[Source], purpose: Purpose) -> list[tuple[Source, list[Part]]]:
-        return [(source, parts_of(source, purpose, data, is_literal)) for source in sources]
+    def find_parts(
+        sources: Sequence[Source], purpose: Purpose, is_repeat: bool = False
+    ) -> list[tuple[Source, list[Part]]]:
+        return [(source, parts_of(source, purpose, data, is_literal, packing, is_repeat)) for source in sources]
 
     def tokenize(source: Source, parts: list[Part], data: Data, template: Template) -> list[Store]:
         parts = _apply_transform(parts, source, data, quiet)
@@ -149,15 +153,15 @@ def prepare(
     # Every file is found before any is tokenized, which may take hours.
     eval_parts = {name: find_parts(sources, "eval") for name, sources in eval_sources.items()}
 
-    def stored_train_parts() -> list[tuple[Source, list[Part]]]:
+    def stored_train_parts(is_repeat: bool = False) -> list[tuple[Source, list[Part]]]:
         evaluated = [part for _, parts in chain.from_iterable(eval_parts.values()) for part in parts]
         return [
-            (source, parts if is_literal else _without_evaluated(parts, evaluated, quiet))
-            for source, parts in find_parts(train_sources, "train")
+            (source, parts if is_literal else _without_evaluated(parts, evaluated, quiet or is_repeat))
+            for source, parts in find_parts(train_sources, "train", is_repeat)
         ]
 
     shards = shards_to_stream(data, why_no_stream, is_literal) if train_sources else None
-    sampled = SampledCorpus(data, shards, task, template.tokenizer.end) if shards else None
+    sampled = SampledCorpus(data, shards, task, packing) if shards else None
     train_parts = list(zip(train_sources, sampled.parts_by_source, strict=True)) if sampled else stored_train_parts()
 
     remove_abandoned_drafts(_files.cache_folder(data.cache))
@@ -165,7 +169,7 @@ def prepare(
     if sampled and (obstacle := obstacle_in(list(chain.from_iterable(train_stores)))):
         give_up_streaming(data, obstacle)
         sampled = None
-        train_stores = [tokenize(source, parts, data, template) for source, parts in stored_train_parts()]
+        train_stores = [tokenize(source, parts, data, template) for source, parts in stored_train_parts(is_repeat=True)]
     all_train_stores = list(chain.from_iterable(train_stores))
 
     asked_as = asked_as or shared_format([store.findings for store in all_train_stores])
@@ -244,7 +248,8 @@ def labels_in(data: Data, max_labels: int, is_literal: bool) -> tuple[str, ...]:
             if not columns.response:
                 raise Refused("head=classify needs data.prompt and data.response: the text's column, and the label's.")
             is_header = partial(forms.is_header, columns=columns)
-            parts = _apply_transform(parts_of(source, "train", data, is_literal), source, data, is_quiet=True)
+            parts = parts_of(source, "train", data, is_literal, is_repeat=True)
+            parts = _apply_transform(parts, source, data, is_quiet=True)
             rows = (row for part in parts for _, row in part.read(is_header, lambda _: None))
             for row in islice(rows, source.limit):
                 try:

@@ -1,6 +1,6 @@
 """Reads the rows of a file, each with its line number, in memory that doesn't grow with the file.
 
-A container is a file format: JSON, JSON Lines, CSV, Parquet, Arrow or plain text. What the rows mean is no concern
+A container is a file format: JSON, JSON Lines, CSV, Parquet, Arrow or a document. What the rows mean is no concern
 here. A row that can't be read is yielded as a `BadRow` and not raised, so that one pass finds them all.
 """
 
@@ -8,12 +8,14 @@ import csv
 import io
 import itertools
 import json
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import IO, Any
 
+from sapwood._data.read import documents
 from sapwood._data.read.headers import (
     HEADER_SEARCH_ROWS,
     HeaderCandidate,
@@ -38,8 +40,9 @@ from sapwood._errors import Refused, first_line
 Row = tuple[int, Any]  # a line number, and a row's value, a piece of text or a BadRow
 
 _COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
-DOCUMENT_SUFFIXES = (".txt", ".text", ".md")
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", *DOCUMENT_SUFFIXES)
+PLAIN_SUFFIXES = (".txt", ".text", ".md")
+ROW_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
+SUFFIXES = (*ROW_SUFFIXES, *PLAIN_SUFFIXES)
 _SEPARATORS = ",\t;|"
 _TOTALS = re.compile(r"(?i)(grand |sub)?(totals?|sum):?[-+\d\s.,%]*")
 _STARTS_WITH_A_CHAT = re.compile(  # a list of messages, on one line
@@ -51,16 +54,17 @@ _PIECE = 2**15  # characters in one read of a file, and at most in one piece of 
 _SAFE_CUTS = (re.compile(r"(?s).*\w(?= \w)"), re.compile(r"(?s).*\S\n(?=\S)"))
 
 
-def suffix_of(path: Path) -> str:
+def suffix_of(path: PurePath | str) -> str:
     """Returns the suffix that names a file's format, such as `.jsonl` for `chats.jsonl.gz`."""
-    if path.suffix.lower() in _COMPRESSIONS:
-        path = path.with_suffix("")
-    return path.suffix.lower()
+    stem, suffix = os.path.splitext(path)
+    if suffix.lower() in _COMPRESSIONS:
+        suffix = os.path.splitext(stem)[1]
+    return suffix.lower()
 
 
-def is_compressed(path: Path) -> bool:
+def is_compressed(path: PurePath | str) -> bool:
     """Returns whether a file's name says that the whole of it is compressed."""
-    return path.suffix.lower() in _COMPRESSIONS
+    return os.path.splitext(path)[1].lower() in _COMPRESSIONS
 
 
 def decompressed(raw: IO[bytes], path: Path) -> IO[bytes]:
@@ -77,7 +81,7 @@ def read(path: Path, is_header: IsHeader, advance: Callable[[int], None]) -> Ite
     try:
         with path.open("rb") as raw:
             for index, row in enumerate(rows_in(raw, str(path), is_header)):
-                if index % 64 == 0:
+                if index % 64 == 0 and not raw.closed:  # a reader may close it before its last rows
                     advance(raw.tell())
                 yield row
     except (OSError, pyarrow.ArrowException) as error:
@@ -93,6 +97,8 @@ def rows_in(raw: IO[bytes], name: str, is_header: IsHeader) -> Iterator[Row]:
         return arrow_rows(open_parquet(raw).iter_batches(batch_size=256))
     if suffix == ".arrow":
         return arrow_rows(ipc.open_stream(raw))
+    if suffix in documents.SUFFIXES:
+        return _converted_rows(decompressed(raw, Path(name)), suffix)
     file = io.TextIOWrapper(decompressed(raw, Path(name)), encoding="utf-8-sig", errors="surrogateescape")
     return _text_file_rows(name, file, is_header)
 
@@ -101,10 +107,12 @@ def _text_file_rows(name: str, file: IO[str], is_header: IsHeader) -> Iterator[R
     """Returns the rows of a document, a CSV file or JSON."""
     chunks = iter(lambda: file.read(_PIECE), "")
     head = next(chunks, "")
+    suffix = suffix_of(name)
+    if suffix not in SUFFIXES and (cause := _why_no_document(head)):  # only its content could tell
+        return iter([(1, BadRow(cause))])
     if "\0" in head[:200]:
         raise Refused(f"{name} is {NOT_UTF8}.")
-    suffix = suffix_of(Path(name))
-    if suffix in DOCUMENT_SUFFIXES:
+    if suffix not in ROW_SUFFIXES:
         return _document_rows(itertools.chain([head], chunks))
     if suffix in (".csv", ".tsv"):
         return _csv_rows(name, _bounded_lines(head, file), is_header)
@@ -112,6 +120,22 @@ def _text_file_rows(name: str, file: IO[str], is_header: IsHeader) -> Iterator[R
         lines = enumerate(_bounded_lines(head, file), 1)
         return (row for number, line in lines for row in json_line_rows(number, line))
     return ((line, _as_row(value)) for line, value in _json_values(name, head, file))
+
+
+def _why_no_document(head: str) -> str | None:
+    if "\0" in head:
+        return NOT_UTF8
+    return "the file holds a private key" if documents.has_private_key(head) else None
+
+
+def _converted_rows(file: IO[bytes], suffix: str) -> Iterator[Row]:
+    """Yields the pieces of the text in a PDF, HTML or Word file, or else one bad row."""
+    try:
+        text = documents.text_of(file, suffix)
+    except BadRow as bad:
+        yield 1, bad
+        return
+    yield from _document_rows([text])
 
 
 def are_json_lines(head: str) -> bool:

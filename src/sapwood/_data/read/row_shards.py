@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from sapwood._data.read import containers
+from sapwood._data.read import containers, documents
 from sapwood._data.read.containers import Row
 from sapwood._data.read.shard import BYTES_PER_TOKEN, Chunk, Place, Reading, Shard
 from sapwood._data.read.stored_files import StoredFile
@@ -22,7 +22,7 @@ _MAX_CHUNK_CHARACTERS = 2**20  # of one document
 
 def shard_of_rows(file: StoredFile) -> Shard:
     """Returns the shard that reads a file, by its suffix."""
-    suffix = containers.suffix_of(Path(file.path))
+    suffix = containers.suffix_of(file.path)
     if suffix == ".parquet":
         return ParquetShard(file)
     if suffix in (".jsonl", ".ndjson"):
@@ -63,9 +63,10 @@ class WholeShard(Shard):
 
     def __init__(self, file: StoredFile) -> None:
         super().__init__(file)
-        self._is_compressed = containers.is_compressed(Path(file.path))
+        self._is_compressed = containers.is_compressed(file.path)
+        self.expansion = documents.EXPANSIONS.get(containers.suffix_of(file.path), 1.0)
         if self._is_compressed:
-            self.expansion = _USUAL_COMPRESSION
+            self.expansion *= _USUAL_COMPRESSION
 
     def chunks(self, span: range, place: Place, reading: Reading) -> Iterator[Chunk]:
         with naming_damage(self.file), reading.open(self.file) as raw:
@@ -94,6 +95,8 @@ class WholeShard(Shard):
             size_before += chunk.size
         else:
             return self.file.size
+        if containers.suffix_of(self.file.path) in documents.SUFFIXES:  # whose head can't be read alone
+            return min(size_before / self.expansion, self.file.size)
         head = self._head(reading)
         size_of_head = 0
         with suppress(ShardFailed), naming_damage(self.file):  # it fails where the head is cut off

@@ -1,10 +1,9 @@
-"""Finds what a source names (a file, folder, glob, URL or hub data set) as parts, which are tokenized one by one."""
+"""Makes parts, which are tokenized one by one, of a source that isn't streamed. It fetches those in a store."""
 
-import glob
 import hashlib
 import os
-import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -14,18 +13,23 @@ from typing import Any
 from sapwood import _files
 from sapwood._config import given_rows
 from sapwood._config.data import Columns, Data, Source
-from sapwood._console import count, say, warn
+from sapwood._console import count
 from sapwood._data.read import containers, workbooks
 from sapwood._data.read.containers import Row
+from sapwood._data.read.file_kinds import Kind, kind_by_content, kind_of
 from sapwood._data.read.headers import IsHeader
-from sapwood._data.read.splits import Purpose, evaluation_split, files_of_split, split_of
-from sapwood._errors import Refused, did_you_mean, first_line
-from sapwood._remote import fetched, is_url
+from sapwood._data.read.listing import Selection, select, select_on_hub
+from sapwood._data.read.notices import Notices
+from sapwood._data.read.shard import NO_PACKING, Packing, Place, Reading, Shard
+from sapwood._data.read.splits import Purpose, evaluation_split
+from sapwood._errors import Refused, ShardFailed, Unlisted, first_line
+from sapwood._hashing import digest
+from sapwood._remote import LocalCopy, is_url, warn_of_old_copy
 
 _MAX_HASHED_BYTES = 2**26
 _ROWS_BETWEEN_CHECKS = 16
 _HUB_ROWS_IN_A_PART = 1_000_000
-_SUFFIXES = (*containers.SUFFIXES, *workbooks.SUFFIXES)
+_MAX_UNUSED_HUB_BYTES = 2 * 10**9  # of other splits, which `datasets` downloads along with the one that is asked for
 
 
 @dataclass(frozen=True)
@@ -47,24 +51,114 @@ class Part:
         return Path.cwd()
 
 
-def parts_of(source: Source, purpose: Purpose, data: Data | None = None, is_literal: bool = False) -> list[Part]:
+def parts_of(
+    source: Source,
+    purpose: Purpose,
+    data: Data | None = None,
+    is_literal: bool = False,
+    packing: Packing = NO_PACKING,
+    is_repeat: bool = False,
+) -> list[Part]:
     """Finds a source's parts. `data` has the cache, and the sheet for a source that names none.
 
     With `is_literal`, a CSV's row of totals is a row like any other, any word in a file's name may name its split, and
-    a hub data set gives its training split for either purpose.
+    a hub data set gives its training split for either purpose. Token shards are cut as `packing` says. With
+    `is_repeat`, nothing is said of what is left out, since another call says it.
     """
     data = data or Data()
-    if is_url(source.path):
-        local_copy = fetched(source.path, _files.cache_folder(data.cache))
-        source = source.model_copy(update={"path": str(local_copy)})
-    if source.name and _is_workbook(Path(source.path)):  # a workbook's subsets are its sheets
-        source = source.model_copy(update={"sheet": source.sheet or source.name, "name": None})
-    files = _files_of(source, purpose, is_literal)
-    if source.sheet and not any(map(_is_workbook, files)):
-        raise Refused(f"sheet is for a workbook, and {source.path} isn't one.")
-    if not files:
+    cache = _files.cache_folder(data.cache)
+    use = digest(purpose, source.name, source.split, is_literal)
+
+    def file_parts(files: list[Path]) -> list[Part]:
+        is_workbook = _is_workbook(Path(source.path))  # whose subsets are its sheets
+        sheet = source.sheet or (source.name if is_workbook else None) or data.sheet
+        return [_file_part(file, sheet, is_literal) for file in files]
+
+    try:
+        selection = select(source, purpose, is_literal)
+    except Unlisted as failure:
+        files = _copy_from_last_time(LocalCopy(source.path, cache), use, source, purpose, is_literal)
+        if not files:
+            raise
+        warn_of_old_copy(failure)
+        return file_parts(files)
+    if not selection and not is_literal:
+        selection = _small_split_of_large_set(source, purpose)
+    if not selection:
         return _hub_parts(source, "train" if is_literal else purpose)
-    return [_file_part(file, source.sheet or data.sheet, is_literal) for file in files]
+
+    if selection.token_shards or not (selection.matches.root or is_url(source.path)):
+        parts = [_shard_part(shard, packing) for shard in selection.shards()]
+    elif is_url(source.path):
+        parts = file_parts(_fetched(selection, LocalCopy(source.path, cache), use))
+    else:
+        parts = file_parts([Path(file.name) for file in selection.files])
+    if not is_repeat:
+        selection.notices.show()
+    return parts
+
+
+def _fetched(selection: Selection, copy: LocalCopy, use: str) -> list[Path]:
+    """Downloads the selected files, with any pictures that their rows may name, and returns those that are data."""
+    pictures = []
+    if any(kind_of(file.relative.name) in (Kind.ROWS, Kind.WORKBOOK) for file in selection.files):
+        for file in selection.matches.files:
+            if kind_of(file.relative.name) is Kind.PICTURE or not file.relative.suffix:
+                pictures.append(file.path)
+    files = copy.update(selection.matches.listing, [file.path for file in selection.files], use, also=pictures)
+    return _without_unreadable(files, selection.matches.name, selection.notices)
+
+
+def _without_unreadable(files: list[Path], name: str, notices: Notices) -> list[Path]:
+    """Leaves out the binary files and keys that a store's listing couldn't tell from documents."""
+    others = {file for file in files if kind_by_content(file) in (Kind.BINARY, Kind.KEY)}
+    if len(others) == len(files):  # which are then reported as bad rows
+        return files
+    if others:
+        notices.say(
+            f"Left out of {name}: {count(len(others), 'file')} with keys or no text, such as {min(others).name}."
+        )
+    return [file for file in files if file not in others]
+
+
+def _copy_from_last_time(copy: LocalCopy, use: str, source: Source, purpose: Purpose, is_literal: bool) -> list[Path]:
+    """Returns the cache's files for a source whose store doesn't answer, or none if some may be missing."""
+    if files := copy.files_for(use):
+        return _without_unreadable(files, source.path, Notices())
+    if not copy.is_whole:
+        return []
+    selection = select(source.model_copy(update={"path": str(copy.path)}), purpose, is_literal)
+    return [Path(file.name) for file in selection.files] if selection else []
+
+
+def _small_split_of_large_set(source: Source, purpose: Purpose) -> Selection | None:
+    """Returns a hub data set's files, if `datasets` would download far more than those to read them."""
+    if source.limit or (purpose == "train" and not source.split):
+        return None
+    with suppress(Unlisted):
+        selection = select_on_hub(source, purpose)
+        unused_bytes = sum(file.size for file in selection.matches.files) - sum(file.size for file in selection.files)
+        if unused_bytes > _MAX_UNUSED_HUB_BYTES:
+            return selection
+    return None
+
+
+def _shard_part(shard: Shard, packing: Packing) -> Part:
+    """Returns the part that reads a whole shard where it is."""
+    size = shard.file.size
+
+    def read(is_header: IsHeader, advance: Callable[[int], None]) -> Iterator[Row]:
+        size_read = 0
+        try:
+            for chunk in shard.chunks(range(size), Place(), Reading(is_header, packing)):
+                yield from chunk.rows
+                size_read += chunk.size
+                advance(min(round(size_read / shard.expansion), size))
+        except ShardFailed as failure:
+            raise Refused(str(failure)) from None
+
+    versions = [(file.path if file.is_local else file.name, file.size, file.tag, file.modified) for file in shard.files]
+    return Part(shard.file.name, (versions, packing), size, read)
 
 
 def _file_part(file: Path, sheet: str | None, is_literal: bool) -> Part:
@@ -107,70 +201,8 @@ def _while_unchanged(rows: Iterator[Row], file: Path, version: tuple[int, ...]) 
         yield from batch
 
 
-def _files_of(source: Source, purpose: Purpose, is_literal: bool) -> list[Path]:
-    """Returns the data files that a source names. Returns none if its name could be a hub data set's."""
-    name = os.path.expanduser(source.path)
-    path = Path(name)
-    known_suffixes = ", ".join(_SUFFIXES)
-    matches = _matching_files(name)
-    has_misplaced_setting = source.revision or (not path.is_dir() and (source.name or source.split))
-    if matches and has_misplaced_setting:
-        raise Refused(f"name and split are for folders and hub data sets, and revision for the hub. {name} is neither.")
-    if path.is_file():
-        if containers.suffix_of(path) not in containers.SUFFIXES and not _is_workbook(path):
-            raise Refused(f"{path} isn't in a format that can be read. Save it as one of {known_suffixes}.")
-        return [path]
-
-    matches = [file for file in matches if not _is_metadata(file)]
-    files = [file for file in matches if containers.suffix_of(file) in containers.SUFFIXES]
-    if not files:  # beside other data files, a workbook is likely what they were saved from
-        files = list(filter(_is_workbook, matches))
-    if files:
-        if others := sorted(set(matches) - set(files)):
-            say(f"Left out of {name}: {count(len(others), 'file')} in other formats, such as {others[0].name}.")
-        if path.is_dir():
-            return files_of_split(path, files, source, purpose, is_literal)
-        _warn_of_mixed_splits(name, files)
-        return files
-
-    if path.is_dir() or matches:
-        raise Refused(f"{name} has no data files. These are read: {known_suffixes}.")
-    could_be_on_hub = re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", name) and containers.suffix_of(path) not in _SUFFIXES
-    if could_be_on_hub:
-        return []
-    neighbours = os.listdir(path.parent) if path.parent.is_dir() else []
-    raise Refused(f"No file matches {name}{did_you_mean(path.name, neighbours)}.")
-
-
-def _matching_files(name: str) -> list[Path]:
-    """Returns the files under a folder, the file of this name, or else the files that it matches as a glob."""
-    path = Path(name)
-    if path.is_dir():
-        pattern = os.path.join(glob.escape(name), "**")
-    elif path.exists():
-        pattern = glob.escape(name)
-    else:
-        pattern = name
-    return sorted(Path(match) for match in glob.glob(pattern, recursive=True) if os.path.isfile(match))
-
-
 def _is_workbook(file: Path) -> bool:
-    return file.suffix.lower() in workbooks.SUFFIXES and not file.name.startswith("~$")  # which is Excel's lock
-
-
-def _warn_of_mixed_splits(pattern: str, files: list[Path]) -> None:
-    """Warns if a glob matches files of several splits. A glob is taken at its word, so all of them are read."""
-    top = os.path.commonpath([file.absolute().parent for file in files])
-    splits = {split_of(file.absolute().relative_to(top)) for file in files} - {None}
-    if len(splits) > 1:
-        warn(f"{pattern} matches files of several splits ({', '.join(sorted(map(str, splits)))}), and all are read.")
-
-
-def _is_metadata(file: Path) -> bool:
-    """Returns whether a file is a README, a licence, or something that `datasets` keeps beside the rows it saves."""
-    if (file.parent / "state.json").exists() and (file.parent / "dataset_info.json").exists():
-        return file.suffix != ".arrow" or file.name.startswith("cache-")
-    return file.stem.upper() in ("README", "LICENSE", "LICENCE", "DATASET_INFO", "DATASET_INFOS", "DATASET_DICT")
+    return kind_of(file.name) is Kind.WORKBOOK
 
 
 def _file_identity(file: Path) -> object:
@@ -211,7 +243,9 @@ def _hub_parts(source: Source, purpose: Purpose) -> list[Part]:
     split = source.split or "train"
     if purpose == "eval" and not source.split:
         split_names = list(map(str, load_split(None, streaming=True)))
-        split = evaluation_split(source.path, split_names)
+        notices = Notices()
+        split = evaluation_split(source.path, split_names, notices)
+        notices.show()
 
     def make_part(identity: object, rows: range, fetch: Callable[[], Any]) -> Part:
         def read(_: IsHeader, advance: Callable[[int], None]) -> Iterator[Row]:

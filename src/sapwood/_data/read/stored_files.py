@@ -125,7 +125,7 @@ class _Blocks(io.RawIOBase):
     def _checked_block(self, start: int, end: int) -> bytes:
         file = self._file
         try:
-            block: bytes = file.store.cat_file(file.path, start, end)
+            block: bytes = file.store.cat_file(file.path, start=start, end=end)
         finally:  # a file that has shrunk makes the store refuse the range
             if _version_in(file.store.info(file.path)) != (file.size, file.tag, file.modified):
                 raise ShardFailed(f"{file.name} has been changed since it was listed.")

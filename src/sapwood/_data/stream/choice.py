@@ -1,16 +1,18 @@
 """Decides whether a run streams its training data, and if so lists its shards."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 from sapwood._config.data import Data, Source
 from sapwood._config.values import size_in_bytes
-from sapwood._console import count, quietly, say
-from sapwood._data.read.listing import shards_of
+from sapwood._console import count, say
+from sapwood._data.read.listing import Selection, select_anywhere
 from sapwood._data.read.shard import Shard
 from sapwood._data.read.splits import Purpose
+from sapwood._data.read.stored_files import StoredFile
 from sapwood._data.store.dataset import TokenDataset
 from sapwood._data.store.token_store import Store
-from sapwood._errors import Refused
+from sapwood._errors import Refused, Unlisted
 
 _AUTO_FROM_BYTES = 2 * 10**9
 _AUTO_CACHE_BYTES = 10**9
@@ -33,27 +35,41 @@ def shards_to_stream(data: Data, obstacle: str | None, is_literal: bool) -> list
         if data.stream == "auto" and all(source.limit for source in sources):
             return None
         obstacle = obstacle or "a source has a limit (set steps instead)"
-    if data.stream == "auto" and not _is_large(data, [source for source in sources if not source.limit]):
-        return None
+    selections: list[Selection | None] = [None] * len(sources)
+    if data.stream == "auto":
+        selections = [None if source.limit else _selection_if_any(source, "train") for source in sources]
+        if not _is_large(data, selections):
+            return None
     if obstacle:
         give_up_streaming(data, obstacle)
         return None
-    return _without_evaluated([shards_of(source, "train", is_literal) for source in sources], data)
+    try:
+        listed = [
+            selection or select_anywhere(source, "train", is_literal)
+            for source, selection in zip(sources, selections, strict=True)
+        ]
+        by_source = [selection.shards() for selection in listed]
+    except Unlisted as failure:
+        if data.stream is True:
+            raise
+        say(f"The data is large, but is tokenized before the run starts. {failure}")
+        return None
+    for selection in listed:
+        selection.notices.show()
+    return _without_evaluated(by_source, data)
 
 
-def _is_large(data: Data, sources: Sequence[Source]) -> bool:
+def _is_large(data: Data, selections: Sequence[Selection | None]) -> bool:
     """Returns whether the sources are large enough to stream unasked. Those that can't be listed count as empty."""
-    total = sum(shard.file.size for source in sources for shard in _shards_if_any(source, "train"))
+    total = sum(file.size or 0 for selection in selections if selection for file in selection.files)
     return total > (_AUTO_FROM_BYTES if data.cache_limit == "auto" else min(_AUTO_FROM_BYTES, cache_bytes(data)))
 
 
-def _shards_if_any(source: Source, purpose: Purpose) -> list[Shard]:
-    """Returns a source's shards, or none. Reading it in the usual way says all that there is to say of it."""
-    try:
-        with quietly(True):
-            return shards_of(source, purpose)
-    except Refused:
-        return []
+def _selection_if_any(source: Source, purpose: Purpose) -> Selection | None:
+    """Returns a source's files, or None. Reading it in the usual way says all that there is to say of it."""
+    with suppress(Refused):
+        return select_anywhere(source, purpose)
+    return None
 
 
 def give_up_streaming(data: Data, obstacle: str) -> None:
@@ -77,16 +93,17 @@ def _without_evaluated(by_source: list[list[Shard]], data: Data) -> list[list[Sh
         return by_source
     evaluated = set()
     for sources in data.eval.values():
-        evaluated |= {_address(shard) for source in sources for shard in _shards_if_any(source, "eval")}
+        selections = [_selection_if_any(source, "eval") for source in sources]
+        evaluated |= {_address(file) for selection in selections if selection for file in selection.files}
     kept_by_source = []
     for shards in by_source:
-        kept = [shard for shard in shards if _address(shard) not in evaluated] or shards
+        kept = [shard for shard in shards if _address(shard.file) not in evaluated] or shards
         if len(kept) < len(shards):
-            example = next(shard.file.name for shard in shards if _address(shard) in evaluated)
+            example = next(shard.file.name for shard in shards if _address(shard.file) in evaluated)
             say(f"Left out of data.train: {count(len(shards) - len(kept), 'file')} in data.eval, such as {example}.")
         kept_by_source.append(kept)
     return kept_by_source
 
 
-def _address(shard: Shard) -> str:
-    return str(shard.file.store.unstrip_protocol(shard.file.path))
+def _address(file: StoredFile) -> str:
+    return str(file.store.unstrip_protocol(file.path))
