@@ -55,7 +55,8 @@ def test_a_sample_keeps_its_meaning_and_is_planned(samples, tmp_path, name):
     assert {key: settings_in(text)[key] for key in expected} == expected
     assert f"#   {left}: " in text
     assert "To mend" not in text
-    assert sapwood.plan(file, model=samples / "models" / model, gpu=gpu)["fits"]
+    without_tokenizer = "tokenizer=null"  # so that the data, which isn't here, isn't read
+    assert sapwood.plan(file, without_tokenizer, model=samples / "models" / model, gpu=gpu)["fits"]
 
 
 def test_llama_recipes_flags_come_from_a_script_or_the_command_line(tmp_path):
@@ -149,6 +150,67 @@ def test_what_changes_the_training_and_has_no_equivalent_is_refused(tmp_path, th
 
 def loader(**dataset):
     return FOUNDRY | {"train_loader": {"name": "finetuning", "dataset": dataset}}
+
+
+def streamed(duration="100ba", **dataset):
+    return FOUNDRY | {"max_duration": duration, "train_loader": {"name": "text", "dataset": dataset}}
+
+
+def streams(key, *amounts):
+    return {f"v{index}.1": {"local": f"d{index}", key: amount} for index, amount in enumerate(amounts)}
+
+
+C4 = {"path": "allenai/c4", "name": "en"}
+
+
+@pytest.mark.parametrize(
+    ("theirs", "expected"),
+    [
+        (
+            streamed(local="cache", remote="s3://b/c4/", split="train", predownload=8, eos_token_id=0)
+            | {"eval_loader": {"dataset": {"local": "c4", "remote": None, "split": "val"}}},
+            {"train": [{"path": "s3://b/c4/train"}], "eval": ["c4/val"], "stream": True},
+        ),
+        (
+            streamed(streams=streams("proportion", 0.7, 0, 0.3), split="train"),
+            {"train": [{"path": "d0/train", "weight": 0.7}, {"path": "d2/train", "weight": 0.3}]},
+        ),
+        (
+            streamed("2ep", streams=streams("choose", 300, 100)),
+            {"train": [{"path": "d0", "weight": 300}, {"path": "d1", "weight": 100}], "steps": 100, "epochs": None},
+        ),
+        (
+            streamed("3ep", streams=streams("repeat", 0.5, None)),
+            {"train": [{"path": "d0"}, {"path": "d1"}, {"path": "d1"}], "epochs": 1.5},
+        ),
+        (streamed("3ep", local="d", epoch_size=80), {"steps": 30}),
+        (loader(local="chats"), {"train": [{"path": "chats"}], "train_on": "last", "stream": None}),
+        (
+            '[training]\nseq_len = 8\ndataset = "c4"\n[validation]\nenable = true\nfreq = 50',
+            {"train": C4, "stream": True, "eval": C4 | {"split": "validation"}},
+        ),
+        ('[training]\nseq_len = 8\ndataset = "c4_test"\ndataset_path = "mine"', {"train": {"path": "mine"}}),
+    ],
+)
+def test_streamed_data_is_carried_over(tmp_path, theirs, expected):
+    text = imported(tmp_path, theirs)
+    settings = yaml.safe_load(text)
+    settings |= settings["data"]
+    assert {key: settings.get(key) for key in expected} == expected and "To mend" not in text
+
+
+@pytest.mark.parametrize(
+    ("dataset", "cause"),
+    [
+        ({"streams": streams("choose", 300, None)}, "Give each stream a proportion"),
+        ({"streams": streams("repeat", 0.137, 1)}, "Give each stream a proportion"),
+        ({"local": "d", "token_encoding_type": "uint16"}, "token_encoding_type"),
+        ({"local": "d", "mlm_probability": 0.15}, "mlm_probability"),
+    ],
+)
+def test_streams_that_have_no_equivalent_are_refused(tmp_path, dataset, cause):
+    with pytest.raises(sapwood.Refused, match=cause):
+        imported(tmp_path, streamed(**dataset))
 
 
 PHI = {"_component_": "lora_phi3_mini", "lora_attn_modules": ["q_proj", "v_proj"], "apply_lora_to_mlp": True}

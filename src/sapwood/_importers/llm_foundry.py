@@ -8,8 +8,11 @@ import re
 from typing import Any
 
 from sapwood._errors import Refused
+from sapwood._importers.llm_foundry_streams import Streams, take_folders, take_streams
 from sapwood._importers.sheet import Sheet
 
+_TRAINED = "train_loader.dataset"
+_EVALUATED = "eval_loader.dataset"
 _SCHEDULES = {"cosine_with_warmup": "cosine", "linear_decay_with_warmup": "linear", "constant_with_warmup": "constant"}
 
 
@@ -41,8 +44,7 @@ def translate(sheet: Sheet) -> None:
     sheet.copy("tokenizer", "tokenizer.name")
     sheet.copy("output", "save_folder")
     sheet.copy("seed", "seed", sheet.take("global_seed", 17))
-    sheet.put("data.train", _take_source(sheet, "train_loader.dataset"))
-    sheet.put("data.eval", _take_source(sheet, "eval_loader.dataset"))
+    streams = _translate_data(sheet)
     sheet.copy("data.shuffle", "train_loader.dataset.shuffle")
     sheet.put("data.max_length", length)
     rows = sheet.take_int("global_train_batch_size")
@@ -51,6 +53,10 @@ def translate(sheet: Sheet) -> None:
     else:
         sheet.put("batch.examples", rows)
     _translate_durations(sheet, rows, length)
+    if "epochs" in sheet.ours and streams.epoch_samples:
+        sheet.put("steps", math.ceil(sheet.ours.pop("epochs") * streams.epoch_samples / rows))
+    elif "epochs" in sheet.ours:
+        sheet.ours["epochs"] /= streams.epochs_in_a_pass
     _translate_optimizer(sheet)
     sheet.convert("precision", "precision", {"amp_bf16": "bf16", "amp_fp16": "fp16", "amp_fp8": "fp8", "fp32": "fp32"})
     sheet.convert("memory.recompute", "fsdp_config.activation_checkpointing", {True: "full"})
@@ -63,17 +69,40 @@ def translate(sheet: Sheet) -> None:
         sheet.put("checkpoint.keep", keep)
 
 
+def _translate_data(sheet: Sheet) -> Streams:
+    """Translates the data sets, and returns the streams of the one that is trained on, if it is in MDS."""
+    streams = Streams([])
+    if _is_mds(sheet, _TRAINED):
+        streams = take_streams(sheet, _TRAINED)
+        sheet.put("data.train", streams.sources or None)
+    else:
+        sheet.put("data.train", _take_source(sheet, _TRAINED))
+    if _is_mds(sheet, _EVALUATED):
+        sheet.put("data.eval", list(take_folders(sheet, _EVALUATED).values()) or None)
+    else:
+        sheet.put("data.eval", _take_source(sheet, _EVALUATED))
+
+    if streams.sources and sheet.peek("train_loader.name") == "finetuning":
+        sheet.convert("data.train_on", f"{_TRAINED}.target_responses", {"last": "last", "all": "assistant"}, "last")
+        sheet.convert("data.train_on", f"{_TRAINED}.target_prompts", {"none": None})
+        sheet.note("In shards of chats that are tokenized already, every reply is trained.")
+    elif streams.sources:
+        sheet.put("data.stream", True)
+    return streams
+
+
+def _is_mds(sheet: Sheet, section: str) -> bool:
+    return not sheet.peek(f"{section}.hf_name") and not sheet.peek(f"{section}.preprocessing_fn")
+
+
 def _take_source(sheet: Sheet, section: str) -> dict[str, Any] | None:
-    """Returns our settings for the data set in one of their sections, or None if it can't be read here."""
+    """Returns our settings for the Hugging Face data set in one of their sections, or None if code makes its rows."""
     name = sheet.take(f"{section}.hf_name")
     code = sheet.peek(f"{section}.preprocessing_fn")
-    if code or not name:
-        if code:
-            sheet.note(
-                f"Its rows from {name} go through {code}, which Sapwood doesn't run. Name the rows as they come out."
-            )
-        elif section.startswith("train") and sheet.has(section):
-            sheet.note("MDS shards can't be read. Give data.train the text that they were made from.")
+    if code:
+        sheet.note(
+            f"Its rows from {name} go through {code}, which Sapwood doesn't run. Name the rows as they come out."
+        )
         sheet.ignore(rf"{section}\..*")
         return None
     split = sheet.take(f"{section}.split", "train")

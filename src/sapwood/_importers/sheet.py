@@ -87,6 +87,11 @@ class Sheet:
         sections = (f"{key}.{index}" for index in count())
         return list(takewhile(self.has, sections))
 
+    def sections_in(self, section: str) -> list[str]:
+        """Returns the sections under one of theirs that have keys of their own, in the file's order."""
+        keys = (key.removeprefix(f"{section}.") for key in self._theirs if key.startswith(f"{section}."))
+        return list(dict.fromkeys(f"{section}.{key.rpartition('.')[0]}" for key in keys if "." in key))
+
     def put(self, key: str, value: Any) -> None:
         """Sets one of our settings. None sets nothing, except in `optimizer.clip`, where it turns clipping off."""
         if value is not None or key == "optimizer.clip":

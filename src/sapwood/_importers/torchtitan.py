@@ -11,8 +11,13 @@ _HARMLESS = (
     r"(job|profiling|metrics|comm|memory_estimation|compile|activation_checkpoint|float8|quantize\.linear\.float8)\..*"
     r"|checkpoint\.(folder|interval|async_mode|keep_latest_k|enable.*|last_save.*|initial_load_model_only|model_weights_only)"
     r"|parallelism\..*|validation\..*|optimizer\.(implementation|fused)|model\.print_after_conversion"
-    r"|training\.(gc_.*|compile|deterministic|mixed_precision_reduce|dataset)|debug\.deterministic.*"
+    r"|training\.(gc_.*|compile|deterministic|mixed_precision_reduce)|debug\.deterministic.*"
 )
+_DATASETS = {
+    "c4": {"path": "allenai/c4", "name": "en"},
+    "c4_validation": {"path": "allenai/c4", "name": "en", "split": "validation"},
+    "c4_test": {"path": "tests/assets/c4_test"},  # in its repository
+}
 
 
 def translate(sheet: Sheet) -> None:
@@ -53,16 +58,31 @@ def _translate_model(sheet: Sheet) -> None:
 
 
 def _translate_data(sheet: Sheet) -> None:
-    if path := sheet.take("training.dataset_path"):
-        sheet.put("data.train", path)
-    elif sheet.peek("training.dataset") == "c4":
-        sheet.take("training.dataset")
-        sheet.put("data.train", {"path": "allenai/c4", "name": "en"})
-        sheet.note("Data is tokenized before the run, not streamed. Give C4 a limit to take only its first rows.")
-    elif name := sheet.peek("training.dataset"):
-        sheet.note(f"Its data set, {name}, is made by Python code, which Sapwood doesn't run. Name the rows.")
-    if sheet.peek("validation.enable"):
-        sheet.note("It validates as it trains. For that, name the rows in data.eval, and set eval.every.")
+    if source := _take_source(sheet, "training", None):
+        sheet.put("data.train", source)
+        sheet.put("data.stream", True)
+    if sheet.take("validation.enable") or sheet.take("validation.enabled"):
+        source = _take_source(sheet, "validation", "c4_validation")
+        if source:
+            sheet.put("data.eval", source)
+            sheet.copy("eval.every", "validation.freq", 10)
+        if source and sheet.peek("validation.steps") not in (None, -1):
+            sheet.note("It validates for so many steps. To score only so many examples here, set eval.limit.")
+
+
+def _take_source(sheet: Sheet, section: str, default_name: str | None) -> dict[str, str] | None:
+    """Returns our source for the data set that a section names, or None if only their code knows where it is."""
+    name = sheet.take(f"{section}.dataset", default_name)
+    path = sheet.take(f"{section}.dataset_path")
+    if name and name not in _DATASETS:
+        advice = "Its files are read as they are." if path else "Name the rows."
+        sheet.note(f"Its data set, {name}, is made by Python code, which Sapwood doesn't run. {advice}")
+    known = _DATASETS.get(name)
+    if not path or (known and path == known["path"]):
+        return dict(known) if known else None
+    if known and "name" in known:
+        sheet.note(f"If {path} is a copy of all of C4, give that source `name: en`.")
+    return {"path": path, "split": "validation"} if name == "c4_validation" else {"path": path}
 
 
 def _translate_saving_and_logging(sheet: Sheet) -> None:
