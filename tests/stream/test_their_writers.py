@@ -2,11 +2,10 @@
 
 import json
 import subprocess
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from token_files import END, READING, documents_in, rows_in
+from token_files import END, READING, documents_in, reading_with, rows_in
 
 ROOT = Path(__file__).parents[2]
 MDS = ["bytes", "zstd", "zstd-7", "hashed", "gzip", "bzip2", "brotli", "nested"]
@@ -24,7 +23,7 @@ def test_their_writers_files_give_their_readers_tokens(tmp_path):
 
     for span_bytes in 2**30, 1001:
         for name in MDS:
-            assert documents_in(tmp_path / name, replace(READING, end_token=None), span_bytes) == theirs[name], name
+            assert documents_in(tmp_path / name, reading_with(end_token=None), span_bytes) == theirs[name], name
         for name in MEGATRON:
             assert documents_in(tmp_path / name, READING, span_bytes) == theirs[name], name
     assert rows_in(tmp_path / "text") == theirs["text"]

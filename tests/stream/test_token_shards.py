@@ -3,7 +3,6 @@
 import json
 import pickle
 import re
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -16,6 +15,7 @@ from token_files import (
     drawn_documents,
     joined,
     listed,
+    reading_with,
     rows_in,
     spans_of,
     write_mds,
@@ -74,7 +74,7 @@ def test_a_file_without_end_tokens_is_cut_into_whole_windows(tmp_path):
 
 def test_begin_tokens_rows_and_an_index_keep_documents_apart_too(tmp_path):
     np.save(tmp_path / "begun.npy", [1, 10, 11, 1, 12, END, 1, 13])
-    assert documents_in(tmp_path / "begun.npy", replace(READING, begin_token=1)) == [[1, 10, 11], [1, 12, END], [1, 13]]
+    assert documents_in(tmp_path / "begun.npy", reading_with(begin_token=1)) == [[1, 10, 11], [1, 12, END], [1, 13]]
 
     table = np.arange(10, 10 + 40 * 9).reshape(40, 9)
     table[0, 3] = table[0, 6:] = END  # the last two are padding
@@ -170,17 +170,6 @@ def test_either_file_names_a_shard_and_the_other_is_named_if_missing(tmp_path, f
         with pytest.raises(Refused, match=re.escape(file.name)):
             rows_in(folder)
         (tmp_path / "away").rename(file)
-
-
-@pytest.mark.parametrize(
-    ("neighbour", "is_taken"),
-    [("meta.json", True), ("README.md", True), ("prepare.py", True), ("rows.jsonl", False), ("index.json", False)],
-)
-def test_a_flat_file_isnt_taken_for_tokens_beside_rows(tmp_path, neighbour, is_taken):
-    folder = write_tokens(tmp_path / "corpus", "npy", drawn_documents(9))
-    (folder / neighbour).write_text('{"text": "oak"}')
-    shards, others = token_shards(listed(folder))
-    assert (len(shards), len(others)) == ((1, 1) if is_taken else (0, 2))
 
 
 def test_megatrons_caches_arent_tokens(tmp_path):

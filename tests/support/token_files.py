@@ -10,12 +10,16 @@ import numpy as np
 import pyarrow
 from fsspec.implementations.local import LocalFileSystem
 
-from sapwood._data.read.shard import Place, Reading
+from sapwood._data.read.shard import Packing, Place, Reading
 from sapwood._data.read.stored_files import StoredFile
 from sapwood._data.read.token_shards import token_shards
 
 END = 2  # the tiny tokenizer's
-READING = Reading(lambda _: False, END, window=64)
+READING = Reading(lambda _: False, Packing(END, None, window=64))
+
+
+def reading_with(**changes):
+    return Reading(READING.is_header, READING.packing._replace(**changes))
 
 
 def drawn_documents(number, lengths=(3, 60), seed=0):

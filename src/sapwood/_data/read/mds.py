@@ -136,11 +136,11 @@ class MdsShard(Shard):
         try:
             cells = mds_samples.cells_of(sample, self._entry.columns)
             if is_packed:
-                documents = mds_samples.documents_in(cells, reading)
+                documents = mds_samples.documents_in(cells, reading.packing)
                 return documents, BYTES_PER_TOKEN * sum(len(document.ids) for document in documents)
         except (ValueError, LookupError, struct.error, BadRow) as error:
             raise ShardFailed(f"{self.file.name}, sample {line}, can't be decoded: {first_line(error)}.") from None
-        row = mds_samples.row_of(cells, reading.end_token)
+        row = mds_samples.row_of(cells, reading.packing.end_token)
         return [row], size_of(row)
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sapwood._data.read.packed_tokens import marked_starts
-from sapwood._data.read.shard import Reading
+from sapwood._data.read.shard import Packing
 from sapwood._data.read.token_rows import IGNORED_LABEL
 from sapwood._data.records import Pickled, TokenDocument, parse_json
 from sapwood._forest import Array
@@ -89,14 +89,14 @@ def _array(content: bytes, encoding: str) -> Array:
     return np.frombuffer(content, dtype, offset=start).reshape(shape)
 
 
-def documents_in(cells: dict[str, Any], reading: Reading) -> list[TokenDocument]:
+def documents_in(cells: dict[str, Any], packing: Packing) -> list[TokenDocument]:
     """Returns the documents in a sample's `tokens`. The first has the other cells, so that they are accounted for."""
     ids = cells.pop("tokens")
     if ids.dtype.kind not in "iu" or ids.ndim != 1:
         raise ValueError(f'"tokens" is an array of {ids.dtype} with the shape {ids.shape}, and no list of ids')
     other_cells = _with_lists(cells)
     documents = []
-    for start, end in pairwise([0, *marked_starts(ids, reading).tolist(), len(ids)]):
+    for start, end in pairwise([0, *marked_starts(ids, packing).tolist(), len(ids)]):
         if end - start > 1:  # a lone token, such as padding, has no target
             documents.append(TokenDocument(ids[start:end], other_cells=other_cells))
             other_cells = {}

@@ -11,7 +11,7 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from sapwood._data.read.row_shards import naming_damage
-from sapwood._data.read.shard import BYTES_PER_TOKEN, Chunk, Place, Reading, Shard
+from sapwood._data.read.shard import BYTES_PER_TOKEN, Chunk, Packing, Place, Reading, Shard
 from sapwood._data.read.stored_files import StoredFile
 from sapwood._data.records import TokenDocument
 from sapwood._errors import ShardFailed
@@ -24,13 +24,13 @@ NO_STARTS = np.zeros(0, np.int64)
 StatedStarts = Callable[[range], Array]
 
 
-def marked_starts(ids: Array, reading: Reading) -> Array:
+def marked_starts(ids: Array, packing: Packing) -> Array:
     """Returns the positions, after the first, that follow an end token or hold a begin token."""
     is_start = np.zeros(max(len(ids) - 1, 0), bool)
-    if reading.end_token is not None:
-        is_start |= ids[:-1] == reading.end_token
-    if reading.begin_token not in (None, reading.end_token):
-        is_start |= ids[1:] == reading.begin_token
+    if packing.end_token is not None:
+        is_start |= ids[:-1] == packing.end_token
+    if packing.begin_token not in (None, packing.end_token):
+        is_start |= ids[1:] == packing.begin_token
     return np.flatnonzero(is_start) + 1
 
 
@@ -121,7 +121,7 @@ class PackedShard(Shard):
             return
         layout = self._layout(reading)
         num_tokens = layout.position_at(self.file.size)
-        stride = reading.window - 1  # as windows overlap by one token
+        stride = reading.packing.window - 1  # as windows overlap by one token
         block_length = -(-_MIN_BLOCK_TOKENS // stride) * stride  # rounded up to whole windows
 
         start = max(wanted.start // block_length - 1, 0) * block_length  # of the document at hand
@@ -133,7 +133,7 @@ class PackedShard(Shard):
                 content = read_exactly(raw, len(block) * layout.dtype.itemsize)
                 ids = np.concatenate([pending, np.frombuffer(content, layout.dtype)])
                 origin = start  # the position of `ids[0]`
-                starts = np.union1d(origin + marked_starts(ids, reading), stated_starts(block))
+                starts = np.union1d(origin + marked_starts(ids, reading.packing), stated_starts(block))
                 ends = [(end, 0) for end in starts.tolist() if end > origin]  # each with its overlap
                 if len(pending) >= block_length and block.start not in starts:
                     ends.insert(0, (block.start, 1))

@@ -27,15 +27,24 @@ class Chunk(NamedTuple):
     after: Place
 
 
+class Packing(NamedTuple):
+    """What decides where packed tokens are cut into documents."""
+
+    end_token: int | None
+    begin_token: int | None  # if the tokenizer puts one before every text
+    window: int  # the length of the windows that the documents will become
+
+
+NO_PACKING = Packing(None, None, window=2048)  # for a command that has no use for packed tokens
+
+
 @dataclass(frozen=True)
 class Reading:
     """What reading a shard needs to know besides the shard."""
 
     is_header: IsHeader
-    end_token: int | None  # at which packed documents end
+    packing: Packing = NO_PACKING
     on_error: OnError = give_up_soon
-    begin_token: int | None = None  # at which they start, if the tokenizer puts one before every text
-    window: int = 2048  # the length of the windows into which they are cut
 
     def open(self, file: StoredFile) -> IO[bytes]:
         """Returns a file, open for reading and seeking."""

@@ -4,10 +4,10 @@ import json
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 
 from sapwood._console import count
-from sapwood._data.read import containers, mds, megatron
+from sapwood._data.read import mds, megatron
 from sapwood._data.read.flat_tokens import BinShard, NpyShard
 from sapwood._data.read.shard import Shard
 from sapwood._data.read.stored_files import StoredFile, give_up_soon
@@ -22,7 +22,6 @@ _MDS_SHARD = re.compile(r".*\.mds(\.(zstd|gz|bz2|br|snappy))?")
 _STARTS_AN_MDS_INDEX = re.compile(r'\s*\{\s*("version"\s*:\s*\d+\s*,\s*)?"shards"\s*:\s*\[')
 _MEGATRONS_NAME = re.compile(r".*_text_(document|sentence)\.bin")
 _FLAT_SHARDS = {".npy": NpyShard, ".bin": BinShard}
-_ABOUT_TOKENS = re.compile(r"(?i)readme|licen[cs]e|meta|manifest|config|info|stats|tokenizer|tokens_map|vocab|merges")
 
 
 def token_shards(files: Sequence[StoredFile]) -> tuple[list[Shard], list[StoredFile]]:
@@ -38,10 +37,14 @@ def token_shards(files: Sequence[StoredFile]) -> tuple[list[Shard], list[StoredF
         raise Refused(str(failure)) from None
     others = [file for file in files if file.path not in finder.used_paths]
     if not shards:  # beside Megatron's files, `.npy` files are its caches
-        shards = _flat_shards(others)
-        flat_paths = {shard.file.path for shard in shards}
-        others = [file for file in others if file.path not in flat_paths]
+        shards = [_FLAT_SHARDS[_suffix(file)](file) for file in others if _suffix(file) in _FLAT_SHARDS]
+        others = [file for file in others if _suffix(file) not in _FLAT_SHARDS]
     return sorted(shards, key=lambda shard: shard.file.path), others
+
+
+def has_mds(files: Sequence[StoredFile]) -> bool:
+    """Returns whether any of the files is an MDS shard, or else an index of such shards."""
+    return any(_MDS_SHARD.fullmatch(file.path) for file in files) or any(map(_is_mds_index, files))
 
 
 class _Finder:
@@ -80,6 +83,10 @@ def _beside(path: str, name: str) -> str:
     return posixpath.join(posixpath.dirname(path), name)
 
 
+def _suffix(file: StoredFile) -> str:
+    return posixpath.splitext(file.path)[1].lower()
+
+
 def _head(file: StoredFile, size: int) -> bytes:
     with file.open(give_up_soon) as raw:
         return raw.read(size)
@@ -88,7 +95,7 @@ def _head(file: StoredFile, size: int) -> bytes:
 def _mds_shards(files: Sequence[StoredFile], finder: _Finder) -> Iterator[Shard]:
     """Yields all the shards of each index among the files, and then each shard that is named without its index."""
     shard_files = {file.path: file for file in files if _MDS_SHARD.fullmatch(file.path)}
-    indexes = [file for file in files if posixpath.basename(file.path) == _MDS_INDEX and _is_mds_index(file)]
+    indexes = list(filter(_is_mds_index, files))
     for index in indexes:
         yield from _shards_in_index(index, finder)
     for file in shard_files.values():
@@ -103,6 +110,8 @@ def _mds_shards(files: Sequence[StoredFile], finder: _Finder) -> Iterator[Shard]
 
 
 def _is_mds_index(file: StoredFile) -> bool:
+    if posixpath.basename(file.path) != _MDS_INDEX:
+        return False
     return bool(_STARTS_AN_MDS_INDEX.match(_head(file, 256).decode("utf-8-sig", errors="replace")))
 
 
@@ -139,9 +148,9 @@ def _entries_of(index: StoredFile) -> list[mds.Entry]:
 def _megatron_shards(files: Sequence[StoredFile], finder: _Finder) -> Iterator[Shard]:
     """Yields a shard for each pair of a `.bin` and an `.idx`, of which either is among the files."""
     for file in files:
-        path = PurePosixPath(file.path)
-        if path.suffix not in (".bin", ".idx") or file.path in finder.used_paths:
+        if not file.path.endswith((".bin", ".idx")) or file.path in finder.used_paths:
             continue
+        path = PurePosixPath(file.path)
         tokens = finder.beside(file, f"{path.stem}.bin")
         index = finder.beside(file, f"{path.stem}.idx")
         if tokens and index:
@@ -151,21 +160,3 @@ def _megatron_shards(files: Sequence[StoredFile], finder: _Finder) -> Iterator[S
             raise Refused(f"{_beside(file.name, path.stem)}.bin is missing, and {index.name} is its index.")
         elif _MEGATRONS_NAME.fullmatch(path.name):
             raise Refused(f"{_beside(file.name, path.stem)}.idx is missing, which is the index of {file.name}.")
-
-
-def _flat_shards(files: Sequence[StoredFile]) -> list[Shard]:
-    """Returns the `.npy` and `.bin` files as shards, if they are the source's data.
-
-    Such a file could hold anything. So it isn't taken for tokens beside rows or text, or beside more bytes of others.
-    """
-    shards: list[Shard] = []
-    other_bytes = 0
-    for file in files:
-        path = Path(file.path)
-        if kind := _FLAT_SHARDS.get(path.suffix.lower()):
-            shards.append(kind(file))
-        elif not _ABOUT_TOKENS.search(path.name):
-            if containers.suffix_of(path) in containers.SUFFIXES:
-                return []
-            other_bytes += file.size
-    return shards if sum(shard.file.size for shard in shards) >= other_bytes else []

@@ -47,7 +47,7 @@ def sample_of(shards: Sequence[Shard], reading: Reading, num_sources: int, cache
     corpus = Corpus([(0, shard) for shard in shards])
     size = max(corpus.window_bytes // num_sources, _MIN_BYTES)
     listing = [(file.name, file.size, file.tag, file.modified) for shard in shards for file in shard.files]
-    key = digest(_VERSION, listing, size, reading.end_token)
+    key = digest(_VERSION, listing, size, reading.packing)
     file = cache / "samples" / f"{key}.json"
     file.parent.mkdir(parents=True, exist_ok=True)
     rows_by_span: dict[int, list[Row]] = {}

@@ -7,7 +7,7 @@ from functools import partial
 from sapwood import _files
 from sapwood._config.data import Data
 from sapwood._console import size
-from sapwood._data.read.shard import Reading, Shard
+from sapwood._data.read.shard import Packing, Reading, Shard
 from sapwood._data.read.sources import Part
 from sapwood._data.read.transform import Transform
 from sapwood._data.store.dataset import TokenDataset
@@ -24,15 +24,14 @@ _MAX_SHARE_HELD_OUT = 0.5  # of the sample
 class SampledCorpus:
     """The training sources' shards, with a sample of each that is yet to be tokenized."""
 
-    def __init__(self, data: Data, shards_by_source: list[list[Shard]], task: Task, end_token: int | None) -> None:
-        """`end_token` is the one at which packed documents end."""
+    def __init__(self, data: Data, shards_by_source: list[list[Shard]], task: Task, packing: Packing) -> None:
         self._data = data
         self._shards_by_source = shards_by_source
         self._readings = []
         self._samples = []
         cache = _files.cache_folder(data.cache)
         for source, shards in zip(data.train or (), shards_by_source, strict=True):
-            reading = Reading(partial(task.is_header, columns=data.columns_of(source)), end_token)
+            reading = Reading(partial(task.is_header, columns=data.columns_of(source)), packing)
             if data.transform:  # only the function knows the columns
                 reading = replace(reading, is_header=lambda _: False)
             try:
