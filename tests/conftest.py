@@ -149,6 +149,17 @@ def llama_cpp():
         pytest.skip("llama.cpp's llama-server isn't installed")
 
 
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    """A real S3 server with an empty bucket, at which the environment points."""
+    if not shutil.which("weed"):
+        pytest.skip("needs SeaweedFS, which conda-forge has")
+    from s3 import Server
+
+    with Server(tmp_path_factory.mktemp("s3")).running() as server:
+        yield server
+
+
 @pytest.fixture
 def no_drift(monkeypatch):
     """Runs write no general chats, which takes a published model half a minute."""

@@ -17,20 +17,6 @@ import sapwood
 from sapwood._runs.mirror import Mirror
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    if not shutil.which("weed"):
-        pytest.skip("needs SeaweedFS, which conda-forge has")
-    from s3 import Server
-
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in (server := Server(tmp_path_factory.mktemp("s3"))).environment.items():
-            patch.setenv(name, value)
-        server.start()
-        yield server
-        server.kill()
-
-
 def with_s3(test):
     return pytest.mark.slow(pytest.mark.xdist_group("s3")(test))
 
@@ -40,19 +26,19 @@ def losses(result):
 
 
 @with_s3
-def test_data_and_models_are_read_from_a_store_and_from_their_copy_when_it_is_down(server, job, tmp_path, capsys):
+def test_data_and_models_are_read_from_a_store_and_from_their_copy_when_it_is_down(s3, job, tmp_path, capsys):
     expected = sapwood.train(job, output=tmp_path / "local")
-    server.files.put(job["model"], "bucket/base", recursive=True, batch_size=1)
-    server.files.put_file(job["data.train"], "bucket/rows/train.jsonl")
+    s3.files.put(job["model"], "bucket/base", recursive=True, batch_size=1)
+    s3.files.put_file(job["data.train"], "bucket/rows/train.jsonl")
     job |= {"model": "s3://bucket/base", "data.train": "s3://bucket/rows/train.jsonl"}
     assert sapwood.plan(job)["fits"] and "model.safetensors" not in capsys.readouterr().err
     assert losses(sapwood.train(job)) == losses(expected)
     assert sapwood.export(job["output"], to="s3://bucket/result") == "s3://bucket/result"
     assert (
-        server.files.cat_file("bucket/result/model.safetensors")
+        s3.files.cat_file("bucket/result/model.safetensors")
         == Path(expected["model"], "model.safetensors").read_bytes()
     )
-    server.files.pipe_file("bucket/rows/train.jsonl", json.dumps(tiny.chats(1)[0]).encode())
+    s3.files.pipe_file("bucket/rows/train.jsonl", json.dumps(tiny.chats(1)[0]).encode())
     for source in "rows/train.jsonl", "rows", "rows/*.jsonl":
         assert sapwood.data(job, f"data.train=s3://bucket/{source}")["examples"] == 1
     with pytest.raises(sapwood.Refused, match="nothing at"):
@@ -64,14 +50,14 @@ def test_data_and_models_are_read_from_a_store_and_from_their_copy_when_it_is_do
 
 @with_s3
 def test_a_server_killed_during_an_upload_stops_nothing_and_half_a_copy_is_never_resumed(
-    server, job, tmp_path, monkeypatch, capsys
+    s3, job, tmp_path, monkeypatch, capsys
 ):
     job |= {"steps": 6, "checkpoint.every": 2}
     expected, put, sent = sapwood.train(job, output=tmp_path / "unbroken"), Mirror._put, threading.Semaphore(0)
 
     def put_and_kill(mirror, file, name):
         if is_fatal := name == "checkpoints/step-4/__0_0.distcp":
-            threading.Timer(0, server.kill).start()
+            threading.Timer(0, s3.kill).start()
         try:
             put(mirror, file, name)
         finally:
@@ -89,14 +75,14 @@ def test_a_server_killed_during_an_upload_stops_nothing_and_half_a_copy_is_never
             )
     weights = Path(expected["model"], "model.safetensors").read_bytes()
     assert Path(job["output"], "model/model.safetensors").read_bytes() == weights
-    server.start()
-    assert server.files.exists("bucket/run/checkpoints/step-4/.metadata")
+    s3.start()
+    assert s3.files.exists("bucket/run/checkpoints/step-4/.metadata")
 
     shutil.rmtree(job["output"])
     assert losses(sapwood.train(job)) == losses(expected)
     assert f"Resuming from {job['output']}/checkpoints/step-2." in capsys.readouterr().err
     assert Path(job["output"], "model/model.safetensors").read_bytes() == weights
-    assert server.files.exists("bucket/run/checkpoints/step-6/manifest.json")
+    assert s3.files.exists("bucket/run/checkpoints/step-6/manifest.json")
 
 
 def test_an_empty_disk_resumes_from_the_newest_whole_copy_and_no_other_run_overwrites_it(job, tmp_path, capsys):

@@ -82,8 +82,7 @@ def test_a_source_names_the_same_files_everywhere(tmp_path, place, names, tail, 
 def test_listing_a_store_reads_no_file(tmp_path, monkeypatch):
     url = in_store(folder_of(tmp_path, "a.md b.unknown c.html"))
     for method in "cat_file", "_open", "get_file":
-        monkeypatch.delattr(MemoryFileSystem, method, raising=False)
-        monkeypatch.setattr(fsspec.AbstractFileSystem, method, None)
+        monkeypatch.setattr(MemoryFileSystem, method, None)
     assert len(shards_of(Source(path=url), "train")) == 3
 
 

@@ -75,7 +75,7 @@ def test_auto_streams_what_is_large_and_can_be(streaming, tmp_path, monkeypatch,
 
 def test_a_held_out_share_is_evaluated_again_by_eval(streaming):
     last = sapwood.train(streaming, {"data.eval": 0.05, "steps": 2})
-    assert sapwood.eval(last["output"])["loss"] == pytest.approx(last["eval/loss"], rel=1e-5)
+    assert sapwood.eval(last["output"])["loss"] == pytest.approx(last["eval_loss"], rel=1e-5)
 
 
 def damage(file):
@@ -153,10 +153,10 @@ def test_a_store_that_is_down_is_waited_for_aloud_and_a_signal_still_saves(strea
     is_up = threading.Event()
     warnings = []
 
-    def failing(self, path, *arguments):
+    def failing(self, path, **span):
         if path.endswith(LAST) and not is_up.is_set():
             raise ConnectionError("nobody is home")
-        return cat_file(self, path, *arguments)
+        return cat_file(self, path, **span)
 
     def once_it_waits(action):
         return lambda text: "nobody is home" in text and (warnings.append(text), action())

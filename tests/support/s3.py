@@ -4,7 +4,8 @@ import os
 import socket
 import subprocess
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from unittest import mock
 
 import s3fs
 
@@ -13,17 +14,29 @@ _PORTS = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") f
 
 
 class Server:
-    def __init__(self, folder):
+    def __init__(self, folder, volume_megabytes=16):
         with ExitStack() as stack:
             held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in _PORTS]
             ports = {name: one.getsockname()[1] for name, one in zip(_PORTS, held, strict=True)}
         self._folder, self._options = folder, [f"-{name}={port}" for name, port in ports.items()]
+        self._options.append(f"-master.volumeSizeLimitMB={volume_megabytes}")
         self.environment = KEYS | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{ports['s3.port']}", "AWS_MAX_ATTEMPTS": "2"}
         self.environment |= {
             "AWS_EC2_METADATA_DISABLED": "true",
             "AWS_DEFAULT_REGION": "us-east-1",
             "NO_PROXY": "127.0.0.1",
         }
+
+    @contextmanager
+    def running(self):
+        """Starts the server, and points this process and its children at it."""
+        s3fs.S3FileSystem.clear_instance_cache()  # which would still point at an earlier server
+        with mock.patch.dict(os.environ, self.environment):
+            self.start()
+            try:
+                yield self
+            finally:
+                self.kill()
 
     def start(self):
         """With `environment` set."""
@@ -37,7 +50,6 @@ class Server:
             *self._options,
         ]
         command += [
-            "-master.volumeSizeLimitMB=16",
             "-volume.max=64",
             "-volume.minFreeSpace=0",
             "-s3.port.iceberg=0",
