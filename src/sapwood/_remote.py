@@ -144,7 +144,8 @@ class LocalCopy:
         self._folder.mkdir(parents=True, exist_ok=True)
         wanted = dict.fromkeys([*names, *also])
         with FileLock(self._folder.with_suffix(".lock")):
-            ledger = self._ledger() | {"is_whole": False}
+            ledger = self._ledger()
+            ledger["is_whole"] = False
             uses = ledger.setdefault("uses", {})
             uses.pop(use, None)
             cached_files = {self._folder / file for file in _files.files_in(self._folder)}

@@ -15,7 +15,7 @@ _NPY_HEADER_READERS = {(1, 0): np.lib.format.read_array_header_1_0, (2, 0): np.l
 
 # llm.c's header is 256 int32s: a magic number, a version and the number of tokens, and then zeros.
 _LLM_C_HEADER_BYTES = 1024
-_LLM_C_DTYPES = {(20240520, 1): np.dtype("<u2"), (20240801, 7): np.dtype("<u4")}
+_LLM_C_DTYPES: dict[tuple[int, int], np.dtype] = {(20240520, 1): np.dtype("<u2"), (20240801, 7): np.dtype("<u4")}
 _LLM_C_MAGIC_NUMBERS = range(20240000, 20250000)  # dates; its weights and its tokenizers have one too
 _MIN_TOKENS_TO_JUDGE = 256
 _MAX_UPPER_HALF = 4  # of a 32-bit id, in a vocabulary of up to 327,680

@@ -96,8 +96,8 @@ def _mds_shards(files: Sequence[StoredFile], finder: _Finder) -> Iterator[Shard]
     """Yields all the shards of each index among the files, and then each shard that is named without its index."""
     shard_files = {file.path: file for file in files if _MDS_SHARD.fullmatch(file.path)}
     indexes = list(filter(_is_mds_index, files))
-    for index in indexes:
-        yield from _shards_in_index(index, finder)
+    for listed_index in indexes:
+        yield from _shards_in_index(listed_index, finder)
     for file in shard_files.values():
         if file.path in finder.used_paths:
             continue
