@@ -67,8 +67,8 @@ def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None, *_: Any) -> A
 def _matmul_with_term(
     left: Tensor, right: Tensor, term_left: Tensor | None, term_right: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    """Rounds as `mm` and then `addmm` do, since a smaller batch would have gone to those."""
-    out = _mm(left, right)
+    """Rounds as a cast of the weight, `mm` and then `addmm` do, since a smaller batch would have gone to those."""
+    out = _mm(left, right.to(left.dtype))
     if term_left is not None and term_right is not None:
         out += _mm(term_left, term_right)
     return out.to(dtype)
