@@ -18,7 +18,9 @@ from sapwood._data.batching.batches import Batch
 from sapwood._errors import Refused
 from sapwood._kernels import linear, pointwise
 from sapwood._kernels.fake_quantize import straight_through
+from sapwood._kernels.fp8 import FP8Stack
 from sapwood._kernels.grouped import Runs, grouped_linear
+from sapwood._kernels.grouped_fp8 import fp8_grouped_linear
 from sapwood._kernels.logprobs import HeadConfig, Targets, log_probs
 from sapwood._kernels.matmul import Matmuls
 from sapwood._kernels.permute import permute_rows
@@ -28,6 +30,8 @@ from sapwood._parallel.collectives import Group
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 ROWS, TOKENS = torch.arange(8), torch.arange(8).flip(0)
 ENDS = torch.tensor([3, 8], dtype=torch.int32)
+EXPERTS = torch.tensor([0] * 3 + [1] * 5)
+FP8 = FP8Stack(rowwise=True, device=torch.device("cpu"))
 # A use of each hand-written backward pass, on three [8, 8] tensors.
 FUNCTIONS = {
     "_Linear": lambda x, a, b, _: linear.linear(x, a * b, Matmuls(), linear.Adapter(a, b, 0.5)),
@@ -43,7 +47,9 @@ FUNCTIONS = {
     "_Weighted": lambda x, a, b, _: log_probs(x, a * b, Targets(ROWS, TOKENS, torch.ones(8)), HeadConfig()).loss,
     "_Unweighted": lambda x, a, b, _: log_probs(x, a * b, Targets(ROWS, TOKENS), HeadConfig()).log_probs,
     "_Exchange": lambda x, a, b, group: group.reduce_scatter(group.all_gather(x * a) * b),
-    "_UnevenExchange": lambda x, a, b, group: group.all_to_all_unevenly(x * a, [8], [8]) * b,
+    "_AwaitResult": lambda x, a, b, group: group.start_all_to_all_unevenly(x * a, [8], [8]).wait() * b,
+    "_AwaitGradient": lambda x, a, b, group: group.start_all_gather(x * a).wait() * b,
+    "_GroupedFP8": lambda x, a, b, _: fp8_grouped_linear(x, Runs(EXPERTS, ENDS, True), torch.stack([a, b]), FP8),
 }
 
 

@@ -48,9 +48,11 @@ def test_an_episode_is_the_chat_that_transformers_renders_with_only_the_models_t
 
     session, batch = first_batch(game, kind)
     assert batch.extras["sampled"] == pytest.approx(session.runner.target_log_probs(batch), abs=1e-3)
-    for example in batch.examples:
-        ((tokens, is_target),) = example.sequences()
-        assert "Tool:" in tokenizer.decode(tokens) and "Tool:" not in tokenizer.decode(tokens[is_target])
+    sequences = [sequence for example in batch.examples for sequence in example.sequences()]
+    assert len(sequences) == len(batch.examples)
+    # The player may garble its first call, and then no tool answers.
+    assert sum("Tool:" in tokenizer.decode(tokens) for tokens, _ in sequences) >= len(whole)
+    assert not any("Tool:" in tokenizer.decode(tokens[is_target]) for tokens, is_target in sequences)
 
 
 def test_each_episode_has_an_instance_and_a_thread_of_its_own(game):
