@@ -5,11 +5,11 @@ flags in the high ones. A forest, which some methods speak of, is a microbatch.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from sapwood._forest import Array
+from sapwood._forest import Array, common_prefix
 from sapwood._image import Image, images_in, with_images
 
 # The high bits of a stored token.
@@ -68,6 +68,11 @@ class Example:
             placed_images += images_in(tokens, known_images)
         return cls(np.concatenate(parts), images=tuple(placed_images))
 
+    @classmethod
+    def of_pair(cls, chosen: tuple[Array, Sequence[int]], rejected: tuple[Array, Sequence[int]]) -> "Example":
+        """Returns the example of a preference pair, each side given as its tokens and the indices of its targets."""
+        return replace(cls.of_sequences([chosen, rejected]), is_pair=True)
+
     def __len__(self) -> int:
         return len(self.packed)
 
@@ -96,6 +101,14 @@ class Example:
         if self.is_pair:
             return len(self)
         return max(map(len, self._split_into_sequences(self.packed)))
+
+    @property
+    def most_nodes(self) -> int:
+        """The most nodes that it takes where prefixes are shared. Only a pair's sides are sure to be in one forest."""
+        if not self.is_pair:
+            return len(self)
+        (chosen, _), (rejected, _) = self.sequences()
+        return len(self) - common_prefix(chosen, rejected)
 
     def sequences(self) -> list[tuple[Array, Array]]:
         """Returns each sequence's token ids, with a mask of those that are targets."""

@@ -14,7 +14,6 @@ from sapwood._data.batching.batches import StoredBatches
 from sapwood._data.batching.packer import ForestPacker
 from sapwood._data.batching.sampler import Entry
 from sapwood._data.examples import Example
-from sapwood._forest import common_prefix
 from sapwood._planner.step_sizes import StepSize
 
 _MAX_EXAMPLES_SCANNED = 100_000
@@ -79,7 +78,7 @@ def sharing_in(examples: list[Example], share_prefixes: bool) -> Sharing:
     """Returns what is left of these examples in one forest."""
     (forest,) = ForestPacker(2**62, share_prefixes).forests(examples)
     tokens = list(map(len, examples))
-    nodes_alone = list(map(_nodes_in, examples)) if share_prefixes else tokens
+    nodes_alone = [example.most_nodes for example in examples] if share_prefixes else tokens
     return Sharing(
         computed=len(forest) / sum(tokens),
         computed_alone=sum(nodes_alone) / sum(tokens),
@@ -87,14 +86,6 @@ def sharing_in(examples: list[Example], share_prefixes: bool) -> Sharing:
         predicting=len(np.unique(forest.target_nodes)) / len(forest),
         attended=2 * float(forest.positions.mean()) + 1,
     )
-
-
-def _nodes_in(example: Example) -> int:
-    """Returns the most nodes that an example takes. Only the two sides of a pair are sure to be in one forest."""
-    if not example.is_pair:
-        return len(example)
-    (chosen, _), (rejected, _) = example.sequences()
-    return len(example) - common_prefix(chosen, rejected)
 
 
 def _tokens_in(step: list[Entry]) -> int:

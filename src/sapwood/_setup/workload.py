@@ -136,7 +136,7 @@ def _stored_workload(config: Config, data: Datasets, batches: StoredBatches) -> 
         mean_length=mean_length,
         attended=scanned.usual.attended,
         steps=batches.total,
-        sequences=2 if train_sets[0].totals.pairs else 1,
+        sequences=train_sets[0].totals.sequences_together,
         computed=scanned.usual.computed,
         computed_alone=scanned.usual.computed_alone,
         images=ImageLoad(

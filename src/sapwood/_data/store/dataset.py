@@ -37,6 +37,11 @@ class Totals:
     stripe_tokens: list[int]
     labelled: int = 0  # the examples that are labelled as desirable or not
 
+    @property
+    def sequences_together(self) -> int:
+        """How many of an example's sequences must share a forest."""
+        return 2 if self.pairs else 1
+
 
 class ImageTotals(NamedTuple):
     """Counts of the images in a dataset."""

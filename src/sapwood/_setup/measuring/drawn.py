@@ -26,15 +26,19 @@ class DrawnTokens:
         """Returns a row of the kind that a method reads, with the lengths that a plan without data assumed."""
         first, *others = (assumption.tokens for assumption in assumed)
         prompt = self._draw(first)
-        if not method.kind.takes_pairs and not method.kind.takes_labels:
+        if method.kind.takes_pairs:
+            return Example.of_pair(self._with_reply(prompt, others[0]), self._with_reply(prompt, others[0]))
+        if not method.kind.takes_labels:
             return Example.of_sequences([self._sequence(prompt, first_target=1)])
 
-        replies = [self._draw(others[0]) for _ in range(2 if method.kind.takes_pairs else 1)]
-        example = Example.of_sequences(self._sequence(np.concatenate([prompt, reply]), first) for reply in replies)
-        if method.kind.takes_labels:
-            example.packed[0] |= DESIRABLE
-            example.packed[first] |= STARTS_REPLY
-        return replace(example, is_pair=method.kind.takes_pairs)
+        example = Example.of_sequences([self._with_reply(prompt, others[0])])
+        example.packed[0] |= DESIRABLE
+        example.packed[first] |= STARTS_REPLY
+        return example
+
+    def _with_reply(self, prompt: Array, length: int) -> tuple[Array, range]:
+        """Returns the sequence of a prompt and a drawn reply, with its targets."""
+        return self._sequence(np.concatenate([prompt, self._draw(length)]), len(prompt))
 
     def _sequence(self, tokens: Array, first_target: int) -> tuple[Array, range]:
         """Returns a sequence with its targets. Under a scoring head, its one target is a label at its end."""
@@ -49,9 +53,7 @@ class DrawnTokens:
         episodes = []
         for prompt in prompts:
             tokens, _ = prompt.sequences()[0]
-            for _ in range(samples):
-                episode = np.concatenate([tokens, self._draw(length)])
-                episodes.append(Example.of_sequences([self._sequence(episode, len(tokens))]))
+            episodes += [Example.of_sequences([self._with_reply(tokens, length)]) for _ in range(samples)]
         return episodes
 
     def without_images(self, example: Example) -> Example:
