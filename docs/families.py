@@ -3,7 +3,6 @@
 import sys
 from pathlib import Path
 
-from sapwood._export.gguf.architectures import ARCHITECTURES
 from sapwood._models.causal_lm import CausalLM, Feature
 from sapwood._models.families.registry import FAMILIES
 from sapwood._models.files.pretrained import NOWHERE, PretrainedModel
@@ -47,7 +46,7 @@ def row(kind: str, inside: list[str], models: list[CausalLM]) -> str:
         ", ".join(name for key, name in LAYERS.items() if key in kinds) or "Its transformers class",
         "All" if len(options) == len(OPTIONS) else ", ".join(options) or "None",
         ", ".join(name for key, name in LAYERS.items() if key in split),
-        "hf, peft" + ", gguf" * (kind in ARCHITECTURES),
+        "hf, peft" + ", gguf" * bool(kind in FAMILIES and FAMILIES[kind].in_gguf),
         PUBLISHED.get(kind, "No"),
     ]
     return f"| {' | '.join(cells)} |\n"

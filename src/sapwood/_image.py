@@ -7,7 +7,7 @@ images then merge, and different ones don't.
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,15 @@ from sapwood._errors import SapwoodError
 
 _INDEX_BITS = 17
 MAX_IMAGE_TOKENS = 2**_INDEX_BITS
+
+
+class ImageRules(NamedTuple):
+    """What a model asks of its images' tokens, beyond what its processor says."""
+
+    has_grid: bool  # their positions have a row and a column
+    max_tokens: int | None  # the most that one image may have
+    opening: str = ""  # what goes before an image where the chat template writes none
+    closing: str = ""  # and what goes after it
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,6 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX as QWEN35_PATTERN
 
 import sapwood
-from sapwood._export.gguf.architectures import ARCHITECTURES
 from sapwood._models.families.registry import FAMILIES
 
 TEXTS = [
@@ -96,6 +95,13 @@ CASES = [
     ("granite4-dense", {"attention_bias": True}),
     ("granite4-dense", {"layer_types": ["full_attention"] * 3}),
     ("lfm2", {"conv_bias": False}),
+    ("lfm2-moe", {}),
+    ("qwen2.5vl", {"use_sliding_window": False}),
+    ("qwen3-vl-moe", {"mlp_only_layers": []}),
+    ("gemma4-unified", {}),
+    ("glm4-moe-lite", {"rms_norm_eps": 1e-6}),
+    ("minimax-m2", {}),
+    ("mistral4", {"n_group": 1, "topk_group": 1, "rope_parameters": tiny.MISTRAL4_YARN | {"mscale": 0.7}}),
 ]
 
 
@@ -256,8 +262,9 @@ def test_a_way_of_splitting_that_llama_cpp_lacks_is_refused(job, models, tmp_pat
         exported_with(backend, job, models("llama", vocab_size=LARGER_VOCABULARY), tmp_path)
 
 
-def test_every_architecture_is_a_family_and_has_a_case():
-    assert {tiny.FAMILIES[family][0] for family, _ in CASES} == ARCHITECTURES.keys() <= FAMILIES.keys()
+def test_every_family_that_has_a_form_in_gguf_has_a_case():
+    in_gguf = {kind for kind, family in FAMILIES.items() if family.in_gguf}
+    assert {tiny.FAMILIES[family][0] for family, _ in CASES} == in_gguf
 
 
 def test_a_family_that_gguf_lacks_is_refused(job, models, tmp_path):

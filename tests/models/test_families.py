@@ -152,9 +152,11 @@ NO_ATTENTION = dict.fromkeys(
 LEAKING = {
     "layer_types": ["conv", "full_attention"],
     "num_dense_layers": 1,
+    "use_expert_bias": False,
     "num_experts": 4,
     "moe_intermediate_size": 16,
 }
+LACKS = {"lfm2_moe": "use_expert_bias"}
 OTHERS = {
     "starcoder2": ({}, True),
     "granitemoe": ({"num_local_experts": 3, "logits_scaling": 3.0}, True),
@@ -170,7 +172,7 @@ def test_a_model_with_no_description_trains_through_transformers(job, models, ca
     job |= {"model": models(family, **changes), "lora": lora, "memory.recompute": "full", "steps": 2}
     assert sapwood.verify(job)["gradient_error"] < 1e-4
     assert ("each runs on its own" not in capsys.readouterr().err) == packs
-    assert sapwood.plan(job)["path"].startswith(f"transformers, because of the model type {family}")
+    assert sapwood.plan(job)["path"].startswith(f"transformers, because of {LACKS.get(family, 'the model type')}")
     last = sapwood.train(job, {"data.eval": job["data.train"], "eval.limit": 3})
     assert sapwood.eval(job["output"], "eval.max_new_tokens=2")["loss"] == pytest.approx(last["eval_loss"], rel=1e-5)
     assert (

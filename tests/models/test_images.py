@@ -14,7 +14,7 @@ import torch
 from peft import PeftModel
 from PIL import Image
 from pyarrow import parquet
-from reference import errors
+from reference import as_held, errors
 from transformers import AutoModelForImageTextToText
 
 import sapwood
@@ -68,7 +68,8 @@ def their_gradient(model, processor, chats, folder):
         logits = model(**whole, use_cache=False).logits[0, first - 1 : -1]
         losses.append(torch.nn.functional.cross_entropy(logits, whole["input_ids"][0, first:], reduction="none"))
     (loss := torch.cat(losses).mean()).backward()
-    return loss.item(), {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+    gradients = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+    return loss.item(), dict(pair for item in gradients.items() for pair in as_held(model.config.model_type, *item))
 
 
 def without_noise(gradients):

@@ -1,5 +1,7 @@
 """The plain way to a gradient, with transformers and PEFT, and Sapwood's beside it."""
 
+import re
+
 import numpy as np
 import tiny
 import torch
@@ -103,6 +105,7 @@ def their_gradient(model, examples):
 def as_held(kind, name, tensor):
     """transformers' experts are parameters where Sapwood's are modules, and two families keep gate and up apart."""
     name = name.replace("embed_out", "lm_head")
+    name = re.sub(r"layers\.(\d+)\.ple\.ple_embedding\.", r"ngram_tables.\1.", name)
     if kind == "mixtral":
         name = name.replace(".mlp.", ".block_sparse_moe.").replace("down_proj", "w2")
     if ".experts." not in name or "lora_" in name:

@@ -11,6 +11,7 @@ import transformers
 from PIL import Image
 
 from sapwood._compat import pixtral_processor
+from sapwood._models.vision.without_torchvision import with_pillow
 
 PARTS = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.content is string %}{{ m.content }}{% else %}"
@@ -31,9 +32,9 @@ def rope(*sections, **more):
     return {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0, "mrope_section": list(sections), **more}}
 
 
-def qwen(kind, text, changes, tower):
+def qwen(kind, text, changes, tower, processor="Qwen3VL"):
     mark = "<|vision_start|><|image_pad|><|vision_end|>"
-    return kind, text, changes, {"vision_config": tower}, QWEN, mark, ("Qwen3VL", {}), ("Qwen2VL", QWEN_IMAGES)
+    return kind, text, changes, {"vision_config": tower}, QWEN, mark, (processor, {}), ("Qwen2VL", QWEN_IMAGES)
 
 
 def idefics(kind, images):
@@ -42,12 +43,21 @@ def idefics(kind, images):
 
 
 GEMMA4_TOWER = tiny.MULTIMODAL["gemma4-vl"][1] | {"patch_size": 2, "pooling_kernel_size": 2, "standardize": True}
+DEEP_TOWER = QWEN_TOWER | {"deepstack_visual_indexes": [0, 1]}
+LFM_TOWER = tiny.TOWER | {"model_type": "siglip2_vision_model", "patch_size": 2, "num_patches": 16}
+LFM = {"image_token": "<image>", "start": "<|image_start|>", "end": "<|image_end|>", "thumbnail": "<|img_thumbnail|>"}
+# The tall picture is split into tiles and a thumbnail, and the others are padded.
+LFM_IMAGES = {"encoder_patch_size": 2, "tile_size": 8, "max_tiles": 2, "min_image_tokens": 2, "max_image_tokens": 8}
+LFM_IMAGES |= {"max_pixels_tolerance": 3.5}
+MUSE = {"image_token": "<|patch|>", "start": "<|image_start|>", "end": "<|image_end|>"}
 # The model's type; its language model and what changes there; its own settings; its tokens; what its template writes
 # for an image; and its processor and image processor, with their settings.
 FAMILIES = {
     "idefics3": idefics("idefics3", "Idefics3"),
     "smolvlm": idefics("smolvlm", "SmolVLM"),
-    "qwen3-vl": qwen("qwen3_vl", "qwen3-vl", rope(4, 2, 2), QWEN_TOWER | {"deepstack_visual_indexes": [0, 1]}),
+    "qwen3-vl": qwen("qwen3_vl", "qwen3-vl", rope(4, 2, 2), DEEP_TOWER),
+    "qwen3-vl-moe": qwen("qwen3_vl_moe", "qwen3-vl-moe", rope(4, 2, 2), DEEP_TOWER),
+    "qwen2.5vl": qwen("qwen2_5_vl", "qwen2.5vl", {}, tiny.WINDOWED_TOWER | {"depth": 2, "patch_size": 4}, "Qwen2_5_VL"),
     "qwen3.5": qwen("qwen3_5", "qwen3.5", rope(2, 1, 1, partial_rotary_factor=0.5), QWEN_TOWER),
     "gemma3": (
         *("gemma3", "gemma3", {}, {"vision_config": TOWER | {"image_size": 32}, "mm_tokens_per_image": 16}),
@@ -71,6 +81,20 @@ FAMILIES = {
             ("Pixtral", {"size": {"longest_edge": 32}, "patch_size": 4}),
         ),
     ),
+    "qwen4": qwen("qwen4_exp", "qwen4-exp", rope(2, 1, 1, partial_rotary_factor=0.5), QWEN_TOWER),
+    "gemma4-unified": (
+        *("gemma4_unified", "gemma4-unified", {"sliding_window": 70}, {"vision_config": tiny.UNIFIED_TOWER}),
+        *(GEMMA, "<soft>", ("Gemma4Unified", {})),
+        ("Gemma4Unified", {"patch_size": 2, "pooling_kernel_size": 2, "max_soft_tokens": 70}),
+    ),
+    "muse-glimmer": (
+        *("muse_glimmer", "muse-glimmer", {}, tiny.MUSE | {"vision_config": tiny.MUSE_TOWER}),
+        *(MUSE, "<|patch|>", ("MuseGlimmer", {}), ("MuseGlimmer", {"patch_size": 2, "max_image_tokens": 12})),
+    ),
+    "lfm2-vl": (
+        *("lfm2_vl", "lfm2", {}, {"vision_config": LFM_TOWER, "projector_hidden_size": 24}),
+        *(LFM, "<image>", ("Lfm2Vl", {}), ("Lfm2Vl", LFM_IMAGES)),
+    ),
 }
 
 
@@ -80,7 +104,7 @@ def make(family, folder):
     backend = tiny.tokenizer().backend_tokenizer
     backend.add_special_tokens([*tokens.values(), "<|video|>"])
     named = {key: value for key, value in tokens.items() if key.endswith("_token")}
-    for_sound = dict.fromkeys(("audio_token", "boa_token", "eoa_token") if kind == "gemma4" else (), "<|video|>")
+    for_sound = dict.fromkeys(("audio_token", "boa_token", "eoa_token") if "gemma4" in kind else (), "<|video|>")
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend,
         eos_token="<|im_end|>",
@@ -103,11 +127,14 @@ def make(family, folder):
             weight.add_(torch.randn_like(weight) * 0.1)
             if name.endswith("dt_bias"):
                 weight.copy_(torch.linspace(-5, -2, len(weight)))
-            if name.endswith("k_norm.weight") and kind == "gemma4":
+            if name.endswith("k_norm.weight") and "gemma4" in kind:
                 weight.mul_(len(weight) ** -0.5)
+        if "qwen4" in kind:
+            tiny.keep_affinities_from_zero(model)
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    images = getattr(transformers, f"{of_images}ImageProcessorPil")(**image_settings)
+    images_class = getattr(transformers, f"{of_images}ImageProcessorPil", None)
+    images = (images_class or with_pillow(kind, f"{of_images}ImageProcessor"))(**image_settings)
     images.save_pretrained(folder)
     tiny.write_jsonl(folder / "processor_config.json", [own_settings])
 

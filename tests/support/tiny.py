@@ -11,7 +11,13 @@ from pathlib import Path
 import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
+from transformers import (
+    CONFIG_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -63,6 +69,20 @@ GRANITE4 = (
 TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 QWEN_TOWER = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 32}
 QWEN_TOWER |= {"num_position_embeddings": 16, "patch_size": 2}
+WINDOWED_TOWER = {key: value for key, value in QWEN_TOWER.items() if key != "num_position_embeddings"}
+WINDOWED_TOWER |= {"window_size": 16, "fullatt_block_indexes": [1]}
+SECTIONS = {"rope_type": "default", "rope_theta": 50.0, "mrope_section": [1, 2, 1]}
+QWEN4 = DELTANET | {"hc_count": 3, "hc_lowrank": 8, "output_gate_type": "sigmoid", "indexer_kv_heads": 1}
+# With so many heads no rating is zero, and so none tie: transformers leaves ties to `topk`.
+QWEN4 |= {"indexer_n_heads": 24, "indexer_head_dim": 12, "indexer_budget": 9, "indexer_compress_ratio": 3}
+QWEN4 |= {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0, "partial_rotary_factor": 0.5}}
+QWEN4_MOE = QWEN4 | SHARED | {"intermediate_size": ..., "ple_layer_ids": [1, 3], "heads_per_ngram": 2}
+QWEN4_MOE |= {"ngram_vocab_size_base": 53, "make_ngram_vocab_size_divisible_by": 8, "split_ngram_parts": 3}
+MISTRAL4_YARN = YARN | {"llama_4_scaling_beta": 0.3, "rope_theta": 1e4}
+LFM_LAYERS = {"layer_types": ["conv", "full_attention", "conv"], "num_hidden_layers": 3}
+UNIFIED_TOWER = {"patch_size": 2, "pooling_kernel_size": 2, "mm_embed_dim": 16, "output_proj_dims": 16}
+MUSE = {"out_hidden_size": 64, "projector_hidden_size": 16}
+MUSE_TOWER = TOWER | {"patch_size": 2, "pos_emb_height": 4, "pos_emb_width": 4}
 # A name for each case, with its model type and what it changes.
 FAMILIES = {
     "llama": ("llama", {}),
@@ -148,25 +168,64 @@ FAMILIES = {
         },
     ),
     "qwen3-vl": ("qwen3_vl_text", {"head_dim": 16}),
+    "qwen3-vl-moe": (
+        "qwen3_vl_moe_text",
+        {"head_dim": 16, "num_experts": 6, "moe_intermediate_size": 24, "mlp_only_layers": [0]},
+    ),
+    "qwen4": ("qwen4_text", QWEN4),
+    "qwen4-moe": ("qwen4_moe_text", QWEN4_MOE | {"output_gate_type": None, "ple_layer_ids": [3], "ngram_size": 2}),
+    "qwen4-exp": ("qwen4_exp_text", QWEN4_MOE | {"norm_topk_prob": False}),
+    "gemma4-unified": (
+        "gemma4_unified_text",
+        {key: value for key, value in GEMMA4_SMALL.items() if "per_layer" not in key} | {"attention_k_eq_v": True},
+    ),
+    "glm4-moe-lite": ("glm4_moe_lite", BY_BIAS | LATENT | {"q_lora_rank": 20}),
+    "mistral4": ("mistral4", BY_BIAS | LATENT | {"q_lora_rank": 20, "rope_parameters": MISTRAL4_YARN}),
+    "minimax-m2": ("minimax_m2", {"head_dim": 16, "rotary_dim": 8, "num_local_experts": 6, "num_experts_per_tok": 2}),
+    "lfm2-moe": ("lfm2_moe", LFM_LAYERS | {"num_dense_layers": 1, "num_experts": 6, "moe_intermediate_size": 16}),
+    "lfm3": (
+        "lfm3",
+        LFM_LAYERS
+        | {"layer_types": ["conv", "full_attention", "sliding_attention"], "head_dim": 16, "sliding_window": 5},
+    ),
+    "muse-glimmer": (
+        "muse_glimmer_text",
+        {"head_dim": 16, "sliding_window": 5, "final_logit_softcapping": 2.0, "post_norm_eps": 1e-3},
+    ),
+    "qwen2.5vl": (
+        "qwen2_5_vl_text",
+        {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1, "rope_parameters": SECTIONS},
+    ),
 }
 # The cases that are multimodal models: the type of the whole, and its vision tower.
 MULTIMODAL = {
     "qwen3-vl": ("qwen3_vl", QWEN_TOWER),
+    "qwen3-vl-moe": ("qwen3_vl_moe", QWEN_TOWER),
+    "qwen2.5vl": ("qwen2_5_vl", WINDOWED_TOWER),
+    "gemma4-unified": ("gemma4_unified", UNIFIED_TOWER),
+    "muse-glimmer": ("muse_glimmer", MUSE_TOWER),
+    "qwen4-vl": ("qwen4", QWEN_TOWER),
+    "qwen4-moe": ("qwen4_moe", QWEN_TOWER),
+    "qwen4-exp-vl": ("qwen4_exp", QWEN_TOWER),
     "qwen3.5-vl": ("qwen3_5", QWEN_TOWER),
     "qwen3.5-moe-vl": ("qwen3_5_moe", QWEN_TOWER),
     "gemma3-vl": ("gemma3", TOWER | {"image_size": 32}),
     "gemma4-vl": ("gemma4", TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 16}),
     "ministral3-vl": ("mistral3", TOWER | {"model_type": "pixtral", "head_dim": 8}),
 }
-FAMILIES |= {name: FAMILIES[name.removesuffix("-vl")] for name in MULTIMODAL if name != "qwen3-vl"}
+FAMILIES |= {name: FAMILIES[name.removesuffix("-vl")] for name in MULTIMODAL if name not in FAMILIES}
+# The oldest transformers that is tested lacks some.
+FAMILIES = {name: case for name, case in FAMILIES.items() if case[0] in CONFIG_MAPPING}
+MULTIMODAL = {name: case for name, case in MULTIMODAL.items() if name in FAMILIES}
 
 
 # Between them, every kind of layer that Llama and Mixtral don't have.
-KINDS = ["qwen3.5-moe", "gemma4", "gemma4-moe", "gpt-oss", "deepseek-v3", "nemotron-h", "granite4", "lfm2"]
+KINDS = ["qwen3.5-moe", "gemma4", "gemma4-moe", "gpt-oss", "deepseek-v3", "nemotron-h", "granite4", "lfm2", "qwen4-exp"]
 
 
 def auto_class(config):
-    return AutoModelForCausalLM if config.get_text_config() is config else AutoModelForImageTextToText
+    is_causal = config.get_text_config() is config and config.model_type != "mistral4"
+    return AutoModelForCausalLM if is_causal else AutoModelForImageTextToText
 
 
 def sentence(generator, most=8):
@@ -245,6 +304,19 @@ def tokenizer(template=CHATML, eos="<|im_end|>"):
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=eos, chat_template=template)
 
 
+def keep_affinities_from_zero(model):
+    """Qwen4 takes the root of each n-gram key's affinity with a stream, whose slope at zero magnifies all rounding.
+
+    So the last features of keys and streams share a constant, with a sign that differs from stream to stream.
+    """
+    for name, weight in model.named_parameters():
+        if name.endswith(("embed_tokens.weight", "ngram_embedding.weight")):
+            weight[:, -4:] += 0.6
+        if name.endswith("ple.key_proj.weight"):
+            for stream, rows in enumerate(weight.split(model.config.get_text_config().hidden_size)):
+                rows[-4:] += 0.1 * (-1) ** stream
+
+
 class Models:
     def __init__(self, root):
         self._root, self._made = root, {}
@@ -258,6 +330,8 @@ class Models:
             if family in MULTIMODAL:
                 (kind, tower), text = MULTIMODAL[family], settings | {"model_type": kind}
                 settings = {"text_config": text, "vision_config": dict(tower)}
+                if kind == "muse_glimmer":
+                    settings |= MUSE
                 settings |= {key: text[key] for key in ["tie_word_embeddings"] if key in text}
             config = AutoConfig.for_model(kind, **copy.deepcopy(settings))
             model = auto_class(config).from_config(config)
@@ -268,8 +342,10 @@ class Models:
                         weight.copy_(torch.linspace(-5, -2, len(weight)))
                     if name.endswith("k_norm.weight") and "gemma4" in kind:  # which has no other scale for its scores
                         weight.mul_(len(weight) ** -0.5)
+                if getattr(config.get_text_config(), "ple_layer_ids", None):
+                    keep_affinities_from_zero(model)
                 for name, buffer in model.named_buffers():
-                    if name.endswith(("correction_bias", "layer_scalar")):
+                    if name.endswith(("correction_bias", "expert_bias", "layer_scalar")):
                         buffer.add_(torch.randn_like(buffer) * 0.1)
             folder = self._made[key] = self._root / f"{family}-{len(self._made)}"
             model.save_pretrained(folder, max_shard_size=shard)

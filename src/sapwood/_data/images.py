@@ -19,7 +19,7 @@ from sapwood import _files
 from sapwood._data.pixels import upright_in_rgb
 from sapwood._data.records import BadRow
 from sapwood._errors import SapwoodError, first_line
-from sapwood._image import MAX_IMAGE_TOKENS, Image
+from sapwood._image import MAX_IMAGE_TOKENS, Image, ImageRules
 
 _MAX_PIXELS = 80_000_000
 _MAX_BYTES = 2**27
@@ -38,8 +38,9 @@ class Span(NamedTuple):
 class ImageReader:
     """Finds, measures and processes images for a vision-language model. Its processor is loaded at the first image."""
 
-    def __init__(self, load_processor: Callable[[], Any], token_id: int, fingerprint: str) -> None:
+    def __init__(self, load_processor: Callable[[], Any], token_id: int, fingerprint: str, rules: ImageRules) -> None:
         self._load_processor = load_processor
+        self._rules = rules
         self.token_id = token_id  # the placeholder for each of an image's features
         self.fingerprint = fingerprint  # of the processor's settings
         self._lock = threading.Lock()  # images are decoded ahead in another thread, and a tokenizer takes one at a time
@@ -53,6 +54,11 @@ class ImageReader:
     def mark(self) -> str:
         """The text that a chat template writes for an image."""
         return str(self._processor.image_token)
+
+    @property
+    def delimited_mark(self) -> str:
+        """The text that stands for an image under a chat template that writes none."""
+        return self._rules.opening + self.mark + self._rules.closing
 
     def finder(self, folder: Path, on_file: Callable[[Path], None] = lambda _: None) -> Callable[[Any], Image]:
         """Returns a function that gives the `Image` for a row's cell or content part, or raises `BadRow`.
@@ -83,7 +89,7 @@ class ImageReader:
     def _measure(self, size: tuple[int, int]) -> tuple[str, int, int]:
         """Returns the text that stands for an image of this size, its number of tokens, and the width of their grid.
 
-        The width is 0 if the processor gives no grid.
+        The width is 0 if the model's positions have no rows and columns.
         """
         from PIL.Image import new
 
@@ -96,12 +102,12 @@ class ImageReader:
         except (ValueError, ArithmeticError) as error:
             raise BadRow(f"the model's processor refuses an image ({first_line(error)[:100]})") from None
         num_tokens = list(outputs["input_ids"][0]).count(self.token_id)
-        if num_tokens > MAX_IMAGE_TOKENS:
-            raise BadRow(f"an image is over the limit of {MAX_IMAGE_TOKENS:,} tokens")
-        grid = outputs.get("image_grid_thw")
+        max_tokens = self._rules.max_tokens or MAX_IMAGE_TOKENS
+        if num_tokens > max_tokens:
+            raise BadRow(f"an image is over the limit of {max_tokens:,} tokens (vision.processor can make it smaller)")
         columns = 0
-        if grid is not None:
-            columns = int(grid[0][2]) // self._processor.image_processor.merge_size
+        if self._rules.has_grid:
+            columns = int(outputs["image_grid_thw"][0][2]) // self._processor.image_processor.merge_size
         return outputs["text_replacement_offsets"][0][0]["replacement"], num_tokens, columns
 
     def process(self, images: Sequence[Image]) -> dict[str, Any]:

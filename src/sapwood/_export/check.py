@@ -12,8 +12,14 @@ from sapwood._errors import SapwoodError
 from sapwood._models.files.pretrained import PretrainedModel
 from sapwood._models.files.quantized import DequantizedSource
 from sapwood._models.files.sources import SafetensorsSource
-from sapwood._models.hf.classes import as_stored, is_in_a_tower, loaded_names, new_transformers_model
-from sapwood._models.nn.routers import BALANCING_BIAS
+from sapwood._models.hf.classes import (
+    as_stored,
+    is_in_a_tower,
+    loaded_names,
+    new_transformers_model,
+    transposable_names,
+)
+from sapwood._models.nn.routers import STORED_BALANCING_BIASES
 
 _DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 
@@ -43,6 +49,9 @@ def check_model(folder: Path, runs_code: bool, carried: Collection[str] = (), ca
     if expected.keys() != stored.keys():
         published = as_stored(model, expected)
         expected = {loaded_name: published[name] for name, loaded_name in loaded_names(model, published).items()}
+    for name in transposable_names(model, expected.keys() & stored.keys()):
+        if stored[name].shape != expected[name].shape:
+            expected[name] = expected[name].mT
 
     dtype = _DTYPE_NAMES[exported.config.dtype or torch.float32]
     if faults := _find_faults(stored, expected, dtype):
@@ -87,6 +96,6 @@ def _find_faults(stored: dict[str, _Header], expected: dict[str, Tensor], dtype:
         header = stored[name]
         if header.shape != tensor.shape:
             faults.append(f"takes {name} as {list(tensor.shape)}, not {list(header.shape)}")
-        elif tensor.is_floating_point() and header.dtype != dtype and not name.endswith(BALANCING_BIAS):
+        elif tensor.is_floating_point() and header.dtype != dtype and not name.endswith(STORED_BALANCING_BIASES):
             faults.append(f"is declared as {dtype}, and {name} is {header.dtype}")
     return faults

@@ -29,7 +29,7 @@ from sapwood._models.hf.classes import class_name
 from sapwood._models.nn.experts import StackedProjection
 from sapwood._models.nn.layers import projections
 from sapwood._models.nn.lora import NEW_ROWS
-from sapwood._models.nn.routers import BALANCING_BIAS
+from sapwood._models.nn.routers import STORED_BALANCING_BIASES
 from sapwood._models.peft.files import to_peft
 from sapwood._models.weights.published import Published
 from sapwood._planner.cpu_memory import MAX_SHARD_BYTES
@@ -186,7 +186,7 @@ def _write_shards(folder: Path, weights: TensorSource, dtypes: dict[str, torch.d
 
 def _dtype_of(name: str, model_dtype: torch.dtype) -> torch.dtype:
     """Returns the dtype to store a tensor in. Half precision would lose the differences between the experts' biases."""
-    return torch.float32 if name.endswith(BALANCING_BIAS) else model_dtype
+    return torch.float32 if name.endswith(STORED_BALANCING_BIASES) else model_dtype
 
 
 def _cpu_copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -14,7 +14,7 @@ from sapwood._forest import Array
 from sapwood._kernels.paged import PagedKV
 from sapwood._kernels.resumed_recurrence import RecurrentStates
 from sapwood._kernels.transfer import to_device
-from sapwood._models.cache_shapes import CacheShapes, KeysShape, StateShape
+from sapwood._models.cache_shapes import CacheKey, CacheShapes, KeysShape, StateShape
 
 # The rows that pad a batch write to these.
 PADDING_SLOT = 0
@@ -29,13 +29,14 @@ class Cache:
     def __init__(self, shapes: CacheShapes, dtype: torch.dtype, device: torch.device) -> None:
         self.shapes = shapes
         self._device = device
-        self.keys_and_values: dict[int, PagedKV] = {}  # by layer
-        self.states: dict[int, RecurrentStates] = {}  # by layer
+        self.keys_and_values: dict[CacheKey, PagedKV] = {}
+        self.states: dict[CacheKey, RecurrentStates] = {}
         latest_by_window: dict[int | None, PagedKV] = {}
         for layer, shape in shapes.layers.items():
             if isinstance(shape, KeysShape):
                 if not shape.is_borrowed:
-                    latest_by_window[shape.window] = PagedKV(shape.heads.keys, shape.heads.dim, dtype, device)
+                    _, kv_heads, head_dim = shape.heads
+                    latest_by_window[shape.window] = PagedKV(kv_heads, head_dim, dtype, device, shape.index_size)
                 self.keys_and_values[layer] = latest_by_window[shape.window]
             else:
                 self.states[layer] = self._no_states(shape, dtype)
@@ -91,6 +92,13 @@ class Cache:
         for stored in self.states.values():
             yield stored.histories
             yield stored.matrices
+
+    def tensors_read_by_address(self) -> Iterator[Tensor]:
+        """Yields the tensors that may move, and whose addresses a CUDA graph holds."""
+        yield from self.state_tensors()
+        for layer_cache in self.keys_and_values.values():
+            if layer_cache.index_states.numel():
+                yield layer_cache.index_states
 
     def take_state(self, max_states: int) -> int:
         """Returns a free state, which the caller then owns. At most `max_states` may be owned at once."""

@@ -18,7 +18,7 @@ from sapwood import _compat
 from sapwood._console import warn
 from sapwood._errors import first_line
 from sapwood._inference.cache import PADDING_SLOT, PADDING_STATE, Cache
-from sapwood._inference.passes import attention_kernels, positions_of, rope_shift, slot_table, tokens_of
+from sapwood._inference.passes import attention_kernels, ngrams_of, positions_of, rope_shift, slot_table, tokens_of
 from sapwood._inference.sequences import Chain
 from sapwood._kernels.paged import PagedQueries
 from sapwood._kernels.resumed_recurrence import RecurrentChains, ResumedRecurrence
@@ -49,7 +49,10 @@ class DecodeGraphs:
         self._cache = cache
         self._rows = model.put(np.zeros((len(_Rows()), padded_rows(max_rows)), np.int64))
         self._table = model.put(np.zeros(0, np.int64))
-        self._hidden = self._rows.new_empty(self._rows.shape[1], model.config.hidden_size, dtype=model.execution.dtype)
+        width = model.config.stream_count * model.config.hidden_size
+        self._hidden = self._rows.new_empty(self._rows.shape[1], width, dtype=model.execution.dtype)
+        ngrams = model.config.ngrams
+        self._ngrams = self._rows.new_zeros(self._rows.shape[1], ngrams.order) if ngrams else None
         self.expert_record: Tensor | None = None  # to which each `run` writes its rows' chosen experts
         if records_experts:
             self.expert_record = empty_record(model.config, self._rows.shape[1], model.execution.device)
@@ -75,12 +78,14 @@ class DecodeGraphs:
         padded = np.repeat(np.array(_Rows())[:, None], self._rows.shape[1], axis=1)
         padded[:, : self._row_count] = rows
         self._rows.copy_(self._model.put(padded))
+        if self._ngrams is not None and self._model.config.ngrams:
+            self._ngrams[: self._row_count] = self._model.put(ngrams_of(chains, self._model.config.ngrams))
 
         table = np.concatenate([[PADDING_SLOT], table])
         if len(table) > len(self._table):
             self._table = self._table.new_empty(max(2 * len(table), _MIN_TABLE_LENGTH))
         self._table[: len(table)] = self._model.put(table)
-        addresses = [tensor.data_ptr() for tensor in (self._table, *self._cache.state_tensors())]
+        addresses = [tensor.data_ptr() for tensor in (self._table, *self._cache.tensors_read_by_address())]
         if addresses != self._addresses:
             self._addresses = addresses
             self._replays.clear()
@@ -95,9 +100,10 @@ class DecodeGraphs:
             rows = _Rows(*self._rows[:, :size])
             states = RecurrentChains(np.ones(size, np.int64), rows.states)
             record = None if self.expert_record is None else self.expert_record[:size]
+            ngrams = None if self._ngrams is None else self._ngrams[:size]
             outputs = (self._hidden[:size], record)
             # It doesn't refer to `self`: in a cycle, dropped graphs would keep the weights until the next collection.
-            forward = partial(_forward, self._model, self._cache, self._table, rows, states, *outputs)
+            forward = partial(_forward, self._model, self._cache, self._table, rows, states, ngrams, *outputs)
             forward()  # capturing runs nothing, and needs the kernels to have run before
             self._replays[size] = self._captured(forward)
         return self._hidden[: self._row_count]
@@ -106,6 +112,8 @@ class DecodeGraphs:
         """Loads each row's next token, without the host. The rows must have slots for them, and no drafts."""
         rows = _Rows(*self._rows)
         rows.tokens[: len(tokens)] = tokens
+        if self._ngrams is not None:
+            self._ngrams.copy_(torch.cat([self._ngrams[:, 1:], rows.tokens[:, None]], dim=1))
         rows.positions.add_(rows.increments)
         rows.rope_positions.add_(rows.increments)
 
@@ -127,6 +135,7 @@ def _forward(
     table: Tensor,
     rows: _Rows,
     states: RecurrentChains,
+    ngrams: Tensor | None,
     hidden: Tensor,
     expert_record: Tensor | None,
 ) -> None:
@@ -134,9 +143,8 @@ def _forward(
     queries = PagedQueries(table, rows.starts, rows.positions, rows.positions, states.lengths)
     kernels = attention_kernels(model, cache, queries, queries)
     kernels |= {layer: ResumedRecurrence(states, stored) for layer, stored in cache.states.items()}
-    hidden.copy_(
-        model.advance(GenerationInputs(rows.tokens, rows.rope_positions, kernels, expert_record=expert_record))
-    )
+    inputs = GenerationInputs(rows.tokens, rows.rope_positions, kernels, expert_record=expert_record, ngrams=ngrams)
+    hidden.copy_(model.advance(inputs))
 
 
 def padded_rows(rows: int) -> int:

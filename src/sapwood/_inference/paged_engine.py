@@ -131,7 +131,9 @@ class PagedEngine(Engine):
             chains = [
                 longer if reserve(chain.sequence, chain.start + longer.length) else chain for chain, longer in drafted
             ]
-        if not self._uses_graphs:
+        # A graph can't wait for the device, as attention does once an indexer has to choose.
+        furthest = max(chain.start + chain.length for chain in chains) + self.plan.steps_at_once
+        if not self._uses_graphs or furthest > model.config.dense_length:
             self._run_eagerly(model, chains)
             return
 

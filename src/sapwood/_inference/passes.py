@@ -15,11 +15,12 @@ from sapwood._forest import Array
 from sapwood._inference.cache import Cache
 from sapwood._inference.sequences import Chain, TokenSequence
 from sapwood._kernels import paged
-from sapwood._kernels.paged import PagedAttention, PagedKV, PagedQueries
+from sapwood._kernels.paged import IndexedPagedAttention, PagedAttention, PagedKV, PagedQueries
 from sapwood._kernels.resumed_recurrence import RecurrentChains, ResumedRecurrence
 from sapwood._kernels.scores import ScoreConfig
-from sapwood._models.cache_shapes import KeysShape
+from sapwood._models.cache_shapes import CacheKey, KeysShape
 from sapwood._models.causal_lm import CausalLM, GenerationInputs
+from sapwood._models.config import NGramConfig
 from sapwood._models.vision.tower import grid_positions, position_shift_after
 
 
@@ -39,8 +40,9 @@ class ForwardPass:
         positions = model.put(self._positions)
         queries = PagedQueries(model.put(table), model.put(starts), positions, positions, lengths)
         two_way_queries = queries._replace(last_seen=model.put(self._last_seen())) if has_images else queries
-        self._kernels = attention_kernels(model, cache, queries, two_way_queries, is_invariant)
-        self._recurrences: dict[int, ResumedRecurrence] = {}
+        is_dense = self._positions.max() < model.config.dense_length
+        self._kernels = attention_kernels(model, cache, queries, two_way_queries, is_invariant, is_dense)
+        self._recurrences: dict[CacheKey, ResumedRecurrence] = {}
         if cache.states:
             states = RecurrentChains(lengths, model.put(np.array([chain.sequence.state for chain in chains])))
             has_drafts = any(chain.drafts for chain in chains)
@@ -55,6 +57,7 @@ class ForwardPass:
         ]
         output_rows = np.array([row for rows in outputs for row in rows], np.int64)
         images = [image for chain in self._chains for image in chain.sequence.request.images]
+        ngrams = model.config.ngrams
         inputs = GenerationInputs(
             tokens=model.token_ids(self._tokens),
             positions=model.put(self._rope_positions()),
@@ -62,6 +65,7 @@ class ForwardPass:
             rows=model.put(output_rows) if len(output_rows) < len(self._tokens) else None,
             images=model.image_inputs(self._tokens, images),
             expert_record=expert_record,
+            ngrams=model.put(ngrams_of(self._chains, ngrams)) if ngrams else None,
         )
         return model.advance(inputs)
 
@@ -105,6 +109,17 @@ def tokens_of(chain: Chain) -> list[int]:
     return [*chain.sequence.tokens[chain.start : chain.end], *chain.drafts]
 
 
+def ngrams_of(chains: Sequence[Chain], settings: NGramConfig) -> Array:
+    """Returns each of the chains' tokens with those before it, as `GenerationInputs.ngrams` has them."""
+    reach = settings.order - 1
+    windows = []
+    for chain in chains:
+        earlier = chain.sequence.tokens[max(chain.start - reach, 0) : chain.start]
+        tokens = np.array([*[settings.end_token] * (reach - len(earlier)), *earlier, *tokens_of(chain)])
+        windows.append(np.lib.stride_tricks.sliding_window_view(tokens, settings.order))
+    return np.concatenate(windows)
+
+
 def positions_of(chains: Sequence[Chain], lengths: Array) -> Array:
     """Returns the position of each of the chains' tokens in its sequence. `lengths` are the chains'."""
     offsets = np.array([chain.start for chain in chains]) - (np.cumsum(lengths) - lengths)
@@ -126,20 +141,31 @@ def rope_shift(sequence: TokenSequence) -> int:
 
 
 def attention_kernels(
-    model: CausalLM, cache: Cache, queries: PagedQueries, two_way_queries: PagedQueries, is_invariant: bool = False
-) -> dict[int, Any]:
-    """Returns each attention layer's kernel. Those that let an image's tokens see each other get `two_way_queries`."""
+    model: CausalLM,
+    cache: Cache,
+    queries: PagedQueries,
+    two_way_queries: PagedQueries,
+    is_invariant: bool = False,
+    is_dense: bool = True,
+) -> dict[CacheKey, Any]:
+    """Returns each attention layer's kernel. Those that let an image's tokens see each other get `two_way_queries`.
+
+    `is_dense` says that no query is so far on in its sequence that an indexer would hide any key from it.
+    """
     config = model.config
 
     @memoized
     def prepared(window: int | None, is_two_way: bool) -> PagedAttention:
         return paged.prepare(two_way_queries if is_two_way else queries, window, model.execution.dtype, is_invariant)
 
-    kernels = {}
+    kernels: dict[CacheKey, Any] = {}
     for layer, shape in cache.shapes.layers.items():
         if isinstance(shape, KeysShape):
+            assert isinstance(layer, int)
             is_two_way = two_way_queries is not queries and config.is_two_way(config.layers[layer])
             kernel = prepared(shape.window, is_two_way)
+            if shape.index_size:
+                kernel = IndexedPagedAttention(queries, kernel if is_dense else None)
             layer_cache = cache.keys_and_values[layer]
             kernels[layer] = (
                 partial(_read_only, kernel, layer_cache) if shape.is_borrowed else partial(kernel, layer_cache)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from sapwood._forest import Array, Forest
 from sapwood._kernels.flash import Flash
+from sapwood._kernels.indexed import chosen_in_forest
 from sapwood._kernels.scores import ScoreConfig
 from sapwood._kernels.tiled import tiled_attention
 
@@ -37,8 +38,11 @@ class _Tiled:
     window: int
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scoring: ScoreConfig) -> Tensor:
+        index = scoring.index
+        chosen = None if index is None else chosen_in_forest(*index, self.tree, self.queries)
+        group_size = 0 if index is None else index.group_size
         settings = scoring.slopes, scoring.sinks, self.window, scoring.scale, scoring.cap
-        return tiled_attention(q, k, v, self.tree, self.queries, *settings)[0]
+        return tiled_attention(q, k, v, self.tree, self.queries, *settings, chosen, group_size)[0]
 
 
 def prepare(

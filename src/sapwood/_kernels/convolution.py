@@ -28,7 +28,7 @@ class _Irregular(NamedTuple):
         return x[self.ancestors] * self.exists
 
 
-@lru_cache(maxsize=1)  # by the tensor's identity
+@lru_cache(maxsize=2)  # by the tensor's identity; a model has convolutions of at most two sizes
 def _irregular(tree: Tensor, taps: int, device: torch.device) -> _Irregular:
     """Finds the forest's irregular nodes."""
     nodes = np.arange(tree.shape[1])

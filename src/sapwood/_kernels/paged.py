@@ -13,9 +13,10 @@ from torch import Tensor
 
 from sapwood._forest import Array
 from sapwood._kernels import cuda
+from sapwood._kernels.indexed import chosen_in_sequences
 from sapwood._kernels.matmul import fp32_bmm
 from sapwood._kernels.scores import ScoreConfig
-from sapwood._kernels.tiling import TILE
+from sapwood._kernels.tiling import TILE, is_in_chosen_groups
 
 _MAX_GATHERED_KEYS = 2**15
 
@@ -23,18 +24,26 @@ _MAX_GATHERED_KEYS = 2**15
 class PagedKV:
     """One attention layer's keys and values, by slot."""
 
-    def __init__(self, kv_heads: int, head_dim: int, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, kv_heads: int, head_dim: int, dtype: torch.dtype, device: torch.device, index_size: int = 0
+    ) -> None:
         self.tensor = torch.empty(0, 2, kv_heads, head_dim, dtype=dtype, device=device)  # [slots, 2, ...]
+        self.index_states = self.tensor.new_empty(0, index_size)  # under indexed attention, each slot's `Index.states`
         # A GPU's kernels read the tensor's address from here, so a CUDA graph stays valid when the tensor moves.
         self.address = torch.zeros(1, dtype=torch.int64, device=device)
 
     def resize(self, slots: int) -> None:
         """Moves the keys and values to a tensor with this many slots. New slots hold anything, even NaNs."""
-        resized = self.tensor.new_empty(slots, *self.tensor.shape[1:])
-        kept = min(slots, len(self.tensor))
-        resized[:kept] = self.tensor[:kept]
-        self.tensor = resized
-        self.address.fill_(resized.data_ptr())
+        self.tensor = _resized(self.tensor, slots)
+        self.index_states = _resized(self.index_states, slots)
+        self.address.fill_(self.tensor.data_ptr())
+
+
+def _resized(tensor: Tensor, slots: int) -> Tensor:
+    resized = tensor.new_empty(slots, *tensor.shape[1:])
+    kept = min(slots, len(tensor))
+    resized[:kept] = tensor[:kept]
+    return resized
 
 
 class PagedQueries(NamedTuple):
@@ -81,6 +90,22 @@ def prepare(
 
 
 @dataclass(frozen=True)
+class IndexedPagedAttention:
+    """The kernel of indexed attention. It stores the indexer's states, and leaves the rest to another."""
+
+    queries: PagedQueries
+    dense_kernel: PagedAttention | None  # if no query is yet so far on that it sees only some of its keys
+
+    def __call__(self, kv: PagedKV, q: Tensor, k: Tensor | None, v: Tensor | None, scoring: ScoreConfig) -> Tensor:
+        assert scoring.index is not None
+        table, starts, positions, _, _ = self.queries
+        kv.index_states[table[starts + positions]] = scoring.index.states
+        if self.dense_kernel:
+            return self.dense_kernel(kv, q, k, v, scoring._replace(index=None))
+        return PlainPagedAttention(self.queries, window=None)(kv, q, k, v, scoring)
+
+
+@dataclass(frozen=True)
 class PlainPagedAttention:
     """The kernel in plain PyTorch, for any device. It gathers the keys, and waits for the device to learn how many."""
 
@@ -121,6 +146,11 @@ class PlainPagedAttention:
         slots = self.queries.table[starts + key_positions.minimum(last_seen[:, -1])]
         keys, values = kv.tensor[slots].permute(2, 0, 3, 1, 4).flatten(1, 2)  # [chains * kv_heads, keys, head_dim]
         chains = len(slots)
+        if index := scoring.index:
+            index_queries = index.queries[rows].unflatten(0, (chains, chain_length))
+            chosen = chosen_in_sequences(index, index_queries, kv.index_states[slots], positions)
+            num_groups = len(key_positions) // index.group_size
+            is_hidden |= ~is_in_chosen_groups(chosen, key_positions // index.group_size, num_groups)
         _, _, kv_heads, head_dim = kv.tensor.shape
         by_head = (q[rows] * scoring.scale).unflatten(0, (chains, chain_length)).transpose(1, 2)
         scores = fp32_bmm(by_head.reshape(chains * kv_heads, -1, head_dim), keys.mT)

@@ -20,6 +20,7 @@ _TANH_GELUS = "gelu_new", "gelu_fast", "gelu_pytorch_tanh"
 # Maps transformers' name of an activation to the function and its backward pass, which takes the gradient and input.
 ACTIVATIONS: dict[str, tuple[Callable[[Tensor], Tensor], Callable[[Tensor, Tensor], Tensor]]] = {
     "silu": (functional.silu, torch.ops.aten.silu_backward),
+    "sigmoid": (torch.sigmoid, lambda grad, x: torch.ops.aten.sigmoid_backward(grad, x.sigmoid())),
     "relu2": (lambda x: functional.relu(x).square(), lambda grad, x: 2 * grad * functional.relu(x)),
     "gelu": (functional.gelu, torch.ops.aten.gelu_backward),
     **dict.fromkeys(

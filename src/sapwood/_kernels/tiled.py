@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from sapwood._kernels.matmul import fp32_bmm
-from sapwood._kernels.tiling import Tile, Tiling, tiling_of
+from sapwood._kernels.tiling import Tile, Tiling, is_in_chosen_groups, tiling_of
 
 
 def _grouped(tensor: Tensor, kv_heads: int) -> Tensor:
@@ -28,7 +28,14 @@ def _ungrouped(tensor: Tensor, heads: int) -> Tensor:
 
 
 def _scores(
-    q: Tensor, k: Tensor, tiling: Tiling, tile: Tile, cap: float, slopes: Tensor | None
+    q: Tensor,
+    k: Tensor,
+    tiling: Tiling,
+    tile: Tile,
+    cap: float,
+    slopes: Tensor | None,
+    chosen: Tensor | None,
+    group_size: int,
 ) -> tuple[Tensor, Tensor | None]:
     """Returns a tile's masked scores, [heads, queries, keys] in fp32, and the soft cap's derivative at each.
 
@@ -41,6 +48,11 @@ def _scores(
         scores.mul_(cap)
     if slopes is not None:
         scores.addcmul_(slopes[:, None, None], tiling.distances(tile).float(), value=-1)
+    if chosen is not None:
+        key_groups = tiling.key_positions(tile) // group_size
+        scores.masked_fill_(
+            ~is_in_chosen_groups(chosen[tile.rows], key_groups, tiling.longest // group_size), -torch.inf
+        )
     return scores.add_(tiling.mask(tile)), cap_derivative
 
 
@@ -60,6 +72,8 @@ def tiled_attention(
     window: int,
     scale: float,
     cap: float,
+    chosen: Tensor | None = None,
+    group_size: int = 0,
 ) -> tuple[Tensor, Tensor]:
     """Returns the output, [queries, heads, head_dim], and each query's log-sum-exp, [queries, heads].
 
@@ -67,12 +81,14 @@ def tiled_attention(
     tree: [3, nodes], on the host, holds each node's `subtree_end`, its position and the last node that it sees.
     queries: [queries], on the host, holds the nodes that q is for, ascending.
     slopes, sinks: [heads] are ALiBi's slopes and the attention sinks. A `window` or `cap` of zero is none.
+    chosen: [queries, choices] limits each query to those groups of `group_size` positions, as in indexed attention.
     """
-    if _has_cpu_kernel(q):
+    if _has_cpu_kernel(q) and chosen is None:
         from sapwood._kernels.cpu.attention import forward
+
+        out, lse = forward(q, k, v, tree, queries, slopes, window, scale, cap)
     else:
-        forward = _forward_by_tiles
-    out, lse = forward(q, k, v, tree, queries, slopes, window, scale, cap)
+        out, lse = _forward_by_tiles(q, k, v, tree, queries, slopes, window, scale, cap, chosen, group_size)
     if sinks is not None:  # with the sink in both results, the backward pass needs no change
         out.mul_(torch.sigmoid(lse - sinks)[..., None])
         torch.logaddexp(lse, sinks, out=lse)
@@ -89,6 +105,8 @@ def _forward_by_tiles(
     window: int,
     scale: float,
     cap: float,
+    chosen: Tensor | None,
+    group_size: int,
 ) -> tuple[Tensor, Tensor]:
     """Returns the output and the log-sum-exp, computed with PyTorch's operations."""
     heads = q.shape[1]
@@ -98,7 +116,7 @@ def _forward_by_tiles(
     for tile in tiling.tiles:
         keys = tile.gather(k)
         values = tile.gather(v)
-        scores, _ = _scores(q[tile.rows] * scale, keys, tiling, tile, cap, slopes)
+        scores, _ = _scores(q[tile.rows] * scale, keys, tiling, tile, cap, slopes, chosen, group_size)
         max_score = scores.amax(-1, keepdim=True)
         sum_exp = scores.sub_(max_score).exp_().sum(-1, keepdim=True)
         weights = scores.div_(sum_exp).to(q.dtype).view(kv_heads, -1, len(keys))
@@ -121,9 +139,11 @@ def _tiled_attention_backward(
     window: int,
     scale: float,
     cap: float,
+    chosen: Tensor | None,
+    group_size: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the gradients of q, k and v, recomputing each tile's scores."""
-    if _has_cpu_kernel(q):
+    if _has_cpu_kernel(q) and chosen is None:
         from sapwood._kernels.cpu import attention
 
         return attention.backward(grad, out, lse, q, k, v, tree, queries, slopes, window, scale, cap)
@@ -139,7 +159,7 @@ def _tiled_attention_backward(
         values = tile.gather(v)
         scaled_q = q[rows] * scale
         grad_out = _grouped(grad[rows], kv_heads)
-        scores, cap_derivative = _scores(scaled_q, keys, tiling, tile, cap, slopes)
+        scores, cap_derivative = _scores(scaled_q, keys, tiling, tile, cap, slopes, chosen, group_size)
         weights = scores.sub_(lse[rows].T[..., None]).exp_()
         grad_values = weights.to(q.dtype).view(kv_heads, -1, len(keys)).mT @ grad_out
 
@@ -172,17 +192,18 @@ def _gradient_shapes(grad: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tenso
 
 
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output, *inputs[:7])
-    ctx.settings = inputs[7:]
+    *settings, chosen, ctx.group_size = inputs[7:]
+    ctx.save_for_backward(*output, *inputs[:7], chosen)
+    ctx.settings = settings
 
 
 def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    out, lse, *inputs, sinks = ctx.saved_tensors
-    gradients = _tiled_attention_backward(grad.contiguous(), out, lse, *inputs, *ctx.settings)
+    out, lse, *inputs, sinks, chosen = ctx.saved_tensors
+    gradients = _tiled_attention_backward(grad.contiguous(), out, lse, *inputs, *ctx.settings, chosen, ctx.group_size)
     grad_sinks = None
     if ctx.needs_input_grad[6]:
         grad_sinks = -((grad.float() * out).sum(-1) * (sinks - lse).exp()).sum(0)
-    return *gradients, None, None, None, grad_sinks, None, None, None
+    return *gradients, None, None, None, grad_sinks, None, None, None, None, None
 
 
 tiled_attention.register_autograd(_backward, setup_context=_save_for_backward)

@@ -50,6 +50,7 @@ class Tiling:
 
     def __init__(self, tree: np.ndarray, queries: np.ndarray, window: int, device: torch.device) -> None:
         self._window = window
+        self.longest = int(tree[1].max(initial=0)) + 1
         # [nodes, 3] each key's node, `subtree_end` and position
         self._key_table = to_device(np.stack([np.arange(tree.shape[1]), *tree[:2]], axis=1), device)
         # [queries, 3] each query's last seen node, `subtree_end` and position
@@ -86,9 +87,22 @@ class Tiling:
             self._masks[tile.rows.start] = mask
         return mask
 
+    def key_positions(self, tile: Tile) -> Tensor:
+        """Returns the position of each of the tile's keys: [keys]."""
+        return tile.gather(self._key_table)[:, 2]
+
     def distances(self, tile: Tile) -> Tensor:
         """Returns each query's position minus each key's: [queries, keys]."""
-        return self._query_table[tile.rows, 2:] - tile.gather(self._key_table)[:, 2]
+        return self._query_table[tile.rows, 2:] - self.key_positions(tile)
+
+
+def is_in_chosen_groups(chosen: Tensor, key_groups: Tensor, num_groups: int) -> Tensor:
+    """Returns whether each query has chosen each key's group, as [..., queries, keys].
+
+    chosen: [..., queries, choices] and key_groups: [keys] hold groups' numbers, which are at most `num_groups`.
+    """
+    is_chosen = chosen.new_zeros(*chosen.shape[:-1], num_groups + 1, dtype=torch.bool)
+    return is_chosen.scatter_(-1, chosen.long(), True).index_select(-1, key_groups)
 
 
 @lru_cache(maxsize=2)  # by the tensors' identity; a model has at most two kinds of layer

@@ -43,7 +43,7 @@ class AttentionContexts:
         """
         config = self._config
         if config.vision and positions.ndim == 2:  # each frequency follows the time, the row or the column
-            axes = axes_of_frequencies(config.vision.rope_sections, len(rope.frequencies))
+            axes = axes_of_frequencies(config.vision, len(rope.frequencies))
             positions = positions.index_select(1, self._constant(axes).long())
         else:
             positions = positions[:, None]

@@ -11,12 +11,22 @@ _COPIES_OF_LOGITS = 3
 _COPIES_OF_A_LAYERS_STATE = 2  # a pass gathers the states of one layer at a time, and works on that copy
 
 
+# A mixer's cache goes by its layer's number. Any other has a name besides.
+CacheKey = int | tuple[int, str]
+
+
+def ngram_cache_key(layer: int) -> CacheKey:
+    """Returns the key of the cache of the convolution over a layer's n-gram embeddings."""
+    return layer, "ngrams"
+
+
 class KeysShape(NamedTuple):
     """The shape of an attention layer's KV cache, which has an entry for each token."""
 
     heads: Heads
     window: int | None = None
     is_borrowed: bool = False  # the layer reads the cache of the last layer with this window that has its own
+    index_size: int = 0  # the further values that an indexer keeps for each token
 
 
 class StateShape(NamedTuple):
@@ -44,14 +54,14 @@ def max_snapshots(rows: int) -> int:
 class CacheShapes:
     """The cache shapes of a model's layers, with the other sizes that decide how much memory generation needs."""
 
-    layers: dict[int, KeysShape | StateShape]  # by layer number, for the layers that have attention or a recurrence
+    layers: dict[CacheKey, KeysShape | StateShape]  # for the layers that have attention or a recurrence
     vocab_size: int
     working_size: int  # elements that a token needs at once on its way through a block
 
     def bytes_per_token(self, itemsize: int) -> int:
         """Returns the bytes of one token's keys and values, in all the layers."""
         shapes = [shape for shape in self.layers.values() if isinstance(shape, KeysShape) and not shape.is_borrowed]
-        return sum(2 * shape.heads.keys * shape.heads.dim * itemsize for shape in shapes)
+        return sum((2 * shape.heads.keys * shape.heads.dim + shape.index_size) * itemsize for shape in shapes)
 
     def bytes_for(self, size: CacheSize, itemsize: int) -> int:
         """Returns the bytes of the cache and the recurrent states, plus the working memory of a forward pass."""

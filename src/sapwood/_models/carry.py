@@ -11,8 +11,8 @@ from sapwood._models.config import ModelConfig
 class Carry(NamedTuple):
     """The hidden states, and whatever else the layers that are still to come will need."""
 
-    hidden: Tensor  # [nodes, hidden_size]
-    per_layer_inputs: Mapping[int, Tensor] = {}  # Gemma 4's per-layer embeddings, by layer
+    hidden: Tensor  # [nodes, hidden_size], or all the residual streams side by side
+    per_layer_inputs: Mapping[int, Tensor] = {}  # Gemma 4's per-layer embeddings or Qwen4's n-gram ones, by layer
     keys_and_values: Mapping[int, tuple[Tensor, ...]] = {}  # those that later layers reuse, by the layer that made them
     routing: Tensor | None = None  # [nodes, 2, experts] summed over the layers so far, for the load-balancing term
     image_features: Mapping[int, Tensor] = {}  # [nodes, hidden_size] by the layer after which they are added

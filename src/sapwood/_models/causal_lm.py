@@ -19,7 +19,7 @@ from sapwood._kernels.attention import AttentionKernel
 from sapwood._kernels.logprobs import HeadFunction, Scores, Targets
 from sapwood._kernels.recurrence import RecurrentKernel
 from sapwood._kernels.transfer import to_device
-from sapwood._models.cache_shapes import CacheShapes
+from sapwood._models.cache_shapes import CacheKey, CacheShapes
 from sapwood._models.carry import Carry
 from sapwood._models.config import ModelConfig
 from sapwood._models.costs import ActivationSizes, BlockMemory, BlockTraffic, Flops
@@ -68,6 +68,7 @@ class ModelInputs:
     replayed_experts: tuple[Tensor, Tensor] | None = None
     paths: tuple[Tensor, ...] = ()  # each sequence's nodes and its weight, while the experts' load is counted
     images: ImageInputs | None = None  # on the first stage
+    ngrams: Tensor | None = None  # [tokens, order] each token after its nearest ancestors, for n-gram embeddings
     received: Carry | None = None  # from the pipeline stage before
     for_teacher: "ModelInputs | None" = None  # the same forest, if a second model runs it too
     head_function: HeadFunction | None = None  # replaces the head's own function; takes its input and weight
@@ -80,10 +81,11 @@ class GenerationInputs(NamedTuple):
 
     tokens: Tensor  # [tokens] with the padding token in place of an image's
     positions: Tensor  # [tokens], or [tokens, 3] where RoPE gives images rows and columns
-    kernels: Mapping[int, Any]  # by layer; each holds that layer's cache
+    kernels: Mapping[CacheKey, Any]  # each holds its layer's cache
     rows: Tensor | None = None  # the tokens whose hidden states are wanted, or None for all
     images: ImageInputs | None = None
     expert_record: Tensor | None = None  # [tokens, moe_layers, top_k] to which the chosen experts are written
+    ngrams: Tensor | None = None  # as in `ModelInputs`
 
 
 class ModelOutput(NamedTuple):

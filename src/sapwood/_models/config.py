@@ -4,6 +4,7 @@ A module's "role" is the name by which Sapwood's code knows it, such as "q", wha
 A layer's "mixer" is its attention or recurrent sublayer. A "node" is a token of a microbatch.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -29,7 +30,8 @@ INLINE = ""
 
 # How a checkpoint stores experts: a tensor for each expert, or one tensor for all, which may be transposed.
 # "either" is stacked, in a family for which transformers also reads a tensor for each expert.
-ExpertFiles = Literal["apart", "stacked", "either", "transposed"]
+# "transposable" is transposed unless it has the model's own shape, which is how transformers saves it again.
+ExpertFiles = Literal["apart", "stacked", "either", "transposed", "transposable"]
 
 
 @dataclass(frozen=True)
@@ -48,8 +50,11 @@ class MoEConfig:
     top_k: int
     intermediate_size: int
     normalized: bool = True  # whether a node's chosen experts' weights sum to one
+    normalizing_eps: float = 1e-20  # is added to their sum, under a sigmoid router
     projections: tuple[str, ...] = ("gate_up",)  # as in `ModelConfig.mlp`
     files: ExpertFiles = "apart"
+    # The names of an expert's gate, up and down projections, in files that hold each expert apart.
+    names_apart: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
     router: Literal["softmax", "sigmoid", "scaled"] = "softmax"
     groups: tuple[int, int] = (1, 1)  # how many groups of experts there are, and how many a node may choose from
     scale: float = 1.0  # multiplies the chosen experts' weights
@@ -61,6 +66,21 @@ class MoEConfig:
 
 
 @dataclass(frozen=True)
+class IndexerConfig:
+    """The settings of indexed attention, in which a query sees only the groups of keys that an indexer rates best."""
+
+    heads: int
+    head_dim: int
+    budget: int  # the most keys in the groups that a query chooses
+    group_size: int
+
+    @property
+    def dense_length(self) -> int:
+        """Returns the length of the longest sequence in which every query still sees all its keys."""
+        return self.budget + self.group_size - 1
+
+
+@dataclass(frozen=True)
 class AttentionConfig:
     """The settings in which one layer's attention differs from the model's."""
 
@@ -69,6 +89,7 @@ class AttentionConfig:
     # KV sharing: a layer "gives" its keys and values to later layers of the same window, which "take" them.
     keys: Literal["own", "gives", "takes"] = "own"
     values_are_keys: bool = False  # one projection makes both, before their norms
+    indexer: IndexerConfig | None = None
 
 
 @dataclass(frozen=True)
@@ -93,6 +114,7 @@ class DeltaNetConfig:
     value_dim: int
     taps: int  # the convolution's kernel size
     fused: bool  # two input projections whose outputs are grouped by key head, in place of four
+    output_gate: str = "silu"  # the activation of the gate on its output
 
 
 @dataclass(frozen=True)
@@ -129,6 +151,7 @@ class LayerConfig:
     moe: MoEConfig | None = None
     mixer: MixerConfig | None = AttentionConfig()
     mlp_size: int | None = None  # the dense MLP's intermediate size; by default the model's, or no MLP beside experts
+    takes_ngrams: bool = False  # whether n-gram embeddings are added to its input
 
     @property
     def attends(self) -> bool:
@@ -146,6 +169,11 @@ class LayerConfig:
         return isinstance(self.mixer, AttentionConfig) and self.mixer.keys == "takes"
 
     @property
+    def indexer(self) -> IndexerConfig | None:
+        """Returns the settings of the layer's indexer, if it has indexed attention."""
+        return self.mixer.indexer if isinstance(self.mixer, AttentionConfig) else None
+
+    @property
     def is_recurrent(self) -> bool:
         """Returns whether the layer's mixer is a recurrence or a convolution."""
         return self.mixer is not None and not self.attends
@@ -153,12 +181,36 @@ class LayerConfig:
 
 @dataclass(frozen=True)
 class NormConfig:
-    """The settings of a model's norms, which are all of one kind."""
+    """The settings of a model's norms, or of some of them."""
 
     eps: float
     centres: bool = False  # LayerNorm, not RMSNorm
     bias: bool = False
     offset: float = 0.0  # added to the weight
+
+
+@dataclass(frozen=True)
+class StreamsConfig:
+    """The settings of hyper-connections: several residual streams, which each sublayer reads and writes by gates."""
+
+    count: int
+    rank: int  # of the projection that makes the gates for reading
+
+
+@dataclass(frozen=True)
+class NGramConfig:
+    """The settings of n-gram embeddings, which are looked up by hashes of a token and those just before it."""
+
+    order: int  # the longest n-gram; the shortest has two tokens
+    heads_per_order: int  # each head has a hash, and rows of its own
+    size: int  # of all the heads' embeddings together
+    min_rows: int  # each head's number of rows is another prime, from this one on
+    row_multiple: int  # to which a table is padded
+    shards: int  # the number of tensors in which files hold a table
+    seed: int  # of a new model's hashes
+    taps: int  # the kernel size of the convolution, whose dilation is the order
+    end_token: int  # no n-gram reaches back past this
+    image_token: int = 0  # stands for each of an image's tokens
 
 
 @dataclass(frozen=True)
@@ -171,6 +223,9 @@ class VisionConfig:
     tower_size: tuple[int, int]  # the tower's number of layers, and their hidden size
     two_way: Literal["none", "sliding", "all"] = "none"  # the layers in which an image's tokens see each other
     rope_sections: tuple[int, ...] = ()  # how many frequencies rotate with an image's time, rows and columns
+    interleaves_sections: bool = True  # the three take turns among the frequencies, and don't each have a run of them
+    delimiter_ids: tuple[int, ...] = ()  # the tokens before and after an image, if only the chat template writes them
+    max_image_tokens: int | None = None  # the most tokens in an image for which the decoder's attention is right
     deep_layers: int = 0  # further image features are added after each of this many first layers (DeepStack)
 
 
@@ -198,15 +253,20 @@ class ModelConfig:
     init_std: float
     activation: str = "silu"
     norm_places: tuple[str, ...] = ("before",)  # whether a norm comes "before" each sublayer, "after" it, or both
+    norm_after: NormConfig | None = None  # of the norms after the sublayers, if they differ from the rest
+    final_norm: NormConfig | None = None  # likewise
+    norms_embeddings: bool = False  # with no weight
+    streams: StreamsConfig | None = None  # if so, their gates stand in for all of those norms
     qkv: tuple[str, ...] = ("q", "k", "v")  # or fused, as ("qkv",)
     qkv_by_head: bool = False  # a fused projection gives each head's three parts together
     mlp: tuple[str, ...] = ("gate", "up")  # or fused, as ("gate_up",); or with no gate, as ("up",)
     biased: tuple[str, ...] = ()  # which of "qkv", "o" and "mlp" have biases
     transposed: bool = False  # weights are [inputs, outputs]
-    qk_norm: str | None = None  # over each "head", or "all" heads together
+    qk_norm: str | None = None  # over each "head", over "all" heads together, or "unweighted" over each head
     v_norm: bool = False  # over each head, with no weight
     qkv_limit: float | None = None
     gated_attention: bool = False  # each query comes with a gate for its head's output
+    attention_gate: Literal["head", "feature"] | None = None  # or a projection of its own gives each of these one
     sinks: bool = False
     # A pair (beta, stride), with which queries are multiplied by 1 + beta * log(1 + position // stride).
     query_growth: tuple[float, int] | None = None
@@ -219,6 +279,7 @@ class ModelConfig:
     learned_positions: int = 0
     embedding_scale: float = 1.0
     per_layer_table: tuple[int, int] | None = None  # a further embedding for each layer: its rows, and its size
+    ngrams: NGramConfig | None = None
     parallel_residual: bool = False  # the MLP takes the block's input, not the mixer's result
     residual_scale: float = 1.0  # multiplies what each sublayer adds to the residual
     scales_blocks: bool = False  # each block's output is multiplied by a stored number
@@ -226,8 +287,23 @@ class ModelConfig:
     names: Mapping[str, str] = field(default_factory=dict)  # by role, the module names that differ from Llama's
     stored_names: Mapping[str, str] = field(default_factory=dict)  # parts of names, and what the files have instead
     carried: tuple[str, ...] = ()  # patterns for stored tensors that aren't trained, and are exported as they came
-    unadapted: tuple[str, ...] = ()  # projections on which PEFT refuses an adapter
+    unadapted: tuple[str, ...] = ()  # projections to which `lora.targets=all` gives no adapter
     vision: VisionConfig | None = None  # set only if the model is to be given images
+
+    @property
+    def stream_count(self) -> int:
+        """Returns the number of residual streams, which lie side by side in the hidden states between sublayers."""
+        return self.streams.count if self.streams else 1
+
+    @property
+    def ngram_layers(self) -> list[int]:
+        """Returns the numbers of the layers that take n-gram embeddings."""
+        return [number for number, layer in enumerate(self.layers) if layer.takes_ngrams]
+
+    @property
+    def dense_length(self) -> float:
+        """Returns the length of the longest sequence in which no indexer hides a key. It may be infinite."""
+        return min((layer.indexer.dense_length for layer in self.layers if layer.indexer), default=math.inf)
 
     @property
     def has_experts(self) -> bool:

@@ -80,6 +80,7 @@ class ActivationSizes:
     splits: Splits = field(default_factory=Splits)
     mlp_chunk: int | None = None  # the rows that an MLP takes at a time, if it works in chunks
     overlaps_tensor: bool = False  # whether tensor parallelism takes the tokens in halves
+    streams: int = 1  # the number of residual streams
 
     @property
     def gathered_rows(self) -> float:
@@ -93,8 +94,13 @@ class ActivationSizes:
 
     @property
     def hidden(self) -> float:
-        """Returns the bytes of the hidden states between sublayers."""
+        """Returns the bytes of a sublayer's input or output."""
         return self.rows * self.hidden_size * self.itemsize
+
+    @property
+    def residual(self) -> float:
+        """Returns the bytes of the hidden states between blocks, which hold all the residual streams."""
+        return self.streams * self.hidden
 
     @property
     def gathered_hidden(self) -> float:

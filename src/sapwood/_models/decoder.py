@@ -19,9 +19,10 @@ from sapwood._forest import Array, Forest
 from sapwood._kernels import attention, cudnn, recurrence
 from sapwood._kernels.attention import AttentionKernel
 from sapwood._kernels.logprobs import Targets
+from sapwood._kernels.pointwise import rms_norm
 from sapwood._kernels.recurrence import RecurrentKernel
 from sapwood._models.attention_contexts import AttentionContexts
-from sapwood._models.cache_shapes import CacheShapes
+from sapwood._models.cache_shapes import CacheKey, CacheShapes, KeysShape, StateShape, ngram_cache_key
 from sapwood._models.carry import Carry, kv_source_layer, kv_sources_before
 from sapwood._models.causal_lm import CausalLM, Feature, GenerationInputs, ModelInputs, ModelOutput
 from sapwood._models.config import LayerConfig
@@ -34,9 +35,11 @@ from sapwood._models.nn.blocks import Block
 from sapwood._models.nn.factory import ModuleFactory, NamedModule
 from sapwood._models.nn.formats import WeightFormat
 from sapwood._models.nn.layers import Embedding, OutputHead, TrainedRows
+from sapwood._models.nn.ngrams import NGramTable, ngrams_in
 from sapwood._models.nn.noise import node_noise
 from sapwood._models.nn.per_layer import PerLayerEmbeddings
 from sapwood._models.nn.score_head import ScoreHead
+from sapwood._models.nn.streams import StreamGates
 from sapwood._models.nn.sublayer import (
     ATTENTION,
     MIXTURES,
@@ -57,6 +60,7 @@ class _NodeInputs(NamedTuple):
     paths: Tensor | None = None  # [sequences, nodes] each sequence's nodes, while the experts' load is counted
     replayed_experts: tuple[Tensor, Tensor] | None = None  # as in `ModelInputs`
     expert_record: Tensor | None = None  # as in `GenerationInputs`
+    needs_index: bool = False  # as in `AttentionContext`
 
 
 class Decoder(CausalLM):
@@ -79,7 +83,7 @@ class Decoder(CausalLM):
         self._add_embeddings(trunk, factory.within("trunk"), trained_rows)
         self._add_blocks(trunk, factory.within("trunk").within("blocks"))
         if stage.is_last:
-            trunk.add("norm", factory.norm(config.hidden_size))
+            self._add_final_norm(trunk, factory.within("trunk"))
             tied_rows = trained_rows if config.tie_word_embeddings else None
             self._add_head(new_rows, tied_rows)
         factory.set_trainable(self)
@@ -118,12 +122,23 @@ class Decoder(CausalLM):
             trunk.add("positions", Embedding(config.learned_positions, config.hidden_size, first_position))
         if stage.is_first and config.per_layer_table:
             trunk.add("per_layer", PerLayerEmbeddings(factory, *config.per_layer_table))
+        if stage.is_first and config.ngrams:
+            layers = enumerate(config.ngram_layers)
+            tables = {str(layer): NGramTable(factory, config.ngrams, number) for number, layer in layers}
+            trunk.add("ngram_tables", nn.ModuleDict(tables))
 
     def _add_blocks(self, trunk: NamedModule, factory: ModuleFactory) -> None:
         stage = self.execution.stage
         numbers = range(len(self.config.layers)) if stage.layers is None else stage.layers
         blocks = {str(number): Block(factory.within(str(number)), number) for number in numbers}
         trunk.add("blocks", nn.ModuleDict(blocks))
+
+    def _add_final_norm(self, trunk: NamedModule, factory: ModuleFactory) -> None:
+        config = self.config
+        if config.streams:
+            trunk.add("final_streams", StreamGates(factory.within("final_streams"), config.streams, writes=False))
+        else:
+            trunk.add("norm", factory.norm(config.hidden_size, config.final_norm))
 
     def _add_head(self, new_rows: range, tied_rows: TrainedRows | None) -> None:
         config = self.config
@@ -151,12 +166,18 @@ class Decoder(CausalLM):
 
     @property
     def embeddings(self) -> list[Embedding]:
-        """Returns this pipeline stage's tables of token, position and per-layer embeddings, in that order."""
+        """Returns this pipeline stage's tables of token, position, per-layer and n-gram embeddings, in that order."""
         trunk = self._trunk
         tables = [trunk.child(role) for role in ("embedding", "positions") if trunk.has(role)]
         if trunk.has("per_layer"):
             tables.append(trunk.child("per_layer").table)
-        return tables
+        return tables + [table.ngram_embedding for table in self._ngram_tables.values()]
+
+    @property
+    def _ngram_tables(self) -> dict[int, NGramTable]:
+        """Returns this pipeline stage's tables of n-gram embeddings, by the layer that takes each."""
+        tables = self._trunk.child("ngram_tables") if self._trunk.has("ngram_tables") else {}
+        return {int(layer): table for layer, table in tables.items()}
 
     @property
     def before_blocks(self) -> list[nn.Module]:
@@ -189,7 +210,7 @@ class Decoder(CausalLM):
         padded = shard.forest
         rows, row_of_target = self._predicting_rows(shard)
         noise = None if dropout_seed is None else node_noise(padded, dropout_seed)
-        kernel_kinds = {self._kernel_kind(layer) for layer in layers if layer.attends}
+        kernel_kinds = {self._kernel_kind(layer, forest) for layer in layers if layer.attends}
         has_recurrent_layers = any(layer.is_recurrent for layer in layers)
         replayed_experts = None
         if padded.experts is not None:
@@ -212,6 +233,9 @@ class Decoder(CausalLM):
             replayed_experts=replayed_experts,
             paths=tuple(map(put, balance.sequence_paths(shard))) if self.counts_loads else (),
             images=self.image_inputs(padded.tokens[shard.between], padded.images),
+            ngrams=put(ngrams_in(padded, self.config.ngrams)[shard.nodes])
+            if self._ngram_tables and self.config.ngrams
+            else None,
         )
 
     def _rope_positions(self, forest: Forest, nodes: Array) -> Tensor:
@@ -233,9 +257,14 @@ class Decoder(CausalLM):
             rows = np.pad(rows, (0, padding))
         return rows, row_of_target
 
-    def _kernel_kind(self, layer: LayerConfig) -> "_KernelKind":
-        """Returns the key under which layers share an attention kernel."""
-        name = fused_kernel(self.config, layer) if self.execution.fused_attention else "tiled"
+    def _needs_index(self, forest: Forest) -> bool:
+        """Returns whether a sequence is so long that an indexer hides keys. Otherwise the indexers needn't run."""
+        return bool(forest.positions.max(initial=0) >= self.config.dense_length)
+
+    def _kernel_kind(self, layer: LayerConfig, forest: Forest) -> "_KernelKind":
+        """Returns the key under which layers share an attention kernel. Only the tiled one takes an index."""
+        is_fused = self.execution.fused_attention and not (layer.indexer and self._needs_index(forest))
+        name = fused_kernel(self.config, layer) if is_fused else "tiled"
         heads = self.config.heads_of(layer)
         return _KernelKind(name, layer.window, self.config.is_two_way(layer), heads.queries, heads.dim)
 
@@ -255,10 +284,15 @@ class Decoder(CausalLM):
 
     def embed(self, inputs: ModelInputs) -> Carry:
         """Returns the input of the first layer."""
-        return self._embed_tokens(inputs.tokens, inputs.positions, inputs.noises[0], inputs.images)
+        return self._embed_tokens(inputs.tokens, inputs.positions, inputs.noises[0], inputs.images, inputs.ngrams)
 
     def _embed_tokens(
-        self, tokens: Tensor, positions: Tensor | None, noise: Tensor | None = None, images: ImageInputs | None = None
+        self,
+        tokens: Tensor,
+        positions: Tensor | None,
+        noise: Tensor | None = None,
+        images: ImageInputs | None = None,
+        ngrams: Tensor | None = None,
     ) -> Carry:
         config = self.config
         dtype = self.execution.dtype
@@ -267,13 +301,17 @@ class Decoder(CausalLM):
             hidden = hidden + self.embeddings[1](positions).to(dtype)
         if config.embedding_scale != 1:
             hidden = hidden * config.embedding_scale
+        if config.norms_embeddings:
+            hidden = rms_norm(hidden, 1.0, config.norm.eps)
         deep_features: list[Tensor] = []
         if self.tower:
             hidden, *deep_features = self._insert_images(hidden, images, self.tower)
-        per_layer_inputs: tuple[Tensor, ...] = ()
+        per_layer_inputs = {layer: table(ngrams).to(dtype) for layer, table in self._ngram_tables.items()}
         if config.per_layer_table:
-            per_layer_inputs = self._trunk.child("per_layer")(tokens, hidden, noise)
-        return Carry(hidden, dict(enumerate(per_layer_inputs)), image_features=dict(enumerate(deep_features)))
+            per_layer_inputs = dict(enumerate(self._trunk.child("per_layer")(tokens, hidden, noise)))
+        if config.streams:
+            hidden = hidden.repeat(1, config.streams.count)
+        return Carry(hidden, per_layer_inputs, image_features=dict(enumerate(deep_features)))
 
     def _insert_images(self, hidden: Tensor, images: ImageInputs | None, tower: Tower) -> list[Tensor]:
         """Returns the embeddings with the images' features in place, and then the features for each deep layer."""
@@ -300,12 +338,13 @@ class Decoder(CausalLM):
         first_layer = next((block.number for block in self.blocks), num_layers)
         num_nodes = len(inputs.tokens) // execution.tensor.size
 
-        if first_layer == num_layers and self._is_last_block_pruned:  # the stage has only the head
-            hidden = empty(len(inputs.rows), config.hidden_size)
-        else:
-            hidden = empty(num_nodes, config.hidden_size)
+        is_pruned = first_layer == num_layers and self._is_last_block_pruned  # the stage has only the head
+        hidden = empty(len(inputs.rows) if is_pruned else num_nodes, config.stream_count * config.hidden_size)
 
         per_layer_inputs = {}
+        if config.ngrams:
+            later_layers = [number for number in config.ngram_layers if number >= first_layer]
+            per_layer_inputs = {number: empty(num_nodes, config.ngrams.size) for number in later_layers}
         if config.per_layer_table:
             _, size = config.per_layer_table
             per_layer_inputs = {number: empty(num_nodes, size) for number in range(first_layer, num_layers)}
@@ -328,18 +367,22 @@ class Decoder(CausalLM):
     def run_layers(self, carry: Carry, inputs: ModelInputs, layers: range | None = None) -> Carry:
         """Runs the given layers, or by default all the layers that this pipeline stage has."""
         blocks = [block for block in self.blocks if layers is None or block.number in layers]
-        kernels: dict[int, Any] = {}
+        kernels: dict[CacheKey, Any] = {}
         for block in blocks:
             if block.layer.attends:
-                kernels[block.number] = inputs.kernels[self._kernel_kind(block.layer)]
+                kernels[block.number] = inputs.kernels[self._kernel_kind(block.layer, inputs.forest)]
             else:
                 kernels[block.number] = inputs.recurrence
+                kernels[ngram_cache_key(block.number)] = inputs.recurrence
         rows = inputs.rows if self._is_last_block_pruned else None
         paths = inputs.paths[0] if inputs.paths else None
         nodes = _NodeInputs(inputs.attention_positions, rows, inputs.noises, paths, inputs.replayed_experts)
+        nodes = nodes._replace(needs_index=self._needs_index(inputs.forest))
         return self._run_blocks(blocks, carry, nodes, kernels)
 
-    def _run_blocks(self, blocks: list[Block], carry: Carry, nodes: _NodeInputs, kernels: Mapping[int, Any]) -> Carry:
+    def _run_blocks(
+        self, blocks: list[Block], carry: Carry, nodes: _NodeInputs, kernels: Mapping[CacheKey, Any]
+    ) -> Carry:
         """Runs the blocks in turn, for training or for generation. `kernels` has each layer's, by its number."""
         config = self.config
         hidden = carry.hidden
@@ -354,8 +397,15 @@ class Decoder(CausalLM):
             layer = block.layer
             kernel = kernels.get(block.number)
             reused_kv = shared_kv[kv_source_layer(config, block.number)] if layer.takes_keys else None
+            attention_context = None
+            if layer.attends:
+                make_context = context_makers[layer]
+                attention_context = make_context(
+                    kernel=kernel, keys_and_values=reused_kv, needs_index=nodes.needs_index
+                )
             context = LayerContext(
-                attention=context_makers[layer](kernel=kernel, keys_and_values=reused_kv) if layer.attends else None,
+                attention=attention_context,
+                ngram_kernel=kernels[ngram_cache_key(block.number)] if layer.takes_ngrams else None,
                 recurrence=kernel if layer.is_recurrent else None,
                 noises=nodes.noises,
                 per_layer_input=per_layer_inputs.pop(block.number, None),
@@ -393,8 +443,10 @@ class Decoder(CausalLM):
             return context._replace(expert_record=nodes.expert_record[:, self.config.moe_layers.index(number)])
         return context
 
-    def _head_input(self, hidden: Tensor) -> Tensor:
-        """Applies the final norm, and the scale of the logits."""
+    def _head_input(self, hidden: Tensor, noise: Tensor | None = None) -> Tensor:
+        """Applies the final norm or mixes the residual streams, and applies the scale of the logits."""
+        if self.config.streams:
+            hidden = self._trunk.child("final_streams")(hidden, noise).mixed
         hidden = self._trunk.normalize("norm", hidden)
         if self.config.logit_scale != 1:
             hidden = hidden * self.config.logit_scale
@@ -402,7 +454,8 @@ class Decoder(CausalLM):
 
     def head(self, carry: Carry, inputs: ModelInputs, scale: float | None) -> ModelOutput:
         """Returns the targets' log-probs, the loss and any load-balancing term, given the output of the last layer."""
-        hidden = self._head_input(carry.hidden)
+        noise = select(inputs.rows if self._is_last_block_pruned else None, inputs.noises[0])
+        hidden = self._head_input(carry.hidden, noise)
         target_weights = None
         if scale is not None and inputs.targets.weights is not None:
             target_weights = inputs.targets.weights * scale
@@ -423,12 +476,12 @@ class Decoder(CausalLM):
 
     def advance(self, inputs: GenerationInputs) -> Tensor:
         """Runs some new tokens through the layers, and returns the hidden states of `inputs.rows`."""
-        carry = self._embed_tokens(inputs.tokens, inputs.positions, images=inputs.images)
+        carry = self._embed_tokens(inputs.tokens, inputs.positions, images=inputs.images, ngrams=inputs.ngrams)
         if inputs.expert_record is None:
-            nodes = _NodeInputs(inputs.positions, inputs.rows)
+            nodes = _NodeInputs(inputs.positions, inputs.rows, needs_index=True)
             return self._run_blocks(self.blocks, carry, nodes, inputs.kernels).hidden
         # The last block drops no token, so that a record doesn't depend on which pass computed it.
-        nodes = _NodeInputs(inputs.positions, rows=None, expert_record=inputs.expert_record)
+        nodes = _NodeInputs(inputs.positions, rows=None, expert_record=inputs.expert_record, needs_index=True)
         return select(inputs.rows, self._run_blocks(self.blocks, carry, nodes, inputs.kernels).hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -437,14 +490,19 @@ class Decoder(CausalLM):
 
     def cache_shapes(self) -> CacheShapes:
         """Returns the shape of what each layer caches while the model generates."""
-        layers = {block.number: block.token_mixer.cache_shape() for block in self.blocks if block.token_mixer}
+        layers: dict[CacheKey, KeysShape | StateShape] = {}
+        for block in self.blocks:
+            if block.token_mixer:
+                layers[block.number] = block.token_mixer.cache_shape()
+            if block.layer.takes_ngrams:
+                layers[ngram_cache_key(block.number)] = block.child("ngram_input").cache_shape()
         inner_widths = []
         for sublayer in self._sublayers():
             for path in sublayer.active_paths:
                 projected = sum(projection.outputs for projection in path.in_projections)
                 inner_widths.append(path.copies * (projected + path.out_projection.inputs))
         copies = 12 if self.config.has_scans else 2
-        working_size = max(inner_widths) * copies + 8 * self.config.hidden_size
+        working_size = max(inner_widths) * copies + 8 * self.config.stream_count * self.config.hidden_size
         return CacheShapes(layers, self.config.vocab_size, working_size)
 
     # What it can do
@@ -481,8 +539,8 @@ class Decoder(CausalLM):
     # What it costs
 
     def idle_parameters(self) -> int:
-        """Returns the number of parameters in the experts that a token doesn't go through."""
-        idle = 0
+        """Returns the number of parameters in the experts that a token doesn't go through, and in n-gram tables."""
+        idle = sum(table.ngram_embedding.weight.numel() for table in self._ngram_tables.values())
         for block in self.blocks:
             moe = block.layer.moe
             if not moe:
@@ -501,7 +559,11 @@ class Decoder(CausalLM):
         before_blocks = 0
         if self.config.per_layer_table:
             before_blocks = self._trunk.child("per_layer").projection.flops(needs_grad)
-        return count_flops(before_blocks, self.blocks, self.output_head.weight, needs_grad)
+        before_head = 0
+        if self.config.streams:
+            final_gates = self._trunk.child("final_streams")
+            before_head = final_gates.flops_in(True) + final_gates.flops_out(True)
+        return count_flops(before_blocks, self.blocks, before_head, self.output_head.weight, needs_grad)
 
     def block_memory(self, layer: int, sizes: ActivationSizes) -> BlockMemory:
         """Returns the bytes of activations that one block needs."""
@@ -512,7 +574,10 @@ class Decoder(CausalLM):
         return self.blocks[layer].traffic(splits)
 
     def memory_beside_blocks(self, sizes: ActivationSizes) -> float:
-        """Returns the bytes of the per-layer inputs, and of what their norm saves."""
+        """Returns the bytes of the per-layer inputs with what their norm saves, and of the streams' last gates."""
+        if self.config.streams:
+            ngram_size = self.config.ngrams.size * len(self.config.ngram_layers) if self.config.ngrams else 0
+            return self._trunk.child("final_streams").memory(sizes).saved + sizes.rows * ngram_size * sizes.itemsize
         if not self.config.per_layer_table:
             return 0
         _, size = self.config.per_layer_table

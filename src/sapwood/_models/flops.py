@@ -11,8 +11,10 @@ from sapwood._models.nn.blocks import Block
 from sapwood._models.nn.sublayer import Mixer
 
 
-def count_flops(before_blocks: int, blocks: list[Block], head_weight: Tensor, needs_grad: bool) -> Flops:
-    """Returns a model's FLOPs, given a node's before the blocks, and whether the blocks' input needs a gradient."""
+def count_flops(
+    before_blocks: int, blocks: list[Block], before_head: int, head_weight: Tensor, needs_grad: bool
+) -> Flops:
+    """Returns a model's FLOPs, given a node's before and after the blocks, and whether their input needs a gradient."""
     total = before_blocks
     per_key_by_window = Counter[float]()
     layers = []
@@ -25,7 +27,7 @@ def count_flops(before_blocks: int, blocks: list[Block], head_weight: Tensor, ne
         total += per_node
 
     head_matmuls = 3 if head_weight.requires_grad else 2
-    head = 2 * head_weight.numel() * head_matmuls
+    head = before_head + 2 * head_weight.numel() * head_matmuls
     pruned = block_flops.after_mixing  # the last block does this only for the nodes that predict
     return Flops(
         per_node=total - pruned,
@@ -39,7 +41,7 @@ def count_flops(before_blocks: int, blocks: list[Block], head_weight: Tensor, ne
 class _BlockFlops(NamedTuple):
     """The FLOPs of one block's forward and backward pass."""
 
-    through_mixing: int  # for a node: the mixer's input projections, and its recurrence if it has one
+    through_mixing: int  # for a node: all up to the mixer's input projections, and its recurrence if it has one
     after_mixing: int  # for a node: the mixer's output projection, and the other sublayers
     per_key: int  # for each key that a query sees
 
@@ -53,7 +55,8 @@ def _count_block_flops(block: Block, needs_grad: bool) -> tuple[_BlockFlops, boo
             needs_grad = needs_grad or any(projection.rank for projection in (*path.in_projections, *sublayer.colwise))
         if isinstance(sublayer, Mixer):
             per_key = sublayer.flops_per_key(needs_grad)
-            through_mixing = flops_in + sublayer.flops_of_state(needs_grad)
+            through_mixing = after_mixing + flops_in + sublayer.flops_of_state(needs_grad)
+            after_mixing = 0  # what had been counted comes before the mixer
         else:
             after_mixing += flops_in
         after_mixing += sublayer.flops_out(needs_grad)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from sapwood._models.causal_lm import CausalLM
 from sapwood._models.nn.experts import StackedProjection
+from sapwood._models.nn.factory import NamedModule
 from sapwood._models.nn.routers import Router
 
 
@@ -28,6 +29,8 @@ def _excused_modules(model: CausalLM) -> list[str]:
             excused.append(name)  # the router may never have chosen the experts that have an adapter
         if isinstance(module, Router) and module.moe.top_k == 1 and module.moe.normalized and not has_balancing_term:
             excused.append(name)  # a lone expert's normalized weight is always one
+        if isinstance(module, NamedModule) and module.gets_no_gradient:
+            excused.append(name)
     if model.tower:
         # The first steps may have had no image, and a tower may have a last norm or a pooling head that nothing uses.
         excused.extend(model.tower.trained_modules)

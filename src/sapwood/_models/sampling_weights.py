@@ -34,7 +34,7 @@ from sapwood._models.nn.prepared import (
 )
 
 MAX_KEPT_ADAPTER_BYTES = 2**28  # between two rounds of sampling
-_MAX_FUSED_PROJECTIONS = 3  # q, k and v, whose B matrices along a diagonal take three times their own room
+_MAX_FUSED_PROJECTIONS = 4  # q, k, v and a gate, whose B matrices along a diagonal take four times their own room
 
 Overrides = dict[str, Any]  # the attributes and methods that a module's twin has in place of the module's
 

@@ -15,7 +15,7 @@ from torch.nn import functional
 from sapwood._forest import Array, Forest
 from sapwood._kernels.attention import AttentionKernel
 from sapwood._kernels.recurrence import RecurrentKernel
-from sapwood._kernels.scores import ScoreConfig
+from sapwood._kernels.scores import Index, ScoreConfig
 from sapwood._kernels.transfer import to_device
 from sapwood._models.execution import ForestSharding, TensorShard, TokenShard
 from sapwood._parallel.collectives import Group
@@ -50,11 +50,17 @@ class _AllGatherAttention:
     to_forest_order: Tensor  # where each of the forest's nodes stands among those gathered
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scoring: ScoreConfig) -> Tensor:
-        kv = torch.stack([k, v], dim=1)
-        for group in self.groups:
-            kv = group.all_gather(kv)
-        kv = kv.index_select(0, self.to_forest_order)
+        kv = self._gathered(torch.stack([k, v], dim=1))
+        if scoring.index is not None:
+            queries, states, *settings = scoring.index
+            scoring = ScoreConfig(scoring.scale, index=Index(queries, self._gathered(states), *settings))  # type: ignore[arg-type]
         return self.kernel(q, kv[:, 0], kv[:, 1], scoring)
+
+    def _gathered(self, rows: Tensor) -> Tensor:
+        """Returns every rank's rows, in the forest's order."""
+        for group in self.groups:
+            rows = group.all_gather(rows)
+        return rows.index_select(0, self.to_forest_order)
 
 
 @dataclass(frozen=True)

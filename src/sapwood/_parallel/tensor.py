@@ -61,7 +61,9 @@ def apply_tensor_parallel(model: CausalLM, mesh: Any, overlaps: bool) -> None:
 
 def gathers_in_halves(sublayer: nn.Module) -> bool:
     """Returns whether a split sublayer's all-gather can run beside its input projections."""
-    return isinstance(sublayer, MLP | Attention)
+    if isinstance(sublayer, Attention):
+        return not sublayer.has("indexer")  # which takes all the tokens too
+    return isinstance(sublayer, MLP)
 
 
 def scatters_in_halves(sublayer: nn.Module) -> bool:

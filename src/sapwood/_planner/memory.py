@@ -100,6 +100,7 @@ class MemoryModel:
             splits=stats.splits,
             mlp_chunk=plan.mlp_chunk,
             overlaps_tensor=plan.overlaps_tensor,
+            streams=self._config.stream_count,
         )
         self._block_memory = stats.block_memory(self._sizes)
         # For each of the rank's stages, the most forests that await their backward pass there.
@@ -133,7 +134,7 @@ class MemoryModel:
         state = self._optimizer_state()
         offloaded = state if self._plan.offloads("optimizer") else 0
         if self._plan.offloads("activations"):
-            offloaded += offloaded_bytes(int(self._sizes.hidden)) * sum(self._blocks_in_flight().values())
+            offloaded += offloaded_bytes(int(self._sizes.residual)) * sum(self._blocks_in_flight().values())
         decoded_images = 2 * MAX_PREFETCH_BYTES if self._load.images.largest else 0
         copy_to_save = state + self._gradients()  # the weights that train are as large as their gradients
         if self._is_cpu and copy_to_save > MAX_COPY_TO_SAVE_ON_A_CPU:
@@ -159,7 +160,7 @@ class MemoryModel:
     def _moments(self) -> list[_Transient]:
         """Returns the tensors in the last and the first block's backward pass, as the step ends, and in the head."""
         share = self._share
-        hidden = self._sizes.hidden
+        hidden = self._sizes.residual
         buffers = self._fsdp_buffers()
         saved = self._saved_by_blocks() + self._saved_beside_blocks()
         working = max((self._working_in_block(self._block_memory[kind]) for kind in share.counts), default=0)
@@ -188,7 +189,7 @@ class MemoryModel:
         share = self._share
         sublayers = [sublayer for kind in share.counts for sublayer in self._block_memory[kind]]
         in_block = max((sublayer.saved for sublayer in sublayers), default=0)
-        activations = in_block + 3 * self._sizes.hidden + self._rounded_weights()
+        activations = in_block + 3 * self._sizes.residual + self._rounded_weights()
         logits = self.logit_chunk() if self._model.supports(Feature.CHUNKED_LOSS) else self._logits() / 2
         state = 0 if self._plan.offloads("optimizer") else self._optimizer_state()
         return Memory(share.whole.stored, 0, state, activations, logits, self._fsdp_buffers().in_head)
@@ -262,12 +263,12 @@ class MemoryModel:
             saved = sum(count * (block.mixer.saved + block.mlp.saved) for count, block in blocks)
             return saved - pruned_fraction * last_mlp.saved + self._saved_casts()
         if self._plan.recompute == "selective":
-            kept = sum(count * (self._sizes.hidden + block.mixer.kept + block.mlp.kept) for count, block in blocks)
+            kept = sum(count * (self._sizes.residual + block.mixer.kept + block.mlp.kept) for count, block in blocks)
             return kept - pruned_fraction * last_mlp.kept
         # With full recomputation, a block saves only its input.
         if self._plan.offloads("activations"):
             return 0
-        return sum(count for count, _ in blocks) * self._sizes.hidden
+        return sum(count for count, _ in blocks) * self._sizes.residual
 
     def _saved_beside_blocks(self) -> float:
         """Returns the bytes that the stages save outside their blocks.
@@ -277,7 +278,7 @@ class MemoryModel:
         beside_blocks = self._model.memory_beside_blocks(self._sizes) + self._saved_for_images()
         if self._layout.pipeline == 1:
             return beside_blocks
-        hidden = self._sizes.hidden
+        hidden = self._sizes.residual
         # If the blocks' inputs are offloaded, what a stage received is kept for its own sake.
         boundary_copies = 2 if self._plan.offloads("activations") else 1
         per_forest = beside_blocks + hidden * boundary_copies
@@ -337,7 +338,7 @@ class MemoryModel:
         They are what it recomputes, its temporaries, and the other forms of a weight.
         """
         mixer, mlp = block
-        hidden = self._sizes.hidden
+        hidden = self._sizes.residual
         if self._plan.recompute == "none":
             recomputed = 0.0
         elif self._plan.recompute == "full":

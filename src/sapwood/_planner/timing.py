@@ -226,7 +226,8 @@ class _TimeModel:
         seconds += weight_bytes * (1 + mlp_chunks) / rates.memory
 
         if plan.offloads("activations"):
-            seconds += 2 * share.layers * self._rows * self._config.hidden_size * plan.itemsize / _HOST_BANDWIDTH
+            width = self._config.stream_count * self._config.hidden_size
+            seconds += 2 * share.layers * self._rows * width * plan.itemsize / _HOST_BANDWIDTH
         if share.blocks.has_head:
             seconds += self._head_seconds()
         seconds += self._tower_seconds(share)
@@ -266,7 +267,8 @@ class _TimeModel:
             projection_flops += block_overlaps(self._stats, kind).routed_flops * (rates.matmuls / rates.head - 1)
         projection_flops *= 1 + self._forward_fraction * extra_forward_passes
 
-        block = self._stats.block_memory(ActivationSizes(1, self._config.hidden_size, plan.itemsize))[kind]
+        one_node = ActivationSizes(1, self._config.hidden_size, plan.itemsize, streams=self._config.stream_count)
+        block = self._stats.block_memory(one_node)[kind]
         moves = _COMPILED_MOVES if plan.compile else _EAGER_MOVES
         if not self._stats.trains_all:
             moves += _MOVES_FOR_ADAPTERS

@@ -32,7 +32,7 @@ from sapwood._models.files.ties import reason_to_untie
 from sapwood._models.files.tokens import has_tokenizer
 from sapwood._models.peft.config import trained_rows
 from sapwood._models.spec import ModelSpec
-from sapwood._models.vision.processors import load_processor, settings_files, supports_images
+from sapwood._models.vision.processors import image_rules, load_processor, settings_files, supports_images
 from sapwood._rl.tools import definitions_of
 from sapwood._runs.record import RunRecord, RunRules
 from sapwood._runs.run import Run
@@ -296,8 +296,9 @@ class ModelFiles:
             return load_processor(base, self._tokenizer.pretrained, vision.processor)
 
         image_token_id = base.config.image_token_id
-        processor_digest = digest(settings_files(base.folder), vision.processor)
-        return ImageReader(get_processor, image_token_id, processor_digest)
+        rules = image_rules(base, self._tokenizer.pretrained)
+        processor_digest = digest(settings_files(base.folder), vision.processor, rules)
+        return ImageReader(get_processor, image_token_id, processor_digest, rules)
 
     @cached_property
     def training_template(self) -> Template:

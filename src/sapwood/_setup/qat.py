@@ -1,7 +1,7 @@
 """Refuses `qat` for a model that couldn't then be exported in the format that it trains for."""
 
 from sapwood._errors import Refused
-from sapwood._export.gguf.families import convert
+from sapwood._export.gguf.convert import convert
 from sapwood._models.causal_lm import Feature
 from sapwood._models.shipped_roundings import block_projections, shipped_roundings
 from sapwood._models.spec import ModelSpec

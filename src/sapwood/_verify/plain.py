@@ -16,7 +16,7 @@ from sapwood._forest import Array, Forest
 from sapwood._hashing import seed_of
 from sapwood._image import Image, images_in
 from sapwood._kernels.linear import dropout_mask
-from sapwood._models.files.sources import InMemorySource, Region, TensorSource, shapes_of
+from sapwood._models.files.sources import InMemorySource, Region, TensorSource, cast, shapes_of
 from sapwood._models.nn.layers import projections, salt_of
 from sapwood._models.nn.lora import is_adapter
 from sapwood._models.nn.noise import node_noise
@@ -62,7 +62,9 @@ class PlainModel:
 
         adapter_names = filter(is_adapter, shapes_of(meta_model))
         self._adapters = {name: weights.read(name).float().clone().requires_grad_() for name in adapter_names}
-        self._weights = {name: weights.read(name).float() for name in spec.base_shapes | spec.vision_shapes}
+        self._weights = {
+            name: cast(weights.read(name), torch.float32) for name in spec.base_shapes | spec.vision_shapes
+        }
         if lora and meta_model.config.labels:  # a scoring head trains beside the adapters
             self._weights[SCORE] = self._weights[SCORE].clone().requires_grad_()
             self._adapters[SCORE] = self._weights[SCORE]
@@ -197,7 +199,9 @@ class JitteredSource:
         self._weights = weights
 
     def read(self, name: str, region: Region = ()) -> Tensor:
-        values = self._weights.read(name).float()
+        values = cast(self._weights.read(name), torch.float32)
+        if not values.is_floating_point():
+            return values[region]
         generator = torch.Generator().manual_seed(seed_of(name))
         signs = torch.randint(-1, 2, values.shape, generator=generator)
         return (values * (1 + signs * torch.finfo(torch.float32).eps))[region]

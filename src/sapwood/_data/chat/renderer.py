@@ -153,7 +153,7 @@ class Renderer:
         if self._images and "images" in message:
             if self._writes_images:
                 return _in_parts(message)
-            message = message | {"content": message["content"].replace(IMAGE_MARK, self._images.mark)}
+            message = message | {"content": message["content"].replace(IMAGE_MARK, self._images.delimited_mark)}
         if self._needs_parts:
             return _in_parts(message)
         if "tool_calls" in message:

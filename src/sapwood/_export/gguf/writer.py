@@ -12,11 +12,11 @@ import torch
 
 from sapwood._data.chat.chat_format import ChatFormat
 from sapwood._errors import Refused
-from sapwood._export.gguf.conversion import Conversion
-from sapwood._export.gguf.families import convert
+from sapwood._export.gguf.convert import convert
 from sapwood._export.gguf.tokenizer import describe_tokenizer
 from sapwood._export.origin import Origin
 from sapwood._models.causal_lm import CausalLM
+from sapwood._models.families.gguf.conversion import Conversion
 from sapwood._models.files.sources import TensorSource
 from sapwood._models.shipped_roundings import GGUF_ROUNDINGS, shipped_roundings
 

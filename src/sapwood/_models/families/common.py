@@ -2,14 +2,31 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from sapwood._models.config import LayerConfig, MixerConfig, ModelConfig, MoEConfig, NormConfig, RopeConfig
+from sapwood._models.config import (
+    AttentionConfig,
+    LayerConfig,
+    MixerConfig,
+    ModelConfig,
+    MoEConfig,
+    NormConfig,
+    RopeConfig,
+)
+from sapwood._models.families.gguf.conversion import Conversion
 from sapwood._models.families.hf_config import HFConfig, Unsupported
 
-Families = dict[str, Callable[[HFConfig], ModelConfig]]  # by model type
+
+class Family(NamedTuple):
+    """All that is particular to one model type."""
+
+    describe: Callable[[HFConfig], ModelConfig]
+    in_gguf: Callable[[Conversion], None] | None = None  # describes it to llama.cpp, if that can run it
+
+
+Families = dict[str, Family]  # by model type
 # The names of the norms that follow attention and the MLP, in the families that have those.
 POST_NORM_NAMES = {"attention_after": "post_attention_layernorm", "mlp_after": "post_feedforward_layernorm"}
 
@@ -30,6 +47,7 @@ def llama_like(
     partial_rope: bool = False,
     has_rope: bool = True,
     other_layers: Mapping[str, MixerConfig | None] = {},
+    attention: AttentionConfig = AttentionConfig(),  # noqa: B008
     **differences: Any,
 ) -> ModelConfig:
     """Returns a `ModelConfig` from the fields that Llama and its descendants share.
@@ -42,11 +60,12 @@ def llama_like(
     layer_types = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
     layer_by_type = {layer_type: LayerConfig(mixer=mixer) for layer_type, mixer in other_layers.items()}
     for layer_type in sorted(set(layer_types) - layer_by_type.keys()):
-        if layer_type not in ("sliding_attention", "full_attention"):
+        if layer_type not in ("sliding_attention", "indexed_attention" if attention.indexer else "full_attention"):
             raise Unsupported(f"layers of type {layer_type}")
         layer_by_type[layer_type] = LayerConfig(
             rope=rope_config(config, layer_type, head_dim, partial_rope) if has_rope else None,
             window=window if layer_type == "sliding_attention" else None,
+            mixer=attention,
         )
     # Where `differences` gives a value, Llama's field for it isn't read: the family's config may not have that field.
     return ModelConfig(

@@ -1,4 +1,4 @@
-"""Describes the families that mix attention with Mamba-2 (Nemotron-H, Granite 4) or with short convolutions (LFM2).
+"""Describes the families that mix attention with Mamba-2: Nemotron-H and Granite 4.
 
 `names` gives a module's name in transformers by its role, such as "q", where that differs from Llama's. `stored_names`
 maps parts of those names to what the checkpoint's files have instead.
@@ -7,11 +7,23 @@ maps parts of those names to what the checkpoint's files have instead.
 import math
 from dataclasses import replace
 
-from sapwood._models.config import ConvConfig, MambaConfig, ModelConfig, MoEConfig, NormConfig
-from sapwood._models.families.common import Families, attention_biases, llama_like, mlp_biases
+from sapwood._models.config import LayerConfig, MambaConfig, ModelConfig, MoEConfig, NormConfig
+from sapwood._models.families.common import Families, Family, attention_biases, llama_like, mlp_biases
 from sapwood._models.families.deepseek import experts_balanced_by_bias
+from sapwood._models.families.gguf.conversion import Conversion, require
+from sapwood._models.families.gguf.rope import describe_rope, interleave_queries_and_keys
+from sapwood._models.families.gguf.steps import (
+    ATTENTION,
+    describe_decoder,
+    describe_scaled_experts,
+    describe_scan,
+    describe_softmax_experts,
+    mark_attention_layers,
+    mixer_of,
+    split_gate_and_up,
+)
 from sapwood._models.families.hf_config import HFConfig, Unsupported
-from sapwood._models.families.llama import with_granite_scales
+from sapwood._models.families.llama import describe_granite_scales, with_granite_scales
 from sapwood._models.nn.lora import unadapted_in
 
 _MTP_LAYERS = r"mtp\..*"  # the tensors of the multi-token prediction (MTP) layers
@@ -101,27 +113,83 @@ def _granite4(config: HFConfig) -> ModelConfig:
     return with_granite_scales(replace(model, layers=layers), config)
 
 
-def _lfm2(config: HFConfig) -> ModelConfig:
-    intermediate_size = config.intermediate_size
-    # These are read even if the size isn't adjusted, since `HFConfig` refuses an unread, non-default field.
-    multiplier = config.block_ffn_dim_multiplier
-    multiple_of = config.block_multiple_of
-    if config.block_auto_adjust_ff_dim:
-        intermediate_size = int(2 * intermediate_size / 3)
-        if multiplier is not None:
-            intermediate_size = math.ceil(int(multiplier * intermediate_size) / multiple_of) * multiple_of
-    norms = {"attention_norm": "operator_norm", "mlp_norm": "ffn_norm", "norm": "embedding_norm"}
-    attention = {"o": "out_proj", "q_norm": "q_layernorm", "k_norm": "k_layernorm"}
-    mlp = {"mlp": "feed_forward", "gate": "w1", "up": "w3", "down": "w2"}
-    return llama_like(
-        config,
-        other_layers={"conv": ConvConfig(taps=config.conv_L_cache, bias=config.conv_bias)},
-        intermediate_size=intermediate_size,
-        norm=NormConfig(config.norm_eps),
-        activation="silu",
-        qk_norm="head",  # q and k are normalized over each head, not over all heads together
-        names=norms | attention | mlp | {"recurrent": "conv", "convolution": "conv"},
+# In GGUF
+
+_MAMBA_BIASES = "ssm_conv1d|ssm_dt"
+
+
+def _describe_mamba(model: Conversion) -> MambaConfig:
+    """Describes the Mamba-2 layers, and returns their config."""
+    mark_attention_layers(model)
+    mamba = mixer_of(model, MambaConfig)
+    assert mamba
+    require(tuple(mamba.step_limits) == (0, math.inf), "a time_step_limit")
+    require(mamba.conv_bias, "no bias in its convolutions")
+    describe_scan(
+        model,
+        heads=mamba.heads,
+        head_dim=mamba.head_dim,
+        groups=mamba.groups,
+        state_size=mamba.state_size,
+        taps=mamba.taps,
     )
+    model.transform("ssm_[ad]", lambda values: values[:, None])
+    model.transform("ssm_norm", lambda weight: weight.unflatten(0, (mamba.groups, -1)))
+    return mamba
 
 
-FAMILIES: Families = {"nemotron_h": _nemotron_h, "granitemoehybrid": _granite4, "lfm2": _lfm2}
+def _nemotron_h_in_gguf(model: Conversion) -> None:
+    config = model.config
+
+    def feed_forward_size(layer: LayerConfig) -> int:
+        if layer.mixer:
+            return 0
+        return layer.moe.intermediate_size if layer.moe else config.intermediate_size
+
+    architecture = "nemotron_h_moe" if config.has_experts else "nemotron_h"
+    describe_decoder(model, architecture, ("relu2",))
+    _describe_mamba(model)
+    model.metadata["feed_forward_length"] = list(map(feed_forward_size, config.layers))
+    if config.has_experts:
+        moe = describe_scaled_experts(model)
+        require(all(layer.mixer or layer.moe for layer in config.layers), "dense layers among those of experts")
+        model.metadata |= {"expert_shared_count": 1, "moe_latent_size": moe.latent_size or 0}
+    model.rename({"ffn_norm": "attn_norm"})
+    model.allow_biases(f"{_MAMBA_BIASES}|ffn_(up|down)|exp_probs_b")
+
+
+def _granite4_in_gguf(model: Conversion) -> None:
+    config = model.config
+    if config.has_scans:
+        describe_decoder(model, "granitehybrid")
+        mamba = _describe_mamba(model)
+        require(mamba.heads * mamba.head_dim == 2 * config.hidden_size, "mamba_expand other than 2")
+    else:
+        describe_decoder(model, "granitemoe" if config.has_experts else "granite")
+    describe_granite_scales(model)
+    has_rope = any(layer.rope for layer in config.layers)
+    model.metadata["rope.scaling.finetuned"] = has_rope  # Granite's switch for RoPE
+    if has_rope:
+        describe_rope(model)
+        interleave_queries_and_keys(model)
+    _describe_granite4_mlps(model)
+    model.allow_biases(f"{_MAMBA_BIASES}|{ATTENTION}")
+
+
+def _describe_granite4_mlps(model: Conversion) -> None:
+    """Describes Granite 4's MLPs. In a model with experts, llama.cpp takes the dense MLP as a shared expert."""
+    dense_size = model.config.layers[0].mlp_size or 0
+    split_gate_and_up(model, suffix="")
+    if not model.config.has_experts:
+        model.metadata["feed_forward_length"] = dense_size
+        return
+    describe_softmax_experts(model)
+    split_gate_and_up(model)
+    model.metadata["expert_shared_feed_forward_length"] = dense_size
+    model.rename({f"ffn_{role}": f"ffn_{role}_shexp" for role in ("gate", "up", "down")})
+
+
+FAMILIES: Families = {
+    "nemotron_h": Family(_nemotron_h, _nemotron_h_in_gguf),
+    "granitemoehybrid": Family(_granite4, _granite4_in_gguf),
+}

@@ -10,21 +10,34 @@ from typing import Any
 from sapwood._errors import Refused
 from sapwood._kernels.pointwise import ACTIVATIONS
 from sapwood._models.config import ModelConfig
-from sapwood._models.families import deepseek, gemma, gpt, hybrid, llama, qwen
+from sapwood._models.families import deepseek, gemma, gpt, hybrid, lfm, llama, muse, qwen, qwen4
 from sapwood._models.families.hf_config import HFConfig, Unsupported
 
-FAMILIES = llama.FAMILIES | qwen.FAMILIES | gemma.FAMILIES | gpt.FAMILIES | deepseek.FAMILIES | hybrid.FAMILIES
+FAMILIES = {
+    model_type: family
+    for module in (llama, qwen, qwen4, gemma, gpt, deepseek, hybrid, lfm, muse)
+    for model_type, family in module.FAMILIES.items()
+}
 TRUNK_OF_MULTIMODAL = "model.language_model"
 _OLDER_FILES = {f"{TRUNK_OF_MULTIMODAL}.": "language_model.model.", "lm_head.": "language_model.lm_head."}
+_QWEN2_VL_FILES = {f"{TRUNK_OF_MULTIMODAL}.{part}.": f"model.{part}." for part in ("embed_tokens", "layers", "norm")}
 # For each multimodal model type, the parts of the language model's tensor names that differ in its published files.
 MULTIMODAL: dict[str, dict[str, str]] = {
     "gemma3": _OLDER_FILES,
     "gemma4": {},
+    "gemma4_unified": {},
     "idefics3": {},
+    "lfm2_vl": {},
     "mistral3": _OLDER_FILES,
+    "muse_glimmer": {},
+    "qwen2_5_vl": _QWEN2_VL_FILES,
     "qwen3_vl": {},
+    "qwen3_vl_moe": {},
     "qwen3_5": {},
     "qwen3_5_moe": {},
+    "qwen4": {},
+    "qwen4_exp": {},
+    "qwen4_moe": {},
     "smolvlm": {},
 }
 _OTHER_TRUNKS = dict.fromkeys(("idefics3", "smolvlm"), "model.text_model")
@@ -49,9 +62,10 @@ def model_config_of(config: Any, length: int) -> ModelConfig:
     tower_pattern = rf"(?!(?:{trunk}|lm_head|score)\.).*"  # every tensor outside the language model
     return replace(
         model,
-        tie_word_embeddings=config.tie_word_embeddings,
+        ngrams=model.ngrams and replace(model.ngrams, image_token=config.image_token_id),
+        tie_word_embeddings=getattr(config, "tie_word_embeddings", False),
         names={**model.names, "trunk": trunk},
-        stored_names=MULTIMODAL[config.model_type],
+        stored_names={**model.stored_names, **MULTIMODAL[config.model_type]},
         carried=(*model.carried, tower_pattern),  # stored tensors that are exported with the language model
     )
 
@@ -61,7 +75,7 @@ def _language_model(config: Any, length: int) -> ModelConfig:
     if config.model_type not in FAMILIES:
         raise Unsupported(f"the model type {config.model_type}")
     tracked_config = HFConfig(config, length)
-    model = FAMILIES[config.model_type](tracked_config)
+    model = FAMILIES[config.model_type].describe(tracked_config)
     if model.activation not in ACTIVATIONS:
         raise Unsupported(f"the activation {model.activation}")
     tracked_config.refuse_unread()

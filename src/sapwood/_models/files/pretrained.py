@@ -42,6 +42,8 @@ _BYTES_PER_SAMPLE = 2**14
 _CONFIG_FILES = ("config.json", ADAPTER_CONFIG, mistral.PARAMS)
 _SMALL_FILES = (*_CONFIG_FILES, "generation_config.json", "model.safetensors.index.json")
 _GGUF_ADVICE = "in GGUF, which is for running models. Name the Hugging Face model that it was made from."
+# The tuned families that the oldest transformers which Sapwood allows doesn't have.
+NEWER_MODEL_TYPES = ("qwen4", "qwen4_text", "qwen4_moe", "qwen4_moe_text", "lfm3")
 NOWHERE = Path(os.devnull)  # the folder of a model that is only an architecture
 _DEFAULT_CONTEXT = 2048  # for a model whose config sets no limit
 
@@ -108,16 +110,23 @@ class PretrainedModel:
 
     def with_text_changed(self, changes: dict[str, Any]) -> "PretrainedModel":
         """Returns the model with changes to its language model's config, which in a multimodal model is nested."""
-        if self.text_config is self.config:
+        if self._is_flat:
             return self.changed(changes)
         return self.changed({"text_config": self.text_settings | changes})
 
     @property
     def text_settings(self) -> dict[str, Any]:
         """The part of `settings` that describes the language model."""
-        if self.text_config is self.config:
+        if self._is_flat:
             return self.settings
         return self.settings.get("text_config") or {}
+
+    @property
+    def _is_flat(self) -> bool:
+        """Whether the language model's settings are at the top of config.json, as they are in Qwen2.5-VL's too."""
+        if self.text_config is self.config:
+            return True
+        return not self.settings.get("text_config") and "num_attention_heads" in self.settings
 
     def fingerprint(self, with_weights: bool) -> str:
         """Returns a hash of the model's config and, if asked, its weights. Where the files lie makes no difference.
@@ -175,15 +184,23 @@ class PretrainedModel:
     @cached_property
     def config(self) -> Any:
         """The transformers config that is made from `settings`, with the family's defaults filled in."""
-        from transformers import CONFIG_MAPPING, AutoConfig
+        from transformers import CONFIG_MAPPING, AutoConfig, __version__
 
         settings = untied(self.settings) if self.unties else self.settings
         settings = _decode_floats(settings)
         is_known = settings.get("model_type") in CONFIG_MAPPING
+        if not is_known and settings.get("model_type") in NEWER_MODEL_TYPES and not self.uses_remote_code:
+            raise Refused(
+                f"{self.name}'s model_type, {settings['model_type']}, is newer than transformers {__version__}. "
+                "Upgrade it with: pip install --upgrade transformers"
+            )
         if not is_known and "auto_map" in settings and not self.runs_code:
             raise Refused(f"{self.name} brings its own code. If you trust that, set trust_remote_code=true.")
         if not is_known and "auto_map" not in settings:
-            raise Refused(f"{self.name}'s model_type, {settings.get('model_type')}, isn't one that transformers knows.")
+            raise Refused(
+                f"{self.name}'s model_type, {settings.get('model_type')}, isn't one that transformers knows "
+                f"in version {__version__}. A newer one may."
+            )
         try:
             if is_known and not self.uses_remote_code:
                 return AutoConfig.for_model(**settings)

@@ -150,6 +150,11 @@ class ChainedSource:
         return self._source_of[name].read(name, region)
 
 
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns a stored tensor in a floating-point `dtype`, unless it holds integers, such as a hash's constants."""
+    return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+
 def shapes_of(model: nn.Module) -> dict[str, tuple[int, ...]]:
     """Returns the shape of each of a model's parameters, by name."""
     return {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}

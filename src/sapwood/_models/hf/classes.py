@@ -28,9 +28,13 @@ def auto_class(base: PretrainedModel) -> Any:
     from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSequenceClassification
     from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as multimodal_classes
 
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as causal_classes
+
     if base.labels:
         return AutoModelForSequenceClassification
-    if is_composite(base) and not base.uses_remote_code and base.config.model_type in multimodal_classes:
+    model_type = base.config.model_type
+    is_only_listed_there = model_type not in causal_classes  # as Mistral 4's text model is
+    if model_type in multimodal_classes and not base.uses_remote_code and (is_composite(base) or is_only_listed_there):
         return AutoModelForImageTextToText
     return AutoModelForCausalLM
 
@@ -104,6 +108,17 @@ def loaded_names(model: Any, names: Iterable[str]) -> dict[str, str]:
     conversions = get_model_conversion_mapping(model)
     renamings = [conversion for conversion in conversions if isinstance(conversion, WeightRenaming)]
     return {name: rename_source_key(name, renamings, [])[0] for name in names}
+
+
+def transposable_names(model: Any, names: Iterable[str]) -> set[str]:
+    """Returns those of the `names` whose last two dimensions transformers swaps, if they don't fit as they are."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    endings: list[str] = []
+    for conversion in get_model_conversion_mapping(model):
+        if any(getattr(operation, "check_dims", False) for operation in getattr(conversion, "operations", ())):
+            endings += conversion.target_patterns
+    return {name for name in names if name.endswith(tuple(endings))}
 
 
 def stored_tower_names(base: PretrainedModel, stored: Iterable[str]) -> dict[str, str]:

@@ -17,6 +17,7 @@ from sapwood._models.config import AttentionConfig, LayerConfig, ModelConfig
 from sapwood._models.costs import FP32, ActivationSizes, SublayerMemory
 from sapwood._models.nn.factory import ModuleFactory
 from sapwood._models.nn.fusion import FusedProjections
+from sapwood._models.nn.indexer import Indexer, index_state_size
 from sapwood._models.nn.layers import Projection, meta_parameter
 from sapwood._models.nn.sublayer import ATTENTION, AttentionContext, LayerContext, Mixer, select
 
@@ -55,14 +56,17 @@ class AttentionMixer(Mixer):
 
     def cache_shape(self) -> KeysShape:
         """Returns the shape of the layer's KV cache."""
-        return KeysShape(self.heads, self._layer.window, self._layer.takes_keys)
+        layer = self._layer
+        index_size = index_state_size(layer.indexer, layer.rope) if layer.indexer and layer.rope else 0
+        return KeysShape(self.heads, layer.window, layer.takes_keys, index_size)
 
     def scratch(self, sizes: ActivationSizes, longest: int, is_fused: bool) -> float:
         """Returns the bytes of the kernel's working memory, which only tiled attention has.
 
         That holds the scores for one tile three times over, and the fp32 gradients of the keys and values.
         """
-        if is_fused and fused_kernel(self.config, self._layer) != "tiled":
+        is_indexed = longest > self.config.dense_length
+        if is_fused and fused_kernel(self.config, self._layer) != "tiled" and not is_indexed:
             return 0
         scores = self.heads.queries * TILE * min(longest + TILE, sizes.nodes) * 3 * FP32
         gradients = sizes.nodes * self.heads.keys * self.heads.dim * 2 * FP32
@@ -90,7 +94,10 @@ class Attention(AttentionMixer, FusedProjections):
             self._input_roles = ("q", "k")
         else:
             self._input_roles = config.qkv
+        if config.attention_gate:
+            self._input_roles += ("attention_gate",)
         output_sizes = {
+            "attention_gate": num_heads if config.attention_gate == "head" else q_size,
             "q": 2 * q_size if config.gated_attention else q_size,
             "k": kv_size,
             "v": kv_size,
@@ -103,17 +110,20 @@ class Attention(AttentionMixer, FusedProjections):
             self.add(role, projection)
         self.add("o", factory.projection("o", q_size, hidden_size, o_bias, "rowwise", self.is_split))
 
-        if config.qk_norm:
+        has_norm_weights = config.qk_norm in ("head", "all")
+        if has_norm_weights:
             self.add("q_norm", factory.norm(q_size if config.qk_norm == "all" else head_dim))
-        if config.qk_norm and attention.keys != "takes":
+        if has_norm_weights and attention.keys != "takes":
             self.add("k_norm", factory.norm(kv_size if config.qk_norm == "all" else head_dim))
+        if attention.indexer:
+            self.add("indexer", Indexer(factory.within("indexer"), attention.indexer))
         if config.sinks:
             self.sinks = meta_parameter(num_heads)
             self._local_heads = factory.execution.tensor.chunk(num_heads) if self.is_split else range(num_heads)
 
     @property
     def colwise(self) -> list[Projection]:
-        """Returns the projections that make the queries, keys and values."""
+        """Returns the projections that make the queries, the keys, the values and any gates."""
         return [self.child(role) for role in self._input_roles]
 
     def initial_values(self) -> dict[str, Tensor]:
@@ -135,7 +145,9 @@ class Attention(AttentionMixer, FusedProjections):
         noise = self.noise(context)
         q, *kv_parts = self._project_qkv(hidden, noise)
         gates = None
-        if self.config.gated_attention:
+        if self.config.attention_gate:
+            gates = kv_parts.pop().unflatten(1, (q.shape[1] // self.heads.dim, -1))
+        elif self.config.gated_attention:
             q, gates = q.unflatten(1, (-1, 2, self.heads.dim)).unbind(2)
         q = self._apply_rotary(self._normed_heads("q_norm", q), attention)
         if attention.query_scales is not None:
@@ -145,7 +157,7 @@ class Attention(AttentionMixer, FusedProjections):
         else:
             k, v = self._keys_and_values(kv_parts, attention)
 
-        attended = attention.kernel(q, k, v, self._with_sinks(attention.scoring))
+        attended = attention.kernel(q, k, v, self._scoring(hidden, attention))
         attended = select(rows, attended)
         if gates is not None:
             attended = attended * select(rows, gates).sigmoid()
@@ -155,7 +167,7 @@ class Attention(AttentionMixer, FusedProjections):
         return output
 
     def _project_qkv(self, hidden: Tensor, noise: Tensor | None) -> list[Tensor]:
-        """Returns the queries, and then the keys and values that this layer makes itself, before norms and RoPE."""
+        """Returns the queries, the keys and values that this layer makes itself, and any gates, as projected."""
         parts = self.project(hidden, noise)
         if limit := self.config.qkv_limit:
             parts = [part.clamp(-limit, limit) for part in parts]
@@ -181,8 +193,11 @@ class Attention(AttentionMixer, FusedProjections):
             v = rms_norm(v, 1.0, self.config.norm.eps)
         return k, v
 
-    def _with_sinks(self, scoring: ScoreConfig) -> ScoreConfig:
-        """Returns the score settings, with the attention sinks of this device's heads if the layer has sinks."""
+    def _scoring(self, hidden: Tensor, attention: AttentionContext) -> ScoreConfig:
+        """Returns the score settings, with this device's heads' attention sinks, or with what an indexer adds."""
+        scoring = attention.scoring
+        if self.has("indexer") and attention.needs_index:
+            return ScoreConfig(scoring.scale, index=self.child("indexer")(hidden, attention.rotation))
         if not self.config.sinks:
             return scoring
         sinks = self.sinks[self._local_heads.start : self._local_heads.stop].float()
@@ -196,6 +211,8 @@ class Attention(AttentionMixer, FusedProjections):
         """Returns x as [nodes, heads, head_dim], after the query or key norm if the family has one."""
         if self.config.qk_norm == "all":
             return self._split_heads(self.normalize(norm_role, x))
+        if self.config.qk_norm == "unweighted":
+            return rms_norm(self._split_heads(x), 1.0, self.config.norm.eps)
         return self.normalize(norm_role, self._split_heads(x))
 
     def _apply_rotary(self, x: Tensor, attention: AttentionContext) -> Tensor:
@@ -221,10 +238,11 @@ class Attention(AttentionMixer, FusedProjections):
             earlier_copies += 1  # a norm saves them as they were before it
         if len(config.qkv) == 1 and self._layer.rope is not None:
             earlier_copies += 1  # a view of a fused projection keeps them alive
-        gate_copies = 2 if config.gated_attention else 0
+        is_gated = config.gated_attention or config.attention_gate is not None
+        gate_copies = 2 if config.gated_attention or config.attention_gate == "feature" else 0
         value_copies = 1 if config.v_norm and "v" in self._input_roles else 0
 
-        copies_output = config.gated_attention or (sizes.overlaps_tensor and ranks > 1)  # for the output projection
+        copies_output = is_gated or (sizes.overlaps_tensor and ranks > 1)  # for the output projection
         for_projections, matmul_results = self._projection_memory(sizes, self.active_paths[0], copies_output)
         for_queries = queries * (1 + earlier_copies + gate_copies) + output
         saved = self._norm_input_bytes(sizes) + for_projections + for_queries

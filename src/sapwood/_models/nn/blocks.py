@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sapwood._kernels.streams import add_to_streams
 from sapwood._models.config import AttentionConfig, DeltaNetConfig, LatentConfig, LayerConfig, MambaConfig, MixerConfig
 from sapwood._models.costs import ActivationSizes, BlockMemory, BlockTraffic, SublayerMemory
 from sapwood._models.execution import Splits
@@ -17,8 +18,10 @@ from sapwood._models.nn.factory import ModuleFactory, NamedModule
 from sapwood._models.nn.latent_attention import LatentAttention
 from sapwood._models.nn.mlp import MLP, FeedForward
 from sapwood._models.nn.moe import Experts, MoE
+from sapwood._models.nn.ngrams import NGramInput
 from sapwood._models.nn.per_layer import PerLayerInput
 from sapwood._models.nn.recurrent import DeltaNet, Mamba, ShortConv
+from sapwood._models.nn.streams import StreamGates
 from sapwood._models.nn.sublayer import LayerContext, Mixer, Sublayer, select
 
 
@@ -40,6 +43,8 @@ class Block(NamedModule):
         self.number = number
         self.layer = layer
         self._mixer_role = "attention" if layer.attends else "recurrent"
+        if layer.takes_ngrams and config.ngrams:
+            self.add("ngram_input", NGramInput(factory.within("ngram_input"), config.ngrams))
         if layer.mixer:
             mixer = _build_mixer(factory.within(self._mixer_role), layer, layer.mixer)
             self._add_with_norms(factory, "attention", {self._mixer_role: mixer})
@@ -66,12 +71,15 @@ class Block(NamedModule):
 
     def _add_with_norms(self, factory: ModuleFactory, norm_prefix: str, sublayers: dict[str, Sublayer]) -> None:
         """Adds the sublayers under their roles, between whichever norms the family has before and after them."""
+        if self.config.streams:
+            role = f"{norm_prefix}_streams"
+            self.add(role, StreamGates(factory.within(role), self.config.streams))
         if "before" in self.config.norm_places:
             self.add(f"{norm_prefix}_norm", factory.norm(self.config.hidden_size))
         for role, sublayer in sublayers.items():
             self.add(role, sublayer)
         if "after" in self.config.norm_places:
-            self.add(f"{norm_prefix}_after", factory.norm(self.config.hidden_size))
+            self.add(f"{norm_prefix}_after", factory.norm(self.config.hidden_size, self.config.norm_after))
 
     @property
     def token_mixer(self) -> Mixer | None:
@@ -91,17 +99,14 @@ class Block(NamedModule):
     @property
     def sublayers(self) -> list[Sublayer]:
         """Returns all of the block's sublayers, in the order in which they run."""
-        sublayers: list[Sublayer] = []
-        if self.token_mixer is not None:
-            sublayers.append(self.token_mixer)
-        sublayers.extend(self.feed_forwards)
-        if self.config.per_layer_table:
-            sublayers.append(self.child("per_layer"))
-        return sublayers
+        roles = ("ngram_input", "attention_streams", self._mixer_role, "mlp_streams", "mlp", "moe", "per_layer")
+        return [self.child(role) for role in roles if self.has(role)]
 
     def forward(self, hidden: Tensor, context: LayerContext, rows: Tensor | None) -> BlockOutput:
         """Runs the block on hidden: [nodes, hidden_size]. With `rows`, only those nodes go on after the mixer."""
         config = self.config
+        if config.streams:
+            return self._forward_on_streams(hidden, context, rows)
         block_input = select(rows, hidden)
         residual = block_input
 
@@ -126,6 +131,20 @@ class Block(NamedModule):
             residual = residual * self.layer_scalar.to(residual.dtype)
         return BlockOutput(residual, routing, keys_and_values)
 
+    def _forward_on_streams(self, streams: Tensor, context: LayerContext, rows: Tensor | None) -> BlockOutput:
+        """Runs the block on several residual streams: [nodes, streams * hidden_size]."""
+        noise = context.noises[0]
+        if self.layer.takes_ngrams:
+            streams = streams + self.child("ngram_input")(streams, context.per_layer_input, context.ngram_kernel, noise)
+
+        mixer_input, gates = self.child("attention_streams")(streams, noise)
+        mixed = self.child(self._mixer_role)(mixer_input, context, rows)
+        streams = add_to_streams(select(rows, streams), mixed, select(rows, gates))
+
+        mlp_input, gates = self.child("mlp_streams")(streams, select(rows, noise))
+        update, routing = self._feed_forward(mlp_input, context, rows)
+        return BlockOutput(add_to_streams(streams, update, gates), routing, ())
+
     def _feed_forward(self, hidden: Tensor, context: LayerContext, rows: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Returns what the feed-forward sublayers add to the residual, and the routing if the context asks for it."""
         normed = self.normalize("mlp_norm", hidden)
@@ -148,16 +167,10 @@ class Block(NamedModule):
         return self.normalize("mlp_after", total), routing
 
     def memory(self, sizes: ActivationSizes) -> BlockMemory:
-        """Returns the bytes of activations that the mixer needs, and that the rest of the block needs."""
-        mixer = self.token_mixer
-        mixer_memory = mixer.memory(sizes) if mixer else SublayerMemory(0, 0, 0)
-        others = [sublayer.memory(sizes) for sublayer in self.sublayers if sublayer is not mixer]
-        after_mixer = SublayerMemory(
-            saved=sum(memory.saved for memory in others),
-            kept=sum(memory.kept for memory in others),
-            working=max((memory.working for memory in others), default=0),
-        )
-        return BlockMemory(mixer_memory, after_mixer)
+        """Returns the bytes of activations that the block needs up to its mixer's end, and after that."""
+        mixer_end = self.sublayers.index(self.token_mixer) + 1 if self.token_mixer else 0
+        memories = [sublayer.memory(sizes) for sublayer in self.sublayers]
+        return BlockMemory(_together(memories[:mixer_end]), _together(memories[mixer_end:]))
 
     def traffic(self, splits: Splits) -> BlockTraffic:
         """Returns what the ranks exchange in the block's forward pass."""
@@ -180,13 +193,23 @@ class Block(NamedModule):
             expert_input_size = layer.moe.latent_size or config.hidden_size
             routed_width = layer.moe.top_k * expert_input_size
 
+        saves_last_output = "after" in config.norm_places or config.streams is not None
         return BlockTraffic(
             split_sublayers=sum(sublayer.is_split_by(splits) for sublayer in self.sublayers),
-            ends_with_a_scatter=self.sublayers[-1].is_split_by(splits) and "after" not in config.norm_places,
+            ends_with_a_scatter=self.sublayers[-1].is_split_by(splits) and not saves_last_output,
             keys_and_values=kv_width,
             recurrent=recurrent_width,
             routed=routed_width,
         )
+
+
+def _together(memories: list[SublayerMemory]) -> SublayerMemory:
+    """Returns the memory of sublayers that run one after another."""
+    return SublayerMemory(
+        saved=sum(memory.saved for memory in memories),
+        kept=sum(memory.kept for memory in memories),
+        working=max((memory.working for memory in memories), default=0),
+    )
 
 
 def _build_mixer(factory: ModuleFactory, layer: LayerConfig, mixer_config: MixerConfig) -> Mixer:

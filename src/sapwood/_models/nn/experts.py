@@ -15,7 +15,7 @@ from sapwood._kernels.grouped_fp8 import fp8_grouped_linear
 from sapwood._kernels.linear import dropout_mask
 from sapwood._kernels.matmul import Matmuls, local
 from sapwood._kernels.permute import permute_rows
-from sapwood._models.config import ExpertFiles
+from sapwood._models.config import ExpertFiles, MoEConfig
 from sapwood._models.execution import Execution, OtherWork
 from sapwood._models.nn.layers import AdapterConfig, Projection, ProjectionShard, Storage, salt_of
 from sapwood._models.nn.lora import name_for_expert
@@ -37,10 +37,12 @@ class StackedProjection(Projection):
         storage: Storage | None = None,
         shard: ProjectionShard | None = None,
         is_a_parameter_in_peft: bool = True,
+        names_apart: tuple[str, str, str] = MoEConfig.names_apart,
     ) -> None:
         super().__init__(inputs, outputs, bias, False, adapter, storage, shard, stack=(experts,))
         self.is_grouped_in_fp8 = storage is not None and storage.is_grouped_in_fp8
         self.files = files
+        self.names_apart = names_apart
         self.adapted = adapter.experts if adapter else ()  # the numbers of the experts that have an adapter
         self.is_a_parameter_in_peft = is_a_parameter_in_peft
         self.is_partly_adapted = 0 < len(self.adapted) < experts

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from torch import Tensor, nn
 
 from sapwood._config.schema import Lora
-from sapwood._models.config import INLINE, ModelConfig, MoEConfig
+from sapwood._models.config import INLINE, ModelConfig, MoEConfig, NormConfig
 from sapwood._models.execution import Execution, TensorShard, chunk_of
 from sapwood._models.nn.experts import StackedProjection
 from sapwood._models.nn.formats import WEIGHT_FORMATS, WeightShape
@@ -43,9 +43,14 @@ class ModuleFactory:
             return self
         return replace(self, prefix=f"{self.prefix}{name}.")
 
-    def norm(self, size: int) -> Norm:
-        """Makes a norm of the model's kind."""
-        return Norm(size, self.config.norm)
+    def norm(self, size: int, kind: NormConfig | None = None) -> Norm:
+        """Makes a norm of this kind, or by default of the model's."""
+        return Norm(size, kind or self.config.norm)
+
+    def norm_of_streams(self) -> Norm:
+        """Makes a norm for the residual streams, which norms each of them alone."""
+        count = self.config.stream_count
+        return Norm(count * self.config.hidden_size, self.config.norm, groups=count)
 
     def _storage(self, shape: WeightShape) -> Storage:
         weight_format = WEIGHT_FORMATS[self.execution.weight_format]
@@ -77,6 +82,7 @@ class ModuleFactory:
             storage=storage,
             shard=replace(shard, experts=local_experts),
             is_a_parameter_in_peft="gate" not in moe.projections,
+            names_apart=moe.names_apart,
         )
 
     def _adapter(self, role: str, experts: int = 0) -> AdapterConfig | None:
@@ -92,6 +98,10 @@ class ModuleFactory:
 
     def set_trainable(self, model: nn.Module) -> None:
         """Freezes the weights that don't train, and gives each weight its dtype. A constructor calls it last."""
+        for module in model.modules():
+            if isinstance(module, NamedModule) and module.gets_no_gradient:
+                for name, weight in module.named_parameters():
+                    weight.requires_grad_(is_adapter(f".{name}") and not self.is_frozen)
         for name, weight in model.named_parameters():
             is_trained_score_head = name == SCORE and not self.is_frozen
             if self.freezes_base and not is_adapter(name) and not is_trained_score_head:
@@ -102,6 +112,8 @@ class ModuleFactory:
 
 class NamedModule(nn.Module):
     """A module whose children are registered under the family's checkpoint names, and are looked up by their roles."""
+
+    gets_no_gradient = False  # if so, its weights stay frozen even where all others train
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()

@@ -80,6 +80,8 @@ class LatentAttention(AttentionMixer):
         q_rope = rotate(self._deinterleave(q_rope), *attention.rotation)
         k_rope = rotate(self._deinterleave(k_rope), *attention.rotation)
         q = self._pad_heads(torch.cat([q_plain, q_rope], dim=2))
+        if attention.query_scales is not None:
+            q = q * attention.query_scales
         k = self._pad_heads(torch.cat([k_plain, k_rope.expand(-1, v.shape[1], -1)], dim=2))
         attended = attention.kernel(q, k, self._pad_heads(v), attention.scoring)
         attended = attended[..., : latent.value_dim]

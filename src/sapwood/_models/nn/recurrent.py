@@ -32,16 +32,25 @@ _CHUNK_PADDING_FACTOR = 1.5  # how much the memory estimate allows for the paddi
 class Convolution(nn.Module):
     """A causal depthwise convolution."""
 
-    def __init__(self, channels: int, taps: int, bias: bool) -> None:
+    def __init__(self, channels: int, taps: int, bias: bool, dilation: int = 1) -> None:
         """`taps` is the kernel size."""
         super().__init__()
+        self._dilation = dilation
         self.weight = meta_parameter(channels, 1, taps)
         self.bias = meta_parameter(channels) if bias else None
 
     def forward(self, x: Tensor, kernel: RecurrentKernel) -> Tensor:
         """Convolves x: [nodes, channels] over each node and its nearest ancestors."""
-        y = kernel.convolve(x, self.weight[:, 0].to(x.dtype))
+        weight = self.weight[:, 0].to(x.dtype)
+        if self._dilation > 1:  # zeros go between the taps
+            weight = functional.pad(weight[..., None], (self._dilation - 1, 0)).flatten(1)[:, self._dilation - 1 :]
+        y = kernel.convolve(x, weight)
         return y if self.bias is None else y + self.bias.to(y.dtype)
+
+    def cache_shape(self) -> StateShape:
+        """Returns the shape of the convolution's cache."""
+        channels, _, taps = self.weight.shape
+        return StateShape(channels, (taps - 1) * self._dilation + 1)
 
 
 class RecurrentMixer(Mixer):
@@ -68,8 +77,7 @@ class RecurrentMixer(Mixer):
 
     def cache_shape(self) -> StateShape:
         """Returns the shape of the convolution's cache."""
-        channels, _, taps = self.child("convolution").weight.shape
-        return StateShape(channels, taps)
+        return self.child("convolution").cache_shape()
 
     def _memory_from_widths(self, sizes: ActivationSizes, saved: int, working: int) -> SublayerMemory:
         """Returns the sublayer's memory, given how many elements it saves and works in for each node.
@@ -129,7 +137,7 @@ class ScanMixer(RecurrentMixer):
 
 
 class DeltaNet(ScanMixer):
-    """A gated DeltaNet sublayer, as in Qwen3-Next and Qwen3.5."""
+    """A gated DeltaNet sublayer, as in Qwen3-Next and later."""
 
     def __init__(self, factory: ModuleFactory, settings: DeltaNetConfig) -> None:
         key_size = settings.key_heads * settings.key_dim
@@ -169,7 +177,7 @@ class DeltaNet(ScanMixer):
         use_delta_rule = True
         mixed = kernel.scan(q, k, v, log_decay, beta, use_delta_rule)
         mixed = select(rows, mixed)
-        gated = gate(select(rows, gates), self.normalize("mixer_norm", mixed).flatten(1), "silu")
+        gated = gate(select(rows, gates), self.normalize("mixer_norm", mixed).flatten(1), settings.output_gate)
         return self.child("out")(gated, select(rows, noise))
 
     def _project_inputs(self, hidden: Tensor, noise: Tensor | None) -> list[Tensor]:

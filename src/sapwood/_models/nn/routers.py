@@ -14,6 +14,7 @@ from sapwood._models.config import ModelConfig, MoEConfig
 from sapwood._models.nn.layers import ParameterHolder, meta_parameter
 
 BALANCING_BIAS = "e_score_correction_bias"
+STORED_BALANCING_BIASES = (BALANCING_BIAS, "expert_bias")  # the endings of its names in files
 
 
 class Routing(NamedTuple):
@@ -50,13 +51,26 @@ class Router(nn.Module):
 
     def _softmax_top_k(self, logits: Tensor, replayed: Tensor | None) -> Routing:
         probabilities = logits.float().softmax(1)
-        weights, chosen = probabilities.topk(self.moe.top_k)
-        if replayed is not None:
-            chosen = _replayed_or(chosen, replayed)
-            weights = probabilities.gather(1, chosen)
+        chosen = self._choose(probabilities.detach(), replayed)
+        weights = probabilities.gather(1, chosen)
         if self.moe.normalized:
             weights = weights / weights.sum(1, keepdim=True)
+        if self.moe.scale != 1:
+            weights = weights * self.moe.scale
         return Routing(probabilities, weights, chosen)
+
+    def _choose(self, scores: Tensor, replayed: Tensor | None) -> Tensor:
+        """Returns the experts with the highest scores, within the best groups if there are groups to choose from."""
+        num_groups, top_groups = self.moe.groups
+        if top_groups < num_groups:
+            by_group = scores.unflatten(1, (num_groups, -1))
+            group_scores = by_group.topk(2).values.sum(2)
+            best_groups = group_scores.topk(top_groups).indices
+            groups = torch.arange(num_groups, device=scores.device)
+            is_best = (best_groups[:, None] == groups[:, None]).any(2, keepdim=True)
+            scores = by_group.masked_fill(~is_best, -torch.inf).flatten(1)
+        chosen = scores.topk(self.moe.top_k).indices
+        return chosen if replayed is None else _replayed_or(chosen, replayed)
 
 
 class SigmoidRouter(Router):
@@ -70,20 +84,10 @@ class SigmoidRouter(Router):
         """Chooses the experts for x: [nodes, hidden_size]. The bias changes the choice, but not the weights."""
         moe = self.moe
         scores = (x.float() @ self.weight.float().T).sigmoid()
-        biased_scores = scores.detach() + getattr(self, BALANCING_BIAS)
-        num_groups, top_groups = moe.groups
-        if top_groups < num_groups:
-            by_group = biased_scores.unflatten(1, (num_groups, -1))
-            group_scores = by_group.topk(2).values.sum(2)
-            best_groups = group_scores.topk(top_groups).indices
-            is_best = (best_groups[:, None] == torch.arange(num_groups, device=x.device)[:, None]).any(2, keepdim=True)
-            biased_scores = by_group.masked_fill(~is_best, -torch.inf).flatten(1)
-        chosen = biased_scores.topk(moe.top_k).indices
-        if replayed is not None:
-            chosen = _replayed_or(chosen, replayed)
+        chosen = self._choose(scores.detach() + getattr(self, BALANCING_BIAS), replayed)
         weights = scores.gather(1, chosen)
         if moe.normalized:
-            weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+            weights = weights / (weights.sum(1, keepdim=True) + moe.normalizing_eps)
         return Routing(scores, weights * moe.scale, chosen)
 
 

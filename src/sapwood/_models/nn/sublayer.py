@@ -31,6 +31,7 @@ class AttentionContext(NamedTuple):
     rotation: tuple[Tensor, Tensor] | None  # RoPE's cosines and sines
     query_scales: Tensor | None  # [nodes, 1, 1]
     keys_and_values: tuple[Tensor, ...] | None  # an earlier layer's, if this layer reuses them
+    needs_index: bool = False  # whether an indexer must run, for this pass or for the cache
 
 
 class LayerContext(NamedTuple):
@@ -40,7 +41,8 @@ class LayerContext(NamedTuple):
     recurrence: RecurrentKernel | None
     # LoRA dropout's noise, while that is on: for this device's nodes, and for those that tensor parallelism gathers.
     noises: tuple[Tensor | None, Tensor | None]
-    per_layer_input: Tensor | None = None
+    per_layer_input: Tensor | None = None  # Gemma 4's per-layer embeddings, or Qwen4's n-gram embeddings
+    ngram_kernel: RecurrentKernel | None = None  # for the convolution of the latter
     reports_routing: bool = False  # whether the block is to return its experts' routing
     # The experts that sampling chose, if they are replayed: each is [nodes, top_k], for the same nodes as in `noises`.
     replayed_experts: tuple[Tensor | None, Tensor | None] = (None, None)

@@ -21,7 +21,7 @@ from sapwood._models.peft.stacking import with_experts_stacked
 _WRAPPER_TENSOR = re.compile(r"(.*\.experts)((?:\.base_layer)*)\.(lora_.*)")
 _STACKS = ("down_proj", "up_proj", "gate_up_proj")  # as their wrappers nest, from the outermost
 _TRUNK = re.compile(
-    r"^(model\.language_model|model\.text_model|language_model\.model|model|backbone)\.(?=layers\.|embed|per_layer_)"
+    r"^(model\.language_model|model\.text_model|language_model\.model|model|backbone)\.(?=layers\.|embed|per_layer_|hyper_)"
 )
 
 

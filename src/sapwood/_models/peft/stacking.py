@@ -1,19 +1,21 @@
 """Converts experts' weights between the model's layout and that of files.
 
 The model keeps each projection of a layer's experts as one tensor, a stack, of [experts, outputs, inputs]. Files have a
-tensor for each expert, or one for all.
+tensor for each expert, or one for all. A table of n-gram embeddings is one tensor too, which files hold in shards.
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from sapwood._models.execution import chunk_of
 from sapwood._models.files.sources import Region, TensorSource
 from sapwood._models.nn.experts import StackedProjection
 from sapwood._models.nn.lora import name_for_expert
+from sapwood._models.nn.ngrams import NGramTable
 
 Shapes = dict[str, tuple[int, ...]]
 _EXPERT_TENSOR = re.compile(r"(.*\.experts\.)(\d+)\.(.*)")
@@ -26,11 +28,14 @@ class StackLayout(NamedTuple):
     whole: str | None = None  # the name of the one tensor, if the stack is stored whole
     transposed: bool = False  # that tensor is [experts, inputs, outputs]
     parts: tuple[tuple[str, ...], ...] = ()  # otherwise, for each expert, the names of the tensors that hold its rows
+    shards: tuple[tuple[str, range], ...] = ()  # or, for a table, each shard's name and rows
 
     @property
     def stored_shapes(self) -> Shapes:
         """The shape of each tensor that the files hold for this stack."""
         experts, rows, *rest = self.shape
+        if self.shards:
+            return {name: (len(shard_rows), *self.shape[1:]) for name, shard_rows in self.shards}
         if self.whole:
             return {self.whole: (experts, *rest, rows) if self.transposed else self.shape}
         shapes = {}
@@ -41,32 +46,48 @@ class StackLayout(NamedTuple):
 
 
 def stack_layouts(
-    model: nn.Module, stored_names: Collection[str] = (), apart: Collection[str] = ()
+    model: nn.Module, stored: Mapping[str, tuple[int, ...]] = {}, apart: Collection[str] = ()
 ) -> dict[str, StackLayout]:
     """Returns how each of the model's stacks of weights or biases is stored, by the stack's name.
 
-    That is as `stored_names` have it, or else as the family is published. The stacks in `apart` are stored by expert.
+    That is as in files with the `stored` shapes, or else as the family is published. The stacks in `apart` are stored
+    by expert.
     """
     layouts = {}
     for path, module in model.named_modules():
+        if isinstance(module, NGramTable) and f"{path}.ngram_embedding.weight" not in stored:
+            layouts[f"{path}.ngram_embedding.weight"] = _in_shards(f"{path}.ngram_embedding", module)
         if not isinstance(module, StackedProjection):
             continue
-        projection_paths = [path]
-        if "gate_up_proj" in path:  # an expert that is stored by itself has the two halves separately
-            projection_paths = [path.replace("gate_up_proj", half) for half in ("gate_proj", "up_proj")]
+        parent, _, stack_name = path.rpartition(".")
+        gate_name, up_name, down_name = module.names_apart
+        # An expert that is stored by itself has the two halves of a fused projection separately.
+        names_apart = {"gate_up_proj": [gate_name, up_name], "down_proj": [down_name]}.get(stack_name, [stack_name])
+        projection_paths = [f"{parent}.{name}" for name in names_apart]
         parts = []
         for expert in range(module.stack[0]):
             parts.append(tuple(name_for_expert(f"{projection}.weight", expert) for projection in projection_paths))
 
         shape = (*module.stack, module.outputs, module.inputs)
-        is_stored_by_expert = path not in stored_names and (parts[0][0] in stored_names or module.files == "apart")
+        is_stored_by_expert = path not in stored and (parts[0][0] in stored or module.files == "apart")
         if is_stored_by_expert or f"{path}.weight" in apart:
             layouts[f"{path}.weight"] = StackLayout(shape, parts=tuple(parts))
+        elif module.files == "transposable":
+            published_shape = (*module.stack, module.inputs, module.outputs)
+            is_transposed = stored.get(path, published_shape) != shape
+            layouts[f"{path}.weight"] = StackLayout(shape, whole=path, transposed=is_transposed)
         else:
             layouts[f"{path}.weight"] = StackLayout(shape, whole=path, transposed=module.files == "transposed")
         if module.bias is not None:
             layouts[f"{path}.bias"] = StackLayout(shape[:2], whole=f"{path}_bias")
     return layouts
+
+
+def _in_shards(path: str, table: NGramTable) -> StackLayout:
+    shape = tuple(table.ngram_embedding.weight.shape)
+    count = table.settings.shards
+    shards = [(f"{path}.shard_{number}.weight", chunk_of(shape[0], number, count)) for number in range(count)]
+    return StackLayout(shape, shards=tuple((name, rows) for name, rows in shards if rows))
 
 
 def stored_shapes(shapes: Shapes, layouts: dict[str, StackLayout]) -> Shapes:
@@ -98,6 +119,8 @@ class StackedSource:
         layout = self._layouts.get(name)
         if layout is None:
             return self._stored.read(name, region)
+        if layout.shards:
+            return self._read_shards(layout, region)
         expert_slice, *inner_slices = region or (slice(None),)
         if layout.whole:
             values = self._stored.read(layout.whole, (expert_slice,))
@@ -112,6 +135,16 @@ class StackedSource:
         if not experts:
             return torch.empty(0, *layout.shape[1:])[(slice(None), *inner_slices)]
         return torch.stack(experts)
+
+    def _read_shards(self, layout: StackLayout, region: Region) -> Tensor:
+        """Returns a region of a table, of whose shards only that region is read."""
+        row_slice, *inner_slices = region or (slice(None),)
+        wanted = range(layout.shape[0])[row_slice]
+        parts = []
+        for name, rows in layout.shards:
+            within_shard = slice(max(wanted.start - rows.start, 0), max(wanted.stop - rows.start, 0))
+            parts.append(self._stored.read(name, (within_shard, *inner_slices)))
+        return torch.cat(parts)
 
 
 def with_experts_stacked(stored: TensorSource) -> TensorSource:
@@ -153,6 +186,9 @@ class UnstackedSource:
         if stack_name is None:
             return self._stacked.read(name, region)
         layout = self._layouts[stack_name]
+        if layout.shards:
+            rows = dict(layout.shards)[name]
+            return self._stacked.read(stack_name, (slice(rows.start, rows.stop),))[region]
         if layout.whole:
             stack = self._stacked.read(stack_name)
             return stack.mT[region] if layout.transposed else stack[region]

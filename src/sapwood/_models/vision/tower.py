@@ -85,11 +85,14 @@ def position_shift_after(image: Image) -> int:
     return max(image.columns, rows) - image.tokens
 
 
-def axes_of_frequencies(sections: tuple[int, ...], count: int) -> tuple[int, ...]:
+def axes_of_frequencies(vision: VisionConfig, count: int) -> tuple[int, ...]:
     """Returns the axis that each of `count` RoPE frequencies follows: 0 for the time, 1 the row, and 2 the column.
 
-    The axes take turns, until the rows and the columns have had their `sections`. The rest follow the time.
+    Interleaved axes take turns, until the rows and the columns have had their sections. The rest follow the time.
     """
+    sections = vision.rope_sections
+    if not vision.interleaves_sections:
+        return tuple(index % 3 for index, size in enumerate(sections) for _ in range(size))
     axes = []
     for frequency in range(count):
         axis = frequency % 3

@@ -23,9 +23,10 @@ from sapwood._models.files.sources import (
     RenamedSource,
     SafetensorsSource,
     TensorSource,
+    cast,
 )
 from sapwood._models.hf.classes import as_stored, stored_tower_names, transformers_model
-from sapwood._models.peft.stacking import StackedSource, UnstackedSource, stack_layouts
+from sapwood._models.peft.stacking import Shapes, StackedSource, UnstackedSource, stack_layouts
 from sapwood._models.spec import ModelSpec
 
 
@@ -51,21 +52,22 @@ def stored_weights(spec: ModelSpec) -> TensorSource:
 
 def _internal_name(stored_name: str, config: ModelConfig) -> str:
     """Returns the model's name for a tensor in the files."""
+    name = stored_name
     for internal_part, stored_part in config.stored_names.items():
-        if stored_part in stored_name:
-            return stored_name.replace(stored_part, internal_part, 1)
+        if not name.startswith(internal_part):
+            name = name.replace(stored_part, internal_part, 1)
     if config.carried and config.name_of("trunk") == "model":
         # The language model stands alone, but it may have been saved from a multimodal model.
-        return stored_name.replace(f"{TRUNK_OF_MULTIMODAL}.", "model.", 1)
-    return stored_name
+        return name.replace(f"{TRUNK_OF_MULTIMODAL}.", "model.", 1)
+    return name
 
 
 def _published_name(internal_name: str, config: ModelConfig) -> str:
     """Returns the name under which the family publishes one of the model's tensors."""
+    name = internal_name
     for internal_part, stored_part in config.stored_names.items():
-        if internal_part in internal_name:
-            return internal_name.replace(internal_part, stored_part, 1)
-    return internal_name
+        name = name.replace(internal_part, stored_part, 1)
+    return name
 
 
 def with_internal_names(stored: TensorSource, config: ModelConfig) -> TensorSource:
@@ -105,9 +107,11 @@ def published(spec: ModelSpec, weights: TensorSource, from_files: bool, apart: C
     if from_files and config.carried:
         stored = stored_weights(spec)
         stored_names = {_internal_name(name, config): name for name in stored.shapes}
+        stored_shapes = with_internal_names(stored, config).shapes
         carried = RenamedSource(stored, {name: name for name in carried_names(stored, config)})
     else:
         stored_names = {}
+        stored_shapes = {}
         carried = RandomInit(spec.tower_shapes, 0, config.init_std)
 
     vision_names = [name for name in spec.vision_shapes if name in weights.shapes]
@@ -115,20 +119,25 @@ def published(spec: ModelSpec, weights: TensorSource, from_files: bool, apart: C
         tower_names = stored_tower_names(spec.base, carried.shapes)
         tower = RenamedSource(weights, {tower_names[name]: name for name in vision_names})
         carried = ChainedSource(tower, carried)
-    language_model = _as_published(spec, weights, stored_names, apart)
+    language_model = _as_published(spec, weights, stored_names, stored_shapes, apart)
     return Published(ChainedSource(carried, language_model), list(carried.shapes), bool(spec.tower_shapes))
 
 
 def _as_published(
-    spec: ModelSpec, weights: TensorSource, stored_names: dict[str, str], apart: Collection[str] = ()
+    spec: ModelSpec,
+    weights: TensorSource,
+    stored_names: dict[str, str],
+    stored_shapes: Shapes,
+    apart: Collection[str] = (),
 ) -> TensorSource:
     """Returns the language model's weights under their published names, and in their published shapes.
 
-    `stored_names` maps internal names to those in the base's files, where these are known.
+    `stored_names` maps internal names to those in the base's files, where these are known, and `stored_shapes` to
+    the shapes there.
     """
     model = spec.meta_model
     base_only = RenamedSource(weights, {name: name for name in spec.base_shapes})
-    unstacked = UnstackedSource(base_only, stack_layouts(model, stored_names, apart))
+    unstacked = UnstackedSource(base_only, stack_layouts(model, stored_shapes, apart))
     internal_names = {}
     for name in unstacked.shapes:
         published_name = stored_names.get(name) or _published_name(name, model.config)
@@ -138,8 +147,8 @@ def _as_published(
 
 def to_transformers_model(spec: ModelSpec, weights: TensorSource, dtype: torch.dtype, **options: Any) -> Any:
     """Returns the model's transformers class with these weights. Towers that it doesn't need take no memory."""
-    language_model = _as_published(spec, weights, {})
-    tensors = {name: language_model.read(name).detach().to(dtype).contiguous() for name in language_model.shapes}
+    language_model = _as_published(spec, weights, {}, {})
+    tensors = {name: cast(language_model.read(name).detach(), dtype).contiguous() for name in language_model.shapes}
     towers = {name: torch.zeros((), dtype=dtype).expand(shape) for name, shape in spec.tower_shapes.items()}
     towers |= {name: weights.read(name).detach().to(dtype) for name in spec.vision_shapes}
     # Buffers are loaded once more afterwards, so that they have their exact values whatever `dtype` is.

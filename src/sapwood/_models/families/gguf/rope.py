@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from sapwood._console import warn
-from sapwood._export.gguf.conversion import Conversion, require
 from sapwood._models.config import RopeConfig
+from sapwood._models.families.gguf.conversion import Conversion, require
 
 _MAX_FREQUENCY_FACTOR = 1e30  # stands in for the infinite factor of a pair that doesn't rotate
 _YARN_BETAS = {"beta_fast": 32, "beta_slow": 1}

@@ -4,17 +4,16 @@ Each `describe_` function adds to the GGUF metadata and tensor recipes in a `Con
 llama.cpp would compute differently.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import TypeVar
 
-from sapwood._export.gguf.conversion import Conversion, require
 from sapwood._models.config import MoEConfig
+from sapwood._models.families.gguf.conversion import Conversion, require
 
-Architectures = dict[str, Callable[[Conversion], None]]
 Mixer = TypeVar("Mixer")
 TANH_GELU = ("gelu_pytorch_tanh", "gelu_new")
 ATTENTION = "attn_(q|k|v|output)"
-_SIGMOID_GATING = 2
+_GATING_FUNCTIONS = {"softmax": 1, "sigmoid": 2}
 
 
 def describe_decoder(model: Conversion, architecture: str, activations: Collection[str] = ("silu",)) -> None:
@@ -102,12 +101,12 @@ def describe_softmax_experts(model: Conversion) -> MoEConfig:
     return moe
 
 
-def describe_sigmoid_experts(model: Conversion) -> MoEConfig:
-    """Describes experts with a sigmoid router and a shared expert, and returns their config."""
+def describe_scaled_experts(model: Conversion, has_shared: bool = True) -> MoEConfig:
+    """Describes experts whose router's function, scale and groups are in the metadata, and returns their config."""
     moe = describe_experts(model)
-    require(moe.shared_size, "no shared expert")
+    require(moe.shared_size or not has_shared, "no shared expert")
     model.metadata |= {
-        "expert_gating_func": _SIGMOID_GATING,
+        "expert_gating_func": _GATING_FUNCTIONS[moe.router],
         "expert_weights_norm": moe.normalized,
         "expert_weights_scale": float(moe.scale),
     }
@@ -139,3 +138,12 @@ def describe_scan(model: Conversion, *, heads: int, head_dim: int, groups: int, 
     }
     model.transform("ssm_a", lambda a_log: -a_log.exp())
     model.transform("ssm_conv1d", lambda values: values.squeeze(1) if values.dim() == 3 else values)
+
+
+def mark_attention_layers(model: Conversion) -> None:
+    """Lists each layer's number of key heads. llama.cpp knows a layer without attention by its having none."""
+    config = model.config
+    require(any(layer.attends for layer in config.layers), "no layer of attention")
+    require(any(layer.is_recurrent for layer in config.layers), "no recurrent layer")
+    kv_heads = [config.num_kv_heads if layer.attends else 0 for layer in config.layers]
+    model.metadata["attention.head_count_kv"] = kv_heads
