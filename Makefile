@@ -75,6 +75,10 @@ bench-gpu: $(GPU_SETUP)
 bench-gpu-decoding: $(GPU_SETUP)
 	$(GPU_PYTHON) -m bench.gpu_decoding $(ARGS)
 
+.PHONY: census
+census: .venv/.dev
+	$(BIN)/python tools/census.py $(ARGS)
+
 wheels:
 	$(PYTHON) tools/wheels.py gather --python $(WHEELS_PYTHON) --machine $(WHEELS_MACHINE)
 

@@ -27,17 +27,20 @@ OPTIONS = {
     Feature.CHUNKED_LOSS: "the chunked loss",
     Feature.SHARDED_FORESTS: "tensor and context parallelism",
     Feature.COMPILATION: "compilation",
-    Feature.LOW_BIT_PROJECTIONS: "FP8, NF4",
+    Feature.LOW_BIT_PROJECTIONS: "FP8",
+    Feature.NF4: "NF4",
     Feature.LORA_DROPOUT: "LoRA dropout",
 }
 LAYERS = {"Attention": "attention", "LatentAttention": "latent attention", "DeltaNet": "DeltaNet", "Mamba": "Mamba-2"}
 LAYERS |= {"ShortConv": "convolution", "MLP": "MLP", "MoE": "experts", "PerLayerInput": "per-layer input"}
+LAYERS |= {"Indexer": "indexer", "StreamGates": "residual streams", "NGramInput": "n-gram embeddings"}
+ALSO_INSIDE = {"mistral": ["mistral3"], "mistral4": ["mistral3"], "llama": ["idefics3", "smolvlm"], "lfm2": ["lfm2_vl"]}
 PUBLISHED = {"llama": "SmolLM2-135M", "gpt2": "GPT-2", "gpt_neox": "Pythia-70M"}
 
 
 def row(kind: str, inside: list[str], models: list[CausalLM]) -> str:
     sublayers = [(model, one) for model in models for block in model.blocks for one in getattr(block, "sublayers", ())]
-    kinds = {type(one).__name__ for _, one in sublayers}
+    kinds = {type(module).__name__ for _, one in sublayers for module in (one, getattr(one, "indexer", None))}
     split = {type(one).__name__ for model, one in sublayers if one.is_split_by(model.splits(2, WeightFormat()))}
     options = [name for feature, name in OPTIONS.items() if models[0].supports(feature)]
     cells = [
@@ -62,7 +65,7 @@ def page() -> str:
     rows = []
     for kind in FAMILIES:
         inside = [whole for name, (whole, _) in tiny.MULTIMODAL.items() if tiny.FAMILIES[name][0] == kind]
-        inside += {"mistral": ["mistral3"], "llama": ["idefics3", "smolvlm"]}.get(kind, [])
+        inside += ALSO_INSIDE.get(kind, [])
         rows.append(row(kind, inside, [built(*case) for case in tiny.FAMILIES.values() if case[0] == kind]))
     rows.append(row("starcoder2", [], [built("starcoder2", {})]))
     return HEAD + "".join(rows) + FOOT.format(options=", ".join(OPTIONS.values()))

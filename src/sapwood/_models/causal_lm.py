@@ -43,7 +43,8 @@ class Feature(Enum):
     SHARDED_FORESTS = auto()  # tensor and context parallelism
     DIVIDED_LAYERS = auto()  # pipeline and expert parallelism
     COMPILATION = auto()
-    LOW_BIT_PROJECTIONS = auto()  # FP8, NF4 and `qat`
+    NF4 = auto()
+    LOW_BIT_PROJECTIONS = auto()  # FP8 and `qat`
     LORA_DROPOUT = auto()
     GGUF = auto()
     DECODING = auto()  # `advance` and `logits`; a model that lacks it has `generate`

@@ -20,6 +20,7 @@ from sapwood._models.files.pretrained import PretrainedModel
 from sapwood._models.files.sources import shapes_of
 from sapwood._models.hf import classes as hf_classes
 from sapwood._models.hf.causal_lm import HFCausalLM
+from sapwood._models.hf.probe import ClassProbe, probe_class
 from sapwood._models.nn.factory import ModuleFactory
 from sapwood._models.nn.formats import WEIGHT_FORMATS
 from sapwood._models.nn.layers import projections
@@ -54,7 +55,7 @@ class ModelSpec:
                 raise Refused(f"Images need the tuned decoder, which lacks {missing}.") from None
             if self.base.labels:
                 raise Refused(f"A scoring head needs the tuned decoder, which lacks {missing}.") from None
-            return HFCausalLM(self.base, self.lora, execution, self.is_frozen, str(missing))
+            return HFCausalLM(self.base, self.lora, execution, self.is_frozen, str(missing), self._class_probe)
         new_rows = self.base.new_rows if self.lora else range(0)
         tower = None
         if config.vision and execution.stage.is_first:
@@ -65,6 +66,10 @@ class ModelSpec:
         if qat := WEIGHT_FORMATS[execution.weight_format].qat:
             apply_roundings(decoder, shipped_roundings(self.meta_model, qat))
         return decoder
+
+    @cached_property
+    def _class_probe(self) -> ClassProbe:
+        return probe_class(self.base)
 
     def _tuned_config(self) -> ModelConfig:
         """Returns the tuned decoder's config. Raises `Unsupported`, with what it lacks, if it can't run this model."""

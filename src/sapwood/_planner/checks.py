@@ -24,7 +24,7 @@ def refuse_unsupported_settings(
         ("parallel.pipeline or parallel.expert", layout.pipeline * layout.expert > 1, Feature.DIVIDED_LAYERS),
         ("compile", compile is True, Feature.COMPILATION),
         ("fp8", precision.startswith("fp8"), Feature.LOW_BIT_PROJECTIONS),
-        ("lora.quantize", lora_quantize != "none", Feature.LOW_BIT_PROJECTIONS),
+        ("lora.quantize", lora_quantize != "none", Feature.NF4),
         ("lora.dropout", bool(lora_dropout), Feature.LORA_DROPOUT),
         ("memory.mlp_chunk", isinstance(mlp_chunk, int), Feature.CHUNKED_MLP),
         ("attention", attention != "auto", Feature.ATTENTION_KERNELS),

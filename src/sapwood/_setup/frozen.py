@@ -111,7 +111,7 @@ def check_teacher(
     student_model = student.meta_model
     teacher_model = teacher.meta_model
     for role, model in (("student", student_model), ("teacher", teacher_model)):
-        if not model.supports(Feature.CHUNKED_LOSS):
+        if not model.supports(Feature.SHARED_PREFIXES):
             raise Refused(f"Distillation can't take this {role}: {model.why_limited()}.")
 
     teacher_config = teacher_model.config
@@ -140,12 +140,12 @@ def named_reference(model: ModelSetup, name: str | None, plan: Plan) -> ModelSpe
     needs = {
         Feature.SHARDED_FORESTS: plan.layout.ranks_per_forest > 1,
         Feature.DIVIDED_LAYERS: plan.layout.pipeline * plan.layout.expert > 1,
-        Feature.LOW_BIT_PROJECTIONS: plan.weight_format != "plain",
+        Feature.NF4: plan.weight_format == "nf4",
+        Feature.LOW_BIT_PROJECTIONS: plan.weight_format not in ("plain", "nf4"),
     }
     if any(is_needed and not spec.meta_model.supports(feature) for feature, is_needed in needs.items()):
         raise Refused(
-            "dpo.reference runs through transformers, so its layers can't be divided, nor be in FP8 or NF4, nor be "
-            "rounded by qat."
+            "dpo.reference runs through transformers, so its layers can't be divided, nor be rounded as this run's are."
         )
     num_experts = spec.meta_model.config.num_experts
     if num_experts % plan.layout.expert:

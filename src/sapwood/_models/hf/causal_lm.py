@@ -5,7 +5,8 @@ The tuned decoder is Sapwood's own implementation. A forest is a microbatch, and
 
 import inspect
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from torch.nn import functional
 from sapwood._config.schema import Lora
 from sapwood._errors import Refused
 from sapwood._forest import Array, Forest
+from sapwood._kernels import logprobs
 from sapwood._kernels.logprobs import Targets, importance_ratios
 from sapwood._models.cache_shapes import CacheShapes, KeysShape
 from sapwood._models.carry import Carry
@@ -25,39 +27,59 @@ from sapwood._models.costs import ActivationSizes, BlockMemory, Flops, LayerFlop
 from sapwood._models.execution import Execution
 from sapwood._models.files.pretrained import PretrainedModel
 from sapwood._models.files.sources import InMemorySource, TensorSource
-from sapwood._models.hf.classes import as_stored, is_composite, without_weights
+from sapwood._models.hf.classes import (
+    as_stored,
+    find_blocks,
+    is_composite,
+    is_linear,
+    language_model_of,
+    without_weights,
+)
 from sapwood._models.hf.experts import active_share, adapt_experts, is_of_experts, modules_in
+from sapwood._models.hf.probe import ClassProbe, HeadForm
 from sapwood._models.nn.factory import ModuleFactory
+from sapwood._models.nn.formats import WeightShape
 from sapwood._models.nn.layers import Projection, projections
 from sapwood._models.nn.lora import adapter_for, unadapted_in
 
-_MISSING_FEATURES = (
-    "shared prefixes, the chunked loss, tensor, context, pipeline and expert parallelism, compilation, FP8, NF4 and "
-    "LoRA dropout"
-)
+_ALWAYS_MISSING = "tensor, context, pipeline and expert parallelism, compilation, FP8, qat and LoRA dropout"
 _READ_DIRECTLY = ("dt_proj", "gate", "router")  # such layers' parents use the weight without calling them
+
+
+class _ReachedTheHead(Exception):
+    """Ends a transformers class's forward pass at its head, with the head's input."""
 
 
 class HFCausalLM(CausalLM):
     """A `CausalLM` that wraps a transformers model. It takes forests without branches.
 
     The class goes from token ids to logits in one call, so `embed` passes the ids on, and `run_layers` gives logits.
+    Where the `probe` allows the chunked loss, it stops at the head and gives that head's input instead.
     `reason` is what the tuned decoder lacks for this model.
     """
 
     def __init__(
-        self, base: PretrainedModel, lora: Lora | None, execution: Execution, is_frozen: bool, reason: str
+        self,
+        base: PretrainedModel,
+        lora: Lora | None,
+        execution: Execution,
+        is_frozen: bool,
+        reason: str,
+        probe: ClassProbe,
     ) -> None:
         hf_model = without_weights(base)
-        language_model = _freeze_towers(hf_model) if is_composite(base) else hf_model
-        blocks = _find_blocks(language_model)
+        if is_composite(base):
+            _freeze_towers(hf_model)
+        blocks = list(find_blocks(language_model_of(hf_model)))
         super().__init__(_estimated_config(base, hf_model, len(blocks)), execution)
         if lora and base.new_rows:
             raise Refused("This model trains through transformers, where new_tokens needs all weights to train.")
         unadapted = () if base.is_plain_transformers else unadapted_in(base.config.model_type)
-        _replace_linear_layers(hf_model, blocks, lora, execution, unadapted)
+        kept = () if base.is_plain_transformers else probe.read_directly
+        factory = ModuleFactory(self.config, lora, execution, is_frozen)
+        _replace_linear_layers(hf_model, blocks, factory, unadapted, kept)
         if lora and not base.is_plain_transformers:
-            adapt_experts(hf_model, blocks, lora, execution)
+            adapt_experts(hf_model, blocks, factory)
         self._active_share = active_share(base.text_config)
 
         # The model's children are registered here, and a tuple keeps the model itself from being registered, so that
@@ -67,12 +89,13 @@ class HFCausalLM(CausalLM):
         for name, child in hf_model.named_children():
             self.add_module(name, child)
 
+        self._probe = probe
         self.limiting_reason = reason
         self._forward_arguments = inspect.signature(hf_model.forward).parameters
         self.takes_padding = "position_ids" in self._forward_arguments
-        self.path = f"transformers, because of {reason}; it lacks {_MISSING_FEATURES}"
+        self.path = f"transformers, because of {reason}; it lacks {self._missing_features}"
         self._packs = False  # until `check_packing` has shown that sequences can go end to end in one row
-        ModuleFactory(self.config, lora, execution, is_frozen).set_trainable(self)
+        factory.set_trainable(self)
 
     @property
     def _hf_model(self) -> Any:
@@ -118,7 +141,7 @@ class HFCausalLM(CausalLM):
         return Carry(inputs.tokens)
 
     def run_layers(self, carry: Carry, inputs: ModelInputs, layers: range | None = None) -> Carry:
-        """Runs the whole transformers model, and returns its logits as [batch, columns with targets, vocab_size]."""
+        """Runs the class, and returns its logits or its head's input, as [batch, columns with targets, ...]."""
         if layers not in (None, range(len(self.blocks))):
             raise Refused(f"The layers can't be run apart: {self.why_limited()}.")
         options: dict[str, Any] = {}
@@ -127,17 +150,34 @@ class HFCausalLM(CausalLM):
         if "logits_to_keep" in self._forward_arguments:
             options["logits_to_keep"] = inputs.rows
         with self._autocast():
-            logits = self._hf_model(input_ids=carry.hidden, use_cache=False, **options).logits
+            outputs = self._call_class(input_ids=carry.hidden, use_cache=False, **options)
         if "logits_to_keep" not in options:
-            logits = logits[:, inputs.rows]
-        return Carry(logits)
+            outputs = outputs[:, inputs.rows]
+        return Carry(outputs)
+
+    def _call_class(self, **arguments: Any) -> Tensor:
+        """Returns the class's logits, or under the chunked loss its head's input."""
+        if not self._probe.head:
+            return self._hf_model(**arguments).logits
+
+        def stop(_: nn.Module, head_inputs: tuple[Tensor]) -> None:
+            raise _ReachedTheHead(head_inputs[0])
+
+        with self._hf_model.get_output_embeddings().register_forward_pre_hook(stop):
+            try:
+                self._hf_model(**arguments)
+            except _ReachedTheHead as reached:
+                return reached.args[0]
+        raise AssertionError("the probe saw the class call its head")
 
     def _autocast(self) -> torch.autocast:
         dtype = self.execution.dtype
         return torch.autocast(self.execution.device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
 
     def head(self, carry: Carry, inputs: ModelInputs, scale: float | None) -> ModelOutput:
-        """Returns the targets' log-probs and their weighted cross-entropy, from the logits that `run_layers` gave."""
+        """Returns the targets' log-probs and their weighted cross-entropy, from what `run_layers` gave."""
+        if self._probe.head:
+            return self._chunked_head(carry.hidden.flatten(0, 1), inputs, scale, self._probe.head)
         rows, tokens, weights, temperature, sampled = inputs.targets
         logits = carry.hidden.flatten(0, 1)
         if inputs.logits_function and weights is not None:
@@ -147,6 +187,16 @@ class HFCausalLM(CausalLM):
             weights = weights * importance_ratios(log_probs, sampled)
         loss = -(log_probs * weights).sum() * (scale or 1)  # type: ignore[operator]
         return ModelOutput(log_probs, loss)
+
+    def _chunked_head(self, hidden: Tensor, inputs: ModelInputs, scale: float | None, form: HeadForm) -> ModelOutput:
+        """Runs Sapwood's own head, with the class's weight, on hidden: [batch * columns with targets, hidden_size]."""
+        targets = inputs.targets
+        hidden = (hidden.index_select(0, targets.rows) * form.scale).to(self.execution.dtype)
+        weights = None if scale is None or targets.weights is None else targets.weights * scale
+        targets = targets._replace(rows=inputs.target_places, weights=weights)
+        head_function = inputs.head_function or logprobs.log_probs
+        settings = replace(self.execution.head, cap=form.cap)
+        return ModelOutput(*head_function(hidden, self._hf_model.get_output_embeddings().weight, targets, settings))
 
     def cache_shapes(self) -> CacheShapes:
         """Returns a generous guess at the KV cache's shapes: every layer attends, and no heads are grouped."""
@@ -185,13 +235,21 @@ class HFCausalLM(CausalLM):
             )
 
     def supports(self, feature: Feature) -> bool:
-        return False
+        """Returns whether the model has the feature. It has at most two, which its probe must have allowed."""
+        allowed = {Feature.CHUNKED_LOSS: self._probe.head is not None, Feature.NF4: self._probe.can_pack_weights}
+        return allowed.get(feature, False)
+
+    @property
+    def _missing_features(self) -> str:
+        names = {Feature.CHUNKED_LOSS: "the chunked loss", Feature.NF4: "NF4"}
+        missing = [name for feature, name in names.items() if not self.supports(feature)]
+        return ", ".join(["shared prefixes", *missing, _ALWAYS_MISSING])
 
     def why_limited(self) -> str:
         """Returns a clause for messages that says why the model lacks features, and which."""
         return (
             f"because of {self.limiting_reason}, this model trains through its transformers class, "
-            f"which lacks {_MISSING_FEATURES}"
+            f"which lacks {self._missing_features}"
         )
 
     def check_packing(self, on_all_ranks: Callable[[bool], bool]) -> bool:
@@ -279,27 +337,13 @@ class _BatchedProjection(Projection):
         return output.view(*x.shape[:-1], self.outputs).clone()
 
 
-def _freeze_towers(hf_model: Any) -> nn.Module:
-    """Freezes a multimodal model's other towers, which text never reaches, and returns its language model."""
-    decoder = hf_model.get_decoder()
+def _freeze_towers(hf_model: Any) -> None:
+    """Freezes a multimodal model's other towers, which text never reaches."""
+    decoder = language_model_of(hf_model)
     head = hf_model.get_output_embeddings()
     trained = {*decoder.parameters(), *head.parameters()}
     for weight in hf_model.parameters():
         weight.requires_grad_(weight in trained)
-    return decoder
-
-
-def _find_blocks(model: nn.Module) -> list[Any]:
-    """Returns the model's transformer blocks, which are taken to be the `ModuleList` that holds the most weights."""
-
-    def num_parameters(module: nn.Module) -> int:
-        return sum(weight.numel() for weight in module.parameters())
-
-    module_lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
-    if not module_lists:
-        return []
-    largest = max(module_lists, key=num_parameters)
-    return list(largest)
 
 
 def _estimated_config(base: PretrainedModel, hf_model: Any, num_layers: int) -> ModelConfig:
@@ -325,21 +369,26 @@ def _estimated_config(base: PretrainedModel, hf_model: Any, num_layers: int) -> 
 
 
 def _replace_linear_layers(
-    hf_model: nn.Module, blocks: list[Any], lora: Lora | None, execution: Execution, unadapted: tuple[str, ...]
+    hf_model: nn.Module, blocks: list[Any], factory: ModuleFactory, unadapted: tuple[str, ...], kept: Collection[str]
 ) -> None:
-    """Replaces the blocks' linear layers with Sapwood's projections, so that they can have adapters."""
+    """Replaces the blocks' linear layers with Sapwood's projections, so that they can have adapters and be in NF4.
+
+    Those whose names within a block are in `kept` stay as they are.
+    """
     in_blocks = modules_in(blocks)
+    kept_layers = {layer for block in blocks for name, layer in block.named_modules() if name in kept}
     for path, parent in list(hf_model.named_modules()):
         if parent not in in_blocks:
             continue
         for name, layer in list(parent.named_children()):
-            class_name = type(layer).__name__
-            if name in _READ_DIRECTLY or class_name not in ("Conv1D", "Linear", "FalconLinear"):
+            if name in _READ_DIRECTLY or layer in kept_layers or not is_linear(layer):
                 continue
-            transposed = class_name == "Conv1D"
+            transposed = type(layer).__name__ == "Conv1D"
             weight: Any = layer.weight
             inputs, outputs = weight.shape if transposed else reversed(weight.shape)
-            adapter = adapter_for(f"{path}.{name}", lora, execution.lora_in_place, unadapted=unadapted)
-            projection = _BatchedProjection(inputs, outputs, layer.bias is not None, transposed, adapter)
-            projection.weight = weight  # the same parameter, since it may be tied to another
+            adapter = adapter_for(f"{path}.{name}", factory.lora, factory.execution.lora_in_place, unadapted=unadapted)
+            storage = factory.storage(WeightShape(inputs, outputs, transposed))
+            projection = _BatchedProjection(inputs, outputs, layer.bias is not None, transposed, adapter, storage)
+            if not projection.is_packed:
+                projection.weight = weight  # the same parameter, since it may be tied to another
             setattr(parent, name, projection)

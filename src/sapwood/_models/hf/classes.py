@@ -26,9 +26,8 @@ def auto_class(base: PretrainedModel) -> Any:
     For a composite model that is the class that it declares: `AutoModelForCausalLM` may give the language model alone.
     """
     from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSequenceClassification
-    from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as multimodal_classes
-
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as causal_classes
+    from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as multimodal_classes
 
     if base.labels:
         return AutoModelForSequenceClassification
@@ -57,6 +56,26 @@ def without_weights(base: PretrainedModel) -> Any:
     """
     with torch.nn.modules.module.register_module_parameter_registration_hook(_to_meta):  # type: ignore[arg-type]
         return new_transformers_model(base).eval()
+
+
+def language_model_of(model: Any) -> Any:
+    """Returns a multimodal class's language model, without its head. Any other class is returned as it is."""
+    return model if model.config.get_text_config() is model.config else model.get_decoder()
+
+
+def find_blocks(model: nn.Module) -> nn.ModuleList:
+    """Returns the model's transformer blocks, which are taken to be the `ModuleList` that holds the most weights."""
+
+    def num_parameters(module: nn.Module) -> int:
+        return sum(weight.numel() for weight in module.parameters())
+
+    module_lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    return max(module_lists, key=num_parameters, default=nn.ModuleList())
+
+
+def is_linear(module: Any) -> bool:
+    """Returns whether a module is a plain linear layer, under any of the class names that transformers has for one."""
+    return type(module).__name__ in ("Conv1D", "Linear", "FalconLinear")
 
 
 def _to_meta(module: nn.Module, name: str, weight: nn.Parameter | None) -> nn.Parameter | None:

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from sapwood._config.schema import Lora
 from sapwood._models.config import ExpertFiles
-from sapwood._models.execution import Execution
 from sapwood._models.nn.experts import StackedProjection, run_experts
+from sapwood._models.nn.factory import ModuleFactory
+from sapwood._models.nn.formats import WeightShape
 from sapwood._models.nn.lora import adapter_for
 
 # The families' names for the number of a layer's experts, and for the number that each token goes through.
@@ -19,8 +19,9 @@ _TOP_K_FIELDS = ("num_experts_per_tok", "top_k_experts", "moe_k", "moe_top_k", "
 class AdaptedExperts(nn.Module):
     """Experts that can have LoRA adapters, in place of a module with transformers' usual interface for experts."""
 
-    def __init__(self, hf_experts: Any, path: str, lora: Lora, execution: Execution) -> None:
+    def __init__(self, hf_experts: Any, path: str, factory: ModuleFactory) -> None:
         super().__init__()
+        execution = factory.execution
         activation = hf_experts._apply_gate if hf_experts.has_gate else hf_experts.act_fn  # noqa: SLF001
         self._activate = partial(activation)  # wrapped, so that a module isn't registered as a child
         self._execution = execution
@@ -31,8 +32,9 @@ class AdaptedExperts(nn.Module):
             if hf_experts.is_transposed:
                 weight = weight.mT
             num_experts, outputs, inputs = weight.shape
-            adapter = adapter_for(f"{path}.{name}", lora, execution.lora_in_place, num_experts)
-            stack = StackedProjection(num_experts, inputs, outputs, hf_experts.has_bias, files, adapter)
+            adapter = adapter_for(f"{path}.{name}", factory.lora, execution.lora_in_place, num_experts)
+            storage = factory.storage(WeightShape(inputs, outputs, is_stack=True))
+            stack = StackedProjection(num_experts, inputs, outputs, hf_experts.has_bias, files, adapter, storage)
             self.add_module(name, stack)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -60,12 +62,12 @@ def modules_in(blocks: list[Any]) -> set[nn.Module]:
     return modules
 
 
-def adapt_experts(hf_model: nn.Module, blocks: list[Any], lora: Lora, execution: Execution) -> None:
-    """Replaces each of the blocks' modules of experts that `lora` targets with `AdaptedExperts`."""
+def adapt_experts(hf_model: nn.Module, blocks: list[Any], factory: ModuleFactory) -> None:
+    """Replaces each of the blocks' modules of experts that LoRA targets with `AdaptedExperts`."""
     in_blocks = modules_in(blocks)
     for path, module in list(hf_model.named_modules()):
         if module in in_blocks and path.endswith(".experts") and hasattr(module, "has_gate"):
-            replacement = AdaptedExperts(module, path, lora, execution)
+            replacement = AdaptedExperts(module, path, factory)
             if any(stack.rank for stack in replacement.children()):
                 hf_model.set_submodule(path, replacement)
 

@@ -52,7 +52,8 @@ class ModuleFactory:
         count = self.config.stream_count
         return Norm(count * self.config.hidden_size, self.config.norm, groups=count)
 
-    def _storage(self, shape: WeightShape) -> Storage:
+    def storage(self, shape: WeightShape) -> Storage:
+        """Returns how a weight of this shape is kept and multiplied by."""
         weight_format = WEIGHT_FORMATS[self.execution.weight_format]
         return weight_format.storage(shape, self.freezes_base, self.execution)
 
@@ -60,7 +61,7 @@ class ModuleFactory:
         self, role: str, inputs: int, outputs: int, bias: bool, style: Style = "colwise", is_split: bool = False
     ) -> Projection:
         """Makes a linear layer, with an adapter if LoRA targets it. Tensor parallelism divides it if `is_split`."""
-        storage = self._storage(WeightShape(inputs, outputs, self.config.transposed))
+        storage = self.storage(WeightShape(inputs, outputs, self.config.transposed))
         shard = self._shard(inputs, outputs, style, is_split)
         return Projection(inputs, outputs, bias, self.config.transposed, self._adapter(role), storage, shard)
 
@@ -68,7 +69,7 @@ class ModuleFactory:
         self, role: str, moe: MoEConfig, inputs: int, outputs: int, style: Style, is_split: bool
     ) -> StackedProjection:
         """Makes one projection for all of a layer's experts, with their weights stacked."""
-        storage = self._storage(WeightShape(inputs, outputs, is_stack=True))
+        storage = self.storage(WeightShape(inputs, outputs, is_stack=True))
         adapter = self._adapter(role, moe.num_experts)
         shard = self._shard(inputs, outputs, style, is_split)
         local_experts = chunk_of(moe.num_experts, self.execution.experts.rank, self.execution.experts.ranks)
