@@ -45,7 +45,7 @@ from sapwood._setup.trainer import objective_for
 from sapwood._setup.users_code import rollout_setup
 from sapwood._training import runner
 from sapwood._training.meters import Meter
-from sapwood._training.optimizer import Optimizer
+from sapwood._training.optimizer import ClippedApart, Optimizer
 from sapwood._verify import selfcheck
 
 LR = 1e-2
@@ -217,7 +217,8 @@ def run_case(world, mesh, settings, holds_weights=True, keep_gathered=True):
     for batch in batches:
         result = session.forward_backward(batch)
         gradients = parts({name: gradient / result.loss_scale for name, gradient in session.gradients().items()})
-        session.optimizer.step(LR, result.grad_norm, result.loss_scale)
+        of_mtp = ClippedApart(session.runner.mtp_weights, result.mtp_grad_norm)
+        session.optimizer.step(LR, result.grad_norm, result.loss_scale, of_mtp)
         session.runner.balance_experts()
         biases = {name: bias.tolist() for name, bias in session.runner.balancing_biases.items()}
         reading = meter.read(batch, result.forests, may_be_short=True)

@@ -34,9 +34,9 @@ def random_examples(generator, count, vocabulary, longest=40):
     return list(map(example, sequences, flags))
 
 
-def ours(folder, lora=None, **execution):
+def ours(folder, lora=None, mtp=False, **execution):
     """With LoRA's B at random values: at zero, a broken backward pass would pass."""
-    spec = ModelSpec(find_pretrained(str(folder)), lora)
+    spec = ModelSpec(find_pretrained(str(folder)), lora, mtp=mtp)
     model = spec.build(Execution(**execution))
     load_weights(model, initial_weights(spec))
     generator = torch.Generator().manual_seed(1)

@@ -8,6 +8,7 @@ import sys
 from functools import cache
 from pathlib import Path
 
+import drafting
 import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -323,6 +324,9 @@ class Models:
 
     def __call__(self, family, template=CHATML, eos="<|im_end|>", shard="1GB", **changes):
         key = repr([family, template, eos, shard, changes])
+        if key not in self._made and family.endswith("-mtp"):
+            self._made[key] = self._root / family
+            drafting.save_with_mtp(self, family.removesuffix("-mtp"), self._made[key])
         if key not in self._made:
             kind, own = FAMILIES.get(family, (family, {}))
             settings = {key: value for key, value in (SIZES | own | changes).items() if value is not ...}

@@ -314,6 +314,8 @@ class Config(Section):
     """The weight of the KL from the base on model-written general chats, which limits forgetting. Try 0.5."""
     load_balance: Amount | Auto = "auto"
     """The weight of the experts' balancing term, or the rate of their bias. `auto`: 0, unless from random weights."""
+    mtp: bool = True
+    """Trains the checkpoint's multi-token prediction layer beside the model, if it has one, and drafts with it."""
     device: Literal["auto", "cpu", "cuda", "mps", "xpu"] = "auto"
     """`auto`: an accelerator if there is one."""
     precision: Literal["auto", "fp32", "bf16", "fp16", "fp8", "fp8_rowwise"] = "auto"

@@ -24,13 +24,13 @@ from sapwood._export.origin import Origin
 from sapwood._export.text_files import write_text_files
 from sapwood._models.causal_lm import CausalLM
 from sapwood._models.files.pretrained import ADAPTER_CONFIG, PretrainedModel, untied
-from sapwood._models.files.sources import PEFT_PREFIX, TensorSource
+from sapwood._models.files.sources import PEFT_PREFIX, RenamedSource, TensorSource
 from sapwood._models.hf.classes import class_name
 from sapwood._models.nn.experts import StackedProjection
 from sapwood._models.nn.layers import projections
 from sapwood._models.nn.lora import NEW_ROWS
 from sapwood._models.nn.routers import STORED_BALANCING_BIASES
-from sapwood._models.peft.files import to_peft
+from sapwood._models.peft.files import MTP_ADAPTER, to_peft
 from sapwood._models.weights.published import Published
 from sapwood._planner.cpu_memory import MAX_SHARD_BYTES
 
@@ -77,10 +77,15 @@ def write_adapter(folder: Path, origin: Origin, trained: TensorSource, lora: Lor
     """Writes the `trained` weights of a LoRA run as a PEFT adapter's folder, with its tokenizer and chat template."""
     write_text_files(folder, origin)
     write_peft_files(folder, origin.base, trained, lora, model)
+    if of_mtp := {
+        name: _cpu_copy(trained.read(name), torch.float32) for name in trained.shapes if model.config.is_of_mtp(name)
+    }:
+        _save(of_mtp, folder / MTP_ADAPTER, ADAPTER_CONFIG)
 
 
 def write_peft_files(folder: Path, base: PretrainedModel, trained: TensorSource, lora: Lora, model: CausalLM) -> None:
     """Writes the two files that PEFT itself reads of an adapter on `base`: its config and its weights."""
+    trained = RenamedSource(trained, {name: name for name in trained.shapes if not model.config.is_of_mtp(name)})
     tensors, target_parameters = to_peft(trained, model)
     adapts_experts = any(projection.stack and projection.rank for projection in projections(model).values())
     if adapts_experts and lora.dora:

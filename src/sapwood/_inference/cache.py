@@ -4,14 +4,14 @@ Each token's keys and values have a "slot", which is the same in every layer. Ea
 of a cached prefix, has a numbered state. The tensors start empty, and grow as slots and states are taken.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from sapwood._forest import Array
-from sapwood._kernels.paged import PagedKV
+from sapwood._kernels.paged import PagedKV, PagedQueries, with_slots
 from sapwood._kernels.resumed_recurrence import RecurrentStates
 from sapwood._kernels.transfer import to_device
 from sapwood._models.cache_shapes import CacheKey, CacheShapes, KeysShape, StateShape
@@ -31,6 +31,7 @@ class Cache:
         self._device = device
         self.keys_and_values: dict[CacheKey, PagedKV] = {}
         self.states: dict[CacheKey, RecurrentStates] = {}
+        self.outputs = torch.empty(0, shapes.output_size, dtype=dtype, device=device)  # by slot, for an MTP layer
         latest_by_window: dict[int | None, PagedKV] = {}
         for layer, shape in shapes.layers.items():
             if isinstance(shape, KeysShape):
@@ -73,6 +74,7 @@ class Cache:
     def _resize_slots(self, slots: int) -> None:
         for layer_cache in dict.fromkeys(self.keys_and_values.values()):
             layer_cache.resize(slots)
+        self.outputs = with_slots(self.outputs, slots)
 
     def take_slots(self, count: int) -> Array:
         """Returns this many free slots, which the caller then owns."""
@@ -96,9 +98,16 @@ class Cache:
     def tensors_read_by_address(self) -> Iterator[Tensor]:
         """Yields the tensors that may move, and whose addresses a CUDA graph holds."""
         yield from self.state_tensors()
-        for layer_cache in self.keys_and_values.values():
-            if layer_cache.index_states.numel():
-                yield layer_cache.index_states
+        by_slot = [self.outputs, *(layer_cache.index_states for layer_cache in self.keys_and_values.values())]
+        yield from (tensor for tensor in by_slot if tensor.numel())
+
+    def output_keeper(self, queries: PagedQueries) -> Callable[[Tensor], None] | None:
+        """Returns a function that stores a pass's final hidden states by slot, or None if they aren't kept."""
+
+        def keep(hidden: Tensor) -> None:
+            self.outputs[queries.table[queries.starts + queries.positions]] = hidden
+
+        return keep if self.shapes.output_size else None
 
     def take_state(self, max_states: int) -> int:
         """Returns a free state, which the caller then owns. At most `max_states` may be owned at once."""

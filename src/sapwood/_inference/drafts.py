@@ -1,12 +1,16 @@
 """Guesses a reply's next tokens, by finding its latest ones in its prompt, in itself or in its group's other samples.
 
+Where that finds nothing, a model's multi-token prediction (MTP) layer guesses one token, if it has such a layer.
+
 A sampled token is a function of the seed, its position and the logits. So one forward pass over the drafts shows which
 of them would have been drawn, and drafting changes no sample. How much is drafted depends on counts of tokens and never
 on a clock, so a round of sampling makes the same passes every time.
 """
 
 from dataclasses import dataclass
+from typing import cast
 
+from sapwood._inference.mtp_drafts import MTPDrafter
 from sapwood._inference.sequences import Chain, SampledSequence, TokenSequence
 from sapwood._plan.plan import SamplingPlan
 
@@ -34,8 +38,9 @@ class _Match:
 class Drafter:
     """Adds drafts to a step's chains, and learns from every token how often its guesses are right."""
 
-    def __init__(self, plan: SamplingPlan) -> None:
+    def __init__(self, plan: SamplingPlan, mtp: MTPDrafter | None = None) -> None:
         self._plan = plan
+        self._mtp = mtp
         self.max_rows = max(plan.rows, _MAX_DRAFTS + 1)  # of logits in one pass, with those after drafts
         self._right = [chance * _PRIOR_WEIGHT for chance in _PRIOR_CHANCES]
         self._guessed = [float(_PRIOR_WEIGHT)] * len(_PRIOR_CHANCES)
@@ -57,9 +62,33 @@ class Drafter:
             drafted.append(chain._replace(drafts=drafts) if drafts else chain)
             room -= len(drafts)
             gain += expected_tokens - 1
+        guessing = self._rows_for_mtp(drafted, row_cost)[:room]
+        if self._mtp:
+            gain += self._mtp.chance * len(guessing)
         if self._plan.steps_at_once > 1 and gain < _MIN_GAIN_FOR_WAITING * len(chains):
             return chains
+        if self._mtp and guessing:
+            tokens = self._mtp.drafts(
+                chains[0].sequence.model, [cast(SampledSequence, chains[row].sequence) for row in guessing]
+            )
+            for row, token in zip(guessing, tokens, strict=True):
+                drafted[row] = drafted[row]._replace(drafts=(token,))
         return drafted
+
+    def _rows_for_mtp(self, chains: list[Chain], row_cost: float) -> list[int]:
+        """Returns the indices of the chains that are to get a draft from the MTP layer, if its drafts pay."""
+        rows = []
+        for row, chain in enumerate(chains):
+            sequence = chain.sequence
+            assert isinstance(sequence, SampledSequence)
+            has_room = sequence.tokens_left > 1 and len(sequence.tokens) > 1
+            if has_room and not chain.drafts and not sequence.matcher:
+                rows.append(row)
+        if not self._mtp or not rows:
+            return []
+        # The layer's own pass costs its share of one with these rows, and each draft then costs a token.
+        cost = self._mtp.cost * (self._plan.pass_overhead + len(rows)) + len(rows)
+        return rows if self._mtp.chance * len(rows) * row_cost > cost else []
 
     def _draft(self, sequence: SampledSequence, row_cost: float, limit: int) -> tuple[tuple[int, ...], float]:
         """Returns a sequence's drafts, and how many tokens it can then expect from the pass.
@@ -89,6 +118,8 @@ class Drafter:
 
     def observe(self, sequence: SampledSequence, token: int) -> None:
         """Counts whether a sequence's match foretold its next token, whether or not that was drafted."""
+        if self._mtp:
+            self._mtp.observe(sequence, token)
         match = self._matches.get(sequence)
         if match is None:
             return
@@ -109,6 +140,8 @@ class Drafter:
 
     def keep_only(self, running: list[TokenSequence]) -> None:
         """Forgets the matches of the sequences that no longer run."""
+        if self._mtp:
+            self._mtp.keep_only(running)
         for sequence in self._matches.keys() - running:
             del self._matches[sequence]
 

@@ -143,7 +143,14 @@ def _forward(
     queries = PagedQueries(table, rows.starts, rows.positions, rows.positions, states.lengths)
     kernels = attention_kernels(model, cache, queries, queries)
     kernels |= {layer: ResumedRecurrence(states, stored) for layer, stored in cache.states.items()}
-    inputs = GenerationInputs(rows.tokens, rows.rope_positions, kernels, expert_record=expert_record, ngrams=ngrams)
+    inputs = GenerationInputs(
+        rows.tokens,
+        rows.rope_positions,
+        kernels,
+        expert_record=expert_record,
+        ngrams=ngrams,
+        keep_outputs=cache.output_keeper(queries),
+    )
     hidden.copy_(model.advance(inputs))
 
 

@@ -21,6 +21,7 @@ from sapwood._inference.drawing import TokenSampler, score_candidates
 from sapwood._inference.engine import Engine
 from sapwood._inference.expert_records import ExpertRecords
 from sapwood._inference.graphs import DecodeGraphs
+from sapwood._inference.mtp_drafts import MTPDrafter
 from sapwood._inference.passes import ForwardPass
 from sapwood._inference.replies import Reply, Request, SamplingParams, Watch
 from sapwood._inference.scheduler import Scheduler
@@ -66,7 +67,8 @@ class PagedEngine(Engine):
     def clear(self) -> None:
         self._cache.clear()
         self._scheduler = Scheduler(self._cache, self.plan)
-        self._drafter = Drafter(self.plan)
+        mtp = MTPDrafter(self.model, self._cache, self.plan.micro_tokens) if self.model.config.has_mtp else None
+        self._drafter = Drafter(self.plan, mtp)
         self._records = ExpertRecords(self.model) if self.plan.records_experts else None
 
     @property

@@ -40,6 +40,8 @@ class ForwardPass:
         positions = model.put(self._positions)
         queries = PagedQueries(model.put(table), model.put(starts), positions, positions, lengths)
         two_way_queries = queries._replace(last_seen=model.put(self._last_seen())) if has_images else queries
+        self._cache = cache
+        self._queries = queries
         is_dense = self._positions.max() < model.config.dense_length
         self._kernels = attention_kernels(model, cache, queries, two_way_queries, is_invariant, is_dense)
         self._recurrences: dict[CacheKey, ResumedRecurrence] = {}
@@ -66,6 +68,7 @@ class ForwardPass:
             images=model.image_inputs(self._tokens, images),
             expert_record=expert_record,
             ngrams=model.put(ngrams_of(self._chains, ngrams)) if ngrams else None,
+            keep_outputs=self._cache.output_keeper(self._queries),
         )
         return model.advance(inputs)
 

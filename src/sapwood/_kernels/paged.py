@@ -34,12 +34,13 @@ class PagedKV:
 
     def resize(self, slots: int) -> None:
         """Moves the keys and values to a tensor with this many slots. New slots hold anything, even NaNs."""
-        self.tensor = _resized(self.tensor, slots)
-        self.index_states = _resized(self.index_states, slots)
+        self.tensor = with_slots(self.tensor, slots)
+        self.index_states = with_slots(self.index_states, slots)
         self.address.fill_(self.tensor.data_ptr())
 
 
-def _resized(tensor: Tensor, slots: int) -> Tensor:
+def with_slots(tensor: Tensor, slots: int) -> Tensor:
+    """Returns a copy of a cache's tensor with this many slots, of which any new ones are uninitialized."""
     resized = tensor.new_empty(slots, *tensor.shape[1:])
     kept = min(slots, len(tensor))
     resized[:kept] = tensor[:kept]

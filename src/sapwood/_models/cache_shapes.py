@@ -57,11 +57,13 @@ class CacheShapes:
     layers: dict[CacheKey, KeysShape | StateShape]  # for the layers that have attention or a recurrence
     vocab_size: int
     working_size: int  # elements that a token needs at once on its way through a block
+    output_size: int = 0  # elements of each token's final hidden states, which are kept for an MTP layer
 
     def bytes_per_token(self, itemsize: int) -> int:
         """Returns the bytes of one token's keys and values, in all the layers."""
         shapes = [shape for shape in self.layers.values() if isinstance(shape, KeysShape) and not shape.is_borrowed]
-        return sum((2 * shape.heads.keys * shape.heads.dim + shape.index_size) * itemsize for shape in shapes)
+        in_layers = sum(2 * shape.heads.keys * shape.heads.dim + shape.index_size for shape in shapes)
+        return (in_layers + self.output_size) * itemsize
 
     def bytes_for(self, size: CacheSize, itemsize: int) -> int:
         """Returns the bytes of the cache and the recurrent states, plus the working memory of a forward pass."""

@@ -70,6 +70,8 @@ class ModelInputs:
     paths: tuple[Tensor, ...] = ()  # each sequence's nodes and its weight, while the experts' load is counted
     images: ImageInputs | None = None  # on the first stage
     ngrams: Tensor | None = None  # [tokens, order] each token after its nearest ancestors, for n-gram embeddings
+    add_mtp_loss: Callable[[Tensor], None] | None = None  # takes an MTP layer's summed cross-entropy, if that is to run
+    mtp_scale: float = 1.0  # multiplies that
     received: Carry | None = None  # from the pipeline stage before
     for_teacher: "ModelInputs | None" = None  # the same forest, if a second model runs it too
     head_function: HeadFunction | None = None  # replaces the head's own function; takes its input and weight
@@ -87,6 +89,7 @@ class GenerationInputs(NamedTuple):
     images: ImageInputs | None = None
     expert_record: Tensor | None = None  # [tokens, moe_layers, top_k] to which the chosen experts are written
     ngrams: Tensor | None = None  # as in `ModelInputs`
+    keep_outputs: Callable[[Tensor], None] | None = None  # takes every token's hidden states, for an MTP layer's drafts
 
 
 class ModelOutput(NamedTuple):
@@ -124,6 +127,11 @@ class CausalLM(nn.Module, ABC):
     @abstractmethod
     def blocks(self) -> list[Any]:
         """Returns the transformer blocks that this pipeline stage has."""
+
+    @property
+    def main_blocks(self) -> list[Any]:
+        """Returns the blocks that every pass runs, which are all but an MTP layer."""
+        return self.blocks
 
     @property
     @abstractmethod
@@ -227,6 +235,13 @@ class CausalLM(nn.Module, ABC):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Returns the logits for hidden states from `advance`."""
+        raise NotImplementedError
+
+    def draft_logits(self, inputs: GenerationInputs, parent_outputs: Tensor) -> Tensor:
+        """Runs tokens through the MTP layer alone, and returns its logits for the tokens after `inputs.rows`.
+
+        `parent_outputs` has the hidden states that the model had at the token before each.
+        """
         raise NotImplementedError
 
     def generate(self, prompts: list[list[int]], max_new_tokens: int, choose: Choose) -> None:

@@ -214,6 +214,19 @@ class NGramConfig:
 
 
 @dataclass(frozen=True)
+class MTPConfig:
+    """The settings of a multi-token prediction (MTP) layer, which a family's checkpoints may hold.
+
+    From a token and the model's output at the token before it, the layer predicts the token after it.
+    """
+
+    layer: LayerConfig
+    # Maps starts of names within the layer to those of whole names in the files. The first that matches holds.
+    stored_names: Mapping[str, str]
+    names: Mapping[str, str] = field(default_factory=dict)  # as in `ModelConfig`, where the layer's differ
+
+
+@dataclass(frozen=True)
 class VisionConfig:
     """The settings that say how images enter a multimodal model."""
 
@@ -289,6 +302,21 @@ class ModelConfig:
     carried: tuple[str, ...] = ()  # patterns for stored tensors that aren't trained, and are exported as they came
     unadapted: tuple[str, ...] = ()  # projections to which `lora.targets=all` gives no adapter
     vision: VisionConfig | None = None  # set only if the model is to be given images
+    mtp: MTPConfig | None = None  # that the family's checkpoints may hold
+    has_mtp: bool = False  # whether the model has it, as the last of `layers`
+
+    @property
+    def main_layers(self) -> tuple[LayerConfig, ...]:
+        """Returns the layers whose output the model predicts from, which are all but an MTP layer."""
+        return self.layers[:-1] if self.has_mtp else self.layers
+
+    def is_of_mtp(self, name: str) -> bool:
+        """Returns whether the named tensor or module lies within the model's MTP layer."""
+        return self.has_mtp and name.startswith(self.block_prefix(len(self.main_layers)))
+
+    def block_prefix(self, number: int) -> str:
+        """Returns the start of the names of all that lies within one layer."""
+        return f"{self.name_of('trunk')}.{self.name_of('blocks')}.{number}."
 
     @property
     def stream_count(self) -> int:
@@ -312,8 +340,8 @@ class ModelConfig:
 
     @property
     def moe_layers(self) -> list[int]:
-        """Returns the numbers of the layers that have a mixture of experts."""
-        return [number for number, layer in enumerate(self.layers) if layer.moe]
+        """Returns the numbers of the main layers that have a mixture of experts."""
+        return [number for number, layer in enumerate(self.main_layers) if layer.moe]
 
     @property
     def num_experts(self) -> int:

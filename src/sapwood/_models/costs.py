@@ -46,6 +46,7 @@ class Flops:
     per_key: dict[float, int]  # for each key that a query sees, by the layers' window
     layers: tuple[LayerFlops, ...]
     head: int
+    has_mtp: bool = False  # whether the last of the layers is an MTP layer, which runs beside the head
 
     def of_forest(self, forest: Forest) -> int:
         """Returns the FLOPs of training on one forest."""

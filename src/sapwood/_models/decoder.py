@@ -6,7 +6,7 @@ is a "node", and each token whose log-prob is wanted is a "target". A forward pa
 or recurrent sublayer.
 """
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,9 +16,9 @@ import torch
 from torch import Tensor, nn
 
 from sapwood._forest import Array, Forest
-from sapwood._kernels import attention, cudnn, recurrence
+from sapwood._kernels import attention, cudnn, logprobs, recurrence
 from sapwood._kernels.attention import AttentionKernel
-from sapwood._kernels.logprobs import Targets
+from sapwood._kernels.logprobs import HeadConfig, Scores, Targets
 from sapwood._kernels.pointwise import rms_norm
 from sapwood._kernels.recurrence import RecurrentKernel
 from sapwood._models.attention_contexts import AttentionContexts
@@ -35,6 +35,7 @@ from sapwood._models.nn.blocks import Block
 from sapwood._models.nn.factory import ModuleFactory, NamedModule
 from sapwood._models.nn.formats import WeightFormat
 from sapwood._models.nn.layers import Embedding, OutputHead, TrainedRows
+from sapwood._models.nn.mtp import MTPBlock, of_parents, without_roots
 from sapwood._models.nn.ngrams import NGramTable, ngrams_in
 from sapwood._models.nn.noise import node_noise
 from sapwood._models.nn.per_layer import PerLayerEmbeddings
@@ -49,6 +50,8 @@ from sapwood._models.nn.sublayer import (
     select,
 )
 from sapwood._models.vision.tower import ImageInputs, Tower, grid_positions
+
+_MTP = "mtp"  # the key of the MTP layer's attention kernel
 
 
 class _NodeInputs(NamedTuple):
@@ -130,7 +133,10 @@ class Decoder(CausalLM):
     def _add_blocks(self, trunk: NamedModule, factory: ModuleFactory) -> None:
         stage = self.execution.stage
         numbers = range(len(self.config.layers)) if stage.layers is None else stage.layers
-        blocks = {str(number): Block(factory.within(str(number)), number) for number in numbers}
+        blocks = {}
+        for number in numbers:
+            block_class = Block if number < len(self.config.main_layers) else MTPBlock
+            blocks[str(number)] = block_class(factory.within(str(number)), number)
         trunk.add("blocks", nn.ModuleDict(blocks))
 
     def _add_final_norm(self, trunk: NamedModule, factory: ModuleFactory) -> None:
@@ -163,6 +169,11 @@ class Decoder(CausalLM):
     def blocks(self) -> list[Block]:
         """Returns the blocks that this pipeline stage has."""
         return list(self._trunk.child("blocks").values())
+
+    @property
+    def main_blocks(self) -> list[Block]:
+        """Returns this pipeline stage's blocks, without an MTP layer."""
+        return [block for block in self.blocks if not isinstance(block, MTPBlock)]
 
     @property
     def embeddings(self) -> list[Embedding]:
@@ -200,18 +211,27 @@ class Decoder(CausalLM):
     def _is_last_block_pruned(self) -> bool:
         return self.prunes_last_block(self.execution.tensor.size, self.execution.experts.ranks)
 
+    @property
+    def _is_output_pruned(self) -> bool:
+        """Returns whether the main layers' output has only the nodes that predict. An MTP layer needs all of it."""
+        return self._is_last_block_pruned and not self.config.has_mtp
+
     # Preparing a forest's inputs
 
     def prepare_inputs(self, forest: Forest, dropout_seed: int | None = None) -> ModelInputs:
         """Returns this device's inputs for a forest. LoRA dropout is on only if `dropout_seed` is given."""
         put = self.put
-        layers = self.config.layers
+        layers = self.config.main_layers
         shard = self.execution.forests.shard(forest)
         padded = shard.forest
         rows, row_of_target = self._predicting_rows(shard)
         noise = None if dropout_seed is None else node_noise(padded, dropout_seed)
         kernel_kinds = {self._kernel_kind(layer, forest) for layer in layers if layer.attends}
-        has_recurrent_layers = any(layer.is_recurrent for layer in layers)
+        kernels: dict[Hashable, AttentionKernel] = {kind: self._attention_kernel(shard, kind) for kind in kernel_kinds}
+        if self.config.has_mtp:
+            mtp_shard = replace(shard, forest=without_roots(padded))
+            kernels[_MTP] = self._attention_kernel(mtp_shard, self._kernel_kind(self.config.layers[-1], forest))
+        needs_recurrence = self.config.has_mtp or any(layer.is_recurrent for layer in layers)
         replayed_experts = None
         if padded.experts is not None:
             replayed_experts = (put(padded.experts[shard.between]), put(padded.experts[shard.nodes]))
@@ -226,8 +246,8 @@ class Decoder(CausalLM):
                 weights=put(padded.target_weights[shard.targets]),
             ),
             target_places=put(shard.targets),
-            kernels={kind: self._attention_kernel(shard, kind) for kind in kernel_kinds},
-            recurrence=self._recurrent_kernel(padded) if has_recurrent_layers else None,
+            kernels=kernels,
+            recurrence=self._recurrent_kernel(padded) if needs_recurrence else None,
             attention_positions=self._rope_positions(padded, shard.attention),
             noises=(None, None) if noise is None else (put(noise[shard.between]), put(noise[shard.nodes])),
             replayed_experts=replayed_experts,
@@ -309,6 +329,8 @@ class Decoder(CausalLM):
         per_layer_inputs = {layer: table(ngrams).to(dtype) for layer, table in self._ngram_tables.items()}
         if config.per_layer_table:
             per_layer_inputs = dict(enumerate(self._trunk.child("per_layer")(tokens, hidden, noise)))
+        if config.has_mtp:
+            per_layer_inputs[len(config.main_layers)] = hidden.detach()
         if config.streams:
             hidden = hidden.repeat(1, config.streams.count)
         return Carry(hidden, per_layer_inputs, image_features=dict(enumerate(deep_features)))
@@ -338,7 +360,7 @@ class Decoder(CausalLM):
         first_layer = next((block.number for block in self.blocks), num_layers)
         num_nodes = len(inputs.tokens) // execution.tensor.size
 
-        is_pruned = first_layer == num_layers and self._is_last_block_pruned  # the stage has only the head
+        is_pruned = first_layer == num_layers and self._is_output_pruned  # the stage has only the head
         hidden = empty(len(inputs.rows) if is_pruned else num_nodes, config.stream_count * config.hidden_size)
 
         per_layer_inputs = {}
@@ -348,6 +370,9 @@ class Decoder(CausalLM):
         if config.per_layer_table:
             _, size = config.per_layer_table
             per_layer_inputs = {number: empty(num_nodes, size) for number in range(first_layer, num_layers)}
+
+        if config.has_mtp:
+            per_layer_inputs[num_layers - 1] = empty(num_nodes, config.hidden_size)
 
         shared_kv = {}
         for source in kv_sources_before(config, first_layer):
@@ -366,7 +391,7 @@ class Decoder(CausalLM):
 
     def run_layers(self, carry: Carry, inputs: ModelInputs, layers: range | None = None) -> Carry:
         """Runs the given layers, or by default all the layers that this pipeline stage has."""
-        blocks = [block for block in self.blocks if layers is None or block.number in layers]
+        blocks = [block for block in self.main_blocks if layers is None or block.number in layers]
         kernels: dict[CacheKey, Any] = {}
         for block in blocks:
             if block.layer.attends:
@@ -374,7 +399,7 @@ class Decoder(CausalLM):
             else:
                 kernels[block.number] = inputs.recurrence
                 kernels[ngram_cache_key(block.number)] = inputs.recurrence
-        rows = inputs.rows if self._is_last_block_pruned else None
+        rows = inputs.rows if self._is_output_pruned else None
         paths = inputs.paths[0] if inputs.paths else None
         nodes = _NodeInputs(inputs.attention_positions, rows, inputs.noises, paths, inputs.replayed_experts)
         nodes = nodes._replace(needs_index=self._needs_index(inputs.forest))
@@ -454,13 +479,15 @@ class Decoder(CausalLM):
 
     def head(self, carry: Carry, inputs: ModelInputs, scale: float | None) -> ModelOutput:
         """Returns the targets' log-probs, the loss and any load-balancing term, given the output of the last layer."""
-        noise = select(inputs.rows if self._is_last_block_pruned else None, inputs.noises[0])
+        if inputs.add_mtp_loss:
+            inputs.add_mtp_loss(self._mtp_loss(carry, inputs))
+        noise = select(inputs.rows if self._is_output_pruned else None, inputs.noises[0])
         hidden = self._head_input(carry.hidden, noise)
         target_weights = None
         if scale is not None and inputs.targets.weights is not None:
             target_weights = inputs.targets.weights * scale
         targets = inputs.targets._replace(weights=target_weights)
-        rows = None if self._is_last_block_pruned else inputs.rows
+        rows = None if self._is_output_pruned else inputs.rows
         local_log_probs, loss = self.output_head(hidden, rows, targets, inputs.head_function)
         num_targets = len(inputs.forest.target_nodes)
         log_probs = local_log_probs.new_zeros(num_targets).index_copy(0, inputs.target_places, local_log_probs)
@@ -472,17 +499,52 @@ class Decoder(CausalLM):
         balancing_term = balance.balancing_term(mean_routing, paths, sequence_weights, self.execution.forests)
         return ModelOutput(log_probs, loss, balancing_term * (scale or 1))
 
+    @torch.no_grad()
+    def _mtp_input(self, hidden: Tensor) -> Tensor:
+        """Returns what an MTP layer takes of the main layers' output: all the streams, or else the normed states."""
+        return hidden if self.config.streams else self._trunk.normalize("norm", hidden)
+
+    def _mtp_loss(self, carry: Carry, inputs: ModelInputs) -> Tensor:
+        """Returns the MTP layer's cross-entropy, summed over this device's targets. Only that layer gets a gradient."""
+        block = self.blocks[-1]
+        assert inputs.recurrence
+        parent_outputs = of_parents(self._mtp_input(carry.hidden).detach(), inputs.recurrence)
+        mtp_carry = Carry(parent_outputs, {block.number: carry.per_layer_inputs[block.number].detach()})
+        kept_rows = inputs.rows if self._is_last_block_pruned else None
+        nodes = _NodeInputs(
+            inputs.attention_positions, kept_rows, inputs.noises, needs_index=self._needs_index(inputs.forest)
+        )
+        hidden = self._run_blocks([block], mtp_carry, nodes, {block.number: inputs.kernels[_MTP]}).hidden
+
+        def with_frozen_head(hidden: Tensor, weight: Tensor, targets: Targets, head: HeadConfig) -> Scores:
+            return logprobs.log_probs(hidden, weight.detach(), targets, head)
+
+        assert inputs.positions is not None
+        has_a_parent = inputs.positions[inputs.rows[inputs.targets.rows]] > 0
+        targets = Targets(inputs.targets.rows, inputs.targets.tokens, weights=has_a_parent * inputs.mtp_scale)
+        return self.lm_head(hidden, None if self._is_last_block_pruned else inputs.rows, targets, with_frozen_head).loss
+
     # Generating, on a device that has the whole model
 
     def advance(self, inputs: GenerationInputs) -> Tensor:
         """Runs some new tokens through the layers, and returns the hidden states of `inputs.rows`."""
         carry = self._embed_tokens(inputs.tokens, inputs.positions, images=inputs.images, ngrams=inputs.ngrams)
-        if inputs.expert_record is None:
-            nodes = _NodeInputs(inputs.positions, inputs.rows, needs_index=True)
-            return self._run_blocks(self.blocks, carry, nodes, inputs.kernels).hidden
-        # The last block drops no token, so that a record doesn't depend on which pass computed it.
-        nodes = _NodeInputs(inputs.positions, rows=None, expert_record=inputs.expert_record, needs_index=True)
-        return select(inputs.rows, self._run_blocks(self.blocks, carry, nodes, inputs.kernels).hidden)
+        # If experts are recorded, no token is dropped, so that a record doesn't depend on which pass computed it.
+        drops_tokens = inputs.expert_record is None and not self.config.has_mtp
+        kept_rows = inputs.rows if drops_tokens else None
+        nodes = _NodeInputs(inputs.positions, kept_rows, expert_record=inputs.expert_record, needs_index=True)
+        hidden = self._run_blocks(self.main_blocks, carry, nodes, inputs.kernels).hidden
+        if inputs.keep_outputs:
+            inputs.keep_outputs(hidden)
+        return hidden if drops_tokens else select(inputs.rows, hidden)
+
+    def draft_logits(self, inputs: GenerationInputs, parent_outputs: Tensor) -> Tensor:
+        """Runs tokens through the MTP layer alone, and returns its logits for the tokens after `inputs.rows`."""
+        block = self.blocks[-1]
+        embedded = self.embeddings[0](inputs.tokens).to(self.execution.dtype)
+        carry = Carry(self._mtp_input(parent_outputs), {block.number: embedded})
+        nodes = _NodeInputs(inputs.positions, inputs.rows, needs_index=True)
+        return self.lm_head.logits(self._run_blocks([block], carry, nodes, inputs.kernels).hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Returns the fp32 logits for hidden states from `advance`."""
@@ -503,7 +565,8 @@ class Decoder(CausalLM):
                 inner_widths.append(path.copies * (projected + path.out_projection.inputs))
         copies = 12 if self.config.has_scans else 2
         working_size = max(inner_widths) * copies + 8 * self.config.stream_count * self.config.hidden_size
-        return CacheShapes(layers, self.config.vocab_size, working_size)
+        output_size = self.config.stream_count * self.config.hidden_size if self.config.has_mtp else 0
+        return CacheShapes(layers, self.config.vocab_size, working_size, output_size)
 
     # What it can do
 

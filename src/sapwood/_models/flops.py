@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sapwood._models.costs import Flops, LayerFlops
 from sapwood._models.nn.blocks import Block
+from sapwood._models.nn.mtp import MTPBlock
 from sapwood._models.nn.sublayer import Mixer
 
 
@@ -28,6 +29,9 @@ def count_flops(
 
     head_matmuls = 3 if head_weight.requires_grad else 2
     head = before_head + 2 * head_weight.numel() * head_matmuls
+    has_mtp = isinstance(blocks[-1], MTPBlock)
+    if has_mtp:  # it has the head run again, without the weight's gradient
+        head += 4 * head_weight.numel()
     pruned = block_flops.after_mixing  # the last block does this only for the nodes that predict
     return Flops(
         per_node=total - pruned,
@@ -35,6 +39,7 @@ def count_flops(
         per_key=dict(per_key_by_window),
         layers=tuple(layers),
         head=head,
+        has_mtp=has_mtp,
     )
 
 

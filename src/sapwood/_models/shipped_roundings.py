@@ -26,8 +26,8 @@ def shipped_roundings(model: CausalLM, quantization: str) -> dict[str, Rounding]
 
 
 def block_projections(model: CausalLM) -> dict[str, Projection]:
-    """Returns the linear layers and stacks of experts in the model's blocks, by their full names."""
-    in_blocks = {projection for block in model.blocks for projection in projections(block).values()}
+    """Returns the linear layers and stacks of experts in the model's main blocks, by their full names."""
+    in_blocks = {projection for block in model.main_blocks for projection in projections(block).values()}
     return {name: projection for name, projection in projections(model).items() if projection in in_blocks}
 
 

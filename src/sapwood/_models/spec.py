@@ -14,6 +14,7 @@ from sapwood._models.config import ModelConfig
 from sapwood._models.decoder import Decoder
 from sapwood._models.execution import Execution
 from sapwood._models.families.hf_config import Unsupported
+from sapwood._models.families.mtp import with_mtp
 from sapwood._models.families.registry import MULTIMODAL, model_config_of
 from sapwood._models.families.vision import VISION
 from sapwood._models.files.pretrained import PretrainedModel
@@ -42,6 +43,7 @@ class ModelSpec:
     load_balance: float = 0.0  # the weight of the experts' load-balancing term, or the rate of their biases
     is_frozen: bool = False  # for a model that only scores
     vision: str | None = None  # the value of `vision.train`, if the model is given images
+    mtp: bool = False  # whether the model has its checkpoint's multi-token prediction (MTP) layer
 
     def build(self, execution: Execution) -> CausalLM:
         """Builds the model on the meta device.
@@ -88,9 +90,16 @@ class ModelSpec:
             raise Refused("This model has an embedding for each layer, so new_tokens needs all weights to train.")
         if base.labels:
             return replace(config, labels=len(base.labels), tie_word_embeddings=False, logit_cap=0.0, logit_scale=1.0)
+        if self.mtp:
+            config = with_mtp(config)
         if self.vision:
             return replace(config, vision=VISION[model_type](base.config))
         return config
+
+    @cached_property
+    def without_mtp(self) -> "ModelSpec":
+        """Returns the spec of the model itself, as transformers and llama.cpp run it."""
+        return replace(self, mtp=False) if self.mtp else self
 
     @property
     def is_tuned(self) -> bool:

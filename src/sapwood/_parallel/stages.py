@@ -12,15 +12,18 @@ from sapwood._models.execution import Stage
 def stages_of(flops: Flops, count: int, length: float) -> tuple[Stage, ...]:
     """Returns `count` stages that are balanced for sequences of this length.
 
-    The head counts as a layer, so the last stage may have nothing else. A model that runs beside another may have too
-    few layers. Its spare stages come last, and pass on what they get.
+    The head, with any MTP layer, counts as a layer, so the last stage may have nothing else. A model that runs beside
+    another may have too few layers. Its spare stages come last, and pass on what they get.
     """
     layer_costs = [layer.per_token(length) for layer in flops.layers]
-    costs = (*layer_costs, flops.head)
+    mtp_cost = layer_costs.pop() if flops.has_mtp else 0
+    costs = (*layer_costs, mtp_cost + flops.head)
     ends = _balanced_partition(costs, min(count, len(costs)))
     layers_by_stage = [tuple(range(start, min(stop, len(layer_costs)))) for start, stop in pairwise((0, *ends))]
     while len(layers_by_stage) < count:
         layers_by_stage.append(())
+    if flops.has_mtp:
+        layers_by_stage[-1] += (len(layer_costs),)
     return tuple(
         Stage(layers, is_first=number == 0, is_last=number == count - 1)
         for number, layers in enumerate(layers_by_stage)

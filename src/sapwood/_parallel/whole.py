@@ -53,18 +53,18 @@ def whole_model(
         return any(world.all_gather_scalars(this_rank_runs)[0])
 
     def gather_before_block(block: nn.Module, _: Any) -> None:
-        if block is model.blocks[0]:
+        if block is model.main_blocks[0]:
             any_rank_runs(True)
         shared.attach(block.modules())
 
-    in_blocks = {module for block in model.blocks for module in block.modules()}
+    in_blocks = {module for block in model.main_blocks for module in block.modules()}
     shared.attach(module for module in model.modules() if module not in in_blocks)
-    for block in model.blocks:
+    for block in model.main_blocks:
         block.register_forward_pre_hook(gather_before_block)
         block.register_forward_hook(lambda block, *_: _free_weights(block))
     yield model
     while any_rank_runs(False):  # the others still need this rank's shards
-        for block in model.blocks:
+        for block in model.main_blocks:
             shared.attach(block.modules())
             _free_weights(block)
 

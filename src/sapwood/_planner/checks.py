@@ -37,10 +37,10 @@ def refuse_unsupported_settings(
 def refuse_uneven_division(layout: ParallelDims, stats: ParamStats) -> None:
     """Refuses a layout with more pipeline stages than the model can fill, or that can't divide its experts."""
     config = stats.model.config
-    if layout.stages > len(config.layers) + 1:
+    if layout.stages > len(config.main_layers) + 1:
         raise Refused(
             f"parallel.pipeline and parallel.interleave make {layout.stages} stages, and the model's "
-            f"{len(config.layers)} layers and head can fill only {len(config.layers) + 1}."
+            f"{len(config.main_layers)} layers and head can fill only {len(config.main_layers) + 1}."
         )
     if layout.expert == 1:
         return

@@ -11,8 +11,8 @@ _EIGHT_BIT_MOMENT = 1 + _FP32 / 64  # a byte for each value, and a scale for eac
 
 
 def is_in_a_block(name: str) -> bool:
-    """Whether a weight belongs to one of the model's blocks. Only those have a number in their name."""
-    return bool(re.search(r"\.\d+\.", name))
+    """Whether a weight belongs to a block. Those have a number in their name, as n-gram tables do."""
+    return bool(re.search(r"(?<!ngram_tables)\.\d+\.", name))
 
 
 class TrainedCounts(NamedTuple):

@@ -45,6 +45,7 @@ class Traffic:
         self._forests = forests
         self._nodes = nodes
         self._rows = nodes / layout.ranks_per_forest  # a forest's nodes on one rank
+        self._streams = stats.model.config.stream_count
         self._row_bytes = stats.model.config.hidden_size * plan.itemsize
         self._forward_passes = 1 if plan.recompute == "none" else 2
 
@@ -190,5 +191,5 @@ class Traffic:
         if blocks.has_head:
             sends_per_forest -= 1
         calls = self._forests * sends_per_forest
-        self.sent["pipeline"] = Sent(calls * self._rows * self._row_bytes, calls)
+        self.sent["pipeline"] = Sent(calls * self._rows * self._row_bytes * self._streams, calls)
         self._add("pipeline", 2, self._share.tied.trained * self._plan.trained_itemsize, 2)

@@ -34,6 +34,7 @@ _TITLES = {
     "expert_imbalance": "The busiest expert's tokens, over its layer's mean",
     "lr": "Learning rate",
     "grad_norm": "Gradient norm, before clipping",
+    "mtp_loss": "Loss of the multi-token prediction layer",
     "tokens_per_second_per_device": "Tokens a second on each device",
     "peak_memory_bytes": "Peak memory in GiB",
 }

@@ -35,13 +35,14 @@ class GGUFExporter:
     """Writes one run's language model. What K-quants are made from is made once, and lasts until `cleanup` ends."""
 
     def __init__(self, setup: ModelSetup, trained: TensorSource, cleanup: ExitStack) -> None:
-        model = setup.spec.meta_model
+        spec = setup.spec.without_mtp
+        model = spec.meta_model
         if not model.supports(Feature.GGUF):
             raise Refused(f"Because of {model.limiting_reason}, this model can't be put in GGUF. Use --format hf.")
         self._setup = setup
         self._trained = trained
         self._cleanup = cleanup
-        self._model = GGUFModel(setup.files.origin, model, setup.spec.base_shapes)
+        self._model = GGUFModel(setup.files.origin, model, spec.base_shapes)
         self._unquantized_file: Path | None = None
         if setup.files.base.text_config is not setup.files.base.config:
             say("The GGUF file holds the language model alone, so it takes only text.")

@@ -39,6 +39,7 @@ def _record_from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
         rules = RunRules(held_out_by="tokens", is_literal=True, must_tie=True)
         is_tuned = stored["plan"].get("path", "tuned") == "tuned"
         record["rules"] = replace(rules, is_plain_transformers=not is_tuned)
+    record["rules"] = replace(record.get("rules", RunRules()), leaves_mtp=True)
     if split is None:
         record["why_data_may_differ"] = _READS_MORE_EXACTLY
     if stored.get("finished"):

@@ -22,6 +22,7 @@ class RunRules:
     is_literal: bool = False  # every file, every row and every mark in a row is taken as it stands
     must_tie: bool = False  # the head and the embedding are one table if config.json says so, whatever the files hold
     is_plain_transformers: bool = False  # the model is its transformers class, with adapters on linear layers alone
+    leaves_mtp: bool = False  # a multi-token prediction layer in the base's files is exported as it came
 
 
 @dataclass(frozen=True)

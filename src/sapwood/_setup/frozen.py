@@ -63,7 +63,7 @@ def frozen_model(model: ModelSetup, needs: Needs, is_only_planned: bool = False)
             spec = with_the_same_tokens(model.files, needs.teacher, "distill.teacher", bool(model.spec.vision))
         return FrozenModel(spec, is_teacher=True, initial_weights=partial(initial_weights, spec))
     if needs.frozen_copy:
-        spec = replace(model.spec, is_frozen=True, load_balance=0.0)
+        spec = replace(model.spec, is_frozen=True, load_balance=0.0, mtp=False)
         if qat := model.config.qat:  # it never changes, so it is merged and rounded once
             return FrozenModel(
                 replace(spec, lora=None),

@@ -176,7 +176,9 @@ class GradientCheck:
         plain_gradient = partial(self._plain_gradient, objective, batch, runner.dropout_seed(batch))
         if world.rank == 0 and not self._expected.tensors:
             self._expected = plain_gradient(weights)
-        products = compare(runner.weights, result.loss_scale, self._expected.tensors, self._mesh)
+        # An MTP layer has run too, and must have left the model's own gradient as it is.
+        own_weights = {name: weight for name, weight in runner.weights.items() if name not in runner.mtp_weights}
+        products = compare(own_weights, result.loss_scale, self._expected.tensors, self._mesh)
 
         def judge_step() -> Agreement:
             # A loss whose terms cancel is compared at the size of those terms.
@@ -260,7 +262,7 @@ def _model_to_check(
     max_parameters = world.run_on_rank0(lambda: min(_MAX_PARAMETERS, host_memory() / _BYTES_PER_PARAMETER))
     small = cut_down(spec.base, max_parameters)
     if small:
-        spec = replace(spec, base=small.base)
+        spec = replace(spec, base=small.base, mtp=False)
         description = f"{small.layers} layers"
         if small.divisor > 1:
             description += f", {small.divisor} times narrower"

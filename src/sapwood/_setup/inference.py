@@ -51,7 +51,8 @@ class InferenceSetup:
     @cached_property
     def spec(self) -> ModelSpec:
         """The spec of the frozen model, with its vision tower if it can be given images."""
-        return ModelSpec(self.files.base, is_frozen=True, vision="none" if self.files.images else None)
+        files = self.files
+        return ModelSpec(files.base, is_frozen=True, vision="none" if files.images else None, mtp=files.uses_mtp)
 
     @cached_property
     def parameters(self) -> int:

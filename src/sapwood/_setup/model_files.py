@@ -26,6 +26,7 @@ from sapwood._errors import Refused
 from sapwood._export.origin import Origin
 from sapwood._hashing import digest
 from sapwood._inference.stops import SAPWOOD_SECTION, generation_settings
+from sapwood._models.families.mtp import files_hold_mtp
 from sapwood._models.files.overrides import overridden
 from sapwood._models.files.pretrained import NOWHERE, PretrainedModel, find_pretrained
 from sapwood._models.files.ties import reason_to_untie
@@ -299,6 +300,15 @@ class ModelFiles:
         rules = image_rules(base, self._tokenizer.pretrained)
         processor_digest = digest(settings_files(base.folder), vision.processor, rules)
         return ImageReader(get_processor, image_token_id, processor_digest, rules)
+
+    @cached_property
+    def uses_mtp(self) -> bool:
+        """Whether the model gets the multi-token prediction (MTP) layer of its files, to train it or to draft."""
+        base = self.base
+        if not self.config.mtp or self.rules.leaves_mtp or self.config.init != "pretrained" or base.labels:
+            return False
+        model = ModelSpec(base).tuned_config
+        return model is not None and files_hold_mtp(base, model)
 
     @cached_property
     def training_template(self) -> Template:

@@ -51,7 +51,7 @@ def set_up_model(files: ModelFiles, has_images: bool) -> ModelSetup:
         vision = config.vision.train
     elif files.images and config.vision.train != "none":
         raise Refused("vision.train is set, and the data has no images. Name their column with data.image.")
-    return ModelSetup(files, ModelSpec(files.base, config.lora, load_balance, vision=vision))
+    return ModelSetup(files, ModelSpec(files.base, config.lora, load_balance, vision=vision, mtp=files.uses_mtp))
 
 
 def model_without_data(config: Config, is_sketch: bool = False) -> ModelSetup:

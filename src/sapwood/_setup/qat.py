@@ -23,6 +23,7 @@ def check_qat(spec: ModelSpec, qat: str) -> None:
 
 
 def _check_goes_in_gguf(spec: ModelSpec) -> None:
+    spec = spec.without_mtp
     model = spec.meta_model
     try:
         if not model.supports(Feature.GGUF):

@@ -1,7 +1,8 @@
 """Clips the gradient and updates the weights, with each rank working on its local shard of them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +22,13 @@ from sapwood._planner.optimizer_state import is_in_a_block
 from sapwood._runs.checkpoint import STATE_PREFIX, Part
 from sapwood._training.moments import EightBitMoment, Moment, allocate_on_host, eight_bit_block_size, store
 from sapwood._training.muon import direction
+
+
+class ClippedApart(NamedTuple):
+    """Some weights whose gradient is clipped by its own norm, so that it has no effect on the others' update."""
+
+    names: Collection[str]
+    norm: float
 
 
 class Optimizer:
@@ -72,14 +80,24 @@ class Optimizer:
         return {"mean": Moment(local_shard, self._on_host), "variance": Moment(local_shard, self._on_host)}
 
     @torch.no_grad()
-    def step(self, lr: float, norm: float, loss_scale: float = 1.0) -> None:
-        """Clips the gradient and updates the weights. `norm` is the whole gradient's norm, without the loss scale."""
+    def step(self, lr: float, norm: float, loss_scale: float = 1.0, apart: ClippedApart | None = None) -> None:
+        """Clips the gradient and updates the weights.
+
+        `norm` is the norm of all the gradient but what is clipped `apart`, without the loss scale.
+        """
+        gradients = local_gradients(self.weights)
+        if apart and apart.names:
+            gradients_apart = {name: gradients.pop(name) for name in apart.names if name in gradients}
+            self._update(gradients_apart, lr, apart.norm, loss_scale)
+        self._update(gradients, lr, norm, loss_scale)
+        self.updates += 1
+
+    def _update(self, gradients: dict[str, Tensor], lr: float, norm: float, loss_scale: float) -> None:
         settings = self.settings
         device = self._mesh.world.device
         clip_factor = max((norm + 1e-6) / settings.clip, 1) if settings.clip else 1
         grad_scale = loss_scale * clip_factor  # what the gradients are divided by
 
-        gradients = local_gradients(self.weights)
         muon_names = [name for name in gradients if self._uses_muon(name)]
         for name in muon_names:
             self._muon(name, gradients.pop(name) / grad_scale, lr)
@@ -96,7 +114,6 @@ class Optimizer:
             with torch.random.fork_rng(rng_devices, device_type=device.type):
                 for name, gradient in gradients.items():
                     self._adamw_in_chunks(name, gradient, lr, grad_scale)
-        self.updates += 1
 
     def _muon(self, name: str, gradient: Tensor, lr: float) -> None:
         """Updates one weight with Muon.

@@ -80,11 +80,12 @@ class StepResult:
     loss_scale: float = 1.0  # that the gradient carries
     reached: frozenset[str] = frozenset()  # if they were asked for: the weights whose gradient isn't all zero
     expert_loads: Array | None = None  # [moe_layers, experts] the tokens that each expert got, if they are counted
+    mtp_grad_norm: float = 0.0  # of an MTP layer, which is no part of `grad_norm`
 
     @property
     def is_finite(self) -> bool:
         """Whether both the loss and the gradient are finite."""
-        return math.isfinite(self.metrics["loss"]) and math.isfinite(self.grad_norm)
+        return math.isfinite(self.metrics["loss"]) and math.isfinite(self.grad_norm + self.mtp_grad_norm)
 
 
 class _Prefetched(NamedTuple):
@@ -122,10 +123,11 @@ class ModelRunner:
         tied_names = set(ties_in(spec.meta_model).values()) if plan.layout.pipeline > 1 else ()
         self._tied = {name: weight for name, weight in self.weights.items() if name in tied_names}
         self._tower = {name: weight for name, weight in self.weights.items() if name in spec.vision_shapes}
+        self.mtp_weights = {name: weight for name, weight in self.weights.items() if self.model.config.is_of_mtp(name)}
 
         self._loads = ExpertLoads(self.pipeline)
         self._engines = RoundEngines(spec, self.pipeline)
-        self._metric_names: dict[Loss, list[str]] = {}
+        self._metric_names: dict[tuple[Loss, bool], list[str]] = {}
         self.loss_scale = LossScale() if plan.precision == "fp16" else None
         budget = plan.micro_tokens if self._can_pack() else 1
         if not spec.is_tuned:  # a transformers class takes a microbatch as one row, and may have no longer mask
@@ -269,7 +271,8 @@ class ModelRunner:
             term_scale = loss_scale / term.normalizer(term_batch)
             term_names, term_sums = self._losses(term, term_batch, term_forests, term_scale)
         self._loads.clear()
-        names, sums = self._losses(objective, batch, forests, loss_scale / objective.normalizer(batch))
+        mtp_scale = loss_scale / max(batch.targets, 1) if self._spec.mtp else None
+        names, sums = self._losses(objective, batch, forests, loss_scale / objective.normalizer(batch), mtp_scale)
         if term:
             names = names + term_names
             sums = torch.cat([sums, term_sums])
@@ -281,12 +284,13 @@ class ModelRunner:
         loads = self._loads.all_reduce()
 
         # All that the host needs goes into one all-reduce, which is the step's one wait for the device.
-        local_squared_norm = gradients.squared_norm(self.weights, self.mesh, self._tied, self._tower)
-        local_values = [local_squared_norm[None], sums]
+        own_weights = {name: weight for name, weight in self.weights.items() if name not in self.mtp_weights}
+        local_squared_norm = gradients.squared_norm(own_weights, self.mesh, self._tied, self._tower)
+        local_values = [local_squared_norm[None], gradients.squared_norm(self.mtp_weights, self.mesh)[None], sums]
         watched = self._spec.trainable_shapes if find_reached else {}
         if watched:
             local_values.append(gradients.gradient_sizes(self.weights, watched, self.mesh.world.device))
-        squared_norm, *totals = self.mesh.world.all_reduce_to_host(torch.cat(local_values))
+        squared_norm, mtp_squared_norm, *totals = self.mesh.world.all_reduce_to_host(torch.cat(local_values))
         gradient_sizes = totals[len(names) :]
         return StepResult(
             metrics={name: total / loss_scale for name, total in zip(names, totals, strict=False)},
@@ -295,30 +299,40 @@ class ModelRunner:
             loss_scale=loss_scale,
             reached=frozenset(compress(watched, gradient_sizes)),
             expert_loads=None if loads is None else loads.numpy(),
+            mtp_grad_norm=math.sqrt(mtp_squared_norm) / loss_scale,
         )
 
     def _losses(
-        self, objective: Loss, batch: Batch, forests: list[ModelInputs], scale: float
+        self, objective: Loss, batch: Batch, forests: list[ModelInputs], scale: float, mtp_scale: float | None = None
     ) -> tuple[list[str], Tensor]:
         """Runs the forests forward, and backward too if gradients are enabled.
 
-        Returns the names of the objective's metrics, and this rank's sum of each as [metrics].
+        Returns the names of the objective's metrics, and this rank's sum of each as [metrics]. With `mtp_scale`,
+        the model's MTP layer runs too, and its summed cross-entropy times that is added to the loss.
         """
         forest_metrics: list[dict[str, Tensor]] = []
 
         def compute_loss(model: CausalLM, inputs: ModelInputs) -> Tensor:
             if self._other_work and torch.is_grad_enabled():
                 self._other_work()
+            mtp_losses: list[Tensor] = []
+            if mtp_scale is not None:
+                inputs = replace(inputs, add_mtp_loss=mtp_losses.append, mtp_scale=mtp_scale)
             loss, metrics = objective.loss(model, inputs, batch, scale)
+            if mtp_losses:
+                loss = loss + mtp_losses[0]
+                # Tensor ranks all score the same targets.
+                metrics = metrics | {"mtp_loss": mtp_losses[0].detach() / self.plan.layout.tensor}
             forest_metrics.append(metrics)
             return loss
 
         self.pipeline.run(forests, compute_loss, objective.teacher)
         names = list(forest_metrics[0]) if forest_metrics else []
         if self.plan.layout.pipeline > 1:  # only the last stage sees the metrics, so the others ask it for their names
-            if objective not in self._metric_names:
-                self._metric_names[objective] = self.mesh.world.all_gather_object(names)[-1]
-            names = self._metric_names[objective]
+            key = (objective, mtp_scale is None)
+            if key not in self._metric_names:
+                self._metric_names[key] = self.mesh.world.all_gather_object(names)[-1]
+            names = self._metric_names[key]
         if not forest_metrics:
             return names, torch.zeros(len(names), device=self.mesh.world.device)
         by_forest = [torch.stack(list(metrics.values())) for metrics in forest_metrics]

@@ -18,7 +18,7 @@ from sapwood._training.drift import DriftMeter
 from sapwood._training.evaluation import Evaluator
 from sapwood._training.logger import Logger
 from sapwood._training.meters import Meter
-from sapwood._training.optimizer import Optimizer
+from sapwood._training.optimizer import ClippedApart, Optimizer
 from sapwood._training.profiling import Profiler
 from sapwood._training.runner import ModelRunner, StepResult
 from sapwood._training.schedule import LRSchedule
@@ -156,7 +156,8 @@ class Trainer:
         result = self.runner.forward_backward(self.objective, batch, is_watched)
         if result.is_finite:
             self.checkpointer.wait_before_update()
-            self.optimizer.step(lr, result.grad_norm, result.loss_scale)
+            of_mtp = ClippedApart(self.runner.mtp_weights, result.mtp_grad_norm)
+            self.optimizer.step(lr, result.grad_norm, result.loss_scale, of_mtp)
             self.optimizer.has_had_signal |= self.objective.has_signal(batch)
             self.runner.balance_experts()
         self.optimizer.zero_grad()

@@ -49,6 +49,7 @@ class PlainModel:
         qat: str | None = None,
     ) -> None:
         self.teacher = teacher
+        spec = spec.without_mtp
         meta_model = spec.meta_model
         lora = spec.lora
         if lora and lora.dropout and any(layer.stack and layer.rank for layer in projections(meta_model).values()):

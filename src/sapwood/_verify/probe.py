@@ -57,15 +57,20 @@ def run_probe(spec: ModelSpec, plan: Plan, mesh: Mesh, on_compiler_failure: Call
             rounded_once(probe, probe.blocks, probe.execution),
             sharding.weights_unchanged(),
         ):
-            log_probs, loss, balance = probe(probe.prepare_inputs(padded, dropout_seed), loss_scale)
+            inputs = probe.prepare_inputs(padded, dropout_seed)
+            mtp_losses: list[Tensor] = []
+            if spec.mtp:
+                inputs = replace(inputs, add_mtp_loss=mtp_losses.append)
+            log_probs, loss, balance = probe(inputs, loss_scale)
             if is_second:
                 loss = -log_probs.sum()
+            loss = sum(mtp_losses, loss)
             if loss.requires_grad:
                 if balance is not None:
                     loss = loss + probe.load_balance * balance
                 loss.backward()
         outputs.append(log_probs.detach())
-        del log_probs, loss, balance  # and the graph with them
+        del log_probs, loss, balance, mtp_losses, inputs  # and the graph with them
 
     gradients = {}
     with torch.no_grad():

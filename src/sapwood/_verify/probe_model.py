@@ -30,14 +30,15 @@ def probe_counts(model: CausalLM) -> dict[int, int]:
     first_of_kind: dict[object, int] = {}
     counts = Counter[int]()
     needs_input_gradient = False
-    *earlier, last = model.blocks
+    *earlier, last = model.main_blocks
+    mtp_layers = model.blocks[len(earlier) + 1 :]
     for block in earlier:
         trained = tuple(name for name, weight in block.named_parameters() if weight.requires_grad)
         if trained:
             needs_input_gradient = True
         kind = (block.layer, trained, needs_input_gradient)
         counts[first_of_kind.setdefault(kind, block.number)] += 1
-    return {**counts, last.number: 1}
+    return {**counts, **{block.number: 1 for block in (last, *mtp_layers)}}
 
 
 class ProbeWeights:

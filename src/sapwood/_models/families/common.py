@@ -86,9 +86,13 @@ def llama_like(
 
 
 def with_experts(model: ModelConfig, moe: MoEConfig, is_sparse: Callable[[int], bool] = lambda _: True) -> ModelConfig:
-    """Returns the model with experts in each layer for whose number `is_sparse` is true. By default that is all."""
+    """Returns the model with experts in each layer for whose number `is_sparse` is true. By default that is all.
+
+    An MTP layer always gets them.
+    """
     layers = [replace(layer, moe=moe) if is_sparse(number) else layer for number, layer in enumerate(model.layers)]
-    return replace(model, layers=tuple(layers))
+    mtp = model.mtp and replace(model.mtp, layer=replace(model.mtp.layer, moe=moe))
+    return replace(model, layers=tuple(layers), mtp=mtp)
 
 
 def rope_config(config: HFConfig, layer_type: str, head_dim: int, may_be_partial: bool) -> RopeConfig:

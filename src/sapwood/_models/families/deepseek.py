@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sapwood._models.config import LatentConfig, ModelConfig, MoEConfig
+from sapwood._models.config import LatentConfig, ModelConfig, MoEConfig, MTPConfig
 from sapwood._models.families.common import Families, Family, attention_biases, llama_like, with_experts
 from sapwood._models.families.gguf.conversion import Conversion, require
 from sapwood._models.families.gguf.rope import describe_rope, in_adjacent_pairs, main_rope, rope_settings
@@ -38,15 +38,18 @@ def experts_balanced_by_bias(config: HFConfig, shared_size: int) -> MoEConfig:
 def _with_sparse_layers(model: ModelConfig, config: HFConfig, **differences: Any) -> ModelConfig:
     """Returns the model with experts in the layers that the config names. `differences` are fields of `MoEConfig`.
 
-    After the last layer, the files may hold a multi-token prediction (MTP) layer, which is exported as it came.
+    After the last layer, the files may hold a multi-token prediction (MTP) layer.
     """
     moe = experts_balanced_by_bias(config, shared_size=config.moe_intermediate_size * config.n_shared_experts)
+    moe = replace(moe, **differences)
     kinds = getattr(config, "mlp_layer_types", None)
     if kinds is None:
         kinds = ["dense"] * config.first_k_dense_replace + ["sparse"] * len(model.layers)
     mtp_layer = rf"model\.layers\.{len(model.layers)}\..*"
-    model = replace(model, carried=(mtp_layer,))
-    return with_experts(model, replace(moe, **differences), lambda number: kinds[number] == "sparse")
+    prefix = model.block_prefix(len(model.layers))
+    mtp = MTPConfig(model.layers[-1], {"post_norm.": f"{prefix}shared_head.norm.", "": prefix})
+    model = replace(model, carried=(mtp_layer,), mtp=mtp)
+    return with_experts(model, moe, lambda number: kinds[number] == "sparse")
 
 
 def _with_latent_attention(config: HFConfig, partial_rope: bool = False) -> ModelConfig:

@@ -7,7 +7,7 @@ maps parts of those names to what the checkpoint's files have instead.
 import math
 from dataclasses import replace
 
-from sapwood._models.config import LayerConfig, MambaConfig, ModelConfig, MoEConfig, NormConfig
+from sapwood._models.config import LayerConfig, MambaConfig, ModelConfig, MoEConfig, MTPConfig, NormConfig
 from sapwood._models.families.common import Families, Family, attention_biases, llama_like, mlp_biases
 from sapwood._models.families.deepseek import experts_balanced_by_bias
 from sapwood._models.families.gguf.conversion import Conversion, require
@@ -27,6 +27,16 @@ from sapwood._models.families.llama import describe_granite_scales, with_granite
 from sapwood._models.nn.lora import unadapted_in
 
 _MTP_LAYERS = r"mtp\..*"  # the tensors of the multi-token prediction (MTP) layers
+# Nemotron-H's MTP layer is two of its blocks, attention and then experts, which run as one block here.
+_MTP_ROLES = {"attention": "self_attn", "moe": "mlp", "attention_norm": "input_norm", "mlp_norm": "mlp_norm"}
+_MTP_NAMES = {
+    "input_norm.": "mtp.layers.0.norm.",
+    "self_attn.": "mtp.layers.0.mixer.",
+    "mlp_norm.": "mtp.layers.1.norm.",
+    "mlp.": "mtp.layers.1.mixer.",
+    "post_norm.": "mtp.layers.1.final_layernorm.",
+    "": "mtp.layers.0.",
+}
 
 
 def _nemotron_h(config: HFConfig) -> ModelConfig:
@@ -66,7 +76,9 @@ def _nemotron_h(config: HFConfig) -> ModelConfig:
         layer_moe = moe if layer_type == "moe" else None
         mlp_size = None if layer_type == "mlp" else 0  # None stands for the model's size, and zero for no MLP
         layers.append(replace(layer, moe=layer_moe, mlp_size=mlp_size))
-    return replace(model, layers=tuple(layers))
+    has_usual_mtp = getattr(config, "mtp_layers_block_type", None) in (None, ["full_attention", "moe"])
+    mtp = MTPConfig(LayerConfig(moe=moe), _MTP_NAMES, _MTP_ROLES) if has_usual_mtp else None
+    return replace(model, layers=tuple(layers), mtp=mtp)
 
 
 def _granite4(config: HFConfig) -> ModelConfig:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sapwood._models.config import DeltaNetConfig, ExpertFiles, ModelConfig, MoEConfig, NormConfig
+from sapwood._models.config import DeltaNetConfig, ExpertFiles, ModelConfig, MoEConfig, MTPConfig, NormConfig
 from sapwood._models.families.common import Families, Family, attention_biases, llama_like, with_experts
 from sapwood._models.families.gguf.conversion import Conversion, require
 from sapwood._models.families.gguf.rope import describe_rope, describe_sections
@@ -23,6 +23,16 @@ from sapwood._models.families.gguf.steps import (
 from sapwood._models.families.hf_config import HFConfig, Unsupported
 
 _MTP_LAYERS = r"mtp\..*"  # the tensors of the multi-token prediction (MTP) layers
+_MTP_NAMES = {
+    "enorm.": "mtp.pre_fc_norm_embedding.",
+    "hnorm.": "mtp.pre_fc_norm_hidden.",
+    "eh_proj.": "mtp.fc.",
+    "post_norm.": "mtp.norm.",
+    "e_proj.": "mtp.fc_embedding.",
+    "h_proj.": "mtp.fc_hidden.",
+    "hyper_connection_mixer.": "mtp.hyper_connection_mixer.",
+    "": "mtp.layers.0.",
+}
 
 
 def _qwen2(config: HFConfig) -> ModelConfig:
@@ -78,7 +88,7 @@ def qwen3_5(config: HFConfig, fused: bool = False, output_gate: str = "silu", **
         fused=fused,
         output_gate=output_gate,
     )
-    return llama_like(
+    model = llama_like(
         config,
         partial_rope=True,
         other_layers={"linear_attention": delta_net},
@@ -91,6 +101,8 @@ def qwen3_5(config: HFConfig, fused: bool = False, output_gate: str = "silu", **
         carried=(_MTP_LAYERS, r"model\.visual\..*"),  # not trained, and exported as they came
         **differences,
     )
+    attention_layer = next((layer for layer in model.layers if layer.attends), None)
+    return replace(model, mtp=attention_layer and MTPConfig(attention_layer, _MTP_NAMES))
 
 
 def moe_with_shared_expert(config: HFConfig, normalized: bool, files: ExpertFiles) -> MoEConfig:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -15,6 +16,7 @@ from sapwood._config.earlier_runs import KEPT_BASE
 from sapwood._errors import Refused, did_you_mean, first_line, nearest_run
 from sapwood._models.files import hub, mistral
 from sapwood._models.files.quantized import format_of
+from sapwood._models.files.sources import SafetensorsSource
 from sapwood._models.files.tokens import has_tokenizer
 from sapwood._remote import fetched, is_url
 
@@ -244,6 +246,20 @@ class PretrainedModel:
             weight_map = _files.read_json(index)["weight_map"]
             return sorted(set(weight_map.values()))
         return ["model.safetensors"]
+
+    def stored_names(self, may_download: bool) -> Collection[str]:
+        """Returns the names of the stored tensors, or none if the weights aren't at hand.
+
+        Shards have an index that lists them. A single file has to be read, and so fetched if it `may_download`.
+        """
+        index = self.folder / "model.safetensors.index.json"
+        if index.exists():
+            return _files.read_json(index)["weight_map"].keys()
+        is_remote = bool(self.revision) or is_url(self.name)
+        is_here = all((self.folder / name).exists() for name in self.weight_file_names())
+        if (is_remote and may_download) or (is_here and not is_remote):
+            return SafetensorsSource(self.weight_files()).shapes.keys()
+        return ()
 
     def weight_files(self) -> list[Path]:
         """Returns the paths of the safetensors files, and downloads them if they aren't here yet."""

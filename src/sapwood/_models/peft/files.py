@@ -10,13 +10,15 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from sapwood._models.files.sources import InMemorySource, TensorSource
 from sapwood._models.nn.experts import StackedProjection
 from sapwood._models.nn.lora import name_for_expert
 from sapwood._models.peft.stacking import with_experts_stacked
 
+# PEFT and vLLM have no place for an MTP layer's adapters, so those have a file of their own, under the model's names.
+MTP_ADAPTER = "mtp_adapter.safetensors"
 # The name of a wrapper's tensor: the experts' module, a `.base_layer` for each wrapper outside this one, and its role.
 _WRAPPER_TENSOR = re.compile(r"(.*\.experts)((?:\.base_layer)*)\.(lora_.*)")
 _STACKS = ("down_proj", "up_proj", "gate_up_proj")  # as their wrappers nest, from the outermost
@@ -78,11 +80,12 @@ def from_peft(stored: TensorSource, peft: dict[str, Any], trunk: str | None, has
     return with_experts_stacked(source) if has_stacks else source
 
 
-def to_peft(trained: TensorSource, model: nn.Module) -> tuple[dict[str, Tensor], list[str]]:
+def to_peft(trained: TensorSource, model: Any) -> tuple[dict[str, Tensor], list[str]]:
     """Returns an adapter's tensors as PEFT stores them, and the names of the stacks for `target_parameters`."""
     tensors = {name: trained.read(name).float() for name in trained.shapes}
+    modules = {name: module for name, module in model.named_modules() if not model.config.is_of_mtp(name)}
     adapted_stacks = {
-        name: module for name, module in model.named_modules() if isinstance(module, StackedProjection) and module.rank
+        name: module for name, module in modules.items() if isinstance(module, StackedProjection) and module.rank
     }
     target_parameters = []
     for path, stack in adapted_stacks.items():

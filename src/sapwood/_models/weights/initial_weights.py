@@ -32,7 +32,7 @@ from sapwood._models.nn.recurrent import Convolution
 from sapwood._models.nn.score_head import SCORE
 from sapwood._models.peft.adapters import AdapterInit, MergedSource, ResizedEmbeddings
 from sapwood._models.peft.config import lora_of, peft_settings, stored_adapter
-from sapwood._models.peft.files import from_peft
+from sapwood._models.peft.files import MTP_ADAPTER, from_peft
 from sapwood._models.peft.stacking import StackedSource, stack_layouts, stored_shapes
 from sapwood._models.spec import ModelSpec
 from sapwood._models.weights.published import carried_names, stored_weights, with_internal_names
@@ -64,6 +64,8 @@ def initial_weights(spec: ModelSpec, init: str = "pretrained", seed: int = 0) ->
         if not spec.lora:
             return ChainedSource(merged, drawn)
         lora_shapes = {name: shape for name, shape in drawn.shapes.items() if ".lora_" in name}
+        if not any(map(model.config.is_of_mtp, adapter_weights.shapes)):  # whose adapters then start anew
+            lora_shapes = {name: shape for name, shape in lora_shapes.items() if not model.config.is_of_mtp(name)}
         check_shapes(lora_shapes, adapter_weights, adapter.name, ignored_suffixes=["trainable_tokens_delta"])
     if not spec.lora:
         return ChainedSource(base, drawn)
@@ -83,7 +85,11 @@ def _adapter_weights(spec: ModelSpec, adapter: PretrainedModel) -> TensorSource:
     """Returns a PEFT adapter's tensors under the model's names, and in its shapes."""
     model = spec.meta_model
     trunk = model.config.name_of("trunk") if spec.is_tuned else None
-    return from_peft(stored_adapter(adapter), peft_settings(adapter), trunk, has_stacks=bool(stack_layouts(model)))
+    weights = from_peft(stored_adapter(adapter), peft_settings(adapter), trunk, has_stacks=bool(stack_layouts(model)))
+    mtp_file = adapter.folder / MTP_ADAPTER
+    if spec.mtp and mtp_file.exists():
+        return ChainedSource(weights, SafetensorsSource([mtp_file]))
+    return weights
 
 
 def _init_factors(model: CausalLM) -> dict[str, float]:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from sapwood._console import count
 from sapwood._models.config import ModelConfig
+from sapwood._models.families.mtp import TABLE_COPIES
 from sapwood._models.families.registry import TRUNK_OF_MULTIMODAL
 from sapwood._models.files import mistral
 from sapwood._models.files.quantized import DequantizedSource
@@ -25,6 +26,7 @@ from sapwood._models.files.sources import (
     TensorSource,
     cast,
 )
+from sapwood._models.files.ties import HEAD
 from sapwood._models.hf.classes import as_stored, stored_tower_names, transformers_model
 from sapwood._models.peft.stacking import Shapes, StackedSource, UnstackedSource, stack_layouts
 from sapwood._models.spec import ModelSpec
@@ -34,7 +36,7 @@ class Published(NamedTuple):
     """All the tensors that a model's exported files are to hold."""
 
     weights: TensorSource
-    carried: list[str]  # the names of those among them that lie outside the language model that trains
+    carried: list[str]  # the names of those among them that lie outside the language model, as an MTP layer does
     carries_towers: bool
 
 
@@ -120,7 +122,19 @@ def published(spec: ModelSpec, weights: TensorSource, from_files: bool, apart: C
         tower = RenamedSource(weights, {tower_names[name]: name for name in vision_names})
         carried = ChainedSource(tower, carried)
     language_model = _as_published(spec, weights, stored_names, stored_shapes, apart)
-    return Published(ChainedSource(carried, language_model), list(carried.shapes), bool(spec.tower_shapes))
+    of_mtp = [name for name in language_model.shapes if config.is_of_mtp(_internal_name(name, config))]
+    whole = ChainedSource(_fresh_table_copies(spec, weights, carried), carried, language_model)
+    return Published(whole, [*carried.shapes, *of_mtp], bool(spec.tower_shapes))
+
+
+def _fresh_table_copies(spec: ModelSpec, weights: TensorSource, carried: TensorSource) -> TensorSource:
+    """Returns the model's embedding and head under the names of any copies of them that its MTP layer has."""
+    config = spec.meta_model.config
+    embedding = f"{config.name_of('trunk')}.{config.name_of('embedding')}.weight"
+    originals = {"embedding": embedding, "head": embedding if config.tie_word_embeddings else HEAD}
+    prefix = config.block_prefix(len(config.main_layers))
+    copies = {prefix + name: originals[table] for table, name in TABLE_COPIES.items()}
+    return RenamedSource(weights, {name: original for name, original in copies.items() if name in carried.shapes})
 
 
 def _as_published(

@@ -1,0 +1,64 @@
+"""Tiny checkpoints that hold a multi-token prediction (MTP) layer, in each family's published layout."""
+
+import json
+import shutil
+
+import torch
+from safetensors.torch import load_file, save_file
+
+# What gives each family one more layer, of the MTP layer's kind; and what its config says of that layer.
+HYBRID = {"num_hidden_layers": 4, "layer_types": ["linear_attention", "full_attention"] * 2}
+FAMILIES = {
+    "deepseek-v3": ({"num_hidden_layers": 3}, {"num_nextn_predict_layers": 1}),
+    "glm4-moe": ({"num_hidden_layers": 3}, {"num_nextn_predict_layers": 1}),
+    "qwen3.5": (HYBRID, {"mtp_num_hidden_layers": 1}),
+    "qwen3.5-moe-vl": (HYBRID, {"mtp_num_hidden_layers": 1}),
+    "qwen4-moe": (HYBRID, {"mtp_num_hidden_layers": 1}),
+    "nemotron-h": ({"hybrid_override_pattern": "M*E"}, {"num_nextn_predict_layers": 1}),
+}
+
+
+def save_with_mtp(models, family, folder):
+    """Copies a tiny model to `folder`, and gives it the last layer of a deeper one as its MTP layer."""
+    deeper, declared = FAMILIES[family]
+    shutil.copytree(models(family), folder)
+    tensors = load_file(folder / "model.safetensors")
+    donor = load_file(models(family, **deeper) / "model.safetensors")
+    generator = torch.Generator().manual_seed(0)
+
+    def drawn(*shape, mean=0.0):
+        return mean + 0.1 * torch.randn(*shape, generator=generator)
+
+    def layer(number, prefix):
+        mark = f"layers.{number}."
+        return {prefix + name.partition(mark)[2]: tensor for name, tensor in donor.items() if mark in name}
+
+    if family == "nemotron-h":
+        tensors |= layer(1, "mtp.layers.0.") | layer(2, "mtp.layers.1.")
+        tensors |= {
+            f"mtp.layers.{name}.weight": drawn(32, mean=1) for name in ("0.enorm", "0.hnorm", "1.final_layernorm")
+        }
+        tensors["mtp.layers.0.eh_proj.weight"] = drawn(32, 64)
+    elif family == "qwen4-moe":
+        tensors |= layer(3, "mtp.layers.0.")
+        tensors |= {
+            "mtp." + name.partition("language_model.")[2]: tensor.flip(0)
+            for name, tensor in donor.items()
+            if "hyper_connection_mixer" in name
+        }
+        tensors |= {"mtp.pre_fc_norm_embedding.weight": drawn(32), "mtp.pre_fc_norm_hidden.weight": drawn(96)}
+        tensors |= {"mtp.fc_embedding.weight": drawn(32, 32), "mtp.fc_hidden.weight": drawn(32, 32)}
+    elif family.startswith("qwen"):
+        tensors |= layer(3, "mtp.layers.0.") | {"mtp.fc.weight": drawn(32, 64)}
+        tensors |= {f"mtp.{name}.weight": drawn(32) for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")}
+    else:
+        prefix = "model.layers.2."
+        tensors |= layer(2, prefix) | {f"{prefix}eh_proj.weight": drawn(32, 64)}
+        tensors |= {f"{prefix}{name}.weight": drawn(32, mean=1) for name in ("enorm", "hnorm", "shared_head.norm")}
+        tensors[f"{prefix}embed_tokens.weight"] = tensors["model.embed_tokens.weight"].clone()
+        tensors[f"{prefix}shared_head.head.weight"] = tensors["lm_head.weight"].clone()
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+    config = json.loads((folder / "config.json").read_text())
+    config.get("text_config", config).update(declared)
+    (folder / "config.json").write_text(json.dumps(config))
