@@ -32,6 +32,8 @@ QWEN3_5 = {"hidden_size": 512, "intermediate_size": 1792, "num_hidden_layers": 1
 QWEN3_5 |= {"num_attention_heads": 4, "num_key_value_heads": 1, "linear_num_key_heads": 8, "linear_num_value_heads": 8}
 EXPERTS = {"hidden_size": 512, "num_hidden_layers": 8, "num_attention_heads": 8, "num_key_value_heads": 2}
 EXPERTS |= {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 256, "tie_word_embeddings": True}
+# Qwen4 in the same shape, with its four residual streams and its indexer in their usual proportions.
+QWEN4 = QWEN3_5 | {"num_hidden_layers": 12, "hc_lowrank": 80, "indexer_n_heads": 4}
 
 
 def sample(name: str) -> Path:
@@ -129,7 +131,7 @@ class Workload:
     @property
     def may_go_unpadded(self) -> bool:
         """Where padding wastes much, and sequences in one row can't see each other, as they would in a recurrence."""
-        return self.all_rows in (gsm8k, instructions) and self.family != "qwen3_5_text"
+        return self.all_rows in (gsm8k, instructions) and self.family not in ("qwen3_5_text", "qwen4_text")
 
     @property
     def examples_tried(self) -> int:
@@ -172,6 +174,8 @@ WORKLOADS = {
     "dpo": Workload(preferences, lora=True, peers=("trl-dpo",)),
     "qwen3.5-gsm8k": Workload(gsm8k, lora=True, shape=QWEN3_5, family="qwen3_5_text"),
     "qwen3.5-banking77": Workload(banking77, lora=True, shape=QWEN3_5, family="qwen3_5_text"),
+    "qwen4-gsm8k": Workload(gsm8k, lora=True, shape=QWEN4, family="qwen4_text"),
+    "qwen4-banking77": Workload(banking77, lora=True, shape=QWEN4, family="qwen4_text"),
     "experts-lora": Workload(gsm8k, lora=True, shape=EXPERTS, family="qwen3_moe"),
     "experts-full": Workload(gsm8k, lora=False, shape=EXPERTS, family="qwen3_moe"),
     "images-1": Workload(partial(digits, 1), lora=True, examples=2, model=SEEING_MODEL),

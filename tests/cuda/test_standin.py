@@ -104,6 +104,7 @@ def cases_for_kinds():
     found = [
         usual | way | {"family": one, "attention": "tiled", "compile": False} for one in tiny.KINDS for way in ways
     ]
+    mtp = [usual | way | {"family": "deepseek-v3-mtp", "attention": "tiled", "compile": False} for way in ways]
     sinks = {"family": "gpt-oss", "attention": "flash", "compile": False, "layout": "alone"}
     stages = [one | {"layout": "pipeline", "share": False} for one in found[4::7]]
     qat = usual | {"family": "llama", "precision": "bf16", "attention": "flash", "compile": False}
@@ -112,7 +113,7 @@ def cases_for_kinds():
         {"trained": "int4", "layout": "tensor", "recompute": "full"},
         {"trained": "q4_0", "layout": "alone", "recompute": "none", "family": "mixtral"},
     ]
-    return [*found, usual | ways[1] | sinks, *stages, *(qat | way for way in qat_ways)]
+    return [*found, *mtp, usual | ways[1] | sinks, *stages, *(qat | way for way in qat_ways)]
 
 
 def wide(family):
@@ -121,7 +122,8 @@ def wide(family):
         "deepseek-v3": heads,
         "gemma4": {"global_head_dim": 512},
         "qwen3.5-moe": {"intermediate_size": ...},
-    }.get(family, {})
+        "qwen4-exp": {"intermediate_size": ...},
+    }.get(family.removesuffix("-mtp"), {})
 
 
 @pytest.mark.parametrize("gpu", [*standin.GPUS, "kinds"])
@@ -226,7 +228,7 @@ def test_nothing_compiles_after_the_twentieth_of_a_hundred_varied_steps(models, 
 
 @pytest.mark.parametrize("gpu", ["H100", "T4"])
 def test_decoding_replays_as_a_graph_with_one_wait_for_eight_tokens(models, chats, tmp_path, gpu):
-    families = [*tiny.KINDS, "gemma2", "gpt2", "mpt"] if gpu == "H100" else ["llama", "qwen3.5"]
+    families = [*tiny.KINDS, "gemma2", "gpt2", "mpt", "deepseek-v3-mtp"] if gpu == "H100" else ["llama", "qwen3.5"]
     ways = zip(families, cycle(TRAINED), cycle(["alone", "sharded", "tensor"]), cycle([0, 0, 20]), strict=False)
     cases = [
         {key: value for key, value in TRAINED[trained].items() if key != "new_tokens"}

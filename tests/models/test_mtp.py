@@ -92,19 +92,20 @@ def test_it_trains_by_default_and_the_model_ends_as_it_would_without(job, models
     without = tensors_of(plain["model"])
     assert trained.keys() == without.keys() == base.keys()
 
-    of_mtp = base.keys() - tensors_of(models(family)).keys()
+    of_mtp = base.keys() - tensors_of(drafting.without_mtp(models, family)).keys()
     own = base.keys() - of_mtp
     torch.testing.assert_close(
         {name: trained[name] for name in own}, {name: without[name] for name in own}, atol=2e-5, rtol=0
     )
     assert result["grad_norm"] == pytest.approx(plain["grad_norm"], rel=1e-4)
-    assert all(torch.equal(base[name], without[name]) for name in of_mtp)
+    table_copies = {name for name in of_mtp if name.endswith(("embed_tokens.weight", "head.weight"))}
+    assert all(torch.equal(base[name], without[name]) for name in of_mtp - table_copies)
     projections = [
         name for name in of_mtp if name.endswith(("o_proj.weight", "eh_proj.weight", "fc.weight", "fc_hidden.weight"))
     ]
     assert len(projections) == 2 and not any(torch.equal(base[name], trained[name]) for name in projections)
     assert "mtp_loss" in result and "mtp_loss" not in plain
-    if "model.layers.2.embed_tokens.weight" in base:
+    if table_copies:
         assert torch.equal(trained["model.layers.2.embed_tokens.weight"], trained["model.embed_tokens.weight"])
         assert torch.equal(trained["model.layers.2.shared_head.head.weight"], trained["lm_head.weight"])
     assert sapwood.verify(job)["ok"]

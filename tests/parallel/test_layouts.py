@@ -111,6 +111,14 @@ KINDS = {
             "micro_tokens": [24, 4096],
         }
     )
+    + matrix.every_pair(
+        {
+            "family": ["deepseek-v3-mtp", "qwen4-moe-mtp"],
+            "layout": [(1, 2, 1, 1), (1, 1, 2, 1), (1, 1, 1, 2), PIPELINE, EXPERT],
+            "trained": list(TRAINED),
+            "recompute": ["none", "selective", "full"],
+        }
+    )
     + [
         {"family": family, "layout": layout, "trained": "all", "recompute": "none"}
         for family, layout in [

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 # What gives each family one more layer, of the MTP layer's kind; and what its config says of that layer.
-HYBRID = {"num_hidden_layers": 4, "layer_types": ["linear_attention", "full_attention"] * 2}
+HYBRID = {"num_hidden_layers": 6, "layer_types": ["linear_attention", "full_attention"] * 3}
 FAMILIES = {
     "deepseek-v3": ({"num_hidden_layers": 3}, {"num_nextn_predict_layers": 1}),
     "glm4-moe": ({"num_hidden_layers": 3}, {"num_nextn_predict_layers": 1}),
@@ -18,10 +18,28 @@ FAMILIES = {
 }
 
 
+def without_mtp(models, family):
+    """Returns the folder of the model alone. A hybrid ends in attention, where transformers looks for a norm's class."""
+    if family.startswith("qwen"):
+        return models(family, num_hidden_layers=4, layer_types=HYBRID["layer_types"][:4])
+    return models(family)
+
+
+def with_stacked_experts(tensors, prefix):
+    """Returns a layer's tensors with those of all its experts in two, as transformers wants Qwen4's MTP layer's."""
+
+    def stack(role):
+        return torch.stack([tensors[f"{prefix}{expert}.{role}.weight"] for expert in range(6)])
+
+    others = {name: tensor for name, tensor in tensors.items() if not name.startswith(prefix)}
+    gate_and_up = torch.cat([stack("gate_proj"), stack("up_proj")], dim=1)
+    return others | {f"{prefix}gate_up_proj": gate_and_up, f"{prefix}down_proj": stack("down_proj")}
+
+
 def save_with_mtp(models, family, folder):
     """Copies a tiny model to `folder`, and gives it the last layer of a deeper one as its MTP layer."""
     deeper, declared = FAMILIES[family]
-    shutil.copytree(models(family), folder)
+    shutil.copytree(without_mtp(models, family), folder)
     tensors = load_file(folder / "model.safetensors")
     donor = load_file(models(family, **deeper) / "model.safetensors")
     generator = torch.Generator().manual_seed(0)
@@ -40,7 +58,7 @@ def save_with_mtp(models, family, folder):
         }
         tensors["mtp.layers.0.eh_proj.weight"] = drawn(32, 64)
     elif family == "qwen4-moe":
-        tensors |= layer(3, "mtp.layers.0.")
+        tensors |= with_stacked_experts(layer(5, "mtp.layers.0."), "mtp.layers.0.mlp.experts.")
         tensors |= {
             "mtp." + name.partition("language_model.")[2]: tensor.flip(0)
             for name, tensor in donor.items()
@@ -49,7 +67,7 @@ def save_with_mtp(models, family, folder):
         tensors |= {"mtp.pre_fc_norm_embedding.weight": drawn(32), "mtp.pre_fc_norm_hidden.weight": drawn(96)}
         tensors |= {"mtp.fc_embedding.weight": drawn(32, 32), "mtp.fc_hidden.weight": drawn(32, 32)}
     elif family.startswith("qwen"):
-        tensors |= layer(3, "mtp.layers.0.") | {"mtp.fc.weight": drawn(32, 64)}
+        tensors |= layer(5, "mtp.layers.0.") | {"mtp.fc.weight": drawn(32, 64)}
         tensors |= {f"mtp.{name}.weight": drawn(32) for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")}
     else:
         prefix = "model.layers.2."

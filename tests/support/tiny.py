@@ -5,7 +5,7 @@ import json
 import random
 import subprocess
 import sys
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import drafting
@@ -325,8 +325,8 @@ class Models:
     def __call__(self, family, template=CHATML, eos="<|im_end|>", shard="1GB", **changes):
         key = repr([family, template, eos, shard, changes])
         if key not in self._made and family.endswith("-mtp"):
-            self._made[key] = self._root / family
-            drafting.save_with_mtp(self, family.removesuffix("-mtp"), self._made[key])
+            folder = self._made[key] = self._root / f"{family}-{len(self._made)}"
+            drafting.save_with_mtp(partial(self, **changes), family.removesuffix("-mtp"), folder)
         if key not in self._made:
             kind, own = FAMILIES.get(family, (family, {}))
             settings = {key: value for key, value in (SIZES | own | changes).items() if value is not ...}

@@ -62,11 +62,16 @@ def modules_in(blocks: list[Any]) -> set[nn.Module]:
     return modules
 
 
+def has_usual_experts_interface(path: str, module: nn.Module) -> bool:
+    """Returns whether the module is a layer's experts, called with the hidden states and each token's routing."""
+    return path.rpartition(".")[2] == "experts" and hasattr(module, "has_gate")
+
+
 def adapt_experts(hf_model: nn.Module, blocks: list[Any], factory: ModuleFactory) -> None:
     """Replaces each of the blocks' modules of experts that LoRA targets with `AdaptedExperts`."""
     in_blocks = modules_in(blocks)
     for path, module in list(hf_model.named_modules()):
-        if module in in_blocks and path.endswith(".experts") and hasattr(module, "has_gate"):
+        if module in in_blocks and has_usual_experts_interface(path, module):
             replacement = AdaptedExperts(module, path, factory)
             if any(stack.rank for stack in replacement.children()):
                 hf_model.set_submodule(path, replacement)

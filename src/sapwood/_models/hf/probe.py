@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from sapwood._models.files.pretrained import PretrainedModel
 from sapwood._models.hf.classes import find_blocks, is_linear, language_model_of, without_weights
+from sapwood._models.hf.experts import has_usual_experts_interface
 
 _TOKENS = 4
 _SATURATING_LOGIT = 1e9
@@ -57,6 +58,8 @@ def _probe(model: Any) -> ClassProbe:
                 layer_names[layer.weight] = name
                 outputs = layer.weight.shape[1 if type(layer).__name__ == "Conv1D" else 0]
                 layer.forward = partial(_zeros_in_place_of, outputs)
+            elif has_usual_experts_interface(name, layer):
+                layer.forward = lambda hidden_states, *_, **__: torch.zeros_like(hidden_states)
 
     head = model.get_output_embeddings()
     is_plain_head = type(head) is nn.Linear and head.bias is None
