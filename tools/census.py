@@ -40,7 +40,7 @@ OUTCOMES = {
     "refused": "are refused with a reason",
     "wrong": "give a wrong gradient or export",
     "traceback": "end in a traceback",
-    "left out": "are left out, since transformers can't train them on text at this size",
+    "left out": "are left out, since no tiny config was found that transformers can train on text",
 }
 
 
@@ -61,7 +61,7 @@ def save_tiny_model(model_type: str, folder: Path) -> Any:
             with torch.no_grad():  # at their usual start, norms and biases would hide mistakes
                 for weight in model.parameters():
                     weight.add_(0.02 * torch.randn_like(weight))
-            model.save_pretrained(folder)
+            model.save_pretrained(folder, max_shard_size="5MB")  # each tensor that is read maps its whole file
             model = auto_class.from_pretrained(folder, attn_implementation="eager")
             loss = model(input_ids=ids, labels=ids, use_cache=False).loss
             loss.backward()

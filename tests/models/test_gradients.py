@@ -61,7 +61,7 @@ def test_the_layers_can_be_run_a_range_at_a_time(model):
     for layers in range(1), range(1, 2):
         carry = decoder.run_layers(carry, inputs, layers)
     expected = theirs(model)(torch.tensor([[1, 2, 3]])).logits[0].log_softmax(1)[[1, 2], [3, 4]]
-    torch.testing.assert_close(decoder.head(carry, inputs, None).log_probs, expected)
+    torch.testing.assert_close(decoder.run_head(carry, inputs, None).log_probs, expected)
 
 
 def test_a_child_that_is_replaced_as_in_any_module_is_the_one_that_runs(model):

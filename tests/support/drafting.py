@@ -19,7 +19,7 @@ FAMILIES = {
 
 
 def without_mtp(models, family):
-    """Returns the folder of the model alone. A hybrid ends in attention, where transformers looks for a norm's class."""
+    """Returns the model's own folder. A hybrid ends in attention, where transformers looks for a norm's class."""
     if family.startswith("qwen"):
         return models(family, num_hidden_layers=4, layer_types=HYBRID["layer_types"][:4])
     return models(family)

@@ -56,7 +56,7 @@ class Sampling(Section):
     probabilities: bool = False
     """With `choices`, `predict` adds each choice's probability. That costs all the choices' tokens for every row."""
     speculate: bool | Auto = "auto"
-    """Draft tokens from the prompt and the other samples, which changes no reply. `auto`: only while that pays."""
+    """Draft tokens from the prompt, other samples or an MTP layer. No reply changes. `auto`: only while that pays."""
     batch: Count | Auto = "auto"
     """Most replies that a device decodes together. It changes speed and memory only."""
 

@@ -38,7 +38,7 @@ class _Tiled:
     window: int
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scoring: ScoreConfig) -> Tensor:
-        index = scoring.index
+        index = scoring.key_index
         chosen = None if index is None else chosen_in_forest(*index, self.tree, self.queries)
         group_size = 0 if index is None else index.group_size
         settings = scoring.slopes, scoring.sinks, self.window, scoring.scale, scoring.cap

@@ -98,11 +98,11 @@ class IndexedPagedAttention:
     dense_kernel: PagedAttention | None  # if no query is yet so far on that it sees only some of its keys
 
     def __call__(self, kv: PagedKV, q: Tensor, k: Tensor | None, v: Tensor | None, scoring: ScoreConfig) -> Tensor:
-        assert scoring.index is not None
+        assert scoring.key_index is not None
         table, starts, positions, _, _ = self.queries
-        kv.index_states[table[starts + positions]] = scoring.index.states
+        kv.index_states[table[starts + positions]] = scoring.key_index.states
         if self.dense_kernel:
-            return self.dense_kernel(kv, q, k, v, scoring._replace(index=None))
+            return self.dense_kernel(kv, q, k, v, scoring._replace(key_index=None))
         return PlainPagedAttention(self.queries, window=None)(kv, q, k, v, scoring)
 
 
@@ -147,7 +147,7 @@ class PlainPagedAttention:
         slots = self.queries.table[starts + key_positions.minimum(last_seen[:, -1])]
         keys, values = kv.tensor[slots].permute(2, 0, 3, 1, 4).flatten(1, 2)  # [chains * kv_heads, keys, head_dim]
         chains = len(slots)
-        if index := scoring.index:
+        if index := scoring.key_index:
             index_queries = index.queries[rows].unflatten(0, (chains, chain_length))
             chosen = chosen_in_sequences(index, index_queries, kv.index_states[slots], positions)
             num_groups = len(key_positions) // index.group_size

@@ -23,4 +23,4 @@ class ScoreConfig(NamedTuple):
     cap: float = 0.0  # scores are soft-capped to plus and minus this; zero for no cap
     slopes: Tensor | None = None  # [heads] ALiBi's penalty for each step of distance
     sinks: Tensor | None = None  # [heads] a score that joins each query's softmax, and has no value
-    index: Index | None = None
+    key_index: Index | None = None  # under indexed attention

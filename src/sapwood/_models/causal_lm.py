@@ -70,6 +70,7 @@ class ModelInputs:
     paths: tuple[Tensor, ...] = ()  # each sequence's nodes and its weight, while the experts' load is counted
     images: ImageInputs | None = None  # on the first stage
     ngrams: Tensor | None = None  # [tokens, order] each token after its nearest ancestors, for n-gram embeddings
+    needs_index: bool = False  # whether a sequence is so long that an indexer hides some of its keys
     add_mtp_loss: Callable[[Tensor], None] | None = None  # takes an MTP layer's summed cross-entropy, if that is to run
     mtp_scale: float = 1.0  # multiplies that
     received: Carry | None = None  # from the pipeline stage before
@@ -203,7 +204,7 @@ class CausalLM(nn.Module, ABC):
         """Runs the given layers, or by default all the layers that this pipeline stage has."""
 
     @abstractmethod
-    def head(self, carry: Carry, inputs: ModelInputs, scale: float | None) -> ModelOutput:
+    def run_head(self, carry: Carry, inputs: ModelInputs, scale: float | None) -> ModelOutput:
         """Returns the targets' log-probs and the loss, given the output of the last layer."""
 
     def forward(self, inputs: ModelInputs, scale: float | None = None) -> ModelOutput | Carry:
@@ -217,7 +218,7 @@ class CausalLM(nn.Module, ABC):
         carry = self.run_layers(carry, inputs)
         if not self.execution.stage.is_last:
             return carry
-        return self.head(carry, inputs, scale)
+        return self.run_head(carry, inputs, scale)
 
     def empty_carry(self, inputs: ModelInputs) -> Carry:
         """Returns uninitialized tensors into which this pipeline stage receives the previous stage's carry."""

@@ -2,42 +2,37 @@
 
 Its input is a "forest": a microbatch whose sequences are merged into prefix trees and laid flat. Each token of a forest
 is a "node", and each token whose log-prob is wanted is a "target". A forward pass is `prepare_inputs`, `embed`,
-`run_layers` and `head`, and a `Carry` takes the hidden states from one to the next. A block's "mixer" is its attention
-or recurrent sublayer.
+`run_layers` and `run_head`, and a `Carry` takes the hidden states from one to the next. A block's "mixer" is its
+attention or recurrent sublayer.
 """
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sapwood._forest import Array, Forest
-from sapwood._kernels import attention, cudnn, logprobs, recurrence
-from sapwood._kernels.attention import AttentionKernel
+from sapwood._forest import Forest
+from sapwood._kernels import logprobs
 from sapwood._kernels.logprobs import HeadConfig, Scores, Targets
 from sapwood._kernels.pointwise import rms_norm
-from sapwood._kernels.recurrence import RecurrentKernel
+from sapwood._models import forest_inputs
 from sapwood._models.attention_contexts import AttentionContexts
 from sapwood._models.cache_shapes import CacheKey, CacheShapes, KeysShape, StateShape, ngram_cache_key
 from sapwood._models.carry import Carry, kv_source_layer, kv_sources_before
 from sapwood._models.causal_lm import CausalLM, Feature, GenerationInputs, ModelInputs, ModelOutput
-from sapwood._models.config import LayerConfig
 from sapwood._models.costs import ActivationSizes, BlockMemory, BlockTraffic, Flops
-from sapwood._models.execution import Splits, TokenShard
+from sapwood._models.execution import Splits
 from sapwood._models.flops import count_flops
 from sapwood._models.nn import balance
-from sapwood._models.nn.attention import fused_kernel
 from sapwood._models.nn.blocks import Block
 from sapwood._models.nn.factory import ModuleFactory, NamedModule
 from sapwood._models.nn.formats import WeightFormat
 from sapwood._models.nn.layers import Embedding, OutputHead, TrainedRows
-from sapwood._models.nn.mtp import MTPBlock, of_parents, without_roots
-from sapwood._models.nn.ngrams import NGramTable, ngrams_in
-from sapwood._models.nn.noise import node_noise
+from sapwood._models.nn.mtp import MTPBlock, of_parents
+from sapwood._models.nn.ngrams import NGramTable
 from sapwood._models.nn.per_layer import PerLayerEmbeddings
 from sapwood._models.nn.score_head import ScoreHead
 from sapwood._models.nn.streams import StreamGates
@@ -49,9 +44,7 @@ from sapwood._models.nn.sublayer import (
     Sublayer,
     select,
 )
-from sapwood._models.vision.tower import ImageInputs, Tower, grid_positions
-
-_MTP = "mtp"  # the key of the MTP layer's attention kernel
+from sapwood._models.vision.tower import ImageInputs, Tower
 
 
 class _NodeInputs(NamedTuple):
@@ -216,91 +209,11 @@ class Decoder(CausalLM):
         """Returns whether the main layers' output has only the nodes that predict. An MTP layer needs all of it."""
         return self._is_last_block_pruned and not self.config.has_mtp
 
-    # Preparing a forest's inputs
+    # The forward pass
 
     def prepare_inputs(self, forest: Forest, dropout_seed: int | None = None) -> ModelInputs:
         """Returns this device's inputs for a forest. LoRA dropout is on only if `dropout_seed` is given."""
-        put = self.put
-        layers = self.config.main_layers
-        shard = self.execution.forests.shard(forest)
-        padded = shard.forest
-        rows, row_of_target = self._predicting_rows(shard)
-        noise = None if dropout_seed is None else node_noise(padded, dropout_seed)
-        kernel_kinds = {self._kernel_kind(layer, forest) for layer in layers if layer.attends}
-        kernels: dict[Hashable, AttentionKernel] = {kind: self._attention_kernel(shard, kind) for kind in kernel_kinds}
-        if self.config.has_mtp:
-            mtp_shard = replace(shard, forest=without_roots(padded))
-            kernels[_MTP] = self._attention_kernel(mtp_shard, self._kernel_kind(self.config.layers[-1], forest))
-        needs_recurrence = self.config.has_mtp or any(layer.is_recurrent for layer in layers)
-        replayed_experts = None
-        if padded.experts is not None:
-            replayed_experts = (put(padded.experts[shard.between]), put(padded.experts[shard.nodes]))
-        return ModelInputs(
-            forest=forest,
-            tokens=self.token_ids(padded.tokens[shard.nodes]),
-            positions=put(padded.positions[shard.nodes]),
-            rows=put(rows),
-            targets=Targets(
-                rows=put(row_of_target),
-                tokens=put(padded.target_tokens[shard.targets]),
-                weights=put(padded.target_weights[shard.targets]),
-            ),
-            target_places=put(shard.targets),
-            kernels=kernels,
-            recurrence=self._recurrent_kernel(padded) if needs_recurrence else None,
-            attention_positions=self._rope_positions(padded, shard.attention),
-            noises=(None, None) if noise is None else (put(noise[shard.between]), put(noise[shard.nodes])),
-            replayed_experts=replayed_experts,
-            paths=tuple(map(put, balance.sequence_paths(shard))) if self.counts_loads else (),
-            images=self.image_inputs(padded.tokens[shard.between], padded.images),
-            ngrams=put(ngrams_in(padded, self.config.ngrams)[shard.nodes])
-            if self._ngram_tables and self.config.ngrams
-            else None,
-        )
-
-    def _rope_positions(self, forest: Forest, nodes: Array) -> Tensor:
-        """Returns the positions that RoPE uses: [nodes], or [nodes, 3] where images have rows and columns."""
-        vision = self.config.vision
-        if forest.images and vision and vision.rope_sections:
-            return self.put(grid_positions(forest)[nodes])
-        return self.put(forest.positions[nodes])
-
-    def _predicting_rows(self, shard: TokenShard) -> tuple[Array, Array]:
-        """Returns the rows of this device's nodes that predict, and for each local target its index in those rows."""
-        row_of_node = np.zeros(len(shard.forest), np.int64)
-        row_of_node[shard.nodes] = np.arange(len(shard.nodes))
-        target_nodes = shard.forest.target_nodes[shard.targets]
-        rows, row_of_target = np.unique(row_of_node[target_nodes], return_inverse=True)
-        multiple = self.execution.row_multiple
-        if multiple > 1:
-            padding = -len(rows) % multiple if len(rows) else multiple
-            rows = np.pad(rows, (0, padding))
-        return rows, row_of_target
-
-    def _needs_index(self, forest: Forest) -> bool:
-        """Returns whether a sequence is so long that an indexer hides keys. Otherwise the indexers needn't run."""
-        return bool(forest.positions.max(initial=0) >= self.config.dense_length)
-
-    def _kernel_kind(self, layer: LayerConfig, forest: Forest) -> "_KernelKind":
-        """Returns the key under which layers share an attention kernel. Only the tiled one takes an index."""
-        is_fused = self.execution.fused_attention and not (layer.indexer and self._needs_index(forest))
-        name = fused_kernel(self.config, layer) if is_fused else "tiled"
-        heads = self.config.heads_of(layer)
-        return _KernelKind(name, layer.window, self.config.is_two_way(layer), heads.queries, heads.dim)
-
-    def _attention_kernel(self, shard: TokenShard, kind: "_KernelKind") -> AttentionKernel:
-        name, window, is_two_way, num_heads, head_dim = kind
-        device = self.execution.device
-        local_heads = max(num_heads // self.execution.tensor.size, 1)
-        cudnn_length = cudnn.min_length(local_heads, head_dim, device)
-        kernel = attention.prepare(name, shard.forest, shard.attention, window, device, is_two_way, cudnn_length)
-        return self.execution.forests.with_all_keys(kernel, shard.forest)
-
-    def _recurrent_kernel(self, forest: Forest) -> RecurrentKernel:
-        kernel = recurrence.prepare(forest, self.execution.fused_recurrence)
-        return self.execution.forests.with_all_nodes(kernel, forest)
-
-    # The forward pass
+        return forest_inputs.prepare(self, forest, dropout_seed)
 
     def embed(self, inputs: ModelInputs) -> Carry:
         """Returns the input of the first layer."""
@@ -395,14 +308,20 @@ class Decoder(CausalLM):
         kernels: dict[CacheKey, Any] = {}
         for block in blocks:
             if block.layer.attends:
-                kernels[block.number] = inputs.kernels[self._kernel_kind(block.layer, inputs.forest)]
+                kernels[block.number] = inputs.kernels[forest_inputs.kernel_kind(self, block.layer, inputs.forest)]
             else:
                 kernels[block.number] = inputs.recurrence
                 kernels[ngram_cache_key(block.number)] = inputs.recurrence
         rows = inputs.rows if self._is_output_pruned else None
         paths = inputs.paths[0] if inputs.paths else None
-        nodes = _NodeInputs(inputs.attention_positions, rows, inputs.noises, paths, inputs.replayed_experts)
-        nodes = nodes._replace(needs_index=self._needs_index(inputs.forest))
+        nodes = _NodeInputs(
+            inputs.attention_positions,
+            rows,
+            inputs.noises,
+            paths,
+            inputs.replayed_experts,
+            needs_index=inputs.needs_index,
+        )
         return self._run_blocks(blocks, carry, nodes, kernels)
 
     def _run_blocks(
@@ -477,7 +396,7 @@ class Decoder(CausalLM):
             hidden = hidden * self.config.logit_scale
         return hidden
 
-    def head(self, carry: Carry, inputs: ModelInputs, scale: float | None) -> ModelOutput:
+    def run_head(self, carry: Carry, inputs: ModelInputs, scale: float | None) -> ModelOutput:
         """Returns the targets' log-probs, the loss and any load-balancing term, given the output of the last layer."""
         if inputs.add_mtp_loss:
             inputs.add_mtp_loss(self._mtp_loss(carry, inputs))
@@ -511,10 +430,10 @@ class Decoder(CausalLM):
         parent_outputs = of_parents(self._mtp_input(carry.hidden).detach(), inputs.recurrence)
         mtp_carry = Carry(parent_outputs, {block.number: carry.per_layer_inputs[block.number].detach()})
         kept_rows = inputs.rows if self._is_last_block_pruned else None
-        nodes = _NodeInputs(
-            inputs.attention_positions, kept_rows, inputs.noises, needs_index=self._needs_index(inputs.forest)
-        )
-        hidden = self._run_blocks([block], mtp_carry, nodes, {block.number: inputs.kernels[_MTP]}).hidden
+        nodes = _NodeInputs(inputs.attention_positions, kept_rows, inputs.noises, needs_index=inputs.needs_index)
+        hidden = self._run_blocks(
+            [block], mtp_carry, nodes, {block.number: inputs.kernels[forest_inputs.MTP_KERNEL]}
+        ).hidden
 
         def with_frozen_head(hidden: Tensor, weight: Tensor, targets: Targets, head: HeadConfig) -> Scores:
             return logprobs.log_probs(hidden, weight.detach(), targets, head)
@@ -650,13 +569,3 @@ class Decoder(CausalLM):
         """Returns the largest working memory, in bytes, that any mixer's kernel needs."""
         distinct_mixers = {block.layer: block.token_mixer for block in self.blocks}.values()
         return max((mixer.scratch(sizes, longest, fused_attention) for mixer in distinct_mixers if mixer), default=0)
-
-
-class _KernelKind(NamedTuple):
-    """All that an attention kernel is prepared for, besides the forest."""
-
-    name: str
-    window: int | None
-    is_two_way: bool
-    num_heads: int
-    head_dim: int

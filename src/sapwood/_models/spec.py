@@ -80,7 +80,7 @@ class ModelSpec:
         if base.uses_remote_code:
             raise Unsupported("its own code")
         config = model_config_of(base.config, base.length or base.context)
-        if base.is_plain_transformers:
+        if base.keeps_class:
             raise Unsupported("the path that the run began on")
         if model_type in MULTIMODAL and base.adapter:
             adapter_names = stored_adapter(base.adapter).shapes

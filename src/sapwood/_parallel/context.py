@@ -51,9 +51,9 @@ class _AllGatherAttention:
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scoring: ScoreConfig) -> Tensor:
         kv = self._gathered(torch.stack([k, v], dim=1))
-        if scoring.index is not None:
-            queries, states, *settings = scoring.index
-            scoring = ScoreConfig(scoring.scale, index=Index(queries, self._gathered(states), *settings))  # type: ignore[arg-type]
+        if scoring.key_index is not None:
+            queries, states, *settings = scoring.key_index
+            scoring = ScoreConfig(scoring.scale, key_index=Index(queries, self._gathered(states), *settings))  # type: ignore[arg-type]
         return self.kernel(q, kv[:, 0], kv[:, 1], scoring)
 
     def _gathered(self, rows: Tensor) -> Tensor:

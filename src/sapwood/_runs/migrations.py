@@ -33,13 +33,13 @@ def _record_from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
     """Format 1 had one field, `split`, for all of a run's rules, and left out whatever its release didn't have."""
     record = stored | {"format": 2, "identity": _with_unknown_fingerprints(stored["identity"])}
     split = record.pop("split", None)
+    keeps_class = stored["plan"].get("path", "tuned") != "tuned"
+    rules = RunRules(keeps_class=keeps_class, leaves_mtp=True)
     if split == "rows":
-        record["rules"] = RunRules(held_out_by="row", is_literal=True)
+        rules = replace(rules, held_out_by="row", is_literal=True)
     elif split != "content":
-        rules = RunRules(held_out_by="tokens", is_literal=True, must_tie=True)
-        is_tuned = stored["plan"].get("path", "tuned") == "tuned"
-        record["rules"] = replace(rules, is_plain_transformers=not is_tuned)
-    record["rules"] = replace(record.get("rules", RunRules()), leaves_mtp=True)
+        rules = replace(rules, held_out_by="tokens", is_literal=True, must_tie=True, is_plain_transformers=keeps_class)
+    record["rules"] = rules
     if split is None:
         record["why_data_may_differ"] = _READS_MORE_EXACTLY
     if stored.get("finished"):

@@ -21,7 +21,8 @@ class RunRules:
     held_out_by: HeldOutBy = "content"
     is_literal: bool = False  # every file, every row and every mark in a row is taken as it stands
     must_tie: bool = False  # the head and the embedding are one table if config.json says so, whatever the files hold
-    is_plain_transformers: bool = False  # the model is its transformers class, with adapters on linear layers alone
+    keeps_class: bool = False  # the model is its transformers class, even if the tuned decoder has its family
+    is_plain_transformers: bool = False  # that class has adapters on its linear layers alone, and on all of them
     leaves_mtp: bool = False  # a multi-token prediction layer in the base's files is exported as it came
 
 

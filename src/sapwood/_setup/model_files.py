@@ -184,7 +184,11 @@ class ModelFiles:
                 say(f"The head and the embedding are kept apart, though the model's config ties them: {reason}.")
                 base = replace(base, unties=True)
         return replace(
-            base, spellings=spellings, must_tie=self._must_tie, is_plain_transformers=self.rules.is_plain_transformers
+            base,
+            spellings=spellings,
+            must_tie=self._must_tie,
+            keeps_class=self.rules.keeps_class,
+            is_plain_transformers=self.rules.is_plain_transformers,
         )
 
     def _settings_for_an_architecture(self, base: PretrainedModel) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from sapwood._hashing import seed_of
 from sapwood._image import Image, images_in
 from sapwood._kernels.linear import dropout_mask
 from sapwood._models.files.sources import InMemorySource, Region, TensorSource, cast, shapes_of
+from sapwood._models.hf.classes import fixed_names
 from sapwood._models.nn.layers import projections, salt_of
 from sapwood._models.nn.lora import is_adapter
 from sapwood._models.nn.noise import node_noise
@@ -77,6 +78,9 @@ class PlainModel:
         self._model = to_transformers_model(spec, merged, torch.float32, attn_implementation="eager").eval()
         if spec.is_tuned:  # Sapwood's own implementation runs it, and not its transformers class
             _fix_rope(self._model, spec.base.length or spec.base.context)
+        else:
+            for name in fixed_names(spec.base):
+                self._model.get_parameter(name).requires_grad_(False)
         if lora and lora.dropout:
             adapted_modules = {name.partition(".lora_")[0] for name in self._adapters if ".lora_" in name}
             for module in adapted_modules:

@@ -102,7 +102,7 @@ def qwen3_5(config: HFConfig, fused: bool = False, output_gate: str = "silu", **
         **differences,
     )
     attention_layer = next((layer for layer in model.layers if layer.attends), None)
-    return replace(model, mtp=attention_layer and MTPConfig(attention_layer, _MTP_NAMES))
+    return replace(model, mtp=MTPConfig(attention_layer, _MTP_NAMES) if attention_layer else None)
 
 
 def moe_with_shared_expert(config: HFConfig, normalized: bool, files: ExpertFiles) -> MoEConfig:

@@ -64,7 +64,8 @@ class PretrainedModel:
     runs_code: bool = False  # transformers' `trust_remote_code`
     unties: bool = False  # the head is untied from the embedding, though config.json ties them
     must_tie: bool = False  # the head is tied if config.json says so, whatever the files hold
-    is_plain_transformers: bool = False  # it runs as its transformers class, with adapters on linear layers alone
+    keeps_class: bool = False  # it runs as its transformers class, even if the tuned decoder has its family
+    is_plain_transformers: bool = False  # that class has adapters on its linear layers alone, and on all of them
     _fetched: list[Path] = field(default_factory=list, repr=False, compare=False)  # filled once a URL's weights are in
 
     @property

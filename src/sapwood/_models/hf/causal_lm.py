@@ -68,6 +68,8 @@ class HFCausalLM(CausalLM):
         probe: ClassProbe,
     ) -> None:
         hf_model = without_weights(base)
+        if hf_model.config.is_encoder_decoder:
+            raise Refused(f"{base.name} is an encoder-decoder model, and Sapwood trains only causal ones.")
         if is_composite(base):
             _freeze_towers(hf_model)
         blocks = list(find_blocks(language_model_of(hf_model)))
@@ -75,7 +77,7 @@ class HFCausalLM(CausalLM):
         if lora and base.new_rows:
             raise Refused("This model trains through transformers, where new_tokens needs all weights to train.")
         unadapted = () if base.is_plain_transformers else unadapted_in(base.config.model_type)
-        kept = () if base.is_plain_transformers else probe.read_directly
+        kept = () if base.keeps_class else probe.read_directly
         factory = ModuleFactory(self.config, lora, execution, is_frozen)
         _replace_linear_layers(hf_model, blocks, factory, unadapted, kept)
         if lora and not base.is_plain_transformers:
@@ -174,7 +176,7 @@ class HFCausalLM(CausalLM):
         dtype = self.execution.dtype
         return torch.autocast(self.execution.device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
 
-    def head(self, carry: Carry, inputs: ModelInputs, scale: float | None) -> ModelOutput:
+    def run_head(self, carry: Carry, inputs: ModelInputs, scale: float | None) -> ModelOutput:
         """Returns the targets' log-probs and their weighted cross-entropy, from what `run_layers` gave."""
         if self._probe.head:
             return self._chunked_head(carry.hidden.flatten(0, 1), inputs, scale, self._probe.head)

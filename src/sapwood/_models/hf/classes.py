@@ -63,14 +63,21 @@ def language_model_of(model: Any) -> Any:
     return model if model.config.get_text_config() is model.config else model.get_decoder()
 
 
-def find_blocks(model: nn.Module) -> nn.ModuleList:
-    """Returns the model's transformer blocks, which are taken to be the `ModuleList` that holds the most weights."""
+def find_blocks(model: Any) -> nn.ModuleList:
+    """Returns the model's transformer blocks, which are taken to be the `ModuleList` that holds the most weights.
 
-    def num_parameters(module: nn.Module) -> int:
-        return sum(weight.numel() for weight in module.parameters())
+    A model within it that has a config of its own, such as an audio encoder, comes last.
+    """
+    within_other_models: set[nn.Module] = set()
+    for module in model.modules():
+        if hasattr(module, "base_model_prefix") and type(module.config) is not type(model.config):
+            within_other_models.update(module.modules())
+
+    def rank(module: nn.Module) -> tuple[bool, int]:
+        return module not in within_other_models, sum(weight.numel() for weight in module.parameters())
 
     module_lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
-    return max(module_lists, key=num_parameters, default=nn.ModuleList())
+    return max(module_lists, key=rank, default=nn.ModuleList())
 
 
 def is_linear(module: Any) -> bool:
@@ -91,6 +98,13 @@ def transformers_model(base: PretrainedModel, tensors: dict[str, Tensor], dtype:
         model_class = type(new_transformers_model(base))
     config = copy.deepcopy(base.config)
     return model_class.from_pretrained(None, config=config, state_dict=tensors, dtype=dtype, **options)
+
+
+def fixed_names(base: PretrainedModel) -> set[str]:
+    """Returns the names of the parameters that the class makes frozen, such as sinusoids. Loading it forgets that."""
+    with torch.device("meta"):
+        model = new_transformers_model(base)
+    return {name for name, weight in model.named_parameters() if not weight.requires_grad}
 
 
 def as_stored(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

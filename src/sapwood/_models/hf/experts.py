@@ -14,6 +14,7 @@ from sapwood._models.nn.lora import adapter_for
 # The families' names for the number of a layer's experts, and for the number that each token goes through.
 _NUM_EXPERTS_FIELDS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 _TOP_K_FIELDS = ("num_experts_per_tok", "top_k_experts", "moe_k", "moe_top_k", "moe_topk", "top_k")
+_PROJECTIONS = ("gate_up_proj", "up_proj", "down_proj")
 
 
 class AdaptedExperts(nn.Module):
@@ -67,11 +68,17 @@ def has_usual_experts_interface(path: str, module: nn.Module) -> bool:
     return path.rpartition(".")[2] == "experts" and hasattr(module, "has_gate")
 
 
+def _is_only_projections(hf_experts: nn.Module) -> bool:
+    """Returns whether the experts have no norm, nor any other weight, that `AdaptedExperts` would leave out."""
+    has_other_weights = any(name.removesuffix("_bias") not in _PROJECTIONS for name, _ in hf_experts.named_parameters())
+    return not has_other_weights and not getattr(hf_experts, "has_post_expert_norm", False)
+
+
 def adapt_experts(hf_model: nn.Module, blocks: list[Any], factory: ModuleFactory) -> None:
     """Replaces each of the blocks' modules of experts that LoRA targets with `AdaptedExperts`."""
     in_blocks = modules_in(blocks)
     for path, module in list(hf_model.named_modules()):
-        if module in in_blocks and has_usual_experts_interface(path, module):
+        if module in in_blocks and has_usual_experts_interface(path, module) and _is_only_projections(module):
             replacement = AdaptedExperts(module, path, factory)
             if any(stack.rank for stack in replacement.children()):
                 hf_model.set_submodule(path, replacement)

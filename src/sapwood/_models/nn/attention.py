@@ -197,7 +197,7 @@ class Attention(AttentionMixer, FusedProjections):
         """Returns the score settings, with this device's heads' attention sinks, or with what an indexer adds."""
         scoring = attention.scoring
         if self.has("indexer") and attention.needs_index:
-            return ScoreConfig(scoring.scale, index=self.child("indexer")(hidden, attention.rotation))
+            return ScoreConfig(scoring.scale, key_index=self.child("indexer")(hidden, attention.rotation))
         if not self.config.sinks:
             return scoring
         sinks = self.sinks[self._local_heads.start : self._local_heads.stop].float()

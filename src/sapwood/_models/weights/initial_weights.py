@@ -139,7 +139,7 @@ def _pretrained_weights(spec: ModelSpec) -> TensorSource:
     if "id2label" in base.changes and SCORE not in weights.shapes:  # a new head, which is drawn
         expected.pop(SCORE, None)
     if not spec.is_tuned:
-        _warn_of_unused(spec, weights, expected)
+        _warn_of_unused(spec, weights, expected, trunk)
         if not expected.keys() <= weights.shapes.keys():
             weights = _loaded_by_transformers(base, stored)
             layouts = stack_layouts(model, weights.shapes)
@@ -182,11 +182,12 @@ def _with_embedding_and_head(
     return RenamedSource(weights, old_names)
 
 
-def _warn_of_unused(spec: ModelSpec, weights: TensorSource, expected: dict[str, tuple[int, ...]]) -> None:
+def _warn_of_unused(spec: ModelSpec, weights: TensorSource, expected: dict[str, tuple[int, ...]], trunk: str) -> None:
     """Warns of stored tensors that a transformers class passes over, such as multi-token prediction (MTP) layers."""
     shapes = stored_shapes(spec.base_shapes, stack_layouts(spec.meta_model))
     on_meta = InMemorySource({name: torch.empty(shape, device="meta") for name, shape in shapes.items()})
     used = {*expected, *spec.meta_model.as_published(on_meta).shapes}
+    used |= {f"{trunk}.{name}" for name in used}  # as files without the trunk's name have been renamed
     unused = [name for name in weights.shapes if name not in used and not name.endswith(_HARMLESS_EXTRAS)]
     if unused:
         warn(
