@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 import tiny
-from reference import assert_same, our_gradient, ours, random_examples, their_gradient, theirs
+import torch
+from reference import assert_same, example, our_gradient, ours, random_examples, their_gradient, theirs
 from transformers import Starcoder2ForCausalLM
 
 import sapwood
+from sapwood._data.batching.packer import ForestPacker
 from sapwood._models.causal_lm import Feature
 from sapwood._models.files.pretrained import find_pretrained
 from sapwood._models.hf.probe import HeadForm, probe_class
@@ -29,6 +31,10 @@ def test_a_class_gets_the_chunked_loss_if_that_gives_its_own_gradient(models, fa
     model = ours(folder)
     assert model.supports(Feature.CHUNKED_LOSS) == bool(form)
     assert_same(our_gradient(model, EXAMPLES, share=False), their_gradient(theirs(folder), EXAMPLES), 1e-5)
+
+    inputs = model.prepare_inputs(ForestPacker(99).forests([example([4, 5, 6])])[0])
+    logits = model.logits(model.run_layers(model.embed(inputs), inputs).hidden)
+    torch.testing.assert_close(logits, theirs(folder)(torch.tensor([[4, 5]])).logits)
 
 
 def test_a_class_that_changes_its_logits_in_an_unknown_way_keeps_its_own_loss(models, monkeypatch):

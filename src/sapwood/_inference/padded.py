@@ -137,9 +137,9 @@ def _score(batch: list[ScoredSequence]) -> None:
     placeholders = np.zeros_like(nodes)
     forest = replace(forest, target_nodes=nodes, target_tokens=placeholders, target_weights=placeholders)
     inputs = model.prepare_inputs(forest)
-    logits = model.run_layers(model.embed(inputs), inputs).hidden  # a transformers class runs its head too
+    outputs = model.run_layers(model.embed(inputs), inputs).hidden.flatten(0, 1)
     for sequence, rows in zip(batch, inputs.targets.rows.view(len(batch), -1), strict=True):
-        sequence_logits = logits.flatten(0, 1)[rows].float()
+        sequence_logits = model.logits(outputs[rows])
         sequence.extend(score_candidates(sequence_logits, sequence.candidates, finds_likeliest=True))
         sequence.on_scored(sequence.log_probs)
 

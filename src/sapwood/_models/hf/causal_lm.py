@@ -200,6 +200,15 @@ class HFCausalLM(CausalLM):
         settings = replace(self.execution.head, cap=form.cap)
         return ModelOutput(*head_function(hidden, self._hf_model.get_output_embeddings().weight, targets, settings))
 
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Returns the fp32 logits for some rows of what `run_layers` gave, which may be the logits already."""
+        form = self._probe.head
+        if not form:
+            return hidden.float()
+        with self._autocast():
+            logits = form.scale * self._hf_model.get_output_embeddings()(hidden).float()
+        return form.cap * (logits / form.cap).tanh() if form.cap else logits
+
     def cache_shapes(self) -> CacheShapes:
         """Returns a generous guess at the KV cache's shapes: every layer attends, and no heads are grouped."""
         config = self.config
