@@ -63,11 +63,16 @@ def train(*arguments: Argument, trust_code: bool = False, **settings: Any) -> di
 
 
 def sweep(
-    *arguments: Argument, over: Mapping[str, Sequence[Any]], trust_code: bool = False, **settings: Any
+    *arguments: Argument,
+    over: Mapping[str, Sequence[Any]],
+    halve: bool = False,
+    trust_code: bool = False,
+    **settings: Any,
 ) -> dict[str, Any]:
     """Trains every combination of the values in `over`, in folders under `output`; called again, goes on.
 
-    Returns the `runs` with the best first, that one's folder as `best`, and a `report`.
+    Returns the `runs` with the best first, that one's folder as `best`, and a `report`. With `halve`, the worse half
+    of the runs is `dropped` at each of a few evaluations on the way.
     """
     points = _grid_points(over)
     with _config((*arguments, settings), points[0], trust_code, _CODE_TO_TRAIN) as first:
@@ -87,7 +92,7 @@ def sweep(
             destinations = {"output": output / name, "checkpoint.mirror": run_mirror}
             config = configs.load((*arguments, settings, sources, point), destinations)
             runs[name] = (point, _with_loss_columns(config))
-        return sweep(list(runs.values()), output)
+        return sweep(list(runs.values()), output, halve)
 
 
 def _grid_points(over: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:

@@ -105,6 +105,7 @@ def train(settings: Settings = None, trust_code: TrustCode = False) -> None:
 def sweep(
     over: Annotated[list[str], typer.Option(metavar="KEY=[A,B]", help="A setting and its values; give one or more.")],
     settings: Settings = None,
+    halve: Annotated[bool, typer.Option("--halve", help="Drop the worse half of the runs, up to three times.")] = False,
     trust_code: TrustCode = False,
     as_json: Json = False,
 ) -> None:
@@ -117,7 +118,9 @@ def sweep(
         else:
             fixed.append(setting)
     grid = dict(map(_parse_axis, axes))
-    result = _run_and_print(lambda: _api.sweep(*fixed, over=grid, trust_code=trust_code), as_json, tables.sweep)
+    result = _run_and_print(
+        lambda: _api.sweep(*fixed, over=grid, halve=halve, trust_code=trust_code), as_json, tables.sweep
+    )
     if result["failed"]:
         raise typer.Exit(1)
 

@@ -119,13 +119,14 @@ def _print_length_histogram(histogram: list[Result]) -> None:
 
 
 def sweep(result: Result) -> None:
-    """Prints the result of `sapwood sweep`: its runs from the best to the worst, and then those that failed."""
+    """Prints the result of `sapwood sweep`: its runs from the best to the worst, and then those dropped or failed."""
     key = result["ranked_by"]
     print(f"Rank  {key:>16}  Settings")
-    for rank, run in enumerate(result["runs"] + result["failed"], 1):
+    for rank, run in enumerate(result["runs"] + result["dropped"] + result["failed"], 1):
         score = "failed" if "error" in run else _format_score(run[key])
         settings = " ".join(f"{name}={value}" for name, value in run["settings"].items())
-        print(printable(f"{rank:4}  {score:>16}  {settings}"))
+        remark = f"  (dropped at step {run['step']})" if "step" in run else ""
+        print(printable(f"{rank:4}  {score:>16}  {settings}{remark}"))
     print(printable(f"\nThe best is {result['best']}. The report is {result['report']}."))
 
 

@@ -1,5 +1,6 @@
 """`sapwood train`: checks a config, plans the run, trains it and saves the result. Run again, it resumes."""
 
+import math
 import signal
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -39,15 +40,24 @@ from sapwood._trackers.followers import check_trackers, following
 
 
 @command_settings()
-def train(config: Config, same_data_as: str | None = None) -> Result:
-    """Trains a run, or goes on with it. `same_data_as` is an earlier run of its sweep, whose examples it must have."""
+def train(config: Config, same_data_as: str | None = None, pause_at: float | None = None) -> Result:
+    """Trains a run, or goes on with it.
+
+    The other arguments are a sweep's. `same_data_as` is an earlier run, whose examples this one must have. With
+    `pause_at`, the run goes no further than that share of its steps, and only its `output` and `step` are returned.
+    """
     check_trackers(config.log)
-    work = partial(_on_this_rank, config, same_data_as)
-    return on_every_device("train", config, work, same_data_as=same_data_as)
+    work = partial(_on_this_rank, config, same_data_as, pause_at)
+    return on_every_device("train", config, work, same_data_as=same_data_as, pause_at=pause_at)
 
 
 def _on_this_rank(
-    config: Config, same_data_as: str | None, world: World, hardware: Hardware, layout: ParallelDims
+    config: Config,
+    same_data_as: str | None,
+    pause_at: float | None,
+    world: World,
+    hardware: Hardware,
+    layout: ParallelDims,
 ) -> Result:
     """Does one rank's part of `train`. All that can be refused is refused before any weight loads."""
     run = Run(_files.path_of(config.output or ""))
@@ -75,11 +85,16 @@ def _on_this_rank(
         # The identity is the settings and fingerprints that decide the result, which can't change on resuming.
         identity = world.run_on_rank0(lambda: identity_of(setup, code.rollouts))
         start = find_start(config, setup, identity, run, record, world)
-        if start:
-            _train_from(start, config, setup, code, weights, run, mesh, stack)
-        elif record:
+        total = setup.batches().total
+        pause_step = math.ceil(pause_at * total) if pause_at else None
+        is_past_the_pause = start and pause_step and pause_step <= start.batches.done and pause_step < total
+        if start and not is_past_the_pause:
+            _train_from(start, config, setup, code, weights, run, mesh, stack, pause_step)
+        elif record and not pause_step:
             say(f"{run.folder} has already finished, after {count(record.saved, 'step')}. Nothing was changed.")
         finish_mirror()
+        if pause_step:
+            return {"output": str(run.folder), "step": pause_step}
         return world.run_on_rank0(lambda: summarize_run(run))
 
 
@@ -92,8 +107,9 @@ def _train_from(
     run: Run,
     mesh: Mesh,
     stack: ExitStack,
+    pause_step: int | None,
 ) -> None:
-    """Trains from `start` to the end and writes the result, or raises `Stopped`.
+    """Trains from `start` to the end and writes the result, or to `pause_step`, or raises `Stopped`.
 
     `asked` is the config as it was given. The trackers last as long as `stack`.
     """
@@ -116,7 +132,7 @@ def _train_from(
         loaded = load_run(setup, run, start, weights, mesh)
         with StopRequest() as stop:
             with open_trainer(setup, code, run, start, loaded, stop) as trainer:
-                stopped_by = trainer.run()
+                is_finished, stopped_by = replace(trainer, pause_step=pause_step).run()
             if stopped_by:
                 name = signal.Signals(stopped_by).name
                 message = f"Stopped by {name}, and saved {run.checkpoints()[0]}. Run the same command to go on."
@@ -124,7 +140,8 @@ def _train_from(
             heap = loaded.heap
             del trainer, loaded  # the result is written from the checkpoint, and needs their memory
             heap.release()
-            world.run_on_rank0(lambda: finish(asked, run))
+            if is_finished:
+                world.run_on_rank0(lambda: finish(asked, run))
 
 
 def _memory_settings(setup: RunSetup, start: Start) -> str:

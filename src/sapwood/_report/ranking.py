@@ -1,7 +1,7 @@
 """Ranks several runs, and says why the comparison may not be fair."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from sapwood._config.scorers import title_of
@@ -31,8 +31,11 @@ class Ranking(NamedTuple):
         return "none yet" if value is None else name_of(self.key.removeprefix("eval_")).format(value)
 
 
-def ranking(runs: list[ReportedRun]) -> Ranking:
-    """Ranks the runs by the first metric that all of them have, taken for the weights that each has kept."""
+def ranking(runs: list[ReportedRun], steps: Mapping[str, int] | None = None) -> Ranking:
+    """Ranks the runs by the first metric that all of them have.
+
+    It is taken for the weights that each has kept, or else at the step that `steps` has under the run's name.
+    """
     key = _common_metric(runs)
     sign = 1 if key in ("eval_loss", "loss") else -1
 
@@ -40,7 +43,7 @@ def ranking(runs: list[ReportedRun]) -> Ranking:
         _, value = run_and_value
         return math.inf if value is None else sign * value
 
-    runs_and_values = [(run, _final_value(run, key)) for run in runs]
+    runs_and_values = [(run, _value_at(run, key, steps[run.name]) if steps else _final_value(run, key)) for run in runs]
     cautions = []
     if not key.startswith("eval_"):
         cautions.append("not every run has an evaluation, so they go by their last training steps. Set data.eval.")
@@ -58,6 +61,11 @@ def _common_metric(runs: list[ReportedRun]) -> str:
         if all(run.has_metric(key) for run in begun):
             return key
     return "loss"
+
+
+def _value_at(run: ReportedRun, key: str, step: int) -> float | None:
+    """Returns a metric at exactly this step, or None if it wasn't finite there."""
+    return next((float(value) for logged, value in zip(*run.series(key), strict=True) if logged == step), None)
 
 
 def _final_value(run: ReportedRun, key: str) -> float | None:

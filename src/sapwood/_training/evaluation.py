@@ -48,7 +48,7 @@ class Evaluator:
         self._settings = settings
         self._scoring = scoring
         self._sampler = sampler
-        self._last_step: int | None = None
+        self.last_step: int | None = None
 
         fingerprints = [dataset.fingerprint for dataset in datasets.values()]
         scorer_titles = [] if settings.best == "loss" else [settings.best_title]
@@ -77,17 +77,21 @@ class Evaluator:
 
     def is_due(self, step: int, is_last: bool) -> bool:
         """Returns whether to evaluate now: at step 0, every `eval.every` steps and at the end, but once at a step."""
-        if not self._datasets or step == self._last_step:
+        if not self._datasets or step == self.last_step:
             return False
         is_regular = self._settings.every is not None and step % self._settings.every == 0
         return is_last or step == 0 or is_regular
 
     def run(self, step: int) -> dict[str, float]:
-        """Evaluates the model, and updates `best`.
+        """Evaluates the model at this step, updates `best`, and returns what `measure` does."""
+        self.last_step = step
+        metrics = self.measure()
+        if step:
+            self._update_best(step, metrics)
+        return metrics
 
-        Returns the means over all the sets together and, if there are several sets, the loss or the reward on each.
-        """
-        self._last_step = step
+    def measure(self) -> dict[str, float]:
+        """Returns the means over all the sets together and, if there are several, the loss or the reward on each."""
         results = {name: self._evaluate(dataset) for name, dataset in self._datasets.items()}
         metrics = _weighted_means(list(results.values()))
         if len(results) > 1:
@@ -95,8 +99,6 @@ class Evaluator:
                 metrics |= {f"eval_{key}/{name}": means[key] for key in ("loss", "reward") if key in means}
         if self._scoring:
             metrics |= self._scoring.run(self._runner)
-        if step:
-            self._update_best(step, metrics)
         return metrics
 
     def _update_best(self, step: int, metrics: dict[str, float]) -> None:

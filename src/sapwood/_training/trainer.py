@@ -34,11 +34,19 @@ class _Decision(NamedTuple):
     is_save_due: bool
     is_last: bool  # the run ends here, with a result
     lacks_data: bool  # some rank's next batches aren't at hand yet
+    pauses: bool  # a sweep is to compare the run with others here
 
     @property
     def stops(self) -> bool:
         """Whether the loop ends after this step, with a result or without."""
-        return self.is_last or bool(self.signal)
+        return self.is_last or self.pauses or bool(self.signal)
+
+
+class RunEnd(NamedTuple):
+    """Why the loop ended. If it is neither finished nor stopped by a signal, it has paused."""
+
+    is_finished: bool
+    signal: int = 0
 
 
 @dataclass(frozen=True)
@@ -62,13 +70,14 @@ class Trainer:
     stop: StopRequest
     is_skipped: Callable[[int], bool]
     identity: dict[str, Any]  # of the run, which its checkpoints carry
+    pause_step: int | None = None  # after which the run is evaluated, saved and left unfinished
 
-    def run(self) -> int:
-        """Trains to the end, and leaves a checkpoint on disk. Returns the signal that stopped it early, or zero."""
+    def run(self) -> RunEnd:
+        """Trains to the end, or until it is stopped or paused, and leaves a checkpoint on disk."""
         if self.batches.done == 0:
             self._evaluate_if_due(0)
         if self.evaluator.has_lost_patience:
-            return 0
+            return RunEnd(is_finished=True)
         if signal := self._wait_for_data(self.batches.done):
             raise Stopped("Stopped while waiting for data. Run the same command to go on.", signal)
         with self._saving_if_an_input_fails() as note_taken:
@@ -79,6 +88,8 @@ class Trainer:
                 self._evaluate_if_due(batch.step, is_last=batch.step == self.batches.total)
                 decision = self._decide(batch.step)
                 self._evaluate_if_due(batch.step, decision.is_last)
+                if decision.pauses:
+                    self._evaluate_aside(batch.step)
                 if decision.is_last:  # a callback may end the run once the step's entries are written
                     self.logger.show(batch.step, self.drift.measure(batch.step))
                 if decision.is_save_due or self.evaluator.best.step == batch.step:
@@ -90,8 +101,8 @@ class Trainer:
                     self._save(batch)
                     self.checkpointer.finish()
                     self.runner.mesh.world.run_on_rank0(self.callbacks.raise_any_failure)
-                    return 0 if decision.is_last else decision.signal
-        return 0
+                    return RunEnd(decision.is_last, 0 if decision.is_last else decision.signal)
+        return RunEnd(is_finished=True)
 
     def _wait_for_data(self, step: int) -> int:
         """Waits until every rank has the batches that follow a step. Returns a signal that came first, or zero.
@@ -176,6 +187,11 @@ class Trainer:
             metrics |= self.drift.measure(step)
         self.logger.evaluation(step, metrics)
 
+    def _evaluate_aside(self, step: int) -> None:
+        """Evaluates a step that hasn't been. It doesn't count for the best or the patience, so it changes no result."""
+        if self.evaluator.last_step != step:
+            self.logger.evaluation(step, self.evaluator.measure())
+
     def _decide(self, step: int) -> _Decision:
         """Agrees with the other ranks on what follows a step. Any rank's signal, clock or callback counts for all."""
         is_ready = self.batches.is_ready(step + _STEPS_PREFETCHED, seconds=0)
@@ -184,7 +200,8 @@ class Trainer:
         )
         signal, is_save_due, is_asked_to_stop, lacks_data = map(max, requests_by_rank)
         is_last = bool(is_asked_to_stop) or step == self.batches.total or self.evaluator.has_lost_patience
-        return _Decision(int(signal), bool(is_save_due), is_last, bool(lacks_data))
+        pauses = step == self.pause_step and not is_last
+        return _Decision(int(signal), bool(is_save_due), is_last, bool(lacks_data), pauses)
 
     def _save(self, batch: Batch) -> None:
         """Starts to save a checkpoint of the step that took this batch, unless that has been done."""
