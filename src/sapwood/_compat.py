@@ -6,7 +6,7 @@ import importlib.util
 import inspect
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache, partial
@@ -29,6 +29,24 @@ class TorchDispatchMode(_python_dispatch.TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+
+def custom_op(name: str, mutates_args: Sequence[str] = ()) -> Callable[[Callable[..., Any]], Any]:
+    """Returns `torch.library.custom_op`'s decorator, for an operator whose first call doesn't import the compiler."""
+    hide_from_compiler = torch._disable_dynamo
+
+    def hide_once_imported(function: Callable[..., Any]) -> Callable[..., Any]:
+        hidden = hide_from_compiler(function)
+        return lambda *args, **kwargs: (hidden if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
+
+    def define(function: Callable[..., Any]) -> Any:
+        torch._disable_dynamo = hide_once_imported  # type: ignore[assignment]
+        try:
+            return torch.library.custom_op(name, function, mutates_args=mutates_args)
+        finally:
+            torch._disable_dynamo = hide_from_compiler
+
+    return define
 
 
 def scaled_mm(

@@ -7,6 +7,7 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 
 from sapwood._console import on_terminal
 
@@ -56,7 +57,14 @@ def command_settings() -> Iterator[None]:
         _quiet_libraries(undo)
         if _is_sapwoods_own.is_set():
             undo.pop_all()
+            _freeze_imports()
         yield
+
+
+@cache
+def _freeze_imports() -> None:
+    """Hides all that exists by the first command's start from the garbage collector. It is the libraries' modules."""
+    gc.freeze()
 
 
 def limit_onednn_caches() -> None:

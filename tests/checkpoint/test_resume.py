@@ -297,13 +297,13 @@ def test_milestones_outlast_a_resume_that_doesnt_ask_for_them(job, tmp_path):
 
 def test_a_passing_read_error_costs_no_checkpoint(job, monkeypatch):
     sapwood.train(job)
-    checksum = checkpoint._checksum
+    checksum = checkpoint.checksum
 
     def fails_once(file):
-        monkeypatch.setattr(checkpoint, "_checksum", checksum)
+        monkeypatch.setattr(checkpoint, "checksum", checksum)
         raise OSError(5, "Input/output error")
 
-    monkeypatch.setattr(checkpoint, "_checksum", fails_once)
+    monkeypatch.setattr(checkpoint, "checksum", fails_once)
     before = snapshot(job["output"])
     with pytest.raises(sapwood.SapwoodError, match=r"Input/output error\. Nothing was changed"):
         sapwood.train(job, steps=9)

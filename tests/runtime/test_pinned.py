@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 import torch
 
-from sapwood._runs import checkpoint
 from sapwood._runs.checkpoint import Checkpoint, Part
+from sapwood._runs.dcp_writing import write_tensors
 from sapwood._runtime import pinned
 from sapwood._runtime.world import World
 
@@ -77,7 +77,7 @@ def test_a_checkpoint_writes_carved_tensors_as_they_lie_and_nothing_around_them(
         save(tensor, file)
 
     monkeypatch.setattr(torch, "save", spy)
-    checkpoint.write_tensors(tmp_path, parts, World("cpu"))
+    write_tensors(tmp_path, parts, World("cpu"))
     assert written == {tensor.data_ptr(): tensor.nbytes for tensor in tensors if tensor.numel()}
     for number, source in enumerate(sources):
         assert not source.numel() or torch.equal(Checkpoint(tmp_path).read(str(number)), source)

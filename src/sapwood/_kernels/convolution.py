@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sapwood import _compat
 from sapwood._kernels.segments import parents_of
 from sapwood._kernels.transfer import to_device
 
@@ -47,7 +48,7 @@ def _irregular(tree: Tensor, taps: int, device: torch.device) -> _Irregular:
     )
 
 
-@torch.library.custom_op("sapwood::convolve", mutates_args=())
+@_compat.custom_op("sapwood::convolve")
 def convolve(x: Tensor, weight: Tensor, tree: Tensor) -> Tensor:
     """Returns the depthwise causal convolution of x: [nodes, channels] with weight: [channels, taps].
 
@@ -63,7 +64,7 @@ def convolve(x: Tensor, weight: Tensor, tree: Tensor) -> Tensor:
     return y.index_copy_(0, irregular.rows, (irregular.windows(x) * taps).sum(1))
 
 
-@torch.library.custom_op("sapwood::convolve_backward", mutates_args=())
+@_compat.custom_op("sapwood::convolve_backward")
 def _convolve_backward(
     grad: Tensor, x: Tensor, weight: Tensor, tree: Tensor, needs_weight_grad: bool
 ) -> tuple[Tensor, Tensor]:

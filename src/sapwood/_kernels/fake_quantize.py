@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from sapwood import _compat
 from sapwood._kernels.block_rounding import Q4_0, Q8_0, Int4, Rounding
 from sapwood._kernels.compiling import unaliased
 from sapwood._kernels.matmul import LowRank, Matmuls
@@ -39,7 +40,7 @@ def fake_quantize(weight: Tensor, rounding: Rounding, dtype: torch.dtype, update
     return _fake_quantize(weight.detach(), down, up, update.scale, rounding.name, rounding.block_size, dtype)
 
 
-@torch.library.custom_op("sapwood::fake_quantize", mutates_args=())
+@_compat.custom_op("sapwood::fake_quantize")
 def _fake_quantize(
     weight: Tensor, down: Tensor | None, up: Tensor | None, scale: float, name: str, block_size: int, dtype: torch.dtype
 ) -> Tensor:

@@ -204,7 +204,7 @@ def _unpack_calls(tables: Tensor, sizes: Tensor) -> list[_Call]:
     return [_Call(next_rows(), next_rows(), CallKind(kind)) for kind in numbers]
 
 
-@torch.library.custom_op("sapwood::flash_attention", mutates_args=())
+@_compat.custom_op("sapwood::flash_attention")
 def flash_attention(
     q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, tables: Tensor, sizes: Tensor, window: int, scale: float
 ) -> tuple[Tensor, Tensor]:
@@ -237,7 +237,7 @@ def _merge(out: Tensor, lse: Tensor, queries: _Rows, prefix_out: Tensor, prefix_
     queries.write_back(lse, merged_lse)
 
 
-@torch.library.custom_op("sapwood::flash_attention_backward", mutates_args=())
+@_compat.custom_op("sapwood::flash_attention_backward")
 def _flash_attention_backward(
     grad: Tensor,
     out: Tensor,

@@ -97,7 +97,7 @@ def _scaled_matmul(a: Cast, b: Cast, dtype: torch.dtype, is_gradient: bool) -> T
     return _compat.scaled_mm(left, right, left_scale, right_scale, dtype, fast_accumulation=not is_gradient)
 
 
-@torch.library.custom_op("sapwood::emulated_scaled_mm", mutates_args=())
+@_compat.custom_op("sapwood::emulated_scaled_mm")
 def _emulated_scaled_mm(
     left: Tensor, right: Tensor, left_scale: Tensor, right_scale: Tensor, dtype: torch.dtype
 ) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from sapwood import _compat
 from sapwood._kernels.compiling import unaliased
 from sapwood._kernels.matmul import Matmuls
 
@@ -64,7 +65,7 @@ class _Grouped(torch.autograd.Function):
         return grad_x, None, grad_weight, None, None
 
 
-@torch.library.custom_op("sapwood::grouped_matmul", mutates_args=())
+@_compat.custom_op("sapwood::grouped_matmul")
 def grouped_matmul(x: Tensor, matrices: Tensor, ends: Tensor, transposed: bool, is_fused: bool) -> Tensor:
     """Multiplies each run of x's rows by its own matrix, or by that matrix's transpose."""
     x = x.contiguous()
@@ -84,7 +85,7 @@ def grouped_matmul(x: Tensor, matrices: Tensor, ends: Tensor, transposed: bool, 
     return y
 
 
-@torch.library.custom_op("sapwood::grouped_weight_gradient", mutates_args=())
+@_compat.custom_op("sapwood::grouped_weight_gradient")
 def grouped_weight_gradient(grad: Tensor, x: Tensor, ends: Tensor, is_fused: bool) -> Tensor:
     """Returns the weights' gradient, [experts, outputs, inputs], from grad: [rows, outputs] and x: [rows, inputs]."""
     grad = grad.contiguous()

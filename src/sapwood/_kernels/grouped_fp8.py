@@ -95,7 +95,7 @@ def _grad_weight(grad: Tensor, x: Tensor, experts: Tensor, ends: Tensor, fp8_dty
     return result[:, : grad.shape[1], : x.shape[1]]
 
 
-@torch.library.custom_op("sapwood::scaled_grouped_matmul", mutates_args=())
+@_compat.custom_op("sapwood::scaled_grouped_matmul")
 def scaled_grouped_matmul(
     x: Tensor,
     matrices: Tensor,
@@ -119,7 +119,7 @@ def scaled_grouped_matmul(
     return y.mul_(x_scales[:, None]).to(dtype)
 
 
-@torch.library.custom_op("sapwood::scaled_grouped_weight_gradient", mutates_args=())
+@_compat.custom_op("sapwood::scaled_grouped_weight_gradient")
 def scaled_grouped_weight_gradient(
     grad: Tensor, x: Tensor, grad_scales: Tensor, x_scales: Tensor, ends: Tensor, dtype: torch.dtype
 ) -> Tensor:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from sapwood import _compat
 from sapwood._kernels.pointwise import rms_norm, rotate
 from sapwood._kernels.scores import Index
 from sapwood._kernels.segments import parents_of
@@ -61,7 +62,7 @@ def chosen_in_sequences(index: Index, queries: Tensor, states: Tensor, positions
     return torch.cat([chosen, unfinished], dim=-1)
 
 
-@torch.library.custom_op("sapwood::chosen_in_forest", mutates_args=())
+@_compat.custom_op("sapwood::chosen_in_forest")
 def chosen_in_forest(
     index_queries: Tensor,
     states: Tensor,

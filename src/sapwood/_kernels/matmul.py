@@ -77,7 +77,7 @@ def _suits_our_kernel(x: Tensor, other: Tensor) -> bool:
     return HAS_BF16 or x.dtype == torch.float32
 
 
-@torch.library.custom_op("sapwood::cpu_matmul", mutates_args=())
+@_compat.custom_op("sapwood::cpu_matmul")
 def _cpu_matmul(
     left: Tensor, right: Tensor, term_left: Tensor | None, term_right: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
@@ -134,12 +134,12 @@ def matmul_plus(x: Tensor, weight: Tensor, term: LowRank | None) -> Tensor:
 # The compiler makes `addmm_` into a copy and an `addmm`, unless it stands in an operation that it can't see into.
 
 
-@torch.library.custom_op("sapwood::add_matmul", mutates_args=["y"])
+@_compat.custom_op("sapwood::add_matmul", mutates_args=["y"])
 def _add_matmul(y: Tensor, left: Tensor, right: Tensor) -> None:
     y.addmm_(left, right)
 
 
-@torch.library.custom_op("sapwood::matmul_plus", mutates_args=())
+@_compat.custom_op("sapwood::matmul_plus")
 def _matmul_plus(x: Tensor, weight: Tensor, left: Tensor, right: Tensor) -> Tensor:
     """Returns `x @ weight.T + left @ right`.
 

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sapwood import _compat
 from sapwood._forest import Forest
 from sapwood._kernels.chunked_scan import ChunkedScan
 from sapwood._kernels.convolution import convolve
@@ -63,7 +64,7 @@ def tree_of(forest: Forest) -> Tensor:
     return torch.from_numpy(np.stack([forest.subtree_end[: forest.computed], forest.positions[: forest.computed]]))
 
 
-@torch.library.custom_op("sapwood::scan", mutates_args=())
+@_compat.custom_op("sapwood::scan")
 def _scan(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, tree: Tensor, use_delta_rule: bool, uses_fla: bool
 ) -> Tensor:
@@ -71,7 +72,7 @@ def _scan(
     return scan_class((q, k, v, log_decay, beta), tree, use_delta_rule).output()
 
 
-@torch.library.custom_op("sapwood::scan_backward", mutates_args=())
+@_compat.custom_op("sapwood::scan_backward")
 def _scan_backward(
     grad: Tensor, inputs: list[Tensor], tree: Tensor, use_delta_rule: bool, uses_fla: bool
 ) -> list[Tensor]:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sapwood import _compat
 from sapwood._kernels.matmul import fp32_bmm
 from sapwood._kernels.tiling import Tile, Tiling, is_in_chosen_groups, tiling_of
 
@@ -60,7 +61,7 @@ def _has_cpu_kernel(q: Tensor) -> bool:
     return q.is_cpu
 
 
-@torch.library.custom_op("sapwood::tiled_attention", mutates_args=())
+@_compat.custom_op("sapwood::tiled_attention")
 def tiled_attention(
     q: Tensor,
     k: Tensor,
@@ -125,7 +126,7 @@ def _forward_by_tiles(
     return out, lse
 
 
-@torch.library.custom_op("sapwood::tiled_attention_backward", mutates_args=())
+@_compat.custom_op("sapwood::tiled_attention_backward")
 def _tiled_attention_backward(
     grad: Tensor,
     out: Tensor,

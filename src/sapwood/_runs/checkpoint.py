@@ -1,31 +1,25 @@
-"""Writes and reads a checkpoint: tensors in PyTorch's distributed checkpoint (DCP), all else in a JSON manifest."""
+"""A checkpoint on disk: tensors in PyTorch's distributed checkpoint (DCP), and all else in a JSON manifest."""
 
 import hashlib
 import json
 import pickle
-import warnings
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint import metadata, planner
-from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from sapwood import _files
 from sapwood._errors import Refused, SapwoodError, first_line
 from sapwood._models.files.sources import Region, RenamedSource, TensorSource
 from sapwood._runs.migrations import current_manifest, with_current_names
-from sapwood._runtime.world import World
 
 FORMAT = 1
 MANIFEST = "manifest.json"
 STATE_PREFIX = "optimizer/"
-_METADATA = ".metadata"
+METADATA = ".metadata"
 # All that DCP's pickled metadata may refer to, by module.
 _ALLOWED_GLOBALS = {
     "torch": {"Size", "float32", "bfloat16", "float16", "uint8", "int8"},
@@ -50,19 +44,6 @@ class Part:
     values: Tensor
     region: Region  # a slice of the whole tensor for each dimension
     shape: tuple[int, ...]  # of the whole tensor
-
-
-def write_tensors(folder: Path, parts: dict[str, Part], world: World) -> dict[str, dict[str, Any]]:
-    """Writes this rank's shards, and returns the size and checksum of each file that it wrote. Every rank calls it."""
-    writer = _Writer(folder, per_thread_copy_ahead=0)
-    with warnings.catch_warnings(action="ignore"):
-        dcp.save(
-            {}, storage_writer=writer, planner=_SavePlanner(parts), process_group=world.saving, no_dist=world.size == 1
-        )
-    written = list(folder.glob(f"__{world.rank}_*.distcp"))
-    if world.rank == 0:
-        written.append(folder / _METADATA)
-    return {file.name: {"bytes": file.stat().st_size, "sha256": _checksum(file)} for file in written}
 
 
 class Checkpoint:
@@ -95,9 +76,9 @@ class Checkpoint:
             files = sorted(self.manifest["files"].items())
             for name, expected in files[rank::ranks]:
                 file = self.folder / Path(name).name
-                if file.stat().st_size != expected["bytes"] or _checksum(file) != expected["sha256"]:
+                if file.stat().st_size != expected["bytes"] or checksum(file) != expected["sha256"]:
                     return f"{name} isn't as it was written"
-            name = _METADATA
+            name = METADATA
             _ = self.shapes  # reads the metadata
         except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
             return f"{name} is missing"
@@ -111,7 +92,7 @@ class Checkpoint:
 
     @cached_property
     def _metadata(self) -> Any:
-        with (self.folder / _METADATA).open("rb") as file:
+        with (self.folder / METADATA).open("rb") as file:
             return _RestrictedUnpickler(file).load()
 
     @cached_property
@@ -130,18 +111,9 @@ class Checkpoint:
 
     def read(self, name: str, region: Region = ()) -> Tensor:
         """Returns a region of a tensor, on the CPU. The dimensions that `region` leaves out are read whole."""
-        entry = self._metadata.state_dict_metadata[name]
-        missing_dims = len(entry.size) - len(region)
-        region = (*region, *[slice(None)] * missing_dims)
-        spans = [range(length)[part] for length, part in zip(entry.size, region, strict=True)]
-        values = torch.empty([len(span) for span in spans], dtype=entry.properties.dtype)
-        offsets = torch.Size(span.start for span in spans)
-        chunk = metadata.ChunkStorageMetadata(offsets, values.shape)
-        items = create_read_items_for_chunk_list(name, entry, [chunk]) if values.numel() else []
-        reader = dcp.FileSystemReader(self.folder)
-        reader.set_up_storage_reader(self._metadata, True)
-        reader.read_data(planner.LoadPlan(items), _LoadPlanner(values)).wait()
-        return values
+        from sapwood._runs.dcp_reading import read_region  # slow to import, and a finished run seldom needs it
+
+        return read_region(self.folder, self._metadata, name, region)
 
 
 def write_manifest(folder: Path, state: dict[str, Any], files: dict[str, dict[str, Any]]) -> None:
@@ -154,7 +126,8 @@ def _digest(manifest: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
 
 
-def _checksum(file: Path) -> str:
+def checksum(file: Path) -> str:
+    """Returns a file's SHA-256."""
     with file.open("rb") as content:
         return hashlib.file_digest(content, "sha256").hexdigest()
 
@@ -166,45 +139,3 @@ class _RestrictedUnpickler(pickle.Unpickler):
         if name not in _ALLOWED_GLOBALS.get(module, ()):
             raise pickle.UnpicklingError(f"it calls for {module}.{name}, which has no place in a checkpoint")
         return super().find_class(module, name)
-
-
-class _Writer(dcp.FileSystemWriter):
-    """DCP's writer of files, without the metadata about where they were stored."""
-
-    def storage_meta(self) -> None:
-        """Returns nothing. DCP would store a path and an id here, which say nothing about the tensors."""
-
-
-class _SavePlanner(dcp.DefaultSavePlanner):
-    """Tells DCP to write this rank's shards. A shard that several ranks hold is written once."""
-
-    def __init__(self, parts: dict[str, Part]) -> None:
-        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
-        self._parts = parts
-
-    def create_local_plan(self) -> planner.SavePlan:
-        items = []
-        for name, part in self._parts.items():
-            offsets = torch.Size(span.start for span in part.region)
-            chunk = metadata.ChunkStorageMetadata(offsets, part.values.shape)
-            properties = metadata.TensorProperties(part.values.dtype)
-            data = planner.TensorWriteData(chunk, properties, torch.Size(part.shape))
-            if part.values.numel():
-                index = metadata.MetadataIndex(name, offsets)
-                items.append(planner.WriteItem(index, planner.WriteItemType.SHARD, tensor_data=data))
-        self.plan = planner.SavePlan(items)
-        return self.plan
-
-    def resolve_data(self, write_item: planner.WriteItem) -> Tensor:
-        return self._parts[write_item.index.fqn].values
-
-
-class _LoadPlanner(dcp.DefaultLoadPlanner):
-    """Tells DCP to read into one given tensor."""
-
-    def __init__(self, values: Tensor) -> None:
-        super().__init__()
-        self._values = values
-
-    def lookup_tensor(self, index: metadata.MetadataIndex) -> Tensor:
-        return self._values

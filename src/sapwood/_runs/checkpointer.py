@@ -16,7 +16,8 @@ from sapwood._config.values import seconds
 from sapwood._console import warn
 from sapwood._errors import SapwoodError, first_line
 from sapwood._planner.optimizer_state import MAX_COPY_TO_SAVE_ON_A_CPU
-from sapwood._runs.checkpoint import Part, write_manifest, write_tensors
+from sapwood._runs.checkpoint import Part, write_manifest
+from sapwood._runs.dcp_writing import write_tensors
 from sapwood._runs.milestones import Milestones
 from sapwood._runs.run import Run, remove_checkpoint, step_of
 from sapwood._runtime.pinned import empty_on_host, with_exact_storage
