@@ -154,8 +154,6 @@ def test_the_engine_drafts_what_transformers_layer_predicts_and_samples_as_it_do
     monkeypatch.setattr(MTPDrafter, "chance", 1.0)  # random weights would soon be given up on
     monkeypatch.setattr("sapwood._inference.drafts._longest_match", lambda _: None)
     model = ours(folder, mtp=True)
-    flops = replace(model.flops(), head=0)  # which would dwarf a tiny model's layers
-    model.flops = lambda: flops
     assert replies_of(model, pass_overhead=1e6) == replies_of(ours(folder), pass_overhead=0)
     main, mtp = their_models(folder)
     assert len(drafted) > 30

@@ -87,7 +87,7 @@ class Drafter:
         if not self._mtp or not rows:
             return []
         # The layer's own pass costs its share of one with these rows, and each draft then costs a token.
-        cost = self._mtp.cost * (self._plan.pass_overhead + len(rows)) + len(rows)
+        cost = self._plan.mtp_cost * (self._plan.pass_overhead + len(rows)) + len(rows)
         return rows if self._mtp.chance * len(rows) * row_cost > cost else []
 
     def _draft(self, sequence: SampledSequence, row_cost: float, limit: int) -> tuple[tuple[int, ...], float]:

@@ -24,18 +24,13 @@ _MEMORY = 256  # drafts, after which the earlier ones count half
 class MTPDrafter:
     """Makes drafts for the sequences of one cache, and counts how often they are right."""
 
-    def __init__(self, model: CausalLM, cache: Cache, tokens_at_once: int) -> None:
+    def __init__(self, cache: Cache, tokens_at_once: int) -> None:
         self._cache = cache
         self._tokens_at_once = tokens_at_once
         self._seen_slots: dict[TokenSequence, Array] = {}  # those in which the layer has stored its keys
         self._pending: dict[TokenSequence, int] = {}  # each draft that hasn't yet been compared with a token
         self._right = _PRIOR_CHANCE * _PRIOR_WEIGHT
         self._drafted = float(_PRIOR_WEIGHT)
-        # The cost of the layer and the head, as a share of a whole pass.
-        flops = model.flops()
-        *main_layers, mtp_layer = (layer.per_node for layer in flops.layers)
-        head = flops.head / 2
-        self.cost = (mtp_layer + head) / (sum(main_layers) + head)
 
     @property
     def chance(self) -> float:

@@ -67,7 +67,7 @@ class PagedEngine(Engine):
     def clear(self) -> None:
         self._cache.clear()
         self._scheduler = Scheduler(self._cache, self.plan)
-        mtp = MTPDrafter(self.model, self._cache, self.plan.micro_tokens) if self.model.config.has_mtp else None
+        mtp = MTPDrafter(self._cache, self.plan.micro_tokens) if self.model.config.has_mtp else None
         self._drafter = Drafter(self.plan, mtp)
         self._records = ExpertRecords(self.model) if self.plan.records_experts else None
 

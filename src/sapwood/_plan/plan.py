@@ -30,6 +30,7 @@ class SamplingPlan:
     # The cost of a forward pass apart from its tokens, in units of one more token's cost. It decides how much is
     # drafted: nothing at zero.
     pass_overhead: float = 0.0
+    mtp_cost: float = 0.0  # of a pass through a multi-token prediction layer and the head, as a share of a whole one
     # Whether the weights stay whole and in the compute dtype for a round. If not, one block at a time is gathered.
     holds_weights: bool = True
     # Whether matrices are copied into their fastest form for a round: panels on a CPU, or unpacked from NF4 or FP8.

@@ -136,6 +136,7 @@ def plan_sampling(
         graphs=graphs,
         steps_at_once=_STEPS_BETWEEN_WAITS if graphs else 1,
         pass_overhead=_pass_overhead(settings.sampling_speculate, is_cpu, rows),
+        mtp_cost=_mtp_cost(model) if model.config.has_mtp else 0.0,
         holds_weights=holds_weights,
         copies_base=copies_base,
         weight_bytes=math.ceil(weight_bytes),
@@ -172,6 +173,14 @@ def _idle_tokens_on_a_cpu(model: CausalLM, itemsize: int, bytes_per_token: int) 
     model_bytes = sum(weight.numel() for weight in model.parameters()) * itemsize
     idle_bytes = max(2 * model_bytes, _MIN_IDLE_BYTES_ON_A_CPU)
     return min(idle_bytes // bytes_per_token, _MAX_IDLE_TOKENS_ON_A_CPU)
+
+
+def _mtp_cost(model: CausalLM) -> float:
+    """Returns the FLOPs of the model's multi-token prediction layer and its head, over those of a whole pass."""
+    flops = model.flops()
+    *main_layers, mtp_layer = (layer.per_node for layer in flops.layers)
+    head = flops.head / 2
+    return (mtp_layer + head) / (sum(main_layers) + head)
 
 
 def _pass_overhead(speculate: bool | Auto, is_cpu: bool, rows: int) -> float:
