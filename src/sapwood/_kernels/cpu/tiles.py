@@ -74,15 +74,15 @@ def multiply_tile(typing: Any, height: Any, lanes: Any, out: Any, adds: Any, lef
         out_rows = [word_at(out_start, row_number, out_step) for row_number in row_numbers]
 
         totals = [cgutils.alloca_once_value(builder, kind(None)) for _ in row_numbers]
-        with builder.if_then(is_added):
-            for total, out_row in zip(totals, out_rows, strict=True):
-                builder.store(read(builder, out_row, kind), total)
         builder.assume(builder.icmp_signed(">", words, I64(0)))
         with cgutils.for_range(builder, words) as loop:
             right_row = read(builder, word_at(right_start, loop.index, right_step), kind)
             for total, left_row in zip(totals, left_rows, strict=True):
                 word = read(builder, word_at(left_row, loop.index, left_step), F32)
                 builder.store(_add_product(builder, builder.load(total), word, right_row, is_bf16), total)
+        with builder.if_then(is_added):  # last, or a long sum's small terms would each be rounded against its total
+            for total, out_row in zip(totals, out_rows, strict=True):
+                builder.store(builder.fadd(builder.load(total), read(builder, out_row, kind)), total)
         for total, out_row in zip(totals, out_rows, strict=True):
             write(builder, out_row, builder.load(total))
 
