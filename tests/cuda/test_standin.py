@@ -122,7 +122,7 @@ def wide(family):
         "deepseek-v3": heads,
         "gemma4": {"global_head_dim": 512},
         "qwen3.5-moe": {"intermediate_size": ...},
-        "qwen4-exp": {"intermediate_size": ...},
+        "qwen4-exp": {"intermediate_size": ..., "indexer_head_dim": 64},
     }.get(family.removesuffix("-mtp"), {})
 
 

@@ -18,6 +18,10 @@ from sapwood._data.batching.batches import Batch
 from sapwood._data.batching.packer import ForestPacker
 
 
+def add_to(sums, gradients):
+    sums |= {name: sums.get(name, 0) + gradient for name, gradient in gradients.items()}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "more",
@@ -31,17 +35,20 @@ def test_blocks_compile_whole_and_compilation_ends_in_the_first_steps(model, mon
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))  # which generates no code
     settings = {"model": model, "precision": "fp32", "batch.micro_tokens": 512} | more
     compiled, eager, graphs = Session(settings, "compile=true"), Session(settings, "precision=fp32"), []
+    found_sums = {}
+    expected_sums = {}
     for number in range(1, 101):
         generator = np.random.default_rng(number)
         step = Batch(number, random_examples(generator, int(generator.integers(1, 40)), tiny.VOCABULARY, longest=80))
         found = compiled.loss_and_gradients(step)
-        if number % 25 == 0:
-            expected = eager.loss_and_gradients(step)
-            if "precision" in more:
-                assert_same_but_for_fp8(found[1], expected[1])
-            else:
-                assert_same(found, expected, 1e-5)
+        if "precision" in more and number % 5 == 0:  # summed, since rounding moves one small step's scale by 2%
+            add_to(found_sums, found[1])
+            add_to(expected_sums, eager.loss_and_gradients(step)[1])
+        elif number % 25 == 0:
+            assert_same(found, eager.loss_and_gradients(step), 1e-5)
         graphs.append(counters["stats"]["unique_graphs"])
+    if "precision" in more:
+        assert_same_but_for_fp8(found_sums, expected_sums)
     assert "failed" not in capsys.readouterr().err and not counters["graph_break"]
     assert 0 < graphs[19] == graphs[-1]
 

@@ -276,14 +276,24 @@ def test_every_kind_of_layer_pretrains_and_resumes_to_the_same_bits(job, models,
 @pytest.mark.parametrize("family", tiny.KINDS)
 def test_every_kind_of_layer_verifies_in_fp8_bf16_and_fp32(job, models, family, lora):
     """A norm over a dozen features magnifies FP8's rounding as no published model's does, so those are wider here."""
+    wider_deltanet = {"hidden_size": 64, "linear_key_head_dim": 64, "linear_value_head_dim": 64}
     wider = {
-        "qwen3.5-moe": {"hidden_size": 64, "linear_key_head_dim": 64, "linear_value_head_dim": 64},
+        "qwen3.5-moe": wider_deltanet,
+        # The constants that steady its n-gram gates would hide the rounding that the tolerance is taken from.
+        "qwen4-exp": wider_deltanet | {"ple_layer_ids": [], "hc_count": 4, "hc_lowrank": 64, "indexer_budget": 510},
         "gemma4": {"hidden_size": 64, "head_dim": 32, "global_head_dim": 64, "hidden_size_per_layer_input": 64},
     }
     found = sapwood.verify(
         job, "batch.examples=16", model=models(family, **wider.get(family, {})), lora=lora, precision="fp8"
     )
     assert found["ok"], {name: check for name, check in found["checks"].items() if not check["ok"]}
+
+
+@pytest.mark.slow
+def test_n_gram_gates_pass_the_start_up_check_of_fp8(job, models):
+    job |= {"model": models("qwen4-exp"), "lora.rank": 4, "steps": 1}
+    plain = sapwood.train(job, output=job["output"] + "-plain")
+    assert sapwood.train(job, precision="fp8")["loss"] == pytest.approx(plain["loss"], rel=0.01)
 
 
 def test_rows_are_packed_no_longer_than_a_transformers_class_has_positions(job, models):

@@ -1,6 +1,7 @@
 """Checkpoints as they are published: multimodal, quantized, and with tensors that aren't trained."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -48,7 +49,8 @@ def test_a_multimodal_model_comes_out_whole_with_its_towers_untouched(job, model
     before, after = (load_file(Path(one, "model.safetensors")) for one in (base, result))
     assert before.keys() == after.keys() and Path(result, "preprocessor_config.json").read_text() == '{"size": 7}'
     changed = {name for name in before if not torch.equal(before[name], after[name])}
-    assert changed and all("language_model" in name or "lm_head" in name for name in changed)
+    language_model = r".*(language_model|lm_head)|model\.(layers|embed_tokens|norm)\."  # the last as in Qwen2.5-VL
+    assert changed and all(re.match(language_model, name) for name in changed)
     model, found = AutoModelForImageTextToText.from_pretrained(result, output_loading_info=True)
     assert not any(found.values()) and [type(model).__name__] == AutoConfig.from_pretrained(result).architectures
     assert sapwood.plan(job, model=result)["parameters"] == model.num_parameters()

@@ -201,6 +201,8 @@ EVERYTHING |= {
 def folder_of(models, case):
     """Gemma 4's norm magnifies rounding in narrow inputs, and four stages need three layers."""
     changes = {"hidden_size_per_layer_input": 48} if case["family"] == "gemma4" else {}
+    if case["family"] == "qwen3.5-vl":  # and so does DeltaNet's
+        changes = {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
     if case["family"] in matrix.OPTIONS["family"] and ParallelDims(*case["layout"]).stages > 3:
         changes = {"num_hidden_layers": 3}
     return models(case["family"], tie_word_embeddings=case["tied"], **changes, **case.get("sizes", {}))
@@ -226,7 +228,7 @@ def results(models, tmp_path_factory):
 
     def results(name):
         ranks, done = launch(ranks_of(EVERYTHING[name]["layout"]))
-        assert done.returncode == 0, done.stderr[-6000:]
+        assert done.returncode == 0, done.stderr[-12000:]
         return [rank[name] for rank in ranks]
 
     return results

@@ -9,6 +9,7 @@ since the interpreter has no arithmetic in bf16.
 
 import ast
 import json
+import os
 import sys
 from dataclasses import replace
 from functools import cache, partial
@@ -193,4 +194,5 @@ def speed_up_the_interpreter():
 if __name__ == "__main__":
     speed_up_the_interpreter()
     torch.manual_seed(0)
-    print(json.dumps({"flex": check_flex, "fla": check_fla}[sys.argv[1]]()))
+    print(json.dumps({"flex": check_flex, "fla": check_fla}[sys.argv[1]]()), flush=True)
+    os._exit(0)  # one of PyTorch's threads now and then aborts the process as Python winds down

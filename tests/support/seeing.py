@@ -113,6 +113,7 @@ def make(family, folder):
     )
     text_kind, text_settings = tiny.FAMILIES[text]
     text_settings = tiny.SIZES | text_settings | changes | {"model_type": text_kind, "vocab_size": 347}
+    text_settings = {key: value for key, value in text_settings.items() if value is not ...}
     text_settings |= {"vocab_size_per_layer_input": 347} if kind == "gemma4" else {}
     ids = {f"{key}_id": tokenizer.convert_tokens_to_ids(token) for key, token in named.items()}
     if kind in ("gemma3", "mistral3"):

@@ -47,8 +47,7 @@ def check_model(folder: Path, runs_code: bool, carried: Collection[str] = (), ca
     renames = loaded_names(model, headers.keys() - set(carried))
     stored = {loaded_name: headers[name] for name, loaded_name in renames.items()}
     if expected.keys() != stored.keys():
-        published = as_stored(model, expected)
-        expected = {loaded_name: published[name] for name, loaded_name in loaded_names(model, published).items()}
+        expected = _as_in_the_files(model, expected, stored)
     for name in transposable_names(model, expected.keys() & stored.keys()):
         if stored[name].shape != expected[name].shape:
             expected[name] = expected[name].mT
@@ -84,6 +83,15 @@ def _expected_tensors(model: Any, carries_towers: bool) -> dict[str, Tensor]:
     if carries_towers:
         return {name: tensor for name, tensor in expected.items() if not is_in_a_tower(name)}
     return expected
+
+
+def _as_in_the_files(model: Any, expected: dict[str, Tensor], stored: dict[str, _Header]) -> dict[str, Tensor]:
+    """Returns the expected tensors in their published form, but for those that are stored as the class holds them."""
+    as_held = {
+        name: tensor for name, tensor in expected.items() if name in stored and stored[name].shape == tensor.shape
+    }
+    published = as_stored(model, {name: tensor for name, tensor in expected.items() if name not in as_held})
+    return as_held | {loaded_name: published[name] for name, loaded_name in loaded_names(model, published).items()}
 
 
 def _find_faults(stored: dict[str, _Header], expected: dict[str, Tensor], dtype: str) -> list[str]:

@@ -94,7 +94,8 @@ class Trainer:
                     self.logger.show(batch.step, self.drift.measure(batch.step))
                 if decision.is_save_due or self.evaluator.best.step == batch.step:
                     self._save(batch)
-                self.meter.start()
+                if not decision.stops:
+                    self.meter.start()
                 if decision.lacks_data and not decision.stops:
                     decision = decision._replace(signal=self._wait_for_data(batch.step))
                 if decision.stops:

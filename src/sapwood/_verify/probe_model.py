@@ -14,6 +14,7 @@ from sapwood._models.files.sources import Region, shapes_of
 from sapwood._models.nn.attention import Attention
 from sapwood._models.nn.factory import initial_values
 from sapwood._models.nn.layers import Norm, Projection
+from sapwood._models.nn.ngrams import NGramInput
 from sapwood._models.nn.routers import Router
 
 
@@ -47,7 +48,8 @@ class ProbeWeights:
     LoRA's usual initial values wouldn't do, since some of its first gradients are zero.
 
     Rounding would tip a router's near ties, and so change whole gradients. Here a token's embedding names its experts,
-    in features that no sublayer writes to, and routers read only those.
+    in features that no sublayer writes to, and routers read only those. The gates of n-gram embeddings get keys of
+    zero, since their square root would magnify rounding without bound.
     """
 
     def __init__(self, probe: CausalLM, device: torch.device, dtype: torch.dtype) -> None:
@@ -62,6 +64,7 @@ class ProbeWeights:
         self._transposed: set[str] = set()
         self._norm_offsets: dict[str, float] = {}
         self._factors: dict[str, float] = {}
+        self._silenced: set[str] = set()  # norms whose output is to be zero
         router_matrices = set()
         for module, path in paths.items():
             if isinstance(module, Projection) and module.transposed:
@@ -74,6 +77,8 @@ class ProbeWeights:
                 # Where the queries' norm has to keep the scores small, it does.
                 q_norm = f"{path}.{module.config.name_of('q_norm')}.weight"
                 self._factors[q_norm] = min(module.heads.dim**-0.5 / module.config.score_scale, 1)
+            if isinstance(module, NGramInput):
+                self._silenced.add(f"{path}.norm_key.weight")
         self._routers = {name for name, weight in probe.named_parameters() if weight in router_matrices}
 
         self._residual_writers: set[str] = set()  # the weights whose outputs are added to the residual stream
@@ -87,6 +92,8 @@ class ProbeWeights:
         if name in self._fixed_values:
             return self._fixed_values[name].to(self._device)[region]
         shape = self.shapes[name]
+        if name in self._silenced:
+            return torch.full(shape, -self._norm_offsets[name], device=self._device, dtype=self._dtype)[region]
         generator = torch.Generator(self._device).manual_seed(seed_of(name))
         values = torch.randn(shape, generator=generator, device=self._device, dtype=self._dtype)
         is_bias = name.endswith("bias")

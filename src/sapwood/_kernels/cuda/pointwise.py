@@ -13,6 +13,7 @@ _TILE = 1024  # the values that one program takes, unless one group alone is wid
 # Maps transformers' name of each activation that `gate` takes to its formula.
 ACTIVATIONS = {
     "silu": "silu",
+    "sigmoid": "sigmoid",
     "relu2": "relu2",
     "gelu": "gelu",
     "gelu_new": "tanh_gelu",
@@ -156,6 +157,8 @@ def _gate(
     x = tl.load(gates + row * gate_stride + column, exists, 0.0).to(tl.float32)
     if formula == "silu":
         activated = x * tl.sigmoid(x)
+    elif formula == "sigmoid":
+        activated = tl.sigmoid(x)
     elif formula == "tanh_gelu":
         activated = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))  # the factor is sqrt(8 / pi)
     elif formula == "gelu":

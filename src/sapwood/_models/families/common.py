@@ -28,6 +28,7 @@ class Family(NamedTuple):
 
 Families = dict[str, Family]  # by model type
 # The names of the norms that follow attention and the MLP, in the families that have those.
+_INDEXED_LAYER_TYPES = ("indexed_attention", "qwen_sparse_attention")  # the second as in transformers 5.17
 POST_NORM_NAMES = {"attention_after": "post_attention_layernorm", "mlp_after": "post_feedforward_layernorm"}
 
 
@@ -60,7 +61,10 @@ def llama_like(
     layer_types = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
     layer_by_type = {layer_type: LayerConfig(mixer=mixer) for layer_type, mixer in other_layers.items()}
     for layer_type in sorted(set(layer_types) - layer_by_type.keys()):
-        if layer_type not in ("sliding_attention", "indexed_attention" if attention.indexer else "full_attention"):
+        if layer_type not in (
+            "sliding_attention",
+            *(_INDEXED_LAYER_TYPES if attention.indexer else ["full_attention"]),
+        ):
             raise Unsupported(f"layers of type {layer_type}")
         layer_by_type[layer_type] = LayerConfig(
             rope=rope_config(config, layer_type, head_dim, partial_rope) if has_rope else None,

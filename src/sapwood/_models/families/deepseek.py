@@ -132,13 +132,13 @@ def _describe_dense_then_experts(model: Conversion) -> None:
     split_gate_and_up(model)
 
 
-def _deepseek_v3_in_gguf(model: Conversion, architecture: str = "deepseek2") -> None:
+def _deepseek_v3_in_gguf(model: Conversion) -> None:
     config = model.config
     latent = mixer_of(model, LatentConfig)
     assert latent
     require(config.norm.eps == _LATENT_EPS, f"rms_norm_eps other than {_LATENT_EPS}")
     require(not latent.q_rank or len(config.layers) not in _LAYERS_OF_LITE, "q_lora_rank at this number of layers")
-    describe_decoder(model, architecture)
+    describe_decoder(model, "deepseek2")
     describe_rope(model, scalings=("yarn",))
     if rope_settings(model)["rope_type"] == "yarn":
         _put_yarn_in_the_scores(model)
@@ -208,7 +208,8 @@ def _glm4_moe_in_gguf(model: Conversion) -> None:
 
 
 def _mistral4_in_gguf(model: Conversion) -> None:
-    _deepseek_v3_in_gguf(model, "mistral4")
+    """llama.cpp's `mistral4` is its `deepseek2`, except that it assumes YaRN's `mscale` to be one."""
+    _deepseek_v3_in_gguf(model)
     describe_query_growth(model)
     model.metadata["attention.temperature_length"] = model.metadata["rope.scaling.original_context_length"]
 
