@@ -42,6 +42,8 @@ def save_with_mtp(models, family, folder):
     shutil.copytree(without_mtp(models, family), folder)
     tensors = load_file(folder / "model.safetensors")
     donor = load_file(models(family, **deeper) / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    size = config.get("text_config", config)["hidden_size"]
     generator = torch.Generator().manual_seed(0)
 
     def drawn(*shape, mean=0.0):
@@ -54,9 +56,9 @@ def save_with_mtp(models, family, folder):
     if family == "nemotron-h":
         tensors |= layer(1, "mtp.layers.0.") | layer(2, "mtp.layers.1.")
         tensors |= {
-            f"mtp.layers.{name}.weight": drawn(32, mean=1) for name in ("0.enorm", "0.hnorm", "1.final_layernorm")
+            f"mtp.layers.{name}.weight": drawn(size, mean=1) for name in ("0.enorm", "0.hnorm", "1.final_layernorm")
         }
-        tensors["mtp.layers.0.eh_proj.weight"] = drawn(32, 64)
+        tensors["mtp.layers.0.eh_proj.weight"] = drawn(size, 2 * size)
     elif family == "qwen4-moe":
         tensors |= with_stacked_experts(layer(5, "mtp.layers.0."), "mtp.layers.0.mlp.experts.")
         tensors |= {
@@ -64,19 +66,20 @@ def save_with_mtp(models, family, folder):
             for name, tensor in donor.items()
             if "hyper_connection_mixer" in name
         }
-        tensors |= {"mtp.pre_fc_norm_embedding.weight": drawn(32), "mtp.pre_fc_norm_hidden.weight": drawn(96)}
-        tensors |= {"mtp.fc_embedding.weight": drawn(32, 32), "mtp.fc_hidden.weight": drawn(32, 32)}
+        tensors |= {"mtp.pre_fc_norm_embedding.weight": drawn(size), "mtp.pre_fc_norm_hidden.weight": drawn(3 * size)}
+        tensors |= {"mtp.fc_embedding.weight": drawn(size, size), "mtp.fc_hidden.weight": drawn(size, size)}
     elif family.startswith("qwen"):
-        tensors |= layer(5, "mtp.layers.0.") | {"mtp.fc.weight": drawn(32, 64)}
-        tensors |= {f"mtp.{name}.weight": drawn(32) for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")}
+        tensors |= layer(5, "mtp.layers.0.") | {"mtp.fc.weight": drawn(size, 2 * size)}
+        tensors |= {
+            f"mtp.{name}.weight": drawn(size) for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+        }
     else:
         prefix = "model.layers.2."
-        tensors |= layer(2, prefix) | {f"{prefix}eh_proj.weight": drawn(32, 64)}
-        tensors |= {f"{prefix}{name}.weight": drawn(32, mean=1) for name in ("enorm", "hnorm", "shared_head.norm")}
+        tensors |= layer(2, prefix) | {f"{prefix}eh_proj.weight": drawn(size, 2 * size)}
+        tensors |= {f"{prefix}{name}.weight": drawn(size, mean=1) for name in ("enorm", "hnorm", "shared_head.norm")}
         tensors[f"{prefix}embed_tokens.weight"] = tensors["model.embed_tokens.weight"].clone()
         tensors[f"{prefix}shared_head.head.weight"] = tensors["lm_head.weight"].clone()
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
-    config = json.loads((folder / "config.json").read_text())
     config.get("text_config", config).update(declared)
     (folder / "config.json").write_text(json.dumps(config))
