@@ -118,6 +118,17 @@ def test_it_trains_by_default_and_the_model_ends_as_it_would_without(job, models
         torch.testing.assert_close(tensors_of(again), trained, atol=0, rtol=0)
 
 
+def test_its_experts_train_whatever_lora_targets_and_its_adapter_goes_on(job, models):
+    job |= {"model": models("deepseek-v3-mtp"), "steps": 1, "export.dtype": "fp32"}
+    first = sapwood.train(job, lora={"rank": 2, "targets": ["o_proj"]})
+    second = sapwood.train(job, {"optimizer.lr": 1e-9}, model=first["adapter"], lora={}, output=job["output"] + "-on")
+    trained = tensors_of(first["model"])
+    expert = "model.layers.2.mlp.experts.{}.down_proj.weight"
+    base = tensors_of(job["model"])
+    assert any(not torch.equal(trained[expert.format(number)], base[expert.format(number)]) for number in range(8))
+    torch.testing.assert_close(tensors_of(second["model"]), trained)
+
+
 def test_a_checkpoint_that_has_dropped_the_layer_trains_without_it(job, models):
     assert "mtp_loss" not in sapwood.train(job, model=models("deepseek-v3", num_nextn_predict_layers=1), steps=1)
 

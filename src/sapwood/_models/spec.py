@@ -171,4 +171,6 @@ class ModelSpec:
     def merge_config(self, lora: Lora) -> MergeConfig:
         """Returns what is needed to merge an adapter with these settings into the base weights."""
         transposed = any(projection.transposed for projection in projections(self.meta_model).values())
-        return MergeConfig(lora.scale, transposed, list(self.base.new_rows), lora.targets)
+        return MergeConfig(
+            lora.scale, transposed, list(self.base.new_rows), lora.targets, self.meta_model.config.is_of_mtp
+        )

@@ -33,10 +33,12 @@ class MergeConfig:
     transposed: bool  # the base's weights are [inputs, outputs], as in GPT-2
     new_rows: list[int]  # the ids of the new tokens, whose rows the adapter holds
     targets: tuple[str, ...] = ("all",)
+    is_of_mtp: Callable[[str], bool] = lambda _: False  # a multi-token prediction layer has adapters on everything
 
     def expert_indices(self, module: str, stack: Tensor) -> Tensor:
         """Returns the indices of the experts in a stack that have an adapter."""
-        return torch.tensor(adapted_experts(module, len(stack), self.targets))
+        targets = ("all",) if self.is_of_mtp(module) else self.targets
+        return torch.tensor(adapted_experts(module, len(stack), targets))
 
 
 def merge_adapter(name: str, weight: Tensor, get_tensor: Callable[[str], Tensor | None], config: MergeConfig) -> Tensor:
