@@ -229,10 +229,12 @@ def test_nothing_compiles_after_the_twentieth_of_a_hundred_varied_steps(models, 
 @pytest.mark.parametrize("gpu", ["H100", "T4"])
 def test_decoding_replays_as_a_graph_with_one_wait_for_eight_tokens(models, chats, tmp_path, gpu):
     families = [*tiny.KINDS, "gemma2", "gpt2", "mpt", "deepseek-v3-mtp"] if gpu == "H100" else ["llama", "qwen3.5"]
+    within_budget = {"qwen4-exp": {"indexer_budget": 510}}  # beyond it, decoding is eager
     ways = zip(families, cycle(TRAINED), cycle(["alone", "sharded", "tensor"]), cycle([0, 0, 20]), strict=False)
     cases = [
         {key: value for key, value in TRAINED[trained].items() if key != "new_tokens"}
-        | {"model": str(models(family)), "data": {"train": str(chats), "eval": 0.5}, "steps": 1, "attention": "tiled"}
+        | {"model": str(models(family, **within_budget.get(family, {})))}
+        | {"data": {"train": str(chats), "eval": 0.5}, "steps": 1, "attention": "tiled"}
         | {
             "eval.metrics": "exact_match",
             "sampling": {"max_new_tokens": 24, "samples": 2, "top_p": 0.9, "top_k": top_k, "speculate": False},

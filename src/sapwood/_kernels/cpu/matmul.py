@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from sapwood._kernels.cpu.jit import Kernel, inlined, share_of, subroutine, workers_for
-from sapwood._kernels.cpu.tiles import SQUARE, copy_row, multiply_tile, round_up, transpose_words
+from sapwood._kernels.cpu.tiles import SQUARE, copy_row, multiply_block, round_up, transpose_words
 from sapwood._kernels.cpu.vectors import (
     LANES,
     Buffer,
@@ -151,9 +151,9 @@ def _multiply_rows(
     """Multiplies `HEIGHT` rows of `left`, from `row` on and from depth `first`, by one panel, into `sums`."""
     rows = at(left, row, first), left.strides[0] // 4, 1, left.shape[0] - row
     if columns > _NARROW_COLUMNS:
-        multiply_tile(HEIGHT, LANES, (sums, COLUMNS), adds, rows, (panel, LANES), words)
+        multiply_block(HEIGHT, LANES, (sums, COLUMNS), adds, rows, (panel, LANES), words)
     else:
-        multiply_tile(HEIGHT, _NARROW_COLUMNS, (sums, COLUMNS), adds, rows, (panel, LANES), words)
+        multiply_block(HEIGHT, _NARROW_COLUMNS, (sums, COLUMNS), adds, rows, (panel, LANES), words)
 
 
 @subroutine

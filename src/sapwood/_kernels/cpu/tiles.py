@@ -52,7 +52,20 @@ def multiply_tile(typing: Any, height: Any, lanes: Any, out: Any, adds: Any, lef
     out: (pointer, row step) of [height, lanes] in fp32. Both of those are constants.
     left: (pointer, row step, depth step, rows) of [rows, depth]. If it has too few rows, its last one is repeated.
     right: (pointer, depth step) of [depth, lanes]. `depth` is at least one.
+
+    Each product is added to `out` in turn, so the result has the same bits however the depth is cut into calls.
     """
+    return _tile_product(height, lanes, out, left, right, adds_last=False)
+
+
+@intrinsic(prefer_literal=True)
+def multiply_block(typing: Any, height: Any, lanes: Any, out: Any, adds: Any, left: Any, right: Any, depth: Any) -> Any:
+    """Computes what `multiply_tile` does, but adds `out` last, so that a long sum's small terms aren't rounded away."""
+    return _tile_product(height, lanes, out, left, right, adds_last=True)
+
+
+def _tile_product(height: Any, lanes: Any, out: Any, left: Any, right: Any, adds_last: bool) -> Any:
+    """Returns the signature and the code of `multiply_tile` or `multiply_block`."""
     is_bf16 = left[0].dtype == types.uint16
     kind = ir.VectorType(F32, lanes.literal_value)
     assert left[0] == right[0] and out[0].dtype == types.float32
@@ -74,15 +87,23 @@ def multiply_tile(typing: Any, height: Any, lanes: Any, out: Any, adds: Any, lef
         out_rows = [word_at(out_start, row_number, out_step) for row_number in row_numbers]
 
         totals = [cgutils.alloca_once_value(builder, kind(None)) for _ in row_numbers]
+
+        def add_out() -> None:
+            with builder.if_then(is_added):
+                for total, out_row in zip(totals, out_rows, strict=True):
+                    addend = read(builder, out_row, kind)
+                    builder.store(builder.fadd(builder.load(total), addend) if adds_last else addend, total)
+
+        if not adds_last:
+            add_out()
         builder.assume(builder.icmp_signed(">", words, I64(0)))
         with cgutils.for_range(builder, words) as loop:
             right_row = read(builder, word_at(right_start, loop.index, right_step), kind)
             for total, left_row in zip(totals, left_rows, strict=True):
                 word = read(builder, word_at(left_row, loop.index, left_step), F32)
                 builder.store(_add_product(builder, builder.load(total), word, right_row, is_bf16), total)
-        with builder.if_then(is_added):  # last, or a long sum's small terms would each be rounded against its total
-            for total, out_row in zip(totals, out_rows, strict=True):
-                builder.store(builder.fadd(builder.load(total), read(builder, out_row, kind)), total)
+        if adds_last:
+            add_out()
         for total, out_row in zip(totals, out_rows, strict=True):
             write(builder, out_row, builder.load(total))
 
