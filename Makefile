@@ -30,7 +30,7 @@ endif
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: quickstart test test-slow test-oldest test-newest lint bench bench-counts bench-data bench-ranks bench-memory bench-tensors bench-overheads
-.PHONY: test-slow-rest bench-sampling bench-methods bench-published bench-defaults bench-serving bench-drafting bench-tasks bench-episodes bench-forecasts bench-streaming bench-gpu test-gpu wheels build/site
+.PHONY: test-slow-rest bench-sampling bench-methods bench-published bench-defaults bench-serving bench-drafting bench-tasks bench-episodes bench-forecasts bench-streaming bench-sweeps bench-gpu test-gpu wheels build/site
 
 quickstart: .venv/.product
 	$(BIN)/python examples/quickstart.py
@@ -62,7 +62,7 @@ lint: .venv/.dev
 bench: .venv/.dev build/unsloth/.ready
 	$(BIN)/python -m bench.speed $(ARGS)
 
-bench-data bench-ranks bench-memory bench-tensors bench-overheads bench-sampling bench-methods bench-published bench-defaults bench-serving bench-drafting bench-tasks bench-episodes bench-forecasts bench-streaming: bench-%: .venv/.dev
+bench-data bench-ranks bench-memory bench-tensors bench-overheads bench-sampling bench-methods bench-published bench-defaults bench-serving bench-drafting bench-tasks bench-episodes bench-forecasts bench-streaming bench-sweeps: bench-%: .venv/.dev
 	$(BIN)/python -m bench.$* $(ARGS)
 
 bench-counts: build/oldest/.ready

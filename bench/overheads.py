@@ -28,6 +28,40 @@ def to_first_step(folder: Path) -> float:
     return shown - began - json.loads((folder / "run/metrics.jsonl").read_text())["seconds"]
 
 
+def to_run(program: str) -> float:
+    """Of Python's start and one line of it, without the time that Python takes to end."""
+    command = [sys.executable, "-c", f"{program}; import os; os._exit(0)"]
+    return min(timeit.repeat(lambda: subprocess.run(command, capture_output=True, check=True), number=1, repeat=3))
+
+
+def to_first_token() -> float:
+    """Until `chat` prints the first character of its reply."""
+    began = time.perf_counter()
+    command = [*SAPWOOD, "chat", MODEL, "--prompt", "Hello", "sampling.max_new_tokens=2"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        process.stdout.read(1)
+        seconds = time.perf_counter() - began
+        process.stdout.read()
+    return seconds
+
+
+def compare_starts() -> None:
+    """Prints the best of three starts of each kind, beside the imports that no trainer on these libraries avoids."""
+    torch_alone = to_run("import torch")
+    libraries = (
+        f"import torch, transformers; transformers.AutoTokenizer.from_pretrained({MODEL!r}, local_files_only=True)"
+    )
+    with tempfile.TemporaryDirectory() as name:
+        starts = {
+            "import torch": torch_alone,
+            "That, and transformers' tokenizer": to_run(libraries),
+            "Command to chat's first token": min(to_first_token() for _ in range(3)),
+            "Command to first step": min(to_first_step(Path(tempfile.mkdtemp(dir=name))) for _ in range(3)),
+        }
+    for what, seconds in starts.items():
+        print(f"{what}: {seconds:.2f} s, {seconds / torch_alone:.2f}x import torch", flush=True)
+
+
 def forests(file: Path, rows: list[dict]) -> float:
     """For one rank of 512 to read a step of four million tokens, and build its own forests."""
     from sapwood._config.load import load
@@ -57,9 +91,9 @@ def one_step(folder: Path, length: int, examples: int) -> dict:
 
 def main() -> None:
     print(f"--help: {quickest('--help'):.2f} s; a config error: {quickest('train', 'modle=a'):.2f} s (targets 0.5 s)")
+    compare_starts()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        print(f"Command to first step: {to_first_step(folder):.1f} s (target 10 s)", flush=True)
         for kind, rows in ("windows of 2,048", shakespeare()), ("GSM8K chats", gsm8k()):
             seconds = forests(folder / "rows.jsonl", rows)
             print(f"Forests for 4 million tokens on 512 ranks, {kind}: {seconds:.2f} s (target 0.5 s)", flush=True)

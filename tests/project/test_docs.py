@@ -21,9 +21,15 @@ GUIDES = sorted(ROOT.glob("docs/guides/*.md"))
 LARGE = {"mistralai/Mistral-7B-Instruct-v0.3": "Mistral-7B", "deepseek-ai/DeepSeek-V3": "DeepSeek-V3"}
 
 
-@pytest.mark.parametrize("name", ["settings", "families"])
+@pytest.mark.parametrize("name", ["settings.md", "families.md", "speed.svg"])
 def test_a_generated_page_is_what_the_code_gives(name):
-    assert (ROOT / f"docs/{name}.md").read_text() == runpy.run_path(str(ROOT / f"docs/{name}.py"))["page"]()
+    file = ROOT / "docs" / name
+    assert file.read_text() == runpy.run_path(str(file.with_suffix(".py")))["page"]()
+
+
+def anchors_of(page):
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
 @pytest.mark.parametrize("file", sorted(ROOT.glob("examples/*.yaml")), ids=lambda file: file.name)
@@ -35,6 +41,10 @@ def test_an_example_config_loads(file):
 def test_a_pages_links_settings_and_configs_exist(page):
     text, known = page.read_text(), dict(settings())
     assert [link for link in re.findall(r"\]\(([^)#]+)", text) if not (page.parent / link).exists()] == []
+    sections = [
+        (page.parent / (file or page.name), anchor) for file, anchor in re.findall(r"\]\(([^)#]*)#([^)]+)", text)
+    ]
+    assert [(file.name, anchor) for file, anchor in sections if anchor not in anchors_of(file)] == []
     keys = {key for key in re.findall(r"[ `]([a-z_]+\.[a-z_]+)=", text) if key.partition(".")[0] != "model_config"}
     assert keys - known.keys() <= {"dotted.key"}
     for block in re.findall(r"(?s)```yaml\n(.*?)```", text):

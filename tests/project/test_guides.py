@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,15 @@ from bench.shapes import SHAPES
 ROOT = Path(__file__).parents[2]
 GUIDES = sorted(ROOT.glob("docs/guides/*.md"))
 # How some lines of the output that the guides show begin, whatever the model and the data.
-FIXED = re.compile(r"(?m)^(Starting from|Examples|The result is in runs/\w+|Chosen preferred|It .*fits?\.|This conf.*)")
+BEGINNINGS = [r"Starting from", r"Examples", r"The result is in runs/\w+", r"Chosen preferred", r"It .*fits?\."]
+BEGINNINGS += [r"This conf.*", r"step 0  eval_loss", r"Right function", r"In llama-server,", r"Exact match", r"Rank"]
+FIXED = re.compile(f"(?m)^({'|'.join(BEGINNINGS)})")
+
+
+def tool_call(question, tree):
+    call = {"id": "1", "type": "function", "function": {"name": "fell", "arguments": json.dumps({"tree": tree})}}
+    messages = [{"role": "user", "content": question}, {"role": "assistant", "tool_calls": [call]}]
+    return {"messages": messages, "tools": [{"type": "function", "function": {"name": "fell", "parameters": {}}}]}
 
 
 @pytest.fixture
@@ -33,6 +42,10 @@ def desk(models, tmp_path):
     (tmp_path / "instructions.json").write_text(json.dumps([{"instruction": a, "output": b} for a, b in texts]))
     (tmp_path / "conversations.json").write_text(json.dumps(tiny.chats(40)))
     (tmp_path / "pairs.json").write_text(json.dumps(tiny.pairs(40)))
+    (tmp_path / "shakespeare.txt").write_text(
+        "\n\n".join(f"{text} {number}" for number in range(40) for text, _ in texts)
+    )
+    tiny.write_jsonl(tmp_path / "training.jsonl", [tool_call(text, label) for text, label in texts])
     for folder in "corpus", "scans":
         (tmp_path / folder).mkdir()
     tiny.write_jsonl(tmp_path / "corpus/a.jsonl", [{"text": text} for text, _ in texts])
@@ -48,6 +61,21 @@ def run(command, desk, environment, status=0):
     return done.stdout + done.stderr
 
 
+@pytest.fixture
+def serve(desk, with_sapwood_on_the_path):
+    """Starts a guide's server on a free port, until the test ends, and returns its address."""
+    with ExitStack() as stack:
+
+        def start(command):
+            words = command.replace("8000", "0").split()
+            how = {"cwd": desk, "env": with_sapwood_on_the_path, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+            server = stack.enter_context(subprocess.Popen(words, text=True, **how))
+            stack.callback(server.terminate)
+            return next(found[0] for line in server.stdout if (found := re.search(r"127\.0\.0\.1:\d+", line)))
+
+        yield start
+
+
 def as_smoke_run(text, desk):
     """Cuts a guide's runs of episodes short, and gives them a reward that varies, since a tiny model never wins."""
     (desk / "length.py").write_text("def length(completions, **_):\n    return [len(str(c)) for c in completions]\n")
@@ -56,8 +84,9 @@ def as_smoke_run(text, desk):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("guide", GUIDES, ids=lambda guide: guide.stem)
-def test_a_guide_can_be_followed(guide, desk, with_sapwood_on_the_path):
+def test_a_guide_can_be_followed(guide, desk, serve, with_sapwood_on_the_path):
     printed = None
+    address = ""
     text = guide.read_text()
     if guide.stem == "agents":
         text = as_smoke_run(text, desk)
@@ -65,7 +94,9 @@ def test_a_guide_can_be_followed(guide, desk, with_sapwood_on_the_path):
         if file := re.match(r"# (\S+)\n", block):
             (desk / file[1]).write_text(block)
         elif kind == "python":
-            run([sys.executable, "-c", block], desk, with_sapwood_on_the_path)
+            run([sys.executable, "-c", block.replace("127.0.0.1:8000", address)], desk, with_sapwood_on_the_path)
+        elif block.startswith("sapwood serve"):
+            address = serve(block)
         elif kind == "sh" and not block.startswith("sbatch"):
             printed = run(
                 ["bash", "-ec", block],
