@@ -76,7 +76,9 @@ EVERYTHING = CASES | {
 }
 # Each other family, with LoRA or without, is held against one process; `test_families` holds that against transformers.
 OTHERS = [family for family in tiny.FAMILIES if family not in (*matrix.OPTIONS["family"], *tiny.KINDS)]
-FAMILIES = [(family, [None, {"rank": 3}][number % 2]) for number, family in enumerate(OTHERS)]
+LORA_OF = {family: [None, {"rank": 3}][number % 2] for number, family in enumerate(OTHERS)}
+LORA_OF["qwen3.5-vl"] = {"rank": 3}  # its language model is tested with all weights as `qwen3.5`
+FAMILIES = list(LORA_OF.items())
 EVERYTHING |= {
     f"{family}{lora}{layout}": USUAL
     | {"layout": layout, "family": family, "lora": lora, "tied": family in ("gpt2", "mpt")}
@@ -201,8 +203,6 @@ EVERYTHING |= {
 def folder_of(models, case):
     """Gemma 4's norm magnifies rounding in narrow inputs, and four stages need three layers."""
     changes = {"hidden_size_per_layer_input": 48} if case["family"] == "gemma4" else {}
-    if case["family"] == "qwen3.5-vl":  # and so does DeltaNet's
-        changes = {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
     if case["family"] in matrix.OPTIONS["family"] and ParallelDims(*case["layout"]).stages > 3:
         changes = {"num_hidden_layers": 3}
     return models(case["family"], tie_word_embeddings=case["tied"], **changes, **case.get("sizes", {}))
