@@ -86,12 +86,17 @@ def _expected_tensors(model: Any, carries_towers: bool) -> dict[str, Tensor]:
 
 
 def _as_in_the_files(model: Any, expected: dict[str, Tensor], stored: dict[str, _Header]) -> dict[str, Tensor]:
-    """Returns the expected tensors in their published form, but for those that are stored as the class holds them."""
-    as_held = {
-        name: tensor for name, tensor in expected.items() if name in stored and stored[name].shape == tensor.shape
-    }
-    published = as_stored(model, {name: tensor for name, tensor in expected.items() if name not in as_held})
-    return as_held | {loaded_name: published[name] for name, loaded_name in loaded_names(model, published).items()}
+    """Returns the expected tensors in their published form. Files may also hold just some of them in that form."""
+
+    def as_published(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        published = as_stored(model, tensors)
+        return {loaded_name: published[name] for name, loaded_name in loaded_names(model, published).items()}
+
+    wholly_published = as_published(expected)
+    if wholly_published.keys() == stored.keys():
+        return wholly_published
+    as_held = {name: tensor for name, tensor in expected.items() if name in stored}
+    return as_held | as_published({name: tensor for name, tensor in expected.items() if name not in as_held})
 
 
 def _find_faults(stored: dict[str, _Header], expected: dict[str, Tensor], dtype: str) -> list[str]:
