@@ -11,6 +11,7 @@ ROOT = Path(__file__).parents[2]
 EXPECTED = {
     "llama": "tuned",
     "ergo": "transformers",  # each expert's output is normed
+    "kimi_k25": "transformers",  # its tensors are renamed rightly only in order
     "marian": "transformers",  # its table of positions is a frozen parameter
     "phi4_multimodal": "transformers",  # its audio encoder has the largest list of layers
     "rwkv": "transformers",  # its head is named `head`

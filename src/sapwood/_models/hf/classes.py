@@ -140,7 +140,8 @@ def loaded_names(model: Any, names: Iterable[str]) -> dict[str, str]:
 
     conversions = get_model_conversion_mapping(model)
     renamings = [conversion for conversion in conversions if isinstance(conversion, WeightRenaming)]
-    return {name: rename_source_key(name, renamings, [])[0] for name in names}
+    # Some renamings apply only once another has, so they need the order in which transformers loads.
+    return {name: rename_source_key(name, renamings, [])[0] for name in sorted(names)}
 
 
 def transposable_names(model: Any, names: Iterable[str]) -> set[str]:
