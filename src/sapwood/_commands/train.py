@@ -85,10 +85,8 @@ def _on_this_rank(
         # The identity is the settings and fingerprints that decide the result, which can't change on resuming.
         identity = world.run_on_rank0(lambda: identity_of(setup, code.rollouts))
         start = find_start(config, setup, identity, run, record, world)
-        total = setup.batches().total
-        pause_step = math.ceil(pause_at * total) if pause_at else None
-        is_past_the_pause = start and pause_step and pause_step <= start.batches.done and pause_step < total
-        if start and not is_past_the_pause:
+        pause_step = math.ceil(pause_at * setup.batches().total) if pause_at else None
+        if start and not _is_past_the_pause(start, pause_step):
             _train_from(start, config, setup, code, weights, run, mesh, stack, pause_step)
         elif record and not pause_step:
             say(f"{run.folder} has already finished, after {count(record.saved, 'step')}. Nothing was changed.")
@@ -96,6 +94,13 @@ def _on_this_rank(
         if pause_step:
             return {"output": str(run.folder), "step": pause_step}
         return world.run_on_rank0(lambda: summarize_run(run))
+
+
+def _is_past_the_pause(start: Start, pause_step: int | None) -> bool:
+    """Returns whether a run has already reached its pause. One that would pause at its last step finishes instead."""
+    if pause_step is None:
+        return False
+    return pause_step <= start.batches.done and pause_step < start.batches.total
 
 
 def _train_from(
