@@ -207,7 +207,7 @@ class HFCausalLM(CausalLM):
             return hidden.float()
         with self._autocast():
             logits = form.scale * self._hf_model.get_output_embeddings()(hidden).float()
-        return form.cap * (logits / form.cap).tanh() if form.cap else logits
+        return logprobs.soft_capped(logits, form.cap)
 
     def cache_shapes(self) -> CacheShapes:
         """Returns a generous guess at the KV cache's shapes: every layer attends, and no heads are grouped."""
