@@ -67,7 +67,7 @@ def serve(desk, with_sapwood_on_the_path):
     with ExitStack() as stack:
 
         def start(command):
-            words = command.replace("8000", "0").split()
+            words = [sys.executable, "-m", *command.replace("8000", "0").split()]  # so that a signal reaches it
             how = {"cwd": desk, "env": with_sapwood_on_the_path, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
             server = stack.enter_context(subprocess.Popen(words, text=True, **how))
             stack.callback(server.terminate)

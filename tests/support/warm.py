@@ -4,7 +4,7 @@ A cold start spends five seconds on imports, and the tests make hundreds. A warm
 asked for it, with its own arguments, environment, folder and pipes, so `subprocess`, signals and psutil see no
 difference. It needs Linux, where a process can adopt its orphaned descendants.
 
-    python warm.py serve ...       is the server
+    python warm.py --fork ...      is the server
     python warm.py ARGUMENTS...    stands in for the `sapwood` command, in a shell
 """
 
@@ -57,7 +57,7 @@ def start():
     listener, address = _listen()
     lifeline, _ = os.pipe()  # whose other end stays open here
     quiet = {"HF_HUB_VERBOSITY": "error"}  # as the command sets it before its imports
-    arguments = [__file__, "serve", str(listener.fileno()), str(lifeline), " " * ROOM_FOR_A_COMMAND_LINE]
+    arguments = [__file__, "--fork", str(listener.fileno()), str(lifeline), " " * ROOM_FOR_A_COMMAND_LINE]
     subprocess.Popen([sys.executable, *arguments], pass_fds=[listener.fileno(), lifeline], env=os.environ | quiet)
     listener.close()
     os.close(lifeline)
@@ -229,7 +229,7 @@ def _show_as_the_command_line(words):
 
 
 if __name__ == "__main__":
-    if sys.argv[1] != "serve":
+    if sys.argv[1] != "--fork":
         command = [sys.executable, "-P", "-m", "sapwood", *sys.argv[1:]]
         asked = {"words": command, "environment": dict(os.environ), "folder": os.getcwd(), "waits": True}
         sys.exit(_ask(os.environ[SERVER], asked, [0, 1, 2]))
