@@ -11,9 +11,16 @@ from fsspec.implementations.memory import MemoryFileSystem
 import sapwood
 from sapwood._config.data import Source
 from sapwood._data.read import sources
-from sapwood._data.read.listing import shards_of
+from sapwood._data.read.listing import select_anywhere
 from sapwood._data.read.sources import parts_of
 from sapwood._data.stream import choice
+
+
+def shards_of(source, purpose):
+    selection = select_anywhere(source, purpose)
+    selection.notices.show()
+    return selection.shards()
+
 
 SUBSETS = """---
 configs:

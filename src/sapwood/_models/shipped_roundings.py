@@ -10,7 +10,6 @@ from sapwood._models.nn.experts import StackedProjection
 from sapwood._models.nn.layers import Projection, TokenTable, projections
 
 GGUF_ROUNDINGS = ("q4_0", "q8_0")
-COMPRESSED_ROUNDINGS = ("int4", "fp8")
 
 
 def shipped_roundings(model: CausalLM, quantization: str) -> dict[str, Rounding]:

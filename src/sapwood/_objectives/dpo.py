@@ -3,7 +3,7 @@
 Each example is a pair. A batch's sequence 2n is the chosen reply of its nth pair, and 2n + 1 is the rejected one.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,6 @@ from torch.nn import functional
 
 from sapwood._config.methods import Dpo
 from sapwood._data.batching.batches import Batch
-from sapwood._data.examples import Example
-from sapwood._forest import Array
 from sapwood._objectives.base import PREFERENCE_LR, ForestScores, LogProbObjective, Needs
 from sapwood._verify.plain import PlainModel
 
@@ -116,13 +114,3 @@ class DPO(LogProbObjective):
 def _chosen_minus_rejected(values: Tensor) -> Tensor:
     """Takes `values` as [sequences], and returns the difference within each pair as [pairs]."""
     return values[::2] - values[1::2]
-
-
-def rejected_sequences(examples: Sequence[Example]) -> Array:
-    """Returns the numbers of the rejected sequences in a batch of these examples, of which any may be pairs.
-
-    Each pair's chosen sequence stands just before its rejected one.
-    """
-    ends = np.cumsum([len(example.sequences()) for example in examples], dtype=int)
-    is_pair = np.array([example.is_pair for example in examples], bool)
-    return ends[is_pair] - 1

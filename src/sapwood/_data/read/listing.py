@@ -46,13 +46,6 @@ class Selection:
         return [shard_of_rows(file) for file in self.files]
 
 
-def shards_of(source: Source, purpose: Purpose, is_literal: bool = False) -> list[Shard]:
-    """Returns a source's shards, in the order of their names. It refuses a source that can't be listed or streamed."""
-    selection = select_anywhere(source, purpose, is_literal)
-    selection.notices.show()
-    return selection.shards()
-
-
 def select_anywhere(source: Source, purpose: Purpose, is_literal: bool = False) -> Selection:
     """Returns the files that a source names, on this machine, in a store or on the hub. It prints nothing."""
     return select(source, purpose, is_literal) or select_on_hub(source, purpose)
