@@ -8,6 +8,8 @@ import shutil
 import subprocess
 import threading
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -22,6 +24,7 @@ from transformers import AutoTokenizer
 import sapwood
 from sapwood._config import schema
 from sapwood._config.schema import Lora
+from sapwood._models.files import hub
 from sapwood._parallel.mesh import Mesh
 from sapwood._plan.parallel_dims import ParallelDims
 from sapwood._runtime.world import World
@@ -170,6 +173,25 @@ def test_a_gguf_or_quantized_model_gets_one_line(job, tmp_path):
     ):
         with pytest.raises(sapwood.Refused, match=f"^.*{cause}.*$"):
             sapwood.train(job, model=model)
+
+
+def test_cached_files_are_asked_for_again_only_when_the_hubs_commit_has_moved(tmp_path, monkeypatch):
+    repo = tmp_path / "models--some--model"
+    (repo / "refs").mkdir(parents=True)
+    (repo / "refs/main").write_text("a" * 40)
+    for commit in "a" * 40, "b" * 40:
+        (repo / "snapshots" / commit).mkdir(parents=True)
+        (repo / "snapshots" / commit / "config.json").write_text("{}")
+    info = SimpleNamespace(sha="a" * 40, siblings=[SimpleNamespace(rfilename="config.json")])
+    download = mock.Mock(return_value=str(repo / "snapshots" / ("b" * 40) / "config.json"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.model_info", lambda *_, **__: info)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+
+    assert hub.download("some/model", None, ["*.json"]).name == "a" * 40
+    assert not download.called
+    info.sha = "b" * 40
+    assert hub.download("some/model", None, ["*.json"]).name == "b" * 40
 
 
 @pytest.mark.slow

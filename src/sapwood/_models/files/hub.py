@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatch
-from functools import partial
 from pathlib import Path
 
 from sapwood._errors import Refused, first_line
@@ -37,13 +36,21 @@ def download(name: str, revision: str | None, patterns: Sequence[str], or_cached
 
 def _fetch(name: str, revision: str | None, patterns: Sequence[str]) -> Path | None:
     """Downloads file by file, as transformers does: `snapshot_download` needs a listing that some mirrors lack."""
-    from huggingface_hub import hf_hub_download, model_info
+    from huggingface_hub import hf_hub_download, model_info, try_to_load_from_cache
 
-    siblings = model_info(name, revision=revision, timeout=30).siblings or ()
-    repo_files = [sibling.rfilename for sibling in siblings]
+    info = model_info(name, revision=revision, timeout=30)
+    repo_files = [sibling.rfilename for sibling in info.siblings or ()]
+
+    def fetch_file(file: str) -> str:
+        """Asks the hub about a file only if the cache lacks it at the commit that `revision` now names."""
+        cached = try_to_load_from_cache(name, file, revision=revision)
+        if isinstance(cached, str) and info.sha in Path(cached).parts:
+            return cached
+        return hf_hub_download(name, file, revision=revision)
+
     files = [file for file in repo_files if any(fnmatch(file, pattern) for pattern in patterns)]
     with ThreadPoolExecutor(_DOWNLOADS_AT_A_TIME) as pool:
-        paths = list(pool.map(partial(hf_hub_download, name, revision=revision), files))
+        paths = list(pool.map(fetch_file, files))
     if not files:
         return None
     depth = files[0].count("/")  # the file may lie in a subfolder of the model's
