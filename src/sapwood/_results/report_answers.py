@@ -94,7 +94,9 @@ def with_answers(
             generator = generation.generator(engine)
             greedy = replace(generator.params, distribution=Distribution(), samples=1, gives_probabilities=False)
             generator = replace(generator, params=greedy)
-            replies = generator.replies(requests) + replace(generator, choices=None).replies(general_requests)
+            # Both kinds are decoded together, but the run's choices don't apply to general chats.
+            own_requests = [request._replace(choices=request.choices or generator.choices) for request in requests]
+            replies = replace(generator, choices=None).replies(own_requests + general_requests)
             if held_out and likelihoods and scores_replies:
                 evaluation = held_out.with_replies(likelihoods, generator)
         texts = [greedy.stop_criteria.text(reply.tokens) for reply in replies]
