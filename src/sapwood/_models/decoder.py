@@ -7,7 +7,6 @@ attention or recurrent sublayer.
 """
 
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -24,18 +23,16 @@ from sapwood._models.cache_shapes import CacheKey, CacheShapes, KeysShape, State
 from sapwood._models.carry import Carry, kv_source_layer, kv_sources_before
 from sapwood._models.causal_lm import CausalLM, Feature, GenerationInputs, ModelInputs, ModelOutput
 from sapwood._models.costs import ActivationSizes, BlockMemory, BlockTraffic, Flops
+from sapwood._models.decoder_modules import add_modules
 from sapwood._models.execution import Splits
 from sapwood._models.flops import count_flops
 from sapwood._models.nn import balance
 from sapwood._models.nn.blocks import Block
-from sapwood._models.nn.factory import ModuleFactory, NamedModule
+from sapwood._models.nn.factory import ModuleFactory
 from sapwood._models.nn.formats import WeightFormat
-from sapwood._models.nn.layers import Embedding, OutputHead, TrainedRows
+from sapwood._models.nn.layers import Embedding, OutputHead
 from sapwood._models.nn.mtp import MTPBlock, of_parents
 from sapwood._models.nn.ngrams import NGramTable
-from sapwood._models.nn.per_layer import PerLayerEmbeddings
-from sapwood._models.nn.score_head import ScoreHead
-from sapwood._models.nn.streams import StreamGates
 from sapwood._models.nn.sublayer import (
     ATTENTION,
     MIXTURES,
@@ -66,93 +63,20 @@ class Decoder(CausalLM):
     """
 
     limiting_reason = "its scoring head"
+    lm_head: OutputHead  # on a pipeline's last stage, unless the model has a scoring head
 
     def __init__(self, factory: ModuleFactory, new_rows: range, load_balance: float, tower: Tower | None) -> None:
         """`new_rows` are the rows of the embedding and the head that train beside the adapters."""
         config = factory.config
         super().__init__(config, factory.execution, load_balance)
-        stage = factory.execution.stage
-        trained_rows = TrainedRows.of(new_rows, config.hidden_size) if new_rows else None
         self._attention_contexts = AttentionContexts(config, self.execution.dtype, self.execution.device)
-
-        trunk = self._add_trunk()
-        self._add_embeddings(trunk, factory.within("trunk"), trained_rows)
-        self._add_blocks(trunk, factory.within("trunk").within("blocks"))
-        if stage.is_last:
-            self._add_final_norm(trunk, factory.within("trunk"))
-            tied_rows = trained_rows if config.tie_word_embeddings else None
-            self._add_head(new_rows, tied_rows)
+        add_modules(self, factory, new_rows)
         factory.set_trainable(self)
 
         self.tower = tower
         if tower:
             for name, module in tower.named_children():
                 self.get_submodule("model").add_module(name, module)
-
-    def _add_trunk(self) -> NamedModule:
-        """Adds and returns the "trunk", the module that holds the embeddings, the blocks and the final norm.
-
-        In a multimodal model it stands a level deeper.
-        """
-        parent: nn.Module = self
-        *outer_names, trunk_name = self.config.name_of("trunk").split(".")
-        for name in outer_names:
-            child = nn.Module()
-            parent.add_module(name, child)
-            parent = child
-        trunk = NamedModule(self.config)
-        parent.add_module(trunk_name, trunk)
-        return trunk
-
-    def _add_embeddings(self, trunk: NamedModule, factory: ModuleFactory, trained_rows: TrainedRows | None) -> None:
-        config = self.config
-        stage = self.execution.stage
-        tensor = self.execution.tensor
-        # With tied embeddings, each end of a pipeline has a copy.
-        if stage.is_first or (stage.is_last and config.tie_word_embeddings):
-            first_token = tensor.chunk(config.vocab_size).start
-            embedding = Embedding(config.vocab_size, config.hidden_size, first_token, trained_rows, config.pad_token_id)
-            trunk.add("embedding", embedding)
-        if stage.is_first and config.learned_positions:
-            first_position = tensor.chunk(config.learned_positions).start
-            trunk.add("positions", Embedding(config.learned_positions, config.hidden_size, first_position))
-        if stage.is_first and config.per_layer_table:
-            trunk.add("per_layer", PerLayerEmbeddings(factory, *config.per_layer_table))
-        if stage.is_first and config.ngrams:
-            layers = enumerate(config.ngram_layers)
-            tables = {str(layer): NGramTable(factory, config.ngrams, number) for number, layer in layers}
-            trunk.add("ngram_tables", nn.ModuleDict(tables))
-
-    def _add_blocks(self, trunk: NamedModule, factory: ModuleFactory) -> None:
-        stage = self.execution.stage
-        numbers = range(len(self.config.layers)) if stage.layers is None else stage.layers
-        blocks = {}
-        for number in numbers:
-            block_class = Block if number < len(self.config.main_layers) else MTPBlock
-            blocks[str(number)] = block_class(factory.within(str(number)), number)
-        trunk.add("blocks", nn.ModuleDict(blocks))
-
-    def _add_final_norm(self, trunk: NamedModule, factory: ModuleFactory) -> None:
-        config = self.config
-        if config.streams:
-            trunk.add("final_streams", StreamGates(factory.within("final_streams"), config.streams, writes=False))
-        else:
-            trunk.add("norm", factory.norm(config.hidden_size, config.final_norm))
-
-    def _add_head(self, new_rows: range, tied_rows: TrainedRows | None) -> None:
-        config = self.config
-        tensor = self.execution.tensor
-        if config.labels:
-            self.score = ScoreHead(config.labels, config.hidden_size, tensor.size)
-            return
-        trained_rows = tied_rows
-        if trained_rows is None and new_rows:
-            trained_rows = TrainedRows.of(new_rows, config.hidden_size)
-        first_token = tensor.chunk(config.vocab_size).start
-        settings = replace(self.execution.head, cap=config.logit_cap, first_token=first_token)
-        self.lm_head = OutputHead(config.vocab_size, config.hidden_size, settings, trained_rows)
-        if config.tie_word_embeddings:
-            self.lm_head.weight = self.embeddings[0].weight
 
     @property
     def _trunk(self) -> Any:
