@@ -13,6 +13,8 @@ GRADIENT_TESTS := tests/cuda/test_standin.py tests/kernels tests/models/test_gra
 GRADIENT_TESTS += tests/training/test_selfcheck.py tests/models/test_families.py::test_a_branching_forest_gives_transformers_gradient
 GRADIENT_TESTS += tests/cuda/test_standin_memory.py
 GRADIENT_TESTS += tests/models/test_optional_kernels.py
+CUDA_MATRIX := tests/cuda/test_standin.py::test_every_pair_of_options_takes_three_steps_with_one_wait_each
+LEFT_OUT ?= gpu
 SITE_PACKAGES := import site; print(site.getsitepackages()[0])
 WHEELS_PYTHON ?= 3.12
 WHEELS_MACHINE ?= x86_64
@@ -30,7 +32,8 @@ endif
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: quickstart test test-slow test-oldest test-newest lint bench bench-counts bench-data bench-ranks bench-memory bench-tensors bench-overheads
-.PHONY: test-slow-rest bench-sampling bench-methods bench-published bench-defaults bench-serving bench-drafting bench-tasks bench-episodes bench-forecasts bench-streaming bench-sweeps bench-gpu test-gpu wheels build/site
+.PHONY: slow-tests-tools test-oldest-matrix test-oldest-rest
+.PHONY: test-slow-rest bench-sampling bench-methods bench-published bench-defaults bench-serving bench-drafting bench-tasks bench-episodes bench-forecasts bench-streaming bench-sweeps bench-commands bench-gpu test-gpu wheels build/site
 
 quickstart: .venv/.product
 	$(BIN)/python examples/quickstart.py
@@ -38,8 +41,10 @@ quickstart: .venv/.product
 test: .venv/.dev
 	$(BIN)/pytest -n 2 --junitxml=build/reports/quick.xml -m "not slow and not gpu"
 
-test-slow: .venv/.dev build/transformers-4/.ready build/openenv/.ready build/writers/.ready
-	$(BIN)/pytest -n 2 --junitxml=build/reports/slow.xml --dist loadgroup -m "slow and not gpu" $(ARGS)
+test-slow: slow-tests-tools
+	$(BIN)/pytest -n 2 --junitxml=build/reports/slow.xml --dist loadgroup -m "slow and not ($(LEFT_OUT))" $(ARGS)
+
+slow-tests-tools: .venv/.dev build/transformers-4/.ready build/openenv/.ready build/writers/.ready
 
 # To save time, CI leaves the slow gradient tests to `test-oldest`, but for one through this PyTorch's compiler.
 test-slow-rest: .venv/.dev
@@ -47,7 +52,14 @@ test-slow-rest: .venv/.dev
 	$(BIN)/pytest 'tests/kernels/test_compiled.py::test_compiled_gradients_are_the_eager_ones[lora]'
 
 test-oldest test-newest: test-%: build/%/.ready build/fla/.ready
-	build/$*/bin/pytest -n 2 --junitxml=build/reports/$*.xml --dist worksteal $(GRADIENT_TESTS) $(ARGS)
+	build/$*/bin/pytest -n 2 --junitxml=build/reports/$*.xml --dist worksteal -m "not ($(LEFT_OUT))" $(GRADIENT_TESTS) $(ARGS)
+
+# `test-oldest` in two parts. The first is one process with no deadlines, so CI gives it the time that other tests leave idle.
+test-oldest-matrix: build/oldest/.ready
+	OMP_NUM_THREADS=1 build/oldest/bin/pytest --junitxml=build/reports/matrix.xml -m "not ($(LEFT_OUT))" $(CUDA_MATRIX)
+
+test-oldest-rest:
+	$(MAKE) test-oldest ARGS=--deselect=$(CUDA_MATRIX)
 
 # By its path, since the other test files import packages that the wheels leave out.
 test-gpu: $(GPU_SETUP)
@@ -62,7 +74,7 @@ lint: .venv/.dev
 bench: .venv/.dev build/unsloth/.ready
 	$(BIN)/python -m bench.speed $(ARGS)
 
-bench-data bench-ranks bench-memory bench-tensors bench-overheads bench-sampling bench-methods bench-published bench-defaults bench-serving bench-drafting bench-tasks bench-episodes bench-forecasts bench-streaming bench-sweeps: bench-%: .venv/.dev
+bench-data bench-ranks bench-memory bench-tensors bench-overheads bench-sampling bench-methods bench-published bench-defaults bench-serving bench-drafting bench-tasks bench-episodes bench-forecasts bench-streaming bench-sweeps bench-commands: bench-%: .venv/.dev
 	$(BIN)/python -m bench.$* $(ARGS)
 
 bench-counts: build/oldest/.ready

@@ -26,7 +26,6 @@ WITH_QUIRKS = re.compile(
 def _session_setup(tmp_path_factory):
     from huggingface_hub import constants
 
-    gc.freeze()  # the libraries that are loaded, or each `gc.collect()` in Sapwood takes a third of a second
     spare_the_collector()
     os.environ["HF_HOME"] = constants.HF_HOME  # models stay where they are
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
@@ -35,6 +34,13 @@ def _session_setup(tmp_path_factory):
         torch.set_num_threads(1)
         if sys.platform == "linux":
             warm.start()
+
+
+@pytest.fixture(autouse=True)
+def _quick_collections():
+    """Hides the libraries and their caches from the collector, or each `gc.collect()` in Sapwood would walk them."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -38,7 +38,6 @@ LAYOUTS = {"alone": {}, "sharded": {"devices": 2}} | {
 }
 STAGED = {"pipeline": {"devices": 2, "pipeline": 2}}  # the first of two stages
 OPTIONS = {
-    "gpu": list(standin.GPUS),
     "precision": ["fp32", "fp16", "bf16", "fp8", "fp8_rowwise"],
     "trained": list(TRAINED),
     "optimizer": list(OPTIMIZERS),
@@ -68,9 +67,11 @@ def is_allowed(case):
     )
 
 
-@cache
-def cases():
-    return matrix.every_pair(OPTIONS, is_allowed, cost=lambda case: 1 + 2 * case["compile"])
+def cases(gpu):
+    """Each pair of cards meets every pair of options between them. Compiling costs far more than all else."""
+    cards = ["T4", "H100"] if gpu in ("T4", "H100") else ["A100", "B200"]
+    shared = matrix.every_pair({"gpu": cards} | OPTIONS, is_allowed, cost=lambda case: 1 + 10 * case["compile"])
+    return [case for case in shared if case["gpu"] == gpu]
 
 
 def train_on(gpu, settings, folder, program="standin.runs"):
@@ -126,7 +127,7 @@ def wide(family):
     }.get(family.removesuffix("-mtp"), {})
 
 
-@pytest.mark.parametrize("gpu", [*standin.GPUS, "kinds"])
+@pytest.mark.parametrize("gpu", ["T4", "H100", "kinds", *tiny.wide("A100", "B200")])
 def test_every_pair_of_options_takes_three_steps_with_one_wait_each(models, chats, tmp_path, gpu):
     pairs = tiny.write_jsonl(tmp_path / "pairs.jsonl", tiny.pairs(32))
 
@@ -142,7 +143,7 @@ def test_every_pair_of_options_takes_three_steps_with_one_wait_each(models, chat
             **{key: case[key] for key in ("precision", "attention", "compile")},
         }
 
-    own = cases_for_kinds() if gpu == "kinds" else [case for case in cases() if case["gpu"] == gpu]
+    own = cases_for_kinds() if gpu == "kinds" else cases(gpu)
     wrong = []
     for case, result in zip(own, train_on(own[0]["gpu"], list(map(settings, own)), tmp_path), strict=True):
         if "error" in result or result["warnings"] or by_step(result, "waits") != [1, 1, 1]:
@@ -205,7 +206,9 @@ def test_divided_experts_wait_once_for_each_exchange(models, chats, tmp_path, ge
     assert any("scaled_grouped_weight_gradient" in code for code in generated_code())
 
 
-@pytest.mark.parametrize(("family", "trained"), [("llama", "all"), ("qwen3-moe", "dropout")])
+@pytest.mark.parametrize(
+    ("family", "trained"), [("llama", "all"), pytest.param("qwen3-moe", "dropout", marks=pytest.mark.wide)]
+)
 def test_nothing_compiles_after_the_twentieth_of_a_hundred_varied_steps(models, tmp_path, family, trained):
     """Forests of a few to some thousand nodes, with and without branches, and with one target or many."""
     generator, rows = random.Random(0), []

@@ -167,7 +167,7 @@ def test_a_run_notices_the_zero_gradients_of_aliased_outputs(job, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(torch.__version__ >= "2.12", reason="long, so it runs on the oldest PyTorch alone")
+@pytest.mark.wide
 def test_the_main_job_compiled_follows_the_eager_losses(smollm, samples, tmp_path, capsys, no_drift):
     data = {"train": samples / "data/banking77_train.csv", "prompt": "text", "response": "category"}
     job = {"model": smollm, "data": data, "lora": {}, "precision": "fp32", "steps": 30, "batch.examples": 4}

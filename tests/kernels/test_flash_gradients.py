@@ -24,9 +24,9 @@ USUAL = {"lora": {"rank": 3}, "tied": False, "share": True, "micro_tokens": 4096
 QUICK_CASES = [USUAL | {"recompute": "selective", "backend": "aot_eager"}, USUAL | {"recompute": "full"}]
 SLOW_CASES = [
     *matrix.every_pair(OPTIONS, cost=lambda case: 3 if case["backend"] else 1),
-    USUAL | {"recompute": "selective", "backend": "inductor"},
     *(USUAL | {"recompute": "none", "lora": None, "family": name} for name in ("gpt-oss", "deepseek-v3", "gemma4")),
 ]
+WITH_GENERATED_CODE = USUAL | {"recompute": "selective", "backend": "inductor"}
 
 
 def steps():
@@ -48,7 +48,9 @@ def case_name(case):
 
 
 @pytest.mark.parametrize(
-    "case", [*QUICK_CASES, *(pytest.param(case, marks=pytest.mark.slow) for case in SLOW_CASES)], ids=case_name
+    "case",
+    [*tiny.slow_but(QUICK_CASES + SLOW_CASES, *QUICK_CASES), *tiny.wide(WITH_GENERATED_CODE)],
+    ids=case_name,
 )
 def test_flash_attention_gives_transformers_gradient(models, monkeypatch, capsys, case):
     folder = models(case["family"], tie_word_embeddings=case["tied"])

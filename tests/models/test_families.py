@@ -64,8 +64,17 @@ def test_a_branching_forest_gives_pefts_gradient(models, tmp_path, family):
     assert_same((loss, to_peft(InMemorySource(gradients), model)[0]), expected, 1e-5)
 
 
-@pytest.mark.parametrize("lora", [None, {"rank": 2}], ids=["all", "lora"])
-@pytest.mark.parametrize("family", tiny.slow_but(tiny.FAMILIES, "llama", "mixtral", "gpt2"))
+def results_to_load():
+    """A LoRA run writes a whole model too, so CI trains all weights only in each kind of layer."""
+    quick = "llama", "mixtral", "gpt2"
+    for family in tiny.FAMILIES:
+        slow = [] if family in quick else [pytest.mark.slow]
+        wide = [] if family in (*quick, *tiny.KINDS) else [pytest.mark.wide]
+        yield pytest.param(family, {"rank": 2}, id=f"{family}-lora", marks=slow)
+        yield pytest.param(family, None, id=f"{family}-all", marks=slow + wide)
+
+
+@pytest.mark.parametrize(("family", "lora"), list(results_to_load()))
 def test_a_result_loads_again_as_it_was_trained(job, models, family, lora):
     last = sapwood.train(
         job, {"data.eval": job["data.train"], "eval.limit": 4}, model=models(family), lora=lora, steps=2

@@ -87,7 +87,7 @@ PUBLISHED = {
 }
 
 
-@pytest.mark.parametrize("name", tiny.slow_but(PUBLISHED, "gpt-oss-20b"))
+@pytest.mark.parametrize("name", ["gpt-oss-20b", *tiny.wide(*sorted(PUBLISHED.keys() - {"gpt-oss-20b"}))])
 def test_the_parameter_count_is_transformers(tmp_path, name):
     (tmp_path / "config.json").write_text(json.dumps(PUBLISHED[name]))
     config = AutoConfig.from_pretrained(tmp_path)

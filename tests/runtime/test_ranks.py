@@ -31,6 +31,7 @@ def together(*commands):
 
 
 @pytest.mark.slow
+@pytest.mark.wide
 def test_smollm_on_two_torchrun_nodes_logs_one_processs_losses(job, smollm, port, tmp_path):
     job |= {"model": smollm, "lora.rank": 4, "optimizer.lr": 1e-3, "export.merge": False}
     sapwood.train(job, output=tmp_path / "alone")

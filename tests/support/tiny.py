@@ -357,6 +357,11 @@ class Models:
         return self._made[key]
 
 
+def wide(*cases):
+    """Cases for `parametrize` that `make test-slow` runs, and CI leaves out."""
+    return [pytest.param(case, marks=[pytest.mark.slow, pytest.mark.wide]) for case in cases]
+
+
 def slow_but(cases, *quick):
     """A sweep for `parametrize`, of which `make test` runs only the `quick` cases."""
     return [case if case in quick else pytest.param(case, marks=pytest.mark.slow) for case in cases]
