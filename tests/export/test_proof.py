@@ -105,6 +105,15 @@ def test_auto_takes_the_smallest_format_that_is_not_worse(taught_run, tmp_path, 
     assert model.model.layers[0].mlp.up_proj.weight.dtype == torch.float8_e4m3fn
 
 
+def test_a_few_rows_prove_nothing_and_auto_does_not_choose_by_them(taught_run, tmp_path, monkeypatch):
+    swap(monkeypatch)
+    proof = sapwood.export(taught_run, "eval.limit=1", quantize="int4", to=tmp_path / "a").proof
+    assert proof["ok"] is None and "NOT proven: it takes 10 held-out rows, and has 1." in proof["verdict"]
+    with pytest.raises(sapwood.Refused, match="auto chooses by the proof.*10 held-out rows"):
+        sapwood.export(taught_run, "eval.limit=1", quantize="auto", to=tmp_path / "b")
+    assert not (tmp_path / "b").exists()
+
+
 def test_it_says_plainly_when_there_is_no_proof(taught_run, tmp_path, monkeypatch, capsys):
     assert sapwood.export(taught_run, to=tmp_path / "exact").proof is None
     without_rows = sapwood.export(taught_run, "data.eval=null", quantize="fp8", to=tmp_path / "a")
@@ -120,12 +129,12 @@ def test_it_says_plainly_when_there_is_no_proof(taught_run, tmp_path, monkeypatc
 
 
 def test_plain_text_and_prompts_are_proven_on_what_the_model_goes_on_with(job, tmp_path):
-    texts = [{"text": " ".join(tiny.WORDS[index:])} for index in range(4)]
-    prompts = [{"prompt": word, "answer": "1"} for word in tiny.WORDS[:4]]
+    texts = [{"text": " ".join(tiny.WORDS[index:])} for index in range(10)]
+    prompts = [{"prompt": word, "answer": "1"} for word in tiny.WORDS[:10]]
     rewards = {"grpo": {"rewards": [lambda completions, **_: list(map(len, completions))], "group_size": 2}}
     for name, rows, method in ("text", texts, {}), ("prompts", prompts, rewards):
         settings = {"data.train": rows, "data.eval": rows, "sampling.max_new_tokens": 3, "steps": 1}
         run = sapwood.train(job, settings, method, output=str(tmp_path / name))["output"]
         proof = sapwood.export(run, "export.dtype=fp16", to=tmp_path / f"{name}-fp16").proof
-        assert (proof["rows"], proof["ok"]) == (4, True)
+        assert (proof["rows"], proof["ok"]) == (10, True)
         assert proof["loss"] == pytest.approx(proof["run"]["loss"], abs=0.01)

@@ -14,6 +14,7 @@ from sapwood._evaluation.score_names import WORSE, name_of
 # With enough rows, any rounding has a measurably higher loss. This much, 1% of perplexity, isn't held against it.
 _LOSS_MARGIN = 0.01
 _TOKENS_QUOTED = 12
+_MIN_ROWS = 10  # on fewer, even an export that answers everything differently is within noise
 
 
 @dataclass(frozen=True)
@@ -37,14 +38,23 @@ class Proof:
 
     @property
     def is_sound(self) -> bool | None:
-        """Whether the export has no fault and isn't measurably worse, or None if it couldn't be run."""
-        return not self.faults and not self.worse_scores if self.engine else None
+        """Whether the export has no fault and isn't measurably worse, or None if that can't be told."""
+        if self.faults or self.worse_scores:
+            return False
+        return None if self.why_unproven else True
+
+    @property
+    def why_unproven(self) -> str | None:
+        """Why finding nothing wrong would prove nothing, if so: the export wasn't run, or on too few rows."""
+        if not self.engine:
+            return self.why_not
+        if self.rows < _MIN_ROWS:
+            return f"it takes {_MIN_ROWS} held-out rows, and has {self.rows}. Name more, with data.eval=FILE"
+        return None
 
     @property
     def verdict(self) -> str:
         """The finding, in a sentence or two."""
-        if not self.engine:
-            return f"The export is NOT proven: {self.why_not}"
         problems = list(self.faults)
         if self.worse_scores:
             problems.append(
@@ -52,6 +62,8 @@ class Proof:
             )
         if problems:
             return f"The export does NOT answer as the run was scored. It {'. It '.join(problems)}."
+        if self.why_unproven:
+            return f"The export is NOT proven: {self.why_unproven}"
         return f"The export isn't measurably worse than the run, on {count(self.rows, 'held-out row')}."
 
     def as_json(self) -> dict[str, Any]:

@@ -98,8 +98,8 @@ def _write_smallest_sound(
         for leftover in draft.iterdir():
             _files.delete(leftover)
         proof = prover.prove(exporter.write(draft, quantize, gguf_name))
-        if not proof.engine:
-            raise Refused(f"--quantize auto chooses by the proof, and there can be none: {proof.why_not}")
+        if proof.why_unproven:
+            raise Refused(f"--quantize auto chooses by the proof, and there can be none: {proof.why_unproven}")
         finding = "is measurably worse" if proof.worse_scores else "isn't measurably worse"
         name = quantize or "The unquantized model"
         say(f"{name} ({size(_files.bytes_in(draft))}) {finding}, and gives {proof.agreement:.0%} of the run's replies.")
