@@ -1,6 +1,7 @@
 """Writes messages and shows progress, on standard error and from the first rank only."""
 
 import html
+import math
 import os
 import re
 import sys
@@ -76,9 +77,11 @@ def count(number: int, noun: str) -> str:
 
 
 def size(number_of_bytes: float) -> str:
-    """Formats a number of bytes in GiB or MiB."""
+    """Formats a number of bytes in GiB, MiB or KiB."""
     if number_of_bytes >= 2**30:
         return f"{number_of_bytes / 2**30:,.1f} GiB"
+    if 0 < number_of_bytes < 2**20:
+        return f"{math.ceil(number_of_bytes / 2**10):,} KiB"
     return f"{number_of_bytes / 2**20:,.0f} MiB"
 
 

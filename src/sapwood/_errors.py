@@ -4,6 +4,7 @@ import difflib
 import glob
 import os
 from collections.abc import Iterable
+from importlib.util import find_spec
 
 
 class SapwoodError(Exception):
@@ -78,3 +79,9 @@ def first_line(error: BaseException) -> str:
         if line.strip():
             return line.strip()
     return type(error).__name__
+
+
+def require_extra(extra: str, what: str) -> None:
+    """Refuses `what` unless the extra of this name is installed. It is for an extra that is named as its module is."""
+    if not find_spec(extra):
+        raise Refused(f"{what} needs an extra: pip install 'sapwood[{extra}]'")

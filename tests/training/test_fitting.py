@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from pathlib import Path
 
 import faults
@@ -137,3 +138,11 @@ def test_sharded_qlora_keeps_its_base_through_copies_that_change_a_nan(job, tmp_
         done = tiny.run("train", job | {"output": str(tmp_path / name)}, env=os.environ | fault)
         assert done.returncode == 0, done.stderr
     assert tiny.metrics(tmp_path / "cuda")[0]["loss"] == tiny.metrics(tmp_path / "whole")[0]["loss"]
+
+
+@pytest.mark.parametrize("setting", ["lora.quantize=nf4", "optimizer.name=adamw8bit"])
+def test_a_missing_torchao_is_named_before_the_run_begins(job, monkeypatch, setting):
+    monkeypatch.setitem(sys.modules, "torchao", None)
+    with pytest.raises(sapwood.Refused, match=r"needs an extra: pip install 'sapwood\[torchao\]'"):
+        sapwood.train(job, setting)
+    assert not Path(job["output"], "run.json").exists()

@@ -18,7 +18,7 @@ from sapwood import _api
 from sapwood._cli import score_tables, tables, task_tables
 from sapwood._config.explain import is_text, takes_a_list
 from sapwood._config.load import parse
-from sapwood._console import is_first_rank, printable
+from sapwood._console import is_first_rank, on_terminal, printable
 from sapwood._errors import Refused, RefusedByRank, SapwoodError
 from sapwood._process import leave_cores_to_clients, take_over_the_process
 
@@ -295,6 +295,8 @@ def import_config(
 def main() -> None:
     """Runs the command line. One of Sapwood's own errors becomes a message and an exit status, with no traceback."""
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if not on_terminal():
+        os.environ.setdefault("TQDM_DISABLE", "1")  # other libraries' progress bars would fill a log
     take_over_the_process()
     try:
         app(prog_name="sapwood")

@@ -10,7 +10,7 @@ from functools import partial
 from sapwood import _files
 from sapwood._config.schema import Config
 from sapwood._console import count, say
-from sapwood._errors import Refused, Stopped
+from sapwood._errors import Refused, Stopped, require_extra
 from sapwood._hashing import digest
 from sapwood._models.files.sources import TensorSource
 from sapwood._parallel.mesh import Mesh
@@ -156,7 +156,12 @@ def _memory_settings(setup: RunSetup, start: Start) -> str:
 
 
 def _check_that_it_can_train(setup: RunSetup, code: UsersCode) -> None:
-    """Tries the rewards on a few rows and the judge, if there are any, and refuses a plan that doesn't fit."""
+    """Looks for the extras that it needs, tries any rewards and judge, and refuses a plan that doesn't fit."""
+    config = setup.config
+    if config.lora and config.lora.quantize != "none":
+        require_extra("torchao", "lora.quantize")
+    if config.optimizer.name == "adamw8bit" or config.optimizer.dtype == "bf16":
+        require_extra("torchao", "This optimizer")
     if code.rollouts:
         code.rollouts.try_rewards()
     if code.scoring and code.scoring.scorers.judge:

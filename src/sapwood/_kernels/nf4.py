@@ -13,7 +13,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from sapwood._errors import Refused
+from sapwood._errors import require_extra
 from sapwood._kernels import cuda
 from sapwood._kernels.matmul import LowRank, Matmuls
 
@@ -42,10 +42,9 @@ def packed_shape(outputs: int, inputs: int, dtype: torch.dtype, is_masked: bool)
 @cache
 def _levels() -> Tensor:
     """Returns the 16 values that NF4's codes stand for."""
-    try:
-        from torchao.quantization import to_nf4
-    except ImportError:
-        raise Refused("lora.quantize needs torchao. Install the extra: sapwood[torchao].") from None
+    require_extra("torchao", "lora.quantize")
+    from torchao.quantization import to_nf4
+
     return to_nf4(torch.arange(1.0, 129.0), 64, 2).nf4
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from sapwood import _compat
-from sapwood._errors import Refused
+from sapwood._errors import require_extra
 from sapwood._kernels.transfer import to_device
 from sapwood._runtime.pinned import empty_on_host
 
@@ -20,10 +20,9 @@ from sapwood._runtime.pinned import empty_on_host
 @cache
 def _quant_utils() -> Any:
     """Returns torchao's quantization functions, and refuses the run if torchao isn't installed."""
-    try:
-        from torchao.optim import quant_utils
-    except ImportError:
-        raise Refused("This optimizer needs torchao. Install the extra: sapwood[torchao].") from None
+    require_extra("torchao", "This optimizer")
+    from torchao.optim import quant_utils
+
     return quant_utils
 
 
