@@ -20,6 +20,37 @@ GUIDES = sorted(ROOT.glob("docs/guides/*.md"))
 BEGINNINGS = [r"Starting from", r"Examples", r"The result is in runs/\w+", r"Chosen preferred", r"It .*fits?\."]
 BEGINNINGS += [r"This conf.*", r"step 0  eval_loss", r"Right function", r"In llama-server,", r"Exact match", r"Rank"]
 FIXED = re.compile(f"(?m)^({'|'.join(BEGINNINGS)})")
+# In these guides every line that is shown is compared, apart from what depends on the model and the data.
+COMPARED_IN_FULL = ("agents", "hosted", "pretraining", "shipping")
+NUMBER = r"[-+]?\d[\d,.]*"
+SWAPPED_REWARDS = re.compile(r"  eval_reward/(length|peeked) \S+")  # by `as_smoke_run`
+VERDICT = "better|worse|within noise|within the margin"
+
+
+def pattern_of(shown_line):
+    """Returns the pattern for the same line with other numbers, verdicts and spacing. "..." stands for any text."""
+    pattern = ""
+    for piece in re.split(rf"({NUMBER}|\b(?:{VERDICT})$| *\.\.\.| +)", shown_line):
+        if re.fullmatch(NUMBER, piece):
+            pattern += NUMBER
+        elif re.fullmatch(VERDICT, piece):
+            pattern += f"(?:{VERDICT})"
+        elif piece.endswith("..."):
+            pattern += ".*"
+        else:
+            pattern += " +" if piece.isspace() else re.escape(piece)
+    return f"(?m)^{pattern}$"
+
+
+def lines_not_printed(shown, printed):
+    without_examples = re.sub(r"(?m)^(--- .*\n)(.+\n)*", r"\1", shown)
+    return [line for line in without_examples.splitlines() if line and not re.search(pattern_of(line), printed)]
+
+
+def test_a_shown_line_may_differ_only_in_its_numbers_and_verdict():
+    shown = "step 60  eval_loss 0.6471 ...\nLoss  +0.0043 (+0.0016 to +0.0071)  within noise\n"
+    assert not lines_not_printed(shown, "step 2  eval_loss 5.1  drift 0.1\nLoss    -1.2 (-2 to -1,000)  better\n")
+    assert len(lines_not_printed(shown, "step 2  test_loss 5.1\nLoss  -1.2 [-2 to -1]  better\n")) == 2
 
 
 def tool_call(question, tree):
@@ -37,7 +68,8 @@ def desk(models, tmp_path):
     shutil.copytree(ROOT / "examples/guessing", tmp_path / "examples/guessing")
 
     texts = [(f"{a} {b}", a) for a in tiny.WORDS[:4] for b in tiny.WORDS]
-    (tmp_path / "banking.csv").write_text("text,category\n" + "".join(f"{text},{label}\n" for text, label in texts))
+    labelled_rows = [f"{text} {number},{label}\n" for number in range(30) for text, label in texts]
+    (tmp_path / "banking.csv").write_text("text,category\n" + "".join(labelled_rows))
     (tmp_path / "new.csv").write_text("text\nold oak\n")
     (tmp_path / "instructions.json").write_text(json.dumps([{"instruction": a, "output": b} for a, b in texts]))
     (tmp_path / "conversations.json").write_text(json.dumps(tiny.chats(40)))
@@ -70,7 +102,7 @@ def serve(desk, with_sapwood_on_the_path):
             words = [sys.executable, "-m", *command.replace("8000", "0").split()]  # so that a signal reaches it
             how = {"cwd": desk, "env": with_sapwood_on_the_path, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
             server = stack.enter_context(subprocess.Popen(words, text=True, **how))
-            stack.callback(server.terminate)
+            stack.callback(server.kill)
             return next(found[0] for line in server.stdout if (found := re.search(r"127\.0\.0\.1:\d+", line)))
 
         yield start
@@ -106,6 +138,8 @@ def test_a_guide_can_be_followed(guide, desk, serve, with_sapwood_on_the_path):
             )
         elif kind == "text" and printed:
             assert [line for line in FIXED.findall(block) if line not in printed] == []
+            if guide.stem in COMPARED_IN_FULL:
+                assert lines_not_printed(SWAPPED_REWARDS.sub("", block), SWAPPED_REWARDS.sub("", printed)) == []
     assert printed is not None
 
 
