@@ -10,7 +10,7 @@ from sapwood._config.paths import anchored
 from sapwood._console import quietly, say
 
 # The settings of the file that hold for the evaluation, even if they have been changed since the run.
-_ABOUT_THE_EVALUATION = ("data", "eval", "sampling", "judge", "grpo", "device", "precision", "trust_remote_code")
+_EDITS_THAT_APPLY = ("data", "eval", "sampling", "judge", "grpo", "device", "precision", "trust_remote_code")
 
 
 def as_its_run(arguments: Sequence[Argument], settings: Mapping[str, Any]) -> tuple[Argument, ...] | None:
@@ -34,5 +34,5 @@ def as_its_run(arguments: Sequence[Argument], settings: Mapping[str, Any]) -> tu
         if "model" not in given_keys(arguments, settings):
             say(f"This scores {run}, the output of {file}.")
     changes = overrides_between(load([run]), anchored(config))
-    edits = [change for change in changes if change.partition("=")[0].partition(".")[0] in _ABOUT_THE_EVALUATION]
+    edits = [change for change in changes if change.partition("=")[0].partition(".")[0] in _EDITS_THAT_APPLY]
     return (run, *edits, *overrides)

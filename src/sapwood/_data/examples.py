@@ -21,6 +21,7 @@ DESIRABLE = np.uint32(1 << 28)
 UNDESIRABLE = np.uint32(1 << 27)
 _TOKEN_ID_MASK = UNDESIRABLE - np.uint32(1)
 IMAGE = _TOKEN_ID_MASK  # the id that stands for any of an image's tokens
+_OPENING_TOKENS = 32
 
 
 @dataclass(frozen=True)
@@ -145,6 +146,12 @@ class Example:
             return None
         context, reply = turns[-1]
         return context.tolist(), reply.tolist()
+
+    def opening(self, max_continued: int) -> tuple[list[int], list[int]]:
+        """Returns the first few tokens of a plain text, for a model to go on from, and the tokens that follow them."""
+        tokens, _ = self.sequences()[0]
+        length = min(_OPENING_TOKENS, len(tokens) // 2)
+        return tokens[:length].tolist(), tokens[length : length + max_continued].tolist()
 
     def _token_ids(self) -> Array:
         """Returns all the token ids without their flags, and with each image's own tokens in its place."""

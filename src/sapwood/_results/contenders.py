@@ -16,8 +16,8 @@ from sapwood._console import warn
 from sapwood._data.store.dataset import TokenDataset
 from sapwood._errors import Refused
 from sapwood._evaluation.outcomes import Evaluation
+from sapwood._evaluation.remote_model import connect
 from sapwood._evaluation.scorers import Scorers
-from sapwood._evaluation.served_model import connect
 from sapwood._export.gguf.server import check_runnable, llama_server
 from sapwood._results.evaluate_head import evaluate_head
 from sapwood._results.evaluate_replies import ReplyEvaluation

@@ -46,9 +46,7 @@ from sapwood._setup.inference import InferenceSetup
 from sapwood._setup.model_files import ModelFiles, Recorded
 
 _DEFAULT_ROWS = 256  # of each set, unless `eval.limit` is set
-# Plain text is proven on how the model continues the opening of each window.
-_OPENING_TOKENS = 32
-_CONTINUED_TOKENS = 64
+_CONTINUED_TOKENS = 64  # plain text is proven on how the model continues the opening of each window
 
 
 class Prover:
@@ -206,8 +204,5 @@ def _config_for_proof(config: Config, run: Path) -> Config:
 
 def _continuation_of(example: Example) -> Question:
     """Returns the question of how a window of plain text goes on from its opening. Only its loss is scored."""
-    tokens, _ = example.sequences()[0]
-    opening = min(_OPENING_TOKENS, len(tokens) // 2)
-    rest = tokens[opening : opening + _CONTINUED_TOKENS].tolist()
-    context = np.array(tokens[:opening])
-    return Question(0, example.file, example.line, context, "", len(rest), expected_tokens=rest)
+    opening, rest = example.opening(_CONTINUED_TOKENS)
+    return Question(0, example.file, example.line, np.array(opening), "", len(rest), expected_tokens=rest)

@@ -37,7 +37,6 @@ from sapwood._setup.inference import InferenceSetup
 from sapwood._setup.model_setup import ModelSetup
 
 _MAX_ANSWER_TOKENS = 64
-_OPENING_TOKENS = 32  # of plain text, which the model continues
 # How many examples of each evaluation set are compared, where the answers are labels and where they aren't.
 _MAX_LABELLED_EXAMPLES = 512
 _MAX_OTHER_EXAMPLES = 128
@@ -217,14 +216,10 @@ def _constraint_of(example: Example, context: list[int], dataset: TokenDataset, 
 
 def _context_and_reply(example: Example) -> tuple[list[int], list[int]]:
     """Returns the tokens that the model is given, and those expected of it. Plain text is cut after its opening."""
-    token_ids, _ = example.sequences()[0]
-    tokens = token_ids.tolist()
     if not example.targets:  # a prompt alone
-        return tokens, []
-    if last_turn := example.last_reply():
-        return last_turn
-    opening = min(_OPENING_TOKENS, len(tokens) // 2)
-    return tokens[:opening], tokens[opening : opening + _MAX_ANSWER_TOKENS]
+        tokens, _ = example.sequences()[0]
+        return tokens.tolist(), []
+    return example.last_reply() or example.opening(_MAX_ANSWER_TOKENS)
 
 
 def _thumbnail_url(image: Image) -> str:

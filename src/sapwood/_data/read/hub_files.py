@@ -15,14 +15,20 @@ _SECONDS_TO_ANSWER = 10
 _HARMLESS_SETTINGS = ("name", "version", "description", "data_dir", "data_files", "features", "sep")
 
 
-def files_by_split(source: Source) -> dict[str, list[StoredFile]]:
-    """Returns the files that `datasets` would read for each split of a source's subset. It downloads none of them."""
+def datasets_library(source: Source) -> Any:
+    """Returns the `datasets` module, for a source that can only be on the hub."""
     try:
         import datasets
     except ImportError:
         raise Unlisted(
-            f"{source.path} isn't on disk. For a hub data set, install the extra: sapwood[datasets]."
+            f"{source.path} isn't on disk. A hub data set needs an extra: pip install 'sapwood[datasets]'"
         ) from None
+    return datasets
+
+
+def files_by_split(source: Source) -> dict[str, list[StoredFile]]:
+    """Returns the files that `datasets` would read for each split of a source's subset. It downloads none of them."""
+    datasets = datasets_library(source)
     from huggingface_hub import HfApi
 
     try:

@@ -18,6 +18,7 @@ from sapwood._data.read import containers, workbooks
 from sapwood._data.read.containers import Row
 from sapwood._data.read.file_kinds import Kind, kind_by_content, kind_of
 from sapwood._data.read.headers import IsHeader
+from sapwood._data.read.hub_files import datasets_library
 from sapwood._data.read.listing import Selection, select, select_on_hub
 from sapwood._data.read.notices import Notices
 from sapwood._data.read.shard import NO_PACKING, Packing, Place, Reading, Shard
@@ -222,13 +223,7 @@ def _file_identity(file: Path) -> object:
 
 def _hub_parts(source: Source, purpose: Purpose) -> list[Part]:
     """Loads a split of a hub data set, and returns a part for each span of its rows."""
-    try:
-        import datasets
-    except ImportError:
-        raise Refused(
-            f"{source.path} isn't on disk. For a hub data set, install the extra: sapwood[datasets]."
-        ) from None
-
+    datasets = datasets_library(source)
     if "[" in (source.split or "") and source.limit:
         raise Refused("A source takes a slice in its split, or a limit, but not both.")
 

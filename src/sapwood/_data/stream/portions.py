@@ -12,7 +12,7 @@ from sapwood._data.examples import Example
 from sapwood._data.stream.lanes import Cursor
 
 
-class Run(NamedTuple):
+class Stretch(NamedTuple):
     """Examples that follow each other in a span."""
 
     title: str  # of the span
@@ -24,7 +24,7 @@ class Outcome:
     """What came of reading some lanes for one window, besides the examples."""
 
     cursors: list[Cursor] = field(default_factory=list)  # after it, for each of those lanes
-    runs: list[Run] = field(default_factory=list)
+    stretches: list[Stretch] = field(default_factory=list)
     notices: dict[str, str] = field(default_factory=dict)  # warnings, each under a key that its repeats share
     failure: str | None = None
 
@@ -46,7 +46,7 @@ def read_outcome(file: Path) -> Outcome:
     with np.load(file) as arrays:
         stored = json.loads(arrays["outcome"].tobytes())
     cursors = [Cursor(*fields) for fields in stored["cursors"]]
-    return Outcome(cursors, [Run(*fields) for fields in stored["runs"]], stored["notices"], stored["failure"])
+    return Outcome(cursors, [Stretch(*fields) for fields in stored["stretches"]], stored["notices"], stored["failure"])
 
 
 def read_examples(file: Path, outcome: Outcome) -> Iterator[Example]:
@@ -55,6 +55,6 @@ def read_examples(file: Path, outcome: Outcome) -> Iterator[Example]:
         tokens = arrays["tokens"]
         ends = np.cumsum(arrays["lengths"], dtype=np.int64).tolist()
         lines = arrays["lines"].tolist()
-    titles = (run.title for run in outcome.runs for _ in range(run.examples))
+    titles = (stretch.title for stretch in outcome.stretches for _ in range(stretch.examples))
     for start, end, title, line in zip([0, *ends], ends, titles, lines, strict=False):
         yield Example(tokens[start:end], file=title, line=line)

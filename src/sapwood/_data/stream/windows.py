@@ -22,7 +22,7 @@ from sapwood._data.examples import Example
 from sapwood._data.read.stored_files import StoredFile, give_up_soon
 from sapwood._data.stream import portions
 from sapwood._data.stream.lanes import LANES, Cursor, LaneReader, Piece, budgets
-from sapwood._data.stream.portions import Outcome, Run
+from sapwood._data.stream.portions import Outcome, Stretch
 from sapwood._data.stream.stream import Stream
 from sapwood._data.stream.tokenizing import StreamTokenizer
 from sapwood._errors import ShardFailed, first_line
@@ -201,7 +201,7 @@ class Windows:
                 piece = next(pieces)
                 for excerpt in piece.excerpts:
                     new_examples = self._tokenizer.examples(excerpt, outcome.notices)
-                    outcome.runs.append(Run(excerpt.span.title, len(new_examples)))
+                    outcome.stretches.append(Stretch(excerpt.span.title, len(new_examples)))
                     examples += new_examples
                 outcome.cursors.append(piece.after)
                 self._exchange.pause(0)

@@ -17,7 +17,7 @@ from sapwood._data.chat.template import Template
 from sapwood._errors import Refused
 from sapwood._evaluation.outside import Prompting, Response
 from sapwood._evaluation.questions import Question
-from sapwood._evaluation.served_model import ServedModel
+from sapwood._evaluation.remote_model import RemoteModel
 from sapwood._export.gguf.programs import INSTALL_ADVICE, cause_of_failure, find_program, running_program
 from sapwood._inference.chat_client import ChatClient, RequestRefused, ServerFailed
 
@@ -47,7 +47,7 @@ def check_runnable(file: Path) -> None:
         raise Refused(f"{file} can't be run, as {cause}")
 
 
-class LlamaModel(ServedModel):
+class LlamaModel(RemoteModel):
     """A model in llama-server, which also tells how it tokenizes a prompt, and can score a reply that it is given."""
 
     def has_tokens_of(self, template: Template, question: Question) -> bool:

@@ -19,7 +19,7 @@ _KEY_VARIABLE = "SAPWOOD_EVAL_API_KEY"
 _MODELS_NAMED = 8
 
 
-class ServedModel(OutsideModel):
+class RemoteModel(OutsideModel):
     """One of the models that a server has."""
 
     def __init__(self, client: ChatClient, model_id: str, engine: str) -> None:
@@ -90,7 +90,7 @@ class ServedModel(OutsideModel):
 
 
 @contextmanager
-def connect(address: str) -> Iterator[ServedModel]:
+def connect(address: str) -> Iterator[RemoteModel]:
     """Yields the model at a URL, which may end in `#MODEL`. It refuses a server that doesn't answer, or lacks that."""
     url, wanted = urldefrag(address)
     with closing(ChatClient(url, key_for(url, _KEY_VARIABLE), _KEY_VARIABLE)) as client:
@@ -98,7 +98,7 @@ def connect(address: str) -> Iterator[ServedModel]:
             model_ids = client.models()
         except (ServerFailed, RequestRefused) as failure:
             raise Refused(str(failure)) from None
-        yield ServedModel(client, _choose_model(client.url, unquote(wanted), model_ids), client.url)
+        yield RemoteModel(client, _choose_model(client.url, unquote(wanted), model_ids), client.url)
 
 
 def _choose_model(url: str, wanted: str, model_ids: list[str]) -> str:
