@@ -109,7 +109,7 @@ def test_a_few_rows_prove_nothing_and_auto_does_not_choose_by_them(taught_run, t
     swap(monkeypatch)
     proof = sapwood.export(taught_run, "eval.limit=1", quantize="int4", to=tmp_path / "a").proof
     assert proof["ok"] is None and "NOT proven: it takes 10 held-out rows, and has 1." in proof["verdict"]
-    with pytest.raises(sapwood.Refused, match="auto chooses by the proof.*10 held-out rows"):
+    with pytest.raises(sapwood.Refused, match=r"auto chooses by the proof.*10 held-out rows"):
         sapwood.export(taught_run, "eval.limit=1", quantize="auto", to=tmp_path / "b")
     assert not (tmp_path / "b").exists()
 
