@@ -1,6 +1,8 @@
 """Runs an exported folder in transformers, with nothing but the folder's own files, as a user's program would."""
 
+import io
 from collections.abc import Callable, Sequence
+from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +27,10 @@ class TransformersModel(OutsideModel):
         self.engine = f"transformers {transformers.__version__}"
         try:
             self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=runs_code)
-            self._model = transformers.AutoModelForCausalLM.from_pretrained(
-                folder, dtype=dtype, trust_remote_code=runs_code
-            ).to(device)
+            with redirect_stderr(io.StringIO()):  # compressed-tensors has progress bars that can't be turned off
+                self._model = transformers.AutoModelForCausalLM.from_pretrained(
+                    folder, dtype=dtype, trust_remote_code=runs_code
+                ).to(device)
         except Exception as error:  # transformers and its quantizers raise many kinds
             raise SapwoodError(f"transformers can't load it: {first_line(error)}") from None
         _compat.use_plain_kernels_on_the_cpu(self._model)
