@@ -2,14 +2,13 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 
 from sapwood import _files
 from sapwood._config.load import load
 from sapwood._config.schema import Config
 from sapwood._console import say, size, warn
-from sapwood._errors import Refused, did_you_mean
+from sapwood._errors import Refused, did_you_mean, require_extra
 from sapwood._evaluation.proof import Proof
 from sapwood._export.folders import exporting, refuse_unless_free
 from sapwood._export.quantizations import QUANTIZATIONS, quantizations_to_try
@@ -127,8 +126,8 @@ def _check_request(config: Config, folder: Path, format: str, to: Path) -> None:
         raise Refused(f'The format "{format}"{did_you_mean(format, formats)} isn\'t one of hf, peft, gguf.')
     if format == "peft" and not config.lora:
         raise Refused(f"{folder} trained all weights, so it has no adapter. Use --format hf.")
-    if format == "gguf" and not find_spec("gguf"):
-        raise Refused("GGUF needs an extra: pip install 'sapwood[gguf]'")
+    if format == "gguf":
+        require_extra("gguf", "GGUF")
     refuse_unless_free(to)
     if to.suffix.lower() == ".gguf" and format != "gguf":
         raise Refused(f"{to} would be a folder in the format {format}. Add --format gguf, or name it otherwise.")

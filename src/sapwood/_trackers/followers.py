@@ -17,7 +17,7 @@ from typing import Any
 
 from sapwood._config.schema import Log
 from sapwood._console import warn
-from sapwood._errors import Refused
+from sapwood._errors import Refused, require_extra
 
 _TITLES = {"wandb": "Weights & Biases", "mlflow": "MLflow"}
 _SECONDS_TO_FINISH = 30
@@ -26,8 +26,8 @@ _SECONDS_TO_FINISH = 30
 def check_trackers(settings: Log) -> None:
     """Refuses settings that ask for a tracker whose packages aren't installed, or for MLflow without an address."""
     for kind in _TITLES:
-        if getattr(settings, kind) and not find_spec(kind):
-            raise Refused(f"log.{kind} needs an extra: pip install 'sapwood[{kind}]'")
+        if getattr(settings, kind):
+            require_extra(kind, f"log.{kind}")
     if not settings.mlflow:
         return
     uri = settings.mlflow.uri or os.environ.get("MLFLOW_TRACKING_URI")
